@@ -1,0 +1,1 @@
+"""The built-in models and their data, one file per family. configs/workload/ names them."""

@@ -1,0 +1,4 @@
+_target_: rig.workloads.spmm.Spmm
+layout: coo  # coo, csr or csc
+batch_size: 64  # samples in the global batch, at least 8
+lr: 0.01  # Adam's learning rate

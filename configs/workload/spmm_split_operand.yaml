@@ -1,0 +1,2 @@
+_target_: rig.workloads.spmm_faults.SplitOperand
+lr: 0.01  # Adam's learning rate
