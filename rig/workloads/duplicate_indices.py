@@ -30,7 +30,7 @@ class DuplicateIndices(Workload):
     A quarter of the rows are looked up once each, shuffled among the duplicates, so that a kernel has to sort.
     """
 
-    def __init__(self, counts: Sequence[int] = COUNTS, rows: int = 64, dim: int = 4, lr: float = 1e-4) -> None:
+    def __init__(self, counts: Sequence[int] = COUNTS, rows: int = 64, dim: int = 4, lr: float = 0.01) -> None:
         self.counts = arguments.integers("counts", counts)
         self.rows = arguments.integer("rows", rows, minimum=4 * arguments.MIN_BATCH_SIZE)
         self.dim = arguments.integer("dim", dim)
