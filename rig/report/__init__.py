@@ -1,0 +1,1 @@
+"""Findings and reports, and the forms in which they are shown and stored."""

@@ -1,0 +1,1 @@
+"""Layout-aware reading of tensors. Nothing here densifies or changes a tensor."""

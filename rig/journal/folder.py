@@ -1,0 +1,105 @@
+"""The names of everything in a run's folder."""
+
+import os
+import secrets
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+import msgspec
+
+from rig.errors import UsageError
+from rig.journal.records import Plan
+
+
+@dataclass(frozen=True)
+class RankFolder:
+    path: Path
+
+    @property
+    def journal(self) -> Path:
+        return self.path / "journal.jsonl"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "output.log"
+
+    @property
+    def stack(self) -> Path:
+        return self.path / "stack.txt"
+
+    @property
+    def ending(self) -> Path:
+        return self.path / "ending.json"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def at(cls, out: str | Path | None, name: str) -> "RunFolder":
+        """The folder `out`, or a fresh one. Nothing is created yet."""
+        if out is None:
+            stem = "".join(c if c.isalnum() or c in "._-" else "_" for c in name)[:60]
+            out = Path("outputs", f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{stem}_{secrets.token_hex(3)}")
+        return cls(Path(out).expanduser().absolute())
+
+    @property
+    def plan(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.json"
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    def attempt(self, attempt: int) -> Path:
+        return self.path / f"attempt-{attempt}"
+
+    def rendezvous(self, attempt: int) -> Path:
+        return self.attempt(attempt) / "rendezvous"
+
+    def rank(self, attempt: int, rank: int) -> RankFolder:
+        return RankFolder(self.attempt(attempt) / f"rank-{rank}")
+
+    def require_free(self) -> None:
+        """Refuse a folder in which a run would overwrite anything. Unrelated files may stay."""
+        if any(os.path.lexists(path) for path in (self.plan, self.report, self.attempt(0))):
+            raise self._taken()
+        if os.path.lexists(self.config):
+            raise UsageError(f"out: a run would overwrite {self.config}. Choose another folder.")
+
+    def claim(self, plan: Plan) -> None:
+        """Make the folder this run's. Of two runs that race for it, one is refused."""
+        self.require_free()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                with self.plan.open("xb") as file:
+                    file.write(encode(plan))
+            except FileExistsError:
+                raise self._taken() from None
+        except OSError as error:
+            reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+            raise UsageError(f"out: cannot write to {self.path}: {reason}. Choose another folder.") from None
+
+    def _taken(self) -> UsageError:
+        return UsageError(f"out: {self.path} holds another run. Choose another folder, or drop `out` for a fresh one.")
+
+
+def encode(record: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(record), indent=1) + b"\n"
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """A reader sees the old content or the new, never a part."""
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

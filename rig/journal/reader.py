@@ -1,0 +1,115 @@
+"""Reads journals as streams, a step at a time, so that memory does not grow with a run's length."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from rig.journal.events import FORMAT, AnyEvent, Event, Finished, Header
+
+E = TypeVar("E", bound=Event)
+
+_DECODER = msgspec.json.Decoder(AnyEvent)
+_UNREADABLE = (ValueError, RecursionError, msgspec.DecodeError)
+_STEP = re.compile(rb'\n\{"kind":"\w+","step":(\d+)')
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class Journal:
+    """One rank's events, up to the first that cannot be trusted. `problem` then says why."""
+
+    def __init__(self, path: Path, run_id: str, rank: int) -> None:
+        self.path, self.run_id, self.rank = path, run_id, rank
+        self.problem: str | None = None
+        self.algorithm: str | None = None
+
+    def __iter__(self) -> Iterator[Event]:
+        try:
+            with self.path.open("rb") as file:
+                self.problem = self._read_header(file.readline())
+                if self.problem is None:
+                    yield from self._read_events(file)
+        except OSError as error:
+            self.problem = f"its journal cannot be read: {error.strerror}"
+
+    def _read_header(self, line: bytes) -> str | None:
+        try:
+            if (found := msgspec.json.decode(line, type=_Versioned).format) != FORMAT:
+                return f"its journal has format {found}, and this release reads format {FORMAT}"
+            header = msgspec.json.decode(line, type=Header)
+        except _UNREADABLE:
+            return "its journal has no header"
+        if (header.run_id, header.rank) != (self.run_id, self.rank):
+            return f"its journal is that of rank {header.rank} of run {header.run_id}"
+        self.algorithm = header.fingerprint
+        return None
+
+    def _read_events(self, lines: Iterator[bytes]) -> Iterator[Event]:
+        step = 0
+        for number, line in enumerate(lines, start=2):
+            try:
+                event: Event = _DECODER.decode(line)
+            except _UNREADABLE:
+                state = "damaged" if line.endswith(b"\n") else "cut short"
+                self.problem = f"line {number} of its journal is {state}"
+                return
+            if event.step < step:
+                self.problem = f"line {number} of its journal goes back to step {event.step}"
+                return
+            step = event.step
+            yield event
+
+
+@dataclass(frozen=True)
+class Step:
+    """What every rank did in one step."""
+
+    number: int
+    events: dict[int, list[Event]]
+    completed: frozenset[int]  # the ranks that went on from here, or finished
+
+    def of(self, kind: type[E]) -> Iterator[tuple[int, E]]:
+        for rank, events in self.events.items():
+            yield from ((rank, event) for event in events if isinstance(event, kind))
+
+
+def steps(journals: Sequence[Journal]) -> Iterator[Step]:
+    streams = {journal.rank: iter(journal) for journal in journals}
+    ahead = {rank: event for rank, stream in streams.items() if (event := next(stream, None)) is not None}
+    finished: set[int] = set()
+    while ahead:
+        number = min(event.step for event in ahead.values())
+        events: dict[int, list[Event]] = {}
+        for rank in list(ahead):
+            while rank in ahead and ahead[rank].step == number:
+                events.setdefault(rank, []).append(ahead[rank])
+                if isinstance(ahead[rank], Finished):
+                    finished.add(rank)
+                if (following := next(streams[rank], None)) is None:
+                    del ahead[rank]
+                else:
+                    ahead[rank] = following
+        yield Step(number, events, frozenset({*ahead, *finished}))
+
+
+def tail(path: Path, size: int) -> bytes:
+    """The end of a file; nothing if it cannot be read."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+            return file.read(size)
+    except OSError:
+        return b""
+
+
+def latest_step(path: Path) -> int:
+    """Roughly where a journal that is still being written stands."""
+    found = _STEP.findall(tail(path, 1 << 16))
+    return int(found[-1]) if found else 0

@@ -1,0 +1,47 @@
+"""What the launcher and the supervisor write down beside the journals."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FORMAT = 1
+
+
+class Plan(Struct, kw_only=True):
+    """What was asked for: all that is needed, beside the evidence, to judge a run again."""
+
+    format: int = FORMAT
+    run_id: str
+    name: str
+    ranks: int  # processes, and so journals
+    strategy: str
+    world_size: int
+    device: str
+    dtype: str = "fp32"
+    autocast: bool = False
+    timeout: float | None = None
+    command: str | None = None
+    rank_local: list[str] = []
+    expect: list[str] = []
+    strict: bool = False
+    silence: list[str] = []
+    promote: list[str] = []
+
+
+Cause = Literal[
+    "itself",  # the process ended with no help from the supervisor
+    "peer",  # another rank had failed
+    "stall",
+    "suspended",  # at a stall, something outside had stopped this process
+    "interrupt",  # the supervisor was told to stop
+]
+
+
+class Ending(Struct, kw_only=True):
+    """How a rank's process ended."""
+
+    format: int = FORMAT
+    run_id: str
+    cause: Cause
+    status: int  # the exit status, or minus the signal's number
+    time: float

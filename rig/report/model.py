@@ -1,0 +1,90 @@
+"""A run's result. These classes are also the format of `report.json`."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rig.errors import RunFailed
+
+FORMAT = 1
+
+Severity = Literal["error", "warning", "note"]
+Verdict = Literal["pass", "fail", "incomplete"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    id: int
+    caused_by: int | None = None
+    """The id of the finding that this one follows from; `None` for a root cause."""
+    code: str
+    severity: Severity
+    step: int | None = None
+    """Counted from 0; `None` before training began, or for the run as a whole."""
+    ranks: list[int] = field(default_factory=list)
+    """Ranks, or under DataParallel replicas."""
+    tensor: str | None = None
+    where: str | None = None
+    message: str
+    fix: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Skipped:
+    what: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckResult:
+    status: Literal["passed", "failed", "not_checked"]
+    compared: int
+    skipped: list[Skipped] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSummary:
+    id: str
+    name: str
+    strategy: str
+    world_size: int
+    device: str
+    dtype: str
+    autocast: bool = False
+    backend: str | None = None
+    torch: str | None = None
+    steps: int = 0
+    """The steps that were begun."""
+    command: str | None = None
+    out: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    format: int = FORMAT
+    verdict: Verdict
+    expected: bool = False
+    """Whether the root-cause errors are exactly those of `expect`."""
+    emulated: bool
+    findings: list[Finding] = field(default_factory=list)
+    checks: dict[str, CheckResult] = field(default_factory=dict)
+    expect: list[str] = field(default_factory=list)
+    run: RunSummary
+    losses: dict[int, list[tuple[int, float | None]]] = field(default_factory=dict, repr=False)
+    """Each rank's (step, loss), thinned evenly on long runs. `None` is a loss that was not finite."""
+
+    @property
+    def exit_code(self) -> int:
+        if self.expect:
+            return 0 if self.expected else 1
+        return {"pass": 0, "fail": 1, "incomplete": 3}[self.verdict]
+
+    def raise_on_failure(self) -> None:
+        """Raise `rig.RunFailed` unless the run passed, or reproduced what `expect` names."""
+        __tracebackhide__ = True  # pytest then points at the caller
+        if self.exit_code:
+            raise RunFailed(str(self))
+
+    def __str__(self) -> str:
+        from rig.report.terminal import render
+
+        return render(self).plain

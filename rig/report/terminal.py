@@ -1,0 +1,158 @@
+"""A report as one screen of text."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from rig.report.model import CheckResult, Finding, Report
+from rig.report.wording import count, numbered
+
+_STYLES = {
+    "error": "bold red",
+    "warning": "bold yellow",
+    "note": "bold blue",
+    "passed": "green",
+    "failed": "red",
+    "not_checked": "yellow",
+}
+_UNITS = {"placement": "tensor", "gradient": "gradient", "step": "update", "run": "process"}
+_MOST_FINDINGS = 6
+_MOST_LINES = 12
+_MOST_SKIPPED = 2
+_LONGEST_LINE = 600
+
+
+def show(report: Report) -> None:
+    console = Console(highlight=False)
+    text = render(report)
+    if console.is_terminal:
+        for line in text.split(allow_blank=True):
+            _print_hanging(console, line)
+    else:
+        print(text.plain.encode(console.encoding, "backslashreplace").decode(console.encoding), flush=True)
+
+
+def render(report: Report) -> Text:
+    blocks = [_headline(report), *_findings(report), _checks(report), _footer(report)]
+    return Text("\n\n").join(block for block in blocks if block)
+
+
+def outcome(report: Report) -> str:
+    """The verdict in a word, with `expect` taken into account."""
+    if report.expected:
+        return "reproduced"
+    return "not reproduced" if report.expect and report.verdict != "incomplete" else report.verdict
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelt out, so that it cannot steer a terminal."""
+    hidden = ("Cc", "Cf", "Cs")
+    return "".join(repr(c)[1:-1] if c != "\n" and unicodedata.category(c) in hidden else c for c in text)
+
+
+def _print_hanging(console: Console, line: Text) -> None:
+    indent = len(line.plain) - len(line.plain.lstrip())
+    if not indent:  # commands and paths stay whole, to be copied
+        console.print(line, soft_wrap=True)
+        return
+    for piece in line[indent:].wrap(console, max(20, console.width - indent)):
+        console.print(Text(" " * indent) + piece, soft_wrap=True)
+
+
+def _headline(report: Report) -> Text:
+    run = report.run
+    style = "bold green" if not report.exit_code else "bold yellow" if report.verdict == "incomplete" else "bold red"
+    facts = [
+        run.name,
+        run.strategy if run.strategy == "single" else f"{run.strategy} x {run.world_size}",
+        run.backend,
+        "emulated GPUs" if report.emulated else run.device,
+        f"{run.dtype} autocast" if run.autocast else run.dtype,
+        run.torch and f"torch {run.torch}",
+    ]
+    headline = Text.assemble((outcome(report).upper(), style), "  ", printable("  ".join(filter(None, facts))))
+    if report.expect and not report.expected:
+        headline.append(printable(f"\nexpected exactly: {', '.join(report.expect)}"))
+    return headline
+
+
+def _findings(report: Report) -> Iterator[Text]:
+    """Root causes only, and one of each code: the rest are counted beneath it."""
+    by_kind: dict[tuple[str, str], list[Finding]] = {}
+    for finding in report.findings:
+        if finding.caused_by is None:
+            by_kind.setdefault((finding.code, finding.severity), []).append(finding)
+    for first, *alike in list(by_kind.values())[:_MOST_FINDINGS]:
+        yield _finding(report, first, alike)
+    if hidden := list(by_kind)[_MOST_FINDINGS:]:
+        yield Text(printable(f"and, in report.json: {', '.join(code for code, _ in hidden)}"), "dim")
+
+
+def _finding(report: Report, finding: Finding, alike: Sequence[Finding]) -> Text:
+    unit = "replica" if report.run.strategy == "dp" else "rank"
+    place = [
+        finding.step is not None and f"step {finding.step}",
+        finding.tensor,
+        finding.ranks and report.run.world_size > 1 and numbered(unit, finding.ranks),
+        finding.where,
+    ]
+    text = Text.assemble((f"{finding.severity} {finding.code}", _STYLES[finding.severity]))
+    text.append(printable("   " + ", ".join(str(part) for part in place if part)).rstrip())
+    lines = printable(finding.message).splitlines()
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES - 1 :] = ["... the rest is in report.json"]
+    text.append("".join(f"\n  {_shortened(line)}" for line in lines))
+    if finding.severity != "note":
+        text.append("\n  fix: ", "bold").append(printable(finding.fix))
+    if alike:
+        names = ", ".join(other.tensor or other.where or other.message for other in alike)
+        text.append(_shortened(printable(f"\n  also: {names}")), "dim")
+    if following := Counter(other.code for other in report.findings if other.caused_by == finding.id):
+        listed = ", ".join(code if n == 1 else f"{code} ({n})" for code, n in following.items())
+        text.append(printable(f"\n  following from it: {listed}"), "dim")
+    return text
+
+
+def _shortened(line: str) -> str:
+    return line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}..."
+
+
+def _checks(report: Report) -> Text:
+    return Text("\n").join(_check(family, result) for family, result in report.checks.items())
+
+
+def _check(family: str, result: CheckResult) -> Text:
+    text = Text.assemble(f"  {printable(family):<10} ", (f"{result.status.replace('_', ' '):<12}", _STYLES[result.status]))
+    if result.compared:
+        text.append(" " + count(result.compared, _UNITS.get(family, "comparison")))
+    text.rstrip()
+    notes = [f"not checked: {skipped.what}: {skipped.reason}" for skipped in result.skipped]
+    if len(notes) > _MOST_SKIPPED + 1:
+        notes[_MOST_SKIPPED:] = [f"and {len(notes) - _MOST_SKIPPED} more not checked, in report.json"]
+    for note in notes:
+        text.append(f"\n{'':13}{_shortened(printable(note))}", "dim")
+    return text
+
+
+def _footer(report: Report) -> Text:
+    details = Path(report.run.out, "report.json")
+    if details.is_relative_to(Path.cwd()):
+        details = details.relative_to(Path.cwd())
+    lines = [_loss_line(report), report.run.command and f"again: {report.run.command}", f"details: {details}"]
+    return Text(printable("\n".join(filter(None, lines))), "dim")
+
+
+def _loss_line(report: Report) -> str | None:
+    series = [losses for losses in report.losses.values() if losses]
+    if not series:
+        return None
+
+    def mean(at: int) -> str:
+        values = [value for losses in series if (value := losses[at][1]) is not None]
+        return f"{sum(values) / len(values):.4g}" if len(values) == len(series) else "not finite"
+
+    return f"loss: {mean(0)} -> {mean(-1)} in {count(report.run.steps, 'step')}"

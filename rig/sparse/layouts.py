@@ -1,0 +1,59 @@
+"""What each layout is made of."""
+
+import torch
+from torch import Tensor
+
+_NAMES = {
+    torch.strided: "dense",
+    torch.sparse_coo: "COO",
+    torch.sparse_csr: "CSR",
+    torch.sparse_csc: "CSC",
+    torch.sparse_bsr: "BSR",
+    torch.sparse_bsc: "BSC",
+}
+BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
+BY_COLUMN = (torch.sparse_csc, torch.sparse_bsc)
+
+
+def layout_name(tensor: Tensor) -> str:
+    return _NAMES.get(tensor.layout) or str(tensor.layout)
+
+
+def is_sparse(tensor: Tensor) -> bool:
+    """True for every sparse layout; `Tensor.is_sparse` is true for COO alone."""
+    return tensor.layout is not torch.strided and tensor.layout in _NAMES
+
+
+def parts(tensor: Tensor) -> tuple[Tensor, ...]:
+    """The dense tensors that hold a tensor's data, as stored: its indices, if any, then its values."""
+    tensor = tensor.detach()
+    if tensor.layout is torch.sparse_coo:
+        return tensor._indices(), tensor._values()
+    if tensor.layout in BY_ROW:
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    if tensor.layout in BY_COLUMN:
+        return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+    return (tensor,)
+
+
+def coalesced(tensor: Tensor) -> Tensor:
+    """The tensor with sorted, distinct indices. Only COO can lack them, and the original stays as it is."""
+    tensor = tensor.detach()
+    return tensor.coalesce() if tensor.layout is torch.sparse_coo else tensor
+
+
+def touched_rows(gradient: Tensor) -> Tensor:
+    """The sorted, distinct rows in which a coalesced COO gradient has entries."""
+    rows = gradient._indices()[0]
+    return rows if gradient.sparse_dim() == 1 else rows.unique_consecutive()
+
+
+def peak(tensor: Tensor) -> float:
+    """The largest stored magnitude; not finite if any value is not. One pass, far quicker than `isfinite`."""
+    values = parts(tensor)[-1]
+    if values.numel() == 0:
+        return 0.0
+    if values.is_complex():
+        values = torch.view_as_real(values.resolve_conj())
+    low, high = torch.aminmax(values)
+    return max(abs(float(low)), abs(float(high)))
