@@ -1,0 +1,18 @@
+# The keys and their defaults. A scenario overrides these, and the command line overrides both.
+workload: {}      # _target_ (the dotted name of a rig.Workload) and its constructor's arguments
+strategy: ddp     # single, dp or ddp
+world_size: 2     # ranks under ddp, replicas under dp; always 1 under single
+device: auto      # auto, cuda, virtual or cpu
+backend: auto     # auto, gloo or nccl
+dtype: fp32       # fp32, bf16 or fp16
+autocast: false   # keep the weights in fp32 and compute in dtype
+launcher: local   # what starts the ranks
+steps: 10         # training steps
+seed: 0           # seeds Python, numpy and torch
+timeout: 60       # seconds in which no rank has a new event
+out: null         # the run's folder; null is a fresh one
+expect: []        # the error codes that a known-fault scenario must reproduce
+strict: false     # make every warning an error
+silence: []       # warnings to drop: CODE or CODE:TENSOR, as glob patterns
+promote: []       # warnings to make errors, in the same form
+description: ""   # a scenario's line in `rig list`

@@ -1,0 +1,76 @@
+"""Reads overrides, in Hydra's own grammar, into a `Request`."""
+
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+
+from rig.config.library import Library
+from rig.config.request import Assignment, Request, check_key
+from rig.config.schema import KEYS
+from rig.config.spelling import nearest
+from rig.errors import UsageError
+
+# Hydra's grammar would turn the folder `1.10` into 1.1, and refuses `~`, brackets and most of Unicode.
+_TEXT_KEYS = ("out", "description")
+
+
+def parse(arguments: list[str], library: Library) -> Request:
+    request = Request(library)
+    for argument in arguments:
+        override = _parse_one(argument, library)
+        key, value = override.key_or_group, _value(argument, override)
+        if override.package is not None:
+            raise UsageError(f"{argument}: a package (@{override.package}) cannot be set on the command line.")
+        if override.is_delete():
+            request.assign(Assignment(key, None, "delete"))
+        elif _is_group(key, value, library):
+            request.choose(key, value)
+        else:
+            adds = override.is_add() or override.is_force_add()
+            request.assign(Assignment(key, value, "add" if adds else "set"))
+        if key != "out":
+            request.arguments.append(argument)
+    return request
+
+
+def _is_group(key: str, value: object, library: Library) -> bool:
+    if key == "workload":
+        return not isinstance(value, dict)
+    return key == "scenario" or (key not in KEYS and bool(library.names(key)))
+
+
+def _parse_one(argument: str, library: Library) -> Override:
+    key, equals, text = argument.partition("=")
+    if not equals and not argument.startswith("~"):
+        scenario = nearest(argument, library.names("scenario"))
+        hint = f"Did you mean +scenario={scenario}?" if scenario else "See `rig --help`."
+        raise UsageError(f"{argument!r} is not a command, or an override of the form key=value. {hint}")
+    parser = OverridesParser.create()
+    try:
+        return parser.parse_overrides([argument])[0]
+    except HydraException:
+        if key.lstrip("+") in _TEXT_KEYS and not text.startswith(("'", '"')):
+            override = parser.parse_overrides([f"{key}="])[0]
+            override.input_line = None
+            return override
+    if key.strip("+~ ") != "scenario":
+        check_key(key.strip("+~ "))
+    raise UsageError(
+        f"cannot parse the override {argument!r}. Write key=value or key=[a,b], "
+        f"and quote a value that has special characters twice, for Hydra and the shell: \"{key}='...'\"."
+    )
+
+
+def _value(argument: str, override: Override) -> Any:
+    key, _, text = argument.partition("=")
+    if override.is_sweep_override():
+        hint = f"For a list, type '{key}=[{text}]'" if "," in text else "Give one value"
+        if override.key_or_group in ("expect", "silence", "promote") or "." in key:
+            raise UsageError(f"{argument} names several values, and a run takes one. {hint}.")
+        raise UsageError(f"{argument} names several values, and a run takes one {override.key_or_group}.")
+    value = override.value()
+    if override.key_or_group in (*_TEXT_KEYS, "scenario") and isinstance(value, bool | int | float):
+        return text
+    return text if override.input_line is None else value

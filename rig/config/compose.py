@@ -1,0 +1,125 @@
+"""From a command line or keywords to a `Config`, and back to YAML. All bad input is a `UsageError`.
+
+Hydra and OmegaConf are imported where they are needed, since `rig.run` without a scenario needs neither.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rig.config import group_file, interpolation, layers, yaml_file
+from rig.config import keywords as keyword_parser
+from rig.config.library import BUILT_IN, Library
+from rig.config.request import Request
+from rig.config.schema import Config
+from rig.config.spelling import nearest, unknown
+from rig.config.validation import validate
+from rig.errors import UsageError
+
+DEFAULTS_FILE = BUILT_IN / "config.yaml"
+
+
+def compose(overrides: Sequence[str], config_dirs: Sequence[Path] = ()) -> Config:
+    """The config of a command line."""
+    request = _parse(overrides, config_dirs)
+    config = _settle(_gather(request), request)
+    _require_target(
+        config,
+        "Type `python -m rig +scenario=spmm_dp` for a scenario (`python -m rig list` shows them all), "
+        "or `python -m rig workload._target_=my_model.MyWorkload` for a rig.Workload of your own.",
+    )
+    return config
+
+
+def from_keywords(keywords: Mapping[str, Any], *, has_workload: bool) -> Config:
+    """The config of a call to `rig.run`. With `has_workload`, the caller's instance replaces the scenario's."""
+    request = keyword_parser.parse(keywords)
+    if has_workload and "workload" in request.explicit:
+        raise UsageError("workload is given twice, as an instance and as a keyword. Keep one.")
+    values = _gather(request)
+    if has_workload:
+        return _settle(values, request, keep_workload=False)
+    config = _settle(values, request)
+    _require_target(config, "Pass a rig.Workload, scenario='NAME' or workload={'_target_': 'my_model.MyWorkload'}.")
+    return config
+
+
+def to_yaml(config: Config) -> str:
+    """The resolved config as a scenario file. `out` is left open, since no folder takes a second run."""
+    return f"# @package {group_file.GLOBAL}\n{_dump(interpolation.escape(config.values() | {'out': None}))}"
+
+
+def preview(
+    overrides: Sequence[str], config_dirs: Sequence[Path] = (), *, resolve: bool = False, package: str | None = None
+) -> str:
+    """What `--cfg job` prints. It is validated as a run's config is, but need not name a workload."""
+    request = _parse(overrides, config_dirs)
+    values = _gather(request)
+    node: Any = _settle(values, request).values()
+    if not resolve:
+        node |= {key: value for key, value in values.items() if interpolation.has_reference(value)}
+    if package in (None, group_file.GLOBAL):
+        return _dump(interpolation.escape(node) if resolve else node)
+    for name in str(package).split("."):
+        if not isinstance(node, dict) or name not in node:
+            raise UsageError(f"--package: {unknown('key', name, map(str, node) if isinstance(node, dict) else ())}")
+        node = node[name]
+    if not isinstance(node, dict | list):
+        return f"{node}\n"
+    header = f"# @package {package}\n" if isinstance(node, dict) else ""
+    return header + _dump(interpolation.escape(node) if resolve else node)
+
+
+def scenarios(config_dirs: Sequence[Path] = ()) -> dict[str, str]:
+    """Each scenario's name and its own description, by name."""
+    library = Library(config_dirs)
+    files = {name: group_file.read(library.require("scenario", name), "scenario") for name in library.names("scenario")}
+    return {name: " ".join(str(file.content.get("description") or "").split()) for name, file in files.items()}
+
+
+def _parse(overrides: Sequence[str], config_dirs: Sequence[Path]) -> Request:
+    from rig.config import command_line
+
+    return command_line.parse(list(overrides), Library(config_dirs))
+
+
+def _gather(request: Request) -> dict[str, Any]:
+    """The defaults, then the scenario, then other groups' files, then the caller's own values."""
+    values = yaml_file.read(DEFAULTS_FILE).content
+    for group in sorted(request.choices, key=lambda group: group != "scenario"):
+        from rig.config import groups
+
+        if group == "workload":
+            values["workload"] = {}
+        values = layers.merge(values, groups.load(group, request.choices[group], request.library))
+    return layers.apply(values, request.assignments)
+
+
+def _settle(values: dict[str, Any], request: Request, *, keep_workload: bool = True) -> Config:
+    # Twice, so that a workload's `${world_size}` sees the value that the run will have.
+    config = validate(interpolation.resolve(values) | {"workload": {}}, request.explicit)
+    if keep_workload:
+        settled = interpolation.escape(config.values()) | {"workload": values["workload"]}
+        config = validate(interpolation.resolve(settled), request.explicit)
+    folders = [argument for folder in request.library.config_dirs for argument in ("--config-dir", str(folder))]
+    return replace(config, scenario=request.choices.get("scenario"), overrides=(*folders, *request.arguments))
+
+
+def _require_target(config: Config, advice: str) -> None:
+    if "_target_" in config.workload:
+        return
+    if misspelt := nearest("_target_", config.workload):
+        raise UsageError(f"workload._target_ is not set. Did you mean it by workload.{misspelt}?")
+    if config.scenario is not None:
+        raise UsageError(
+            f"scenario {config.scenario} does not set workload._target_. Set it, in the file or as an override, "
+            "or give the file `defaults: [{/workload: NAME}, _self_]`."
+        )
+    raise UsageError(f"there is no workload to run: workload._target_ is not set. {advice}")
+
+
+def _dump(node: Any) -> str:
+    from omegaconf import OmegaConf
+
+    return OmegaConf.to_yaml(node)

@@ -1,0 +1,54 @@
+"""The settings of one run. Ranks unpickle this, so it imports neither Hydra nor torch."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+Strategy = Literal["single", "dp", "ddp"]
+Device = Literal["auto", "cuda", "virtual", "cpu"]
+Backend = Literal["auto", "gloo", "nccl"]
+Dtype = Literal["fp32", "bf16", "fp16"]
+Launcher = Literal["local"]
+
+MAX_WORLD_SIZE = 1024
+MAX_SEED = 2**32 - 1  # The largest that numpy.random.seed takes.
+
+
+@dataclass(frozen=True)
+class Config:
+    """Plain, validated, resolved values. configs/config.yaml says what each key means."""
+
+    workload: dict[str, Any] = field(default_factory=dict)
+    """`_target_` and the constructor's arguments. Empty when `rig.run` was given an instance."""
+
+    strategy: Strategy = "ddp"
+    world_size: int = 2
+    device: Device = "auto"
+    backend: Backend = "auto"
+    dtype: Dtype = "fp32"
+    autocast: bool = False
+    launcher: Launcher = "local"
+    steps: int = 10
+    seed: int = 0
+    timeout: float = 60.0
+    out: str | None = None
+    expect: list[str] = field(default_factory=list)
+    strict: bool = False
+    silence: list[str] = field(default_factory=list)
+    promote: list[str] = field(default_factory=list)
+    description: str = ""
+
+    scenario: str | None = field(default=None, metadata={"key": False})
+    """The name of the scenario that was chosen."""
+
+    explicit: frozenset[str] = field(default=frozenset(), metadata={"key": False})
+    """The top-level keys that were set on the command line or as keywords."""
+
+    overrides: tuple[str, ...] = field(default=(), metadata={"key": False})
+    """The command-line arguments that repeat the run, without `out=` and not quoted for a shell."""
+
+    def values(self) -> dict[str, Any]:
+        """The keys that users can set, with their values."""
+        return {key: getattr(self, key) for key in KEYS}
+
+
+KEYS = tuple(entry.name for entry in fields(Config) if entry.metadata.get("key", True))

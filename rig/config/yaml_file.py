@@ -1,0 +1,98 @@
+"""Reads one YAML file, however an editor saved it."""
+
+import codecs
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rig.errors import UsageError
+
+# UTF-32's mark begins with UTF-16's, so it is tried first.
+_BYTE_ORDER_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+_PACKAGE = re.compile(r"^#+[ \t]*@package[ \t]+(\S+)", re.MULTILINE)
+_INT, _FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
+
+
+@dataclass(frozen=True)
+class YamlFile:
+    path: Path
+    content: dict[str, Any]
+    package: str | None
+    """From a `# @package` line. Hydra itself would miss one that has a comment above it."""
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses duplicate keys, and reads numbers as Python does: to YAML 1.1, `1e-3` is text and `010` is 8."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"duplicate key {key.value!r}", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return node
+
+    def construct_integer(self, node: yaml.ScalarNode) -> int:
+        return int(node.value) if re.fullmatch(r"[-+]?\d+", node.value) else self.construct_yaml_int(node)
+
+
+_Loader.add_constructor(_INT, _Loader.construct_integer)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+_Loader.add_implicit_resolver(_INT, re.compile(r"[-+]?\d+$"), list("-+0"))
+_Loader.add_implicit_resolver(_FLOAT, re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"), list("-+.0123456789"))
+
+
+def read(path: Path) -> YamlFile:
+    text = _decode(path)
+    try:
+        documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
+    except yaml.MarkedYAMLError as error:
+        raise UsageError(_locate(path, text, error)) from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UsageError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from None
+    if len(documents) > 1:
+        raise UsageError(f"{path} holds {len(documents)} YAML documents. Remove the `---` between them.")
+    content = documents[0] if documents else {}
+    if not isinstance(content, dict):
+        raise UsageError(f"{path} must hold `key: value` lines, with a space after each colon.")
+    package = _PACKAGE.search(text)
+    return YamlFile(path, content, package[1] if package else None)
+
+
+def _decode(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}.") from None
+    encoding = next((name for name, marks in _BYTE_ORDER_MARKS.items() if data.startswith(marks)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: the encoding is not UTF-8. Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise UsageError(f"{path} holds NUL bytes, as UTF-16 without a byte-order mark does. Save it as UTF-8.")
+    return re.sub(r"[ \t]*(\r\n?|\n|\Z)", "\n", text)
+
+
+def _locate(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
+    mark = error.problem_mark or error.context_mark
+    number = mark.line if mark else 0
+    line = "".join(text.splitlines()[number : number + 1])
+    problem = ", ".join(filter(None, [error.context, error.problem]))
+    if "\t" in line:
+        problem = "YAML does not allow a tab here. Use spaces"
+    elif "\xa0" in line:
+        problem = "YAML does not take a no-break space for a space. Use plain spaces"
+    elif "mapping values are not allowed" in problem:
+        problem += ". Check the indentation, and put quotes around text that holds a colon"
+    elif "alias" in problem:
+        problem += ". Put quotes around a pattern that starts with *"
+    return f"{path}, line {number + 1}: {problem}."
