@@ -1,0 +1,35 @@
+"""Chooses the command, and turns whatever it raises into an exit code."""
+
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib import import_module
+
+from rig.cli import output
+from rig.errors import UsageError
+
+WRONG_USAGE = 2
+NO_VERDICT = 3
+
+# Each module has `main(arguments) -> int`, and is imported only when it is used.
+SUBCOMMANDS = {
+    "list": "rig.cli.list_scenarios",
+    "explain": "rig.cli.explain",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        module = SUBCOMMANDS[arguments.pop(0)] if arguments and arguments[0] in SUBCOMMANDS else "rig.cli.run"
+        return int(import_module(module).main(arguments))
+    except UsageError as error:
+        output.complain(f"rig: {error}")
+        return WRONG_USAGE
+    except KeyboardInterrupt:
+        output.complain("rig: interrupted, so there is no verdict.")
+        return NO_VERDICT
+    except (Exception, SystemExit):
+        # Left alone, either could end the process with 0 or 1, which are verdicts on the model.
+        output.complain(f"{traceback.format_exc()}rig: the rig itself failed, so there is no verdict.")
+        return NO_VERDICT

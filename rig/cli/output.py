@@ -1,0 +1,38 @@
+"""Printing that survives a reader who has left, as `head` does."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+
+def say(text: str) -> None:
+    _write(sys.stdout, text)
+
+
+def complain(text: str) -> None:
+    _write(sys.stderr, text)
+
+
+@contextmanager
+def reader_may_leave(stream: TextIO | None) -> Iterator[None]:
+    """Drop the rest of the output if the pipe closes. `stream` is None in a process started without it."""
+    try:
+        yield
+        if stream is not None:
+            stream.flush()
+    except (BrokenPipeError, SystemExit) as error:
+        # rich answers a closed pipe with SystemExit(1).
+        if stream is None or BrokenPipeError not in (type(error), type(error.__context__)):
+            raise
+        # Python flushes again as it exits, and a failure there would make the exit code 120.
+        with open(os.devnull, "wb") as sink:  # noqa: PTH123
+            os.dup2(sink.fileno(), stream.fileno())
+
+
+def _write(stream: TextIO | None, text: str) -> None:
+    if stream is not None:
+        encoding = stream.encoding or "utf-8"
+        with reader_may_leave(stream):
+            print(text.rstrip("\n").encode(encoding, "backslashreplace").decode(encoding), file=stream)

@@ -1,0 +1,100 @@
+"""The command without a subcommand: Hydra's flags and overrides, then a run."""
+
+import sys
+from importlib.metadata import version
+from textwrap import indent
+from typing import NoReturn
+
+from rig.cli import output
+from rig.cli.flags import Parser
+from rig.config import compose
+from rig.config.schema import KEYS, Config
+from rig.errors import UsageError
+
+HELP = """\
+Tells whether a PyTorch model with sparse parts trains correctly on many GPUs.
+
+usage:
+  rig +scenario=spmm_dp [KEY=VALUE ...]                      run a scenario
+  rig workload._target_=my_model.Recsys +workload.dim=64     run a rig.Workload of your own
+  rig list                                                   show the scenarios
+  rig explain [CODE]                                         show a finding's cause and fix
+
+flags:
+  --config-dir DIR, -cd DIR   also look in DIR/scenario/ and DIR/workload/
+  --cfg job, -c job           print the config and do not run
+  --resolve                   with --cfg: replace ${{...}} references by their values
+  --package KEY, -p KEY       with --cfg: print only this key
+  --strict                    the same as strict=true
+  --version, --help
+
+keys and their defaults:
+{keys}
+
+exit codes:
+  0 no error found, 1 the training has a fault, 2 wrong usage, 3 no verdict
+"""
+
+_UNSUPPORTED = {
+    ("--multirun", "-m"): "Run one config at a time",
+    ("--config-path", "-cp", "--config-name", "-cn"): "Use --config-dir DIR +scenario=NAME for DIR/scenario/NAME.yaml",
+    ("--info", "-i", "--hydra-help"): "Use --cfg job to see the config",
+    ("--run", "-r"): "Leave it out: the rig runs by default",
+    ("--shell-completion", "-sc"): "Use `rig list` to see the scenarios",
+    ("--experimental-rerun",): "Copy the run's config.yaml to DIR/scenario/ and use --config-dir DIR +scenario=config",
+}
+
+
+class _RunParser(Parser):
+    def __init__(self) -> None:
+        super().__init__("rig")
+        self.add_config_dir()
+        self.add_argument("--cfg", "-c", choices=["job"])
+        self.add_argument("--package", "-p")
+        for flag in ("--resolve", "--strict", "--version"):
+            self.add_argument(flag, action="store_true")
+
+    def refuse(self, word: str) -> NoReturn:
+        flag, _, value = word.partition("=")
+        key = flag.lstrip("-").replace("-", "_")
+        if key.partition(".")[0] in (*KEYS, "scenario"):
+            self.error(f"{flag} is not a flag. Type {key}={value or 'VALUE'}, without dashes")
+        super().refuse(word)
+
+
+def main(arguments: list[str]) -> int:
+    _refuse_unsupported(arguments)
+    flags, overrides = _RunParser().read(arguments)
+    if flags.strict:
+        overrides.append("strict=true")
+    if flags.help:
+        lines = compose.DEFAULTS_FILE.read_text(encoding="utf-8").splitlines()
+        output.say(HELP.format(keys=indent("\n".join(line for line in lines if not line.startswith("#")), "  ")))
+    elif flags.version:
+        output.say(f"rig {version('sparse-rig')}")
+    elif flags.cfg:
+        output.say(compose.preview(overrides, flags.config_dirs, resolve=flags.resolve, package=flags.package))
+    elif flags.resolve or flags.package is not None:
+        raise UsageError("--resolve and --package work only with --cfg job.")
+    else:
+        return _run(compose.compose(overrides, flags.config_dirs))
+    return 0
+
+
+def _refuse_unsupported(arguments: list[str]) -> None:
+    # Before argparse, which would read `-cn` as `-c n`.
+    for flag in (argument.partition("=")[0] for argument in arguments):
+        for spellings, advice in _UNSUPPORTED.items():
+            if flag in spellings:
+                raise UsageError(f"the rig does not support Hydra's {flag}. {advice}.")
+
+
+def _run(config: Config) -> int:
+    # Imported here, so that help and mistakes do not wait for torch.
+    from rig.launchers.launch import launch
+    from rig.report import terminal
+
+    report = launch(config, progress=sys.stderr is not None and sys.stderr.isatty())
+    with output.reader_may_leave(sys.stdout):
+        terminal.show(report)
+    return report.exit_code
