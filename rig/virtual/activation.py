@@ -1,0 +1,101 @@
+"""Entering and leaving the emulation."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+
+import torch
+
+from rig.virtual import (
+    backward,
+    children,
+    compiler,
+    data_parallel,
+    functions,
+    generators,
+    legacy,
+    optimizers,
+    process_groups,
+    runtime,
+    storages,
+    streams,
+    threads,
+)
+from rig.virtual.errors import UnsupportedTorch
+from rig.virtual.modes import covered
+from rig.virtual.patches import Patches
+from rig.virtual.probes import PROBES
+from rig.virtual.state import OnNote, process, thread
+
+MAX_GPUS = 127  # torch.device keeps its index in a signed byte
+
+_PARTS = (
+    *(runtime, streams, generators, legacy, storages, functions, backward),
+    *(threads, data_parallel, optimizers, process_groups, compiler),
+)
+_entering = threading.RLock()
+_current: list[Patches] = []
+
+
+@contextlib.contextmanager
+def virtual_gpus(count: int, *, on_note: OnNote | None = None) -> Iterator[None]:
+    """Give this process ``count`` devices, ``cuda:0`` and up, in place of any real ones.
+
+    ``on_note(what, reason)`` is called once for each thing that was only approximated or could not be checked.
+    Without it, each is a warning.
+    """
+    if isinstance(count, bool) or not isinstance(count, int):
+        raise TypeError(f"the number of virtual GPUs must be an int, not {count!r}")
+    if not 1 <= count <= MAX_GPUS:
+        raise ValueError(f"the number of virtual GPUs must be from 1 to {MAX_GPUS}, not {count}")
+    with _entering:
+        if process.inherited:
+            _current[0].close()
+        if process.count:
+            raise RuntimeError(f"virtual_gpus() cannot be nested: this process already has {process.count}")
+        self_test()
+        patches = _activate(count, on_note)
+    with patches:
+        patches.rebind_imported_classes()
+        threads.note_older_threads()
+        yield
+
+
+@functools.cache
+def self_test() -> None:
+    """Raise ``UnsupportedTorch`` unless the emulation works with the installed torch."""
+    with _entering, _activate(2, lambda what, reason: None):
+        for claim, probe in PROBES.items():
+            problem = f"virtual GPUs do not work with torch {torch.__version__}: it is not true that {claim}"
+            try:
+                holds = probe()
+            except Exception as error:
+                raise UnsupportedTorch(f"{problem} ({type(error).__name__}: {error})") from error
+            if not holds:
+                raise UnsupportedTorch(problem)
+
+
+def _activate(count: int, on_note: OnNote | None) -> Patches:
+    patches = Patches()
+    try:
+        _current.append(patches)
+        patches.callback(_current.clear)
+        process.begin(count, on_note)
+        patches.callback(process.end)
+        patches.callback(setattr, thread, "device", 0)
+        for part in _PARTS:
+            part.install(patches)
+        children.install(patches, _inherit)
+        patches.enter_context(covered())
+    except BaseException:
+        patches.close()
+        raise
+    return patches
+
+
+def _inherit(count: int) -> None:
+    """Keep the parent's GPUs for the life of a spawned process, or until it enters ``virtual_gpus`` itself."""
+    self_test()
+    _activate(count, None)
+    process.inherited = True

@@ -1,0 +1,117 @@
+"""Below autograd: check each operator's devices and tag its results, in forward and backward alike."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rig.virtual import collectives, generators, kernels, rules
+from rig.virtual.errors import NotEmulated
+from rig.virtual.state import process, thread
+from rig.virtual.tags import CPU, adopt, on_gpu, stamp, tag_of, tensors_in
+
+aten = torch.ops.aten
+
+
+class Operator(NamedTuple):
+    names: list[str]
+    written: list[str]
+    rule: rules.Rule
+    cpu_only: frozenset[str]
+    foreach: bool
+    collective: bool
+    random: bool
+
+
+@functools.cache
+def _describe(op: OpOverload) -> Operator:
+    return Operator(
+        names=[argument.name for argument in op._schema.arguments],
+        written=rules.written_arguments(op),
+        rule=rules.rule_for(op),
+        cpu_only=kernels.cpu_only_families(op),
+        foreach=op.name().startswith("aten::_foreach_"),
+        collective=op.namespace in ("c10d", "_c10d_functional"),
+        random=torch.Tag.nondeterministic_seeded in op.tags,
+    )
+
+
+class DeviceChecks(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled under the emulation, and the guard is slow
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not process.count:  # a thread that outlived the emulation
+            return func(*args, **kwargs)
+        if not isinstance(func, OpOverload):
+            raise NotEmulated(f"virtual GPUs cannot follow tensors through the higher-order operator {func.name()}")
+        if any(kind is not Tensor for kind in types):
+            return NotImplemented  # a subclass unwraps itself, and the operator comes back with plain tensors
+        with torch._C.DisableTorchFunction():
+            return _run(func, args, kwargs)
+
+
+def _run(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    operator = _describe(op)
+    arguments = dict(zip(operator.names, args, strict=False), **kwargs)
+    if operator.collective:
+        return collectives.run(op, args, kwargs)
+    if operator.foreach:
+        return _run_foreach(op, args, kwargs, arguments)
+    if kwargs and getattr(kwargs.get("device"), "type", None) == "cuda":
+        raise NotEmulated(f"{op.name()} asked for a real GPU from code that virtual GPUs cannot follow")
+    device = operator.rule(op, arguments)
+    runs_on = device if thread.target is None else thread.target
+    if runs_on is None or runs_on == CPU:
+        result = op(*args, **kwargs)
+    else:
+        if operator.cpu_only:
+            kernels.refuse_cpu_only(op, operator.cpu_only, tensors_in(arguments.values()))
+        if operator.random and arguments.get("generator") is None:
+            with generators.drawing_on(runs_on):
+                result = _run_on_gpu(op, args, kwargs)
+        else:
+            result = _run_on_gpu(op, args, kwargs)
+    if device is None:
+        device = _accumulating_on()
+    if device is not None and op.overloadpacket is not aten.set_:
+        for tensor in tensors_in([result, *(arguments.get(name) for name in operator.written)]):
+            adopt(tensor, device)
+    if op is aten._pack_padded_sequence.default:
+        stamp(result[1], CPU)
+    return result
+
+
+def _run_foreach(op: OpOverload, args: Any, kwargs: dict[str, Any], arguments: rules.Arguments) -> Any:
+    devices = rules.foreach_devices(op, arguments)
+    result = _run_on_gpu(op, args, kwargs) if any(map(on_gpu, devices)) else op(*args, **kwargs)
+    for tensor, device in zip(args[0] if result is None else result, devices, strict=False):
+        if device is not None:
+            adopt(tensor, device)
+    return result
+
+
+def _run_on_gpu(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    process.use_gpu()
+    try:
+        return op(*args, **kwargs)
+    except RuntimeError as error:
+        if explained := kernels.explain_failure(op, error):
+            raise explained from error
+        raise
+
+
+def _accumulating_on() -> int | None:
+    """The device of the parameter whose ``.grad`` is being stored.
+
+    A gradient that C++ made from nothing, like that of an empty lookup, has no operand to take a tag from.
+    """
+    node = torch._C._current_autograd_node()
+    return tag_of(node.variable) if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined]

@@ -1,0 +1,71 @@
+"""Creating process groups: gloo underneath, with a record of what was asked for."""
+
+import datetime
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from rig.virtual.collectives import Group, groups
+from rig.virtual.patches import Patches
+from rig.virtual.tags import adopt, location, parse_device
+
+
+def _backends(backend: str) -> dict[str, str]:
+    if ":" in backend:
+        return dict(pair.strip().split(":", 1) for pair in backend.split(","))
+    return {"cuda": "nccl"} if backend == "nccl" else {"cpu": backend, "cuda": backend}
+
+
+def _create_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    arguments = inspect.signature(original).bind(*args, **kwargs).arguments
+    # With no back end named, torch sets up only the accelerator's.
+    asked = str(arguments["backend"]).lower().replace(dist.Backend.UNDEFINED, "nccl")
+    backends = _backends(asked)
+    if not set(backends.values()) <= {"gloo", "nccl"}:
+        return original(*args, **kwargs)
+    if arguments.get("device_id") is not None and arguments["device_id"].type == "cuda":
+        parse_device(arguments.pop("device_id"))
+    if "nccl" in backends.values():
+        arguments.pop("backend_options", None)
+    group, store = original(**{**arguments, "backend": dist.Backend("gloo")})
+    if isinstance(group, dist.ProcessGroup):  # a rank outside the group gets a marker
+        groups[group.group_name] = Group(backends, store, arguments["group_rank"])
+        # get_backend reads these, and new_group inherits from them.
+        c10d._world.pg_map[group] = (dist.Backend(asked), store)
+        c10d._world.pg_backend_config[group] = ",".join(f"{kind}:{name}" for kind, name in backends.items())
+    return group, store
+
+
+def _object_device(original: Callable[..., str], group: Any = None) -> str:
+    known = groups.get(getattr(group or c10d._get_default_group(), "group_name", ""))
+    return "cuda" if known is not None and "cpu" not in known.backends else original(group)
+
+
+def _barrier(original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+    # A CUDA build would put the barrier's tensor on a real GPU.
+    for options in (*args, *kwargs.values()):
+        if isinstance(options, dist.BarrierOptions):
+            options.device, options.device_ids = torch.device("cpu"), []
+    return original(group, *args, **kwargs)
+
+
+def _bucket_buffer(original: Callable[..., torch.Tensor], bucket: Any) -> torch.Tensor:
+    # Under Join, a communication hook gets buckets to which no gradient was ever written.
+    buffer = original(bucket)
+    for parameter in bucket.parameters()[:1]:
+        adopt(buffer, location(parameter))
+    return buffer
+
+
+def install(patches: Patches) -> None:
+    patches.callback(groups.clear)
+    patches.wrap(c10d, "_new_process_group_helper", _create_group)
+    patches.wrap(c10d, "_get_object_coll_device", _object_device)
+    patches.wrap(dist.ProcessGroup, "barrier", _barrier)
+    patches.wrap(dist.GradBucket, "buffer", _bucket_buffer)
+    patches.replace(c10d, "is_nccl_available", lambda: True)
+    patches.set(c10d, "default_pg_nccl_timeout", datetime.timedelta(minutes=10))

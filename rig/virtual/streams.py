@@ -1,0 +1,123 @@
+"""Streams and events. Every operation has finished when its call returns, so there is nothing to wait for."""
+
+import contextlib
+import time
+from typing import Any, Self
+
+import torch
+
+from rig.virtual.patches import Patches
+from rig.virtual.state import note, thread
+from rig.virtual.tags import parse_device
+
+
+class Event:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._recorded: float | None = None
+
+    def record(self, stream: Any = None) -> None:
+        self._recorded = time.perf_counter()
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        if self._recorded is None or end_event._recorded is None:
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        note("CUDA event timing", "measured the CPU")
+        return (end_event._recorded - self._recorded) * 1000
+
+    def query(self) -> bool:
+        return True
+
+    def wait(self, stream: Any = None) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+
+class Stream:
+    cuda_stream = stream_id = 0
+
+    def __init__(self, device: Any = None, priority: int = 0) -> None:
+        self.device_index = parse_device("cuda" if device is None else device)
+        self.priority = priority
+        self._outer_devices: list[int] = []
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cuda", self.device_index) if self._on_gpu else torch.device("cpu")
+
+    @property
+    def _on_gpu(self) -> bool:
+        return self.device_index is not None and self.device_index >= 0
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stream) and other.device_index == self.device_index
+
+    def __hash__(self) -> int:
+        return hash(self.device_index)
+
+    def __enter__(self) -> Self:
+        self._outer_devices.append(thread.device)
+        _set_stream(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        thread.device = self._outer_devices.pop()
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def query(self) -> bool:
+        return True
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def wait_event(self, event: Event) -> None:
+        pass
+
+    def wait_stream(self, stream: "Stream") -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+
+class SideStream(Stream):
+    """A stream that the user made."""
+
+    def __init__(self, device: Any = None, priority: int = 0) -> None:
+        super().__init__(device, priority)
+        note("CUDA streams", "ran one after the other, so a missing synchronisation is not found")
+
+
+class _AnyStream(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, Stream)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Stream:
+        return SideStream(*args, **kwargs)
+
+
+class PublicStream(metaclass=_AnyStream):
+    """Stands in for ``torch.cuda.Stream`` and ``torch.Stream``."""
+
+
+def _set_stream(stream: Stream | None) -> None:
+    if stream is not None and stream._on_gpu and stream.device_index is not None:
+        thread.device = stream.device_index
+
+
+def install(patches: Patches) -> None:
+    for module in (torch, torch.cuda):
+        patches.replace_class(module, "Stream", PublicStream)
+        patches.replace_class(module, "Event", Event)
+    for module in (torch.cuda, torch.accelerator):
+        patches.replace(module, "current_stream", Stream)
+        patches.replace(module, "set_stream", _set_stream)
+    patches.replace(torch.cuda, "default_stream", Stream)
+    patches.replace(torch.cuda, "stream", lambda stream: contextlib.nullcontext() if stream is None else stream)
+    # Its argument parser takes only real streams, and rejects ours before any mode is asked.
+    patches.set(torch.Tensor, "record_stream", lambda tensor, stream: None)
