@@ -21,8 +21,7 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
         """The flags, and the other words in the order given."""
-        flags, rest = self.parse_known_args(arguments)
-        words = [word for word in rest if word != "--"]
+        flags, words = self.parse_known_args([argument for argument in arguments if argument != "--"])
         for word in words:
             if word.startswith("-"):
                 self.refuse(word)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from rig.cli import output
+from rig.config.spelling import nearest
 from rig.errors import UsageError
 
 WRONG_USAGE = 2
@@ -21,8 +22,7 @@ SUBCOMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     try:
-        module = SUBCOMMANDS[arguments.pop(0)] if arguments and arguments[0] in SUBCOMMANDS else "rig.cli.run"
-        return int(import_module(module).main(arguments))
+        return _dispatch(arguments)
     except UsageError as error:
         output.complain(f"rig: {error}")
         return WRONG_USAGE
@@ -33,3 +33,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Left alone, either could end the process with 0 or 1, which are verdicts on the model.
         output.complain(f"{traceback.format_exc()}rig: the rig itself failed, so there is no verdict.")
         return NO_VERDICT
+
+
+def _dispatch(arguments: list[str]) -> int:
+    first = arguments[0] if arguments else ""
+    if first in SUBCOMMANDS:
+        return int(import_module(SUBCOMMANDS[first]).main(arguments[1:]))
+    if first.isalpha() and (guess := nearest(first, SUBCOMMANDS)):
+        raise UsageError(f"unknown command {first!r}. Did you mean {guess!r}?")
+    return int(import_module("rig.cli.run").main(arguments))

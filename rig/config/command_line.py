@@ -19,8 +19,8 @@ _TEXT_KEYS = ("out", "description")
 def parse(arguments: list[str], library: Library) -> Request:
     request = Request(library)
     for argument in arguments:
-        override = _parse_one(argument, library)
-        key, value = override.key_or_group, _value(argument, override)
+        override, value = _parse_one(argument, library)
+        key = override.key_or_group
         if override.package is not None:
             raise UsageError(f"{argument}: a package (@{override.package}) cannot be set on the command line.")
         if override.is_delete():
@@ -41,36 +41,34 @@ def _is_group(key: str, value: object, library: Library) -> bool:
     return key == "scenario" or (key not in KEYS and bool(library.names(key)))
 
 
-def _parse_one(argument: str, library: Library) -> Override:
+def _parse_one(argument: str, library: Library) -> tuple[Override, Any]:
     key, equals, text = argument.partition("=")
-    if not equals and not argument.startswith("~"):
+    if not key.strip("+~") or not (equals or argument.startswith("~")):
         scenario = nearest(argument, library.names("scenario"))
         hint = f"Did you mean +scenario={scenario}?" if scenario else "See `rig --help`."
-        raise UsageError(f"{argument!r} is not a command, or an override of the form key=value. {hint}")
+        raise UsageError(f"{argument!r} is neither a command (those come first) nor an override, key=value. {hint}")
     parser = OverridesParser.create()
     try:
-        return parser.parse_overrides([argument])[0]
+        override = parser.parse_overrides([argument])[0]
+        return override, _value(argument, override)
     except HydraException:
         if key.lstrip("+") in _TEXT_KEYS and not text.startswith(("'", '"')):
-            override = parser.parse_overrides([f"{key}="])[0]
-            override.input_line = None
-            return override
+            return parser.parse_overrides([f"{key.lstrip('+')}="])[0], text
     if key.strip("+~ ") != "scenario":
         check_key(key.strip("+~ "))
     raise UsageError(
-        f"cannot parse the override {argument!r}. Write key=value or key=[a,b], "
-        f"and quote a value that has special characters twice, for Hydra and the shell: \"{key}='...'\"."
+        f"cannot parse the override {argument!r}. Write key=value or key=[a,b] without spaces, "
+        f"and quote a value that has special characters twice, for Hydra and the shell: \"{key.strip()}='...'\"."
     )
 
 
 def _value(argument: str, override: Override) -> Any:
     key, _, text = argument.partition("=")
     if override.is_sweep_override():
-        hint = f"For a list, type '{key}=[{text}]'" if "," in text else "Give one value"
-        if override.key_or_group in ("expect", "silence", "promote") or "." in key:
-            raise UsageError(f"{argument} names several values, and a run takes one. {hint}.")
-        raise UsageError(f"{argument} names several values, and a run takes one {override.key_or_group}.")
+        may_be_list = "." in key or override.key_or_group in ("expect", "silence", "promote")
+        hint = f" For a list, type '{key}=[{text}]'." if may_be_list and "(" not in text else ""
+        raise UsageError(f"{argument} names several values, and a run takes one.{hint}")
     value = override.value()
     if override.key_or_group in (*_TEXT_KEYS, "scenario") and isinstance(value, bool | int | float):
         return text
-    return text if override.input_line is None else value
+    return value

@@ -3,6 +3,7 @@
 Hydra and OmegaConf are imported where they are needed, since `rig.run` without a scenario needs neither.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -66,7 +67,7 @@ def preview(
             raise UsageError(f"--package: {unknown('key', name, map(str, node) if isinstance(node, dict) else ())}")
         node = node[name]
     if not isinstance(node, dict | list):
-        return f"{node}\n"
+        return f"{node if isinstance(node, str) else json.dumps(node)}\n"
     header = f"# @package {package}\n" if isinstance(node, dict) else ""
     return header + _dump(interpolation.escape(node) if resolve else node)
 

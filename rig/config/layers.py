@@ -68,7 +68,7 @@ def _slot(node: Any, name: str, assignment: Assignment) -> Any:
     known = {str(slot): slot for slot in node}
     if name in known or assignment.action == "add" or (name == "_target_" and assignment.action == "set"):
         return known.get(name, name)
-    message = unknown("argument", name, [slot for slot in known if slot != "_target_"])
+    message = unknown("argument", name, known or ["_target_"])
     if assignment.action == "delete":
         raise UsageError(f"cannot delete {key}: {message}")
     raise UsageError(f"cannot set {key}: {message} To add one that the config lacks, type +{key}=...")

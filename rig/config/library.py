@@ -59,7 +59,7 @@ class Library:
         message = unknown(group, name, self.names(group))
         if group == "workload" and "." in name:
             return f"{message} For a class of your own, type workload._target_={name}"
-        if not self.config_dirs:
+        if "/" in name or not self.config_dirs:
             return f"{message} For a file of your own, DIR/{group}/NAME.yaml, add --config-dir DIR."
         return message
 

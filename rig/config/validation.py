@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
@@ -13,6 +14,7 @@ from rig.config.schema import Config
 from rig.config.spelling import unknown
 from rig.errors import UsageError
 
+_DOTTED_NAME = re.compile(r"[\w-]+(\.[\w-]+)+")  # importlib takes a file named my-model.py.
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -136,7 +138,7 @@ def _workload(key: str, value: object) -> dict[str, Any]:
         if not isinstance(name, str) or not name.isidentifier():
             raise UsageError(f"{key} has the key {name!r}, which cannot be the name of a constructor's argument.")
     target = value.get("_target_")
-    if "_target_" in value and not (isinstance(target, str) and "." in target.strip(".")):
+    if "_target_" in value and not (isinstance(target, str) and _DOTTED_NAME.fullmatch(target)):
         raise _wrong(f"{key}._target_", "the dotted name of a class, such as my_model.Recsys", target)
     return dict(plain(key, value))
 

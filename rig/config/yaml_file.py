@@ -83,7 +83,8 @@ def _decode(path: Path) -> str:
 
 
 def _locate(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
-    mark = error.problem_mark or error.context_mark
+    # A missing colon is noticed only on a later line.
+    mark = error.context_mark if "simple key" in str(error.context) else error.problem_mark
     number = mark.line if mark else 0
     line = "".join(text.splitlines()[number : number + 1])
     problem = ", ".join(filter(None, [error.context, error.problem]))
@@ -93,6 +94,8 @@ def _locate(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
         problem = "YAML does not take a no-break space for a space. Use plain spaces"
     elif "mapping values are not allowed" in problem:
         problem += ". Check the indentation, and put quotes around text that holds a colon"
+    elif line.startswith("```"):
+        problem = "this is a Markdown fence, not YAML. Remove it"
     elif "alias" in problem:
         problem += ". Put quotes around a pattern that starts with *"
     return f"{path}, line {number + 1}: {problem}."

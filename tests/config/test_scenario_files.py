@@ -1,0 +1,165 @@
+from dataclasses import replace
+
+import hydra
+import pytest
+from hydra import version
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.utils import JobRuntime
+
+from rig.config.compose import compose, from_keywords, scenarios, to_yaml
+from rig.config.schema import Config
+from rig.errors import UsageError
+
+TEXT = """\
+# @package _global_
+defaults:
+  - /workload: table
+  - _self_
+description: Café
+strategy: dp
+steps: 10
+workload:
+  lr: 0.001
+"""
+TABLE = {"_target_": "mine.Table", "rows": 10, "sizes": [1, 2]}
+
+
+def load(folder, content, name="mine.yaml"):
+    (folder / "scenario" / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return compose(["+scenario=mine"], [folder])
+
+
+VARIANTS = {
+    "plain": TEXT,
+    "bom": TEXT.encode("utf-8-sig"),
+    "utf-16": TEXT.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 big-endian": ("\ufeff" + TEXT).encode("utf-16-be"),
+    "crlf": TEXT.replace("\n", "\r\n"),
+    "trailing tabs": TEXT.replace("\n", "\t\n"),
+    "comment on top": "# Mine\n" + TEXT,
+    "no package line": TEXT.partition("\n")[2],
+    "document marks": f"---\n{TEXT}---\n",
+    "exponent": TEXT.replace("0.001", "1e-3"),
+    "leading zero": TEXT.replace("10", "010"),
+    "quoted number": TEXT.replace("10", "'10'"),
+    "capitals": TEXT.replace("dp", "DP"),
+    "no slash": TEXT.replace("/workload", "workload"),
+    "no _self_": TEXT.replace("  - _self_\n", ""),
+}
+
+
+@pytest.mark.parametrize("variant", [*VARIANTS, "yml"])
+def test_however_a_file_was_saved_it_means_the_same(folder, variant):
+    config = load(folder, TEXT, "mine.yml") if variant == "yml" else load(folder, VARIANTS[variant])
+    assert config.values() == Config(workload=TABLE | {"lr": 0.001}, strategy="dp", description="Café").values()
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (TEXT.replace("  lr", "\tlr"), ["line 9", "tab"]),
+        (TEXT.replace("strategy: ", "strategy:\xa0"), ["line 6", "no-break space"]),
+        (f"```yaml\n{TEXT}```\n", ["line 1", "Markdown"]),
+        (TEXT.encode("latin-1"), ["line 5", "UTF-8"]),
+        ("steps: 3".encode("utf-16-le"), ["UTF-16"]),
+        (TEXT + "steps: 4\n", ["line 10", "duplicate key 'steps'"]),
+        (TEXT + "  lr: 4\n", ["duplicate key 'lr'"]),
+        (TEXT + "---\nseed: 4\n", ["2 YAML documents"]),
+        (TEXT + "wrld_size: 4\n", ["Did you mean 'world_size'?"]),
+        (TEXT + "hydra: {run: {dir: x}}\n", ["hydra has no effect"]),
+        (TEXT + "workload.rows: 4\n", ["dotted"]),
+        (TEXT + "seed: ${\n", ["seed"]),
+        (TEXT + "silence: [*.weight]\n", ["quotes"]),
+        (TEXT.replace("Café", "a: b"), ["line 5", "quotes"]),
+        (TEXT.replace("_global_", "_group_"), ["_global_"]),
+        (TEXT.replace("table", "tabel"), ["Did you mean 'table'?"]),
+        ("steps=3\n", ["key: value"]),
+        ("workload: table\n", ["/workload: NAME"]),
+        ("scenario: base\n", ["defaults: [NAME, _self_]"]),
+        ("defaults: base\n", ["defaults must be a list"]),
+        ("defaults: [3]\n", ["defaults"]),
+        ("defaults: [bsae]\n", ["Did you mean 'base'?"]),
+        ("defaults: [mine]\n", ["includes itself"]),
+        ("defaults: [base, {/workload: graph}]\n", ["override"]),
+    ],
+)
+def test_a_bad_file_is_named_with_its_cause(folder, content, words):
+    with pytest.raises(UsageError) as caught:
+        load(folder, content)
+    assert "\n" not in str(caught.value)
+    assert [word for word in ["mine.yaml", *words] if word not in str(caught.value)] == []
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("", r"scenario mine does not set workload\._target_"), ("workload: {target: a.B}", r"workload\.target")],
+)
+def test_a_scenario_needs_a_target(folder, content, message):
+    with pytest.raises(UsageError, match=message):
+        load(folder, content)
+
+
+@pytest.mark.parametrize(
+    ("content", "workload"),
+    [
+        ("defaults: [base, _self_]\nworkload: {dim: 2}", TABLE | {"rows": 20, "dim": 2}),
+        ("defaults: [/scenario/base, _self_]", TABLE | {"rows": 20}),
+        ("defaults: [{/scenario: base}, _self_]", TABLE | {"rows": 20}),
+        ("defaults: [base, _self_]\nworkload: {_target_: a.B, dim: 2}", {"_target_": "a.B", "dim": 2}),
+        ("defaults: [base, {override /workload: graph}]", {"_target_": "mine.Graph", "nodes": 5, "rows": 20}),
+    ],
+)
+def test_a_scenario_extends_another(folder, content, workload):
+    config = load(folder, content + "\nworld_size: 3")
+    assert (config.workload, config.strategy, config.world_size) == (workload, "dp", 3)
+
+
+def test_a_group_of_the_users_own_overrides_the_scenario(folder):
+    (folder / "size").mkdir()
+    (folder / "size/big.yaml").write_text("# Large\n# @package _global_\nworld_size: 8\n")
+    (folder / "size/bare.yaml").write_text("world_size: 8\n")
+    assert compose(["+size=big", "+scenario=base"], [folder]).world_size == 8
+    with pytest.raises(UsageError, match="@package _global_"):
+        compose(["+size=bare", "+scenario=base"], [folder])
+
+
+def test_the_users_file_wins_over_a_built_in_one(folder):
+    (folder / "scenario/spmm_dp.yaml").write_text("workload: {_target_: a.B}\ndescription: Mine\n")
+    (folder / "scenario/._base.yaml").write_bytes(b"\0\5")
+    assert compose(["+scenario=spmm_dp"], [folder]).workload == {"_target_": "a.B"}
+    assert scenarios([folder]) == scenarios() | {"spmm_dp": "Mine", "base": "The base"}
+
+
+def test_misplaced_and_ambiguous_files(folder):
+    (folder / "loose.yaml").touch()
+    (folder / "scenario/base.yml").touch()
+    for name, config_dir, message in [
+        ("loose", folder, "Move .*loose.yaml into .*scenario"),
+        ("base", folder / "scenario", "the folder above"),
+        ("base", folder / "absent", "--config-dir .*absent is not a folder"),
+        ("base", folder, "both .*base.yaml and base.yml"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            compose([f"+scenario={name}"], [config_dir])
+
+
+def test_the_saved_config_is_a_scenario(folder):
+    arguments = {"_target_": "a.B", "texts": ["${x}", "\\${x}", "1e-3", "08", ".5e3", "no", "é"], "lr": 1e-7}
+    keywords = {"workload": arguments, "dtype": "bf16", "silence": "*:x", "out": "here", "description": "a: b"}
+    config = from_keywords(keywords, has_workload=False)
+    assert config.workload == arguments
+    assert load(folder, to_yaml(config)).values() == replace(config, out=None).values()
+
+
+def test_the_callers_hydra_is_left_as_it_was(folder, tmp_path):
+    (tmp_path / "config.yaml").write_text("theirs: 1\n")
+    with hydra.initialize_config_dir(str(tmp_path), job_name="theirs", version_base="1.2"):
+        before = GlobalHydra.instance().hydra
+        assert compose(["+scenario=base"], [folder]).world_size == 4
+        with pytest.raises(UsageError):
+            load(folder, "defaults: [absent]")
+        assert GlobalHydra.instance().hydra is before
+        assert (str(version.getbase()), JobRuntime().get("name")) == ("1.2", "theirs")
+        assert hydra.compose("config") == {"theirs": 1}
+    compose(["+scenario=base"], [folder])
+    assert not GlobalHydra.instance().is_initialized()
