@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import signal
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -10,6 +11,8 @@ import msgspec
 
 from rig.errors import UsageError
 from rig.journal.records import Plan
+
+STACK_SIGNAL = signal.SIGUSR2  # makes a rank write its threads' stacks to `RankFolder.stack`
 
 
 @dataclass(frozen=True)

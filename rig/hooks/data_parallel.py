@@ -1,0 +1,184 @@
+"""Follows DataParallel's replicas: how inputs were cut, what each changed, and every one's error."""
+
+import re
+import sys
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from rig.hooks import frames
+from rig.hooks.errors import attach, describe
+from rig.hooks.forward import ForwardHooks
+from rig.hooks.holdings import Held, Holdings, is_readable, keeps_statistics, tensors_in
+from rig.hooks.models import Models
+from rig.hooks.recorder import Recorder, around
+from rig.journal.events import LostUpdate, Raised, Replicated, Split, Wrapping
+from rig.sparse.fingerprints import fingerprint
+
+
+@dataclass
+class _Replica:
+    holdings: Holdings
+    values: dict[int, dict[str, Any]]  # by module: its buffers and attributes before forward
+
+
+@dataclass
+class _Call:
+    """One forward pass of a DataParallel."""
+
+    wrapper: nn.DataParallel[Any]
+    inputs: Any
+    replicas: list[_Replica] = field(default_factory=list)
+    splits: list[Split] = field(default_factory=list)
+    errors: list[Raised] = field(default_factory=list)
+
+
+class DataParallelHooks:
+    def __init__(self, recorder: Recorder, models: Models, forward: ForwardHooks) -> None:
+        self._recorder, self._models, self._forward = recorder, models, forward
+        self._call: _Call | None = None
+        self._journaled: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+    def install(self, stack: ExitStack) -> None:
+        around(stack, nn.DataParallel, "forward")(self._run)
+        around(stack, nn.DataParallel, "parallel_apply")(self._apply)
+        # torch wraps each replica's exception in one of these, and raises only the first.
+        around(stack, sys.modules["torch.nn.parallel.parallel_apply"].ExceptionWrapper, "__init__")(self._keep_error)
+
+    def name_module(self, module: nn.Module) -> str:
+        """`encoder (TreeEncoder)`, for a replica's module too."""
+        replicas = [replica.holdings for replica in self._call.replicas] if self._call else []
+        known = (holdings.modules.get(id(module)) for holdings in (*replicas, self._models.holdings()))
+        path = next((entry[0] for entry in known if entry), "")
+        return f"{path} ({type(module).__name__})" if path else type(module).__name__
+
+    def _run(self, original: Callable[..., Any], wrapper: nn.DataParallel[Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._call is not None:
+            return original(wrapper, *args, **kwargs)
+        if wrapper not in self._journaled:
+            self._journaled.add(wrapper)
+            with self._recorder.observing("DataParallel", "placement"):
+                self._journal_wrapping(wrapper)
+        self._call = call = _Call(wrapper, (args, kwargs))
+        try:
+            return original(wrapper, *args, **kwargs)
+        except Exception as error:
+            attach(error, sorted(call.errors, key=lambda raised: raised.replica or 0), call.splits)
+            raise
+        finally:
+            self._call = None
+
+    def _journal_wrapping(self, wrapper: nn.DataParallel[Any]) -> None:
+        self._models.adopt(wrapper)
+        names = self._models.holdings().tensors
+        carried = [names[id(tensor)].name for tensor in (*wrapper.parameters(), *wrapper.buffers())]
+        self._recorder.emit(Wrapping(wrapper="DataParallel", carried=carried, where=frames.caller()))
+        if len(set(wrapper.device_ids)) < 2:
+            reason = "DataParallel has one device, where a misplaced tensor cannot show"
+            self._recorder.unchecked("placement", "tensors on replicas", reason)
+
+    def _apply(self, original: Callable[..., Any], wrapper: Any, replicas: Any, inputs: Any, kwargs: Any) -> Any:
+        call = self._call
+        if call is None or call.wrapper is not wrapper:
+            return original(wrapper, replicas, inputs, kwargs)
+        before: dict[str, str] = {}
+        with self._recorder.observing("DataParallel's replicas", "placement"):
+            path, _ = self._models.holdings().modules.get(id(wrapper.module), ("", None))
+            call.replicas = [_remember(replica, f"{path}." if path else "") for replica in replicas]
+            call.splits = list(_splits(call.inputs, list(zip(inputs, kwargs, strict=True)), wrapper.dim))
+            before = {held.name: fingerprint(held.tensor) for held in _copied(call.replicas[0].holdings)}
+            # A new replica can have the id of one that is gone.
+            self._forward.tables_called.difference_update(*(replica.holdings.modules for replica in call.replicas))
+        if len(replicas) < len(wrapper.device_ids):
+            reason = f"the input made only {len(replicas)} of {len(wrapper.device_ids)} shares"
+            self._recorder.unchecked("placement", "some replicas", reason)
+        outputs = original(wrapper, replicas, inputs, kwargs)
+        with self._recorder.observing("DataParallel's replicas", "placement"):
+            tensors = sum(len(replica.holdings.tensors) for replica in call.replicas)
+            lost = _lost_updates(call.replicas, before)
+            self._recorder.emit(Replicated(tensors=tensors, lost=lost, skipped_tables=self._skipped(call.replicas)))
+        return outputs
+
+    def _skipped(self, replicas: Sequence[_Replica]) -> dict[str, list[int]]:
+        skipped = defaultdict(list)
+        for index, replica in enumerate(replicas):
+            for held in replica.holdings:
+                if held.table is not None and held.table.sparse and id(held.table) not in self._forward.tables_called:
+                    skipped[held.name].append(index)
+        return dict(skipped)
+
+    def _keep_error(self, original: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
+        original(wrapper, *args, **kwargs)
+        place = re.fullmatch(r"in replica (\d+) on device (\d+)", wrapper.where)
+        if (call := self._call) is None or place is None or (error := sys.exception()) is None:
+            return
+        print(f"Error {wrapper.where}:\n{wrapper.exc_msg}", file=sys.stderr)
+        with self._recorder.observing("a replica's error", "run"):
+            raised = describe(error, call.replicas[int(place[1])].holdings)
+            raised.replica, raised.device = int(place[1]), f"cuda:{place[2]}"
+            call.errors.append(raised)
+
+
+def _remember(replica: nn.Module, prefix: str) -> _Replica:
+    holdings = Holdings().add(replica, prefix)
+    return _Replica(holdings, {key: vars(module) | module._buffers for key, (_, module) in holdings.modules.items()})
+
+
+def _copied(holdings: Holdings) -> Iterator[Held]:
+    for held in holdings:
+        if held.role != "attribute" and is_readable(held.tensor) and not keeps_statistics(held.module, held.name):
+            yield held
+
+
+def _splits(whole: Any, shares: list[Any], dim: int) -> Iterator[Split]:
+    pieces = [dict(tensors_in(share, "")) for share in shares]
+    for path, tensor in tensors_in(whole, ""):
+        cut = [piece[path] for piece in pieces if path in piece]
+        if cut and all(-each.dim() <= dim < each.dim() for each in (tensor, *cut)):
+            yield Split(shape=tuple(tensor.shape), dim=dim % tensor.dim(), sizes=[each.shape[dim] for each in cut])
+
+
+def _lost_updates(replicas: Sequence[_Replica], before: dict[str, str]) -> list[LostUpdate]:
+    lost: dict[str, LostUpdate] = {}
+    for index, replica in enumerate(replicas):
+        changes = list(_assignments(replica))
+        for held in _copied(replica.holdings) if index else ():  # replica 0 shares the model's own tensors
+            if fingerprint(held.tensor) != before.get(held.name):
+                changes.append(LostUpdate(name=held.name, how="in place", replicas=[]))
+        for change in changes:
+            lost.setdefault(change.name, change).replicas.append(index)
+    return list(lost.values())
+
+
+def _assignments(replica: _Replica) -> Iterator[LostUpdate]:
+    for key, (path, module) in replica.holdings.modules.items():
+        now = vars(module) | module._buffers
+        # weight_norm, spectral_norm and pruning derive an attribute anew in every forward pass.
+        derived = {getattr(hook, "name", None) or getattr(hook, "_tensor_name", None) for hook in _pre_hooks(module)}
+        for name, old in replica.values[key].items():
+            new = now.get(name)
+            changed = new is not old if isinstance(old, Tensor) else type(old) in (int, float) and _differs(old, new)
+            if changed and name not in derived and not _only_moved(old, new):
+                full_name = f"{path}.{name}" if path else name
+                is_buffer = name in module._buffers
+                yield LostUpdate(name=full_name, how="buffer assigned" if is_buffer else "attribute assigned", replicas=[])
+
+
+def _pre_hooks(module: nn.Module) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
+
+
+def _differs(old: float, new: Any) -> bool:
+    return new is not old and (type(new) is not type(old) or new != old)
+
+
+def _only_moved(old: Any, new: Any) -> bool:
+    """`self.x = self.x.to(...)` is done again by each replica, so nothing is lost."""
+    if not (isinstance(old, Tensor) and isinstance(new, Tensor) and is_readable(old) and is_readable(new)):
+        return False
+    return fingerprint(old.to(new.dtype)) == fingerprint(new)

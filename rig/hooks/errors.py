@@ -1,0 +1,105 @@
+"""Describes an exception by its place and by the tensors that the failing code had in hand."""
+
+import linecache
+import re
+from collections.abc import Iterator
+from itertools import islice
+from types import TracebackType
+
+from torch import nn
+
+from rig import virtual
+from rig.hooks import frames
+from rig.hooks.holdings import Held, Holdings, tensors_in
+from rig.journal.events import Operand, Raised, Split
+
+_ATTACHED = "_rig_replicas"
+_LONGEST_MESSAGE = 2000
+_MOST_OPERANDS = 64
+_MOST_CALLS = 100
+
+
+def attach(error: BaseException, errors: list[Raised], splits: list[Split]) -> None:
+    """Let the replicas' errors travel with the one that torch raises: it is a crash only if nobody catches it."""
+    vars(error)[_ATTACHED] = (errors, splits)
+
+
+def attached(error: BaseException) -> tuple[list[Raised], list[Split]]:
+    for link in (error, error.__cause__, error.__context__):
+        if link is not None and _ATTACHED in vars(link):
+            return vars(link)[_ATTACHED]  # type: ignore[no-any-return]
+    return [], []
+
+
+def outline(error: BaseException) -> Raised:
+    """What can be said without reading any tensor, which may fail after a CUDA error."""
+    trace = _trace(error)
+    raised = Raised(type=type(error).__name__, message=_message(error))
+    raised.calls = [entry.tb_frame.f_code.co_qualname for entry in reversed(trace[:_MOST_CALLS])]
+    if (own := frames.innermost_own([entry.tb_frame for entry in trace])) is not None:
+        raised.where = frames.location(trace[own].tb_frame, trace[own].tb_lineno)
+    if isinstance(error, virtual.NotEmulated | virtual.UnsupportedTorch):
+        raised.origin = "emulation"
+    return raised
+
+
+def describe(error: BaseException, holdings: Holdings) -> Raised:
+    raised, trace = outline(error), _trace(error)
+    own = frames.innermost_own([entry.tb_frame for entry in trace])
+    operands: dict[int, Operand] = {}
+    for entry in trace if own is None else trace[: own + 1]:
+        if frames.owner(entry.tb_frame.f_code.co_filename) in ("rig", "python"):
+            continue
+        module = entry.tb_frame.f_locals.get("self")
+        if isinstance(module, nn.Module) and raised.module is None and id(module) in holdings.modules:
+            raised.module = holdings.modules[id(module)][0]
+        words = set(re.findall(r"\w+", _failing_expression(entry)))
+        for word, held in _within_reach(entry, holdings):
+            operand = operands.setdefault(id(held.tensor), Operand(tensor=held.describe()))
+            operand.on_line = operand.on_line or word in words
+    raised.operands = sorted(operands.values(), key=lambda operand: not operand.on_line)[:_MOST_OPERANDS]
+    return raised
+
+
+def _message(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except Exception:
+        text = "<its __str__ failed>"
+    return text[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
+
+
+def _trace(error: BaseException) -> list[TracebackType]:
+    """Innermost first."""
+    trace, entry = [], error.__traceback__
+    while entry is not None:
+        trace.append(entry)
+        entry = entry.tb_next
+    return trace[::-1]
+
+
+def _failing_expression(entry: TracebackType) -> str:
+    code = entry.tb_frame.f_code
+    first, last, start, end = next(islice(code.co_positions(), entry.tb_lasti // 2, None), (None,) * 4)
+    if first is None or last is None:
+        return ""
+    lines = [linecache.getline(code.co_filename, number).encode() for number in range(first, last + 1)]
+    if not lines[0]:  # no source, as under `python -c`: anything that the function names may be meant
+        return " ".join(code.co_names + code.co_varnames)
+    lines[-1] = lines[-1][:end]
+    lines[0] = lines[0][start:]
+    return b"".join(lines).decode(errors="replace")
+
+
+def _within_reach(entry: TracebackType, holdings: Holdings) -> Iterator[tuple[str, Held]]:
+    """A frame's local tensors, and the model's that it names, each with the word that it goes by."""
+    code, variables = entry.tb_frame.f_code, entry.tb_frame.f_locals
+    modules = {id(value) for value in variables.values() if isinstance(value, nn.Module)}
+    for held in holdings:
+        if id(held.module) in modules:
+            local = held.name.removeprefix(holdings.modules[id(held.module)][0]).lstrip(".")
+            if (word := re.split(r"\W", local)[0]) in code.co_names:
+                yield word, held
+    for word, value in list(variables.items()):
+        for name, tensor in islice(tensors_in(value, word), _MOST_OPERANDS):
+            yield word, holdings.tensors.get(id(tensor)) or Held(name, tensor, "other")

@@ -1,0 +1,54 @@
+"""Finds the user's code on a stack."""
+
+import sys
+import sysconfig
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from types import FrameType
+from typing import Literal
+
+import torch
+
+Owner = Literal["user", "library", "torch", "rig", "python"]
+
+_RIG = Path(__file__).parent.parent
+_TORCH = Path(torch.__file__).parent
+_PYTHON = Path(sysconfig.get_path("stdlib"))
+
+
+@cache
+def owner(filename: str) -> Owner:
+    path = Path(filename)
+    if path.is_relative_to(_RIG):
+        return "user" if path.is_relative_to(_RIG / "workloads") else "rig"
+    if path.is_relative_to(_TORCH):
+        return "torch"
+    if "site-packages" in path.parts or "dist-packages" in path.parts:
+        return "library"
+    return "python" if path.is_relative_to(_PYTHON) or filename.startswith("<frozen") else "user"
+
+
+def stack() -> Iterator[FrameType]:
+    """The caller's frames, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def innermost_own(frames: Sequence[FrameType]) -> int | None:
+    """The index of the first frame of the user's; failing that, of a library's other than torch."""
+    owners = [owner(frame.f_code.co_filename) for frame in frames]
+    return next((owners.index(wanted) for wanted in ("user", "library") if wanted in owners), None)
+
+
+def location(frame: FrameType, line: int | None = None) -> str:
+    return f"{Path(frame.f_code.co_filename).name}:{line or frame.f_lineno}"
+
+
+def caller() -> str | None:
+    """`file:line` of the user's code that led here."""
+    frames = list(stack())
+    index = innermost_own(frames)
+    return None if index is None else location(frames[index])

@@ -1,0 +1,108 @@
+"""Finds the models that are in use, and gives their tensors names that are the same on every rank."""
+
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from rig.hooks import frames
+from rig.hooks.holdings import TABLES, Holdings, wrapped_by
+from rig.hooks.recorder import Recorder, around
+from rig.journal.events import Inventory, TensorInfo
+
+
+@dataclass
+class History:
+    """What has happened to a parameter so far."""
+
+    synced: bool = False  # DDP reduces it
+    reached: bool = False
+    updates: int = 0
+    sweep: int = 0  # updates since the ranks were last known to have made equally many
+    applied: bool = False  # an optimizer has applied the present gradient, and nothing has cleared it since
+    stale: bool = False
+
+
+class Models:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        # Keyed by id, since a module can define `__eq__` and have no hash.
+        self._alive: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._members: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._roots: list[tuple[weakref.ref[nn.Module], str]] = []
+        self._prefixed: Counter[str] = Counter()
+        self._built_at: dict[int, str | None] = {}
+        self._journaled: list[TensorInfo] = []
+        self.history: defaultdict[str, History] = defaultdict(History)
+
+    def install(self, stack: ExitStack) -> None:
+        def track(original: Callable[..., None], module: nn.Module, *args: Any, **kwargs: Any) -> None:
+            original(module, *args, **kwargs)
+            self._alive[id(module)] = module
+            if isinstance(module, TABLES):
+                self._built_at[id(module)] = frames.caller()
+
+        around(stack, nn.Module, "__init__")(track)
+        around(stack, nn.Module, "__setstate__")(track)  # copies and unpickled modules
+
+    def holdings(self) -> Holdings:
+        holdings = Holdings()
+        self._roots = [(reference, prefix) for reference, prefix in self._roots if reference() is not None]
+        for reference, prefix in self._roots:
+            if (root := reference()) is not None:
+                holdings.add(root, prefix)
+        return holdings
+
+    def journal(self, holdings: Holdings) -> None:
+        """Write the inventory, if it has changed."""
+        tensors = [held.describe(self._built_at.get(id(held.table))) for held in holdings]
+        if tensors != self._journaled:
+            self._journaled = tensors
+            self._recorder.emit(Inventory(tensors=tensors))
+
+    def adopt(self, module: nn.Module) -> bool:
+        """Follow the model that this module is part of. True if that model is new."""
+        if self._members.get(id(module)) is module:
+            return False
+        self._members[id(module)] = module
+        known = self.holdings()
+        self._members.update({key: member for key, (_, member) in known.modules.items()})
+        if all(key in known.tensors for key in Holdings().add(module).tensors):
+            return False
+        root = self._topmost(module)
+        own = Holdings().add(root)
+        self._members.update({key: member for key, (_, member) in own.modules.items()})
+        # A root that turns out to be part of this one is named from here on.
+        self._roots = [(reference, prefix) for reference, prefix in self._roots if id(reference()) not in own.modules]
+        prefix = ""
+        if {held.name for held in own} & {held.name for held in self.holdings()}:
+            self._prefixed[kind := type(root).__name__] += 1
+            prefix = f"{kind}#{self._prefixed[kind] + 1}."
+        self._roots.append((weakref.ref(root), prefix))
+        for held in own:
+            if id(held.tensor) not in known.tensors:
+                self.history.pop(prefix + held.name, None)  # an earlier model's, now gone
+        return True
+
+    def adopt_owners(self, parameters: Iterable[Tensor]) -> None:
+        wanted = {id(parameter) for parameter in parameters}
+        for module in list(self._alive.values()):
+            if any(id(parameter) in wanted for parameter in vars(module).get("_parameters", {}).values()):
+                self.adopt(module)
+
+    def _topmost(self, module: nn.Module) -> nn.Module:
+        parents: dict[int, list[nn.Module]] = defaultdict(list)
+        for parent in list(self._alive.values()):
+            for child in vars(parent).get("_modules", {}).values():
+                parents[id(child)].append(parent)
+        # Breadth first, so the last ancestor that is no wrapper is the highest.
+        ancestors, seen = [module], {id(module)}
+        for ancestor in ancestors:
+            fresh = [parent for parent in parents[id(ancestor)] if id(parent) not in seen]
+            ancestors += fresh
+            seen.update(map(id, fresh))
+        return next((ancestor for ancestor in reversed(ancestors) if wrapped_by(ancestor) is None), module)

@@ -1,0 +1,61 @@
+"""Watches two things that torch lets pass unchecked: assignments to `.data`, and newly built sparse tensors."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.jit import _builtins
+
+from rig.hooks import frames
+from rig.hooks.holdings import is_readable
+from rig.hooks.recorder import Recorder, around, replace
+from rig.journal.events import InvalidSparse, Resized
+from rig.sparse.invariants import violation
+
+_CONSTRUCTORS = [f"sparse_{kind}_tensor" for kind in ("coo", "csr", "csc", "bsr", "bsc", "compressed")]
+
+
+class TensorHooks:
+    def __init__(self, recorder: Recorder, name_module: Callable[[nn.Module], str]) -> None:
+        self._recorder, self._name_module = recorder, name_module
+        self._reported: set[tuple[str, str | None]] = set()  # once for each line of code is enough
+
+    def install(self, stack: ExitStack) -> None:
+        data = vars(torch._C.TensorBase)["data"]
+
+        def assign(tensor: Tensor, value: Tensor) -> None:
+            if not torch.compiler.is_compiling():
+                self._before_assignment(tensor, value)
+            data.__set__(tensor, value)
+
+        replace(stack, Tensor, "data", property(data.__get__, assign))
+        for name in _CONSTRUCTORS:
+            around(stack, torch, name)(self._construct)
+            # TorchScript knows torch's functions by identity.
+            _builtins._register_builtin(getattr(torch, name), f"aten::{name}")
+            stack.callback(_builtins._get_builtin_table().pop, id(getattr(torch, name)))
+
+    def _before_assignment(self, tensor: Tensor, value: Any) -> None:
+        with self._recorder.observing("assignments to .data", "gradient"):
+            if tensor.grad_fn is None or not isinstance(value, Tensor) or tensor.shape == value.shape:
+                return
+            if self._is_first("resized", where := frames.caller()):
+                selves = (frame.f_locals.get("self") for frame in frames.stack())
+                module = next((self._name_module(each) for each in selves if isinstance(each, nn.Module)), None)
+                event = Resized(module=module, before=tuple(tensor.shape), after=tuple(value.shape), where=where)
+                self._recorder.emit(event)
+
+    def _construct(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        tensor = original(*args, **kwargs)
+        with self._recorder.observing("sparse tensors as they are built", "gradient"):
+            problem = violation(tensor) if is_readable(tensor) else None
+            if problem and self._is_first("invalid", where := frames.caller()):
+                self._recorder.emit(InvalidSparse(name=None, problem=problem, where=where))
+        return tensor
+
+    def _is_first(self, kind: str, where: str | None) -> bool:
+        first = (kind, where) not in self._reported
+        self._reported.add((kind, where))
+        return first

@@ -1,0 +1,43 @@
+"""Real or virtual GPUs, and the process group that fits them."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rig import virtual
+from rig.errors import UsageError
+from rig.training.strategies import Seat
+
+_SLURM_GPU_GRANTS = ("SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
+
+
+def choose(device: str, needed: int) -> str:
+    """Resolve `device=auto`. This touches CUDA, so only a process that forks no ranks may call it."""
+    if device in ("cpu", "virtual"):
+        return device
+    found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if found >= needed:
+        return "cuda"
+    if device == "auto" and not any(os.environ.get(name) for name in _SLURM_GPU_GRANTS):
+        return "virtual"
+    fewer = f"world_size={found}, " if found else ""
+    raise UsageError(f"device={device}: this run needs {needed} GPU(s) and finds {found}. Use {fewer}device=virtual.")
+
+
+def provide(device: str, count: int, on_note: Callable[[str, str], None]) -> AbstractContextManager[Any]:
+    return virtual.virtual_gpus(count, on_note=on_note) if device == "virtual" else nullcontext()
+
+
+def connect(seat: Seat, backend: str, store: dist.Store, timeout: float) -> None:
+    """Start the default process group, in place of any earlier one."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    # The supervisor must notice a stall before the group does.
+    patience = timedelta(seconds=min(timeout * 2 + 1800, 1e8))
+    store = dist.PrefixStore(backend, store)
+    dist.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.ranks, timeout=patience)

@@ -1,0 +1,73 @@
+"""A rank's process from start to end, and the trial that comes before any rank."""
+
+import faulthandler
+import traceback
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rig.config.schema import Config
+from rig.hooks.observer import Observer
+from rig.journal.events import Approximated, Header, Started
+from rig.journal.events import FORMAT as JOURNAL_FORMAT
+from rig.journal.folder import STACK_SIGNAL, RankFolder
+from rig.journal.writer import JournalWriter
+from rig.sparse.fingerprints import ALGORITHM
+from rig.training import devices, loading
+from rig.training.assignment import Assignment, Clearance
+from rig.training.loop import Loop
+from rig.training.strategies import Seat, seated
+
+
+def clear(config: Config, workload: dict[str, Any] | bytes) -> Clearance:
+    """Load the workload as a rank would, so that bad input is refused before any rank starts."""
+    device = devices.choose(config.device, config.world_size)
+    with devices.provide(device, config.world_size, on_note=lambda what, reason: None):
+        rank_local = loading.load(workload).rank_local
+    return Clearance(device, [rank_local] if isinstance(rank_local, str) else list(rank_local))
+
+
+def train(assignment: Assignment) -> int:
+    """Run one rank, and return its exit status."""
+    config, folder = assignment.config, assignment.folder.rank(assignment.attempt, assignment.rank)
+    _dump_stacks_to(folder)
+    header = Header(format=JOURNAL_FORMAT, run_id=assignment.run_id, rank=assignment.rank, fingerprint=ALGORITHM)
+    observer = Observer(JournalWriter(folder.journal, header).write)
+    recorder = observer.recorder
+    device = "cpu" if assignment.device == "cpu" else f"cuda:{assignment.rank}"
+    seat = Seat(config.strategy, config.world_size, assignment.rank, torch.device(device))
+    recorder.emit(Started(torch=str(torch.__version__), device=device, emulated=assignment.device == "virtual"))
+
+    def note(what: str, reason: str) -> None:
+        recorder.emit(Approximated(what=what, reason=reason))
+
+    with ExitStack() as stack:
+        stack.enter_context(devices.provide(assignment.device, config.world_size, note))
+        stack.enter_context(observer.installed())
+        stack.enter_context(seated(seat))
+        if seat.device.type == "cuda":
+            torch.cuda.set_device(seat.device)
+        try:
+            recorder.phase("loading the workload")
+            Loop(loading.load(assignment.workload), config, seat, observer).run(_store(assignment, seat))
+        except BaseException as error:
+            traceback.print_exc()
+            observer.journal_crash(error)
+            return 1
+        observer.journal_finish()
+    return 0
+
+
+def _store(assignment: Assignment, seat: Seat) -> dist.Store | None:
+    """A file, so that nothing listens on the network and two runs cannot meet on a port."""
+    if seat.strategy != "ddp":
+        return None
+    return dist.FileStore(str(assignment.folder.rendezvous(assignment.attempt)), seat.ranks)
+
+
+def _dump_stacks_to(folder: RankFolder) -> None:
+    file = folder.stack.open("w")  # faulthandler keeps it open
+    faulthandler.enable(file)
+    faulthandler.register(STACK_SIGNAL, file)

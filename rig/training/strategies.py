@@ -1,0 +1,70 @@
+"""How each strategy wraps a model: with torch's own DataParallel and DistributedDataParallel."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from rig.patterns import matches_any
+from rig.training.batches import moved
+
+
+@dataclass(frozen=True)
+class Seat:
+    """This process's place in the run."""
+
+    strategy: str
+    world_size: int
+    rank: int
+    device: torch.device
+
+    @property
+    def ranks(self) -> int:
+        return self.world_size if self.strategy == "ddp" else 1
+
+
+_seats: list[Seat] = []
+
+
+@contextmanager
+def seated(seat: Seat) -> Iterator[None]:
+    _seats.append(seat)
+    try:
+        yield
+    finally:
+        _seats.pop()
+
+
+def wrap(model: nn.Module, batch_dim: int, rank_local: Sequence[str], ddp_options: dict[str, Any]) -> nn.Module:
+    if not _seats or (seat := _seats[-1]).strategy == "single":
+        return model
+    if seat.strategy == "dp":
+        return nn.DataParallel(model, device_ids=list(range(seat.world_size)), dim=batch_dim)
+    names = [name for name, _ in (*model.named_parameters(), *model.named_buffers())]
+    if local := [name for name in names if matches_any(name, rank_local)]:
+        ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *local]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
+    device_ids = None if seat.device.type == "cpu" else [seat.device.index]
+    return DistributedDataParallel(model, **{"device_ids": device_ids, "dim": batch_dim, **ddp_options})
+
+
+def use_scatter(wrapper: nn.DataParallel[Any], split: Callable[[tuple[Any, ...], int], Any]) -> None:
+    """Let `split` cut the positional inputs. Keyword inputs, and all inputs if it returns `None`, stay torch's job."""
+    by_torch = wrapper.scatter
+
+    def scatter(inputs: tuple[Any, ...], keywords: dict[str, Any] | None, devices: Sequence[Any]) -> Any:
+        if (shares := split(inputs, len(devices))) is None:
+            return by_torch(inputs, keywords, devices)
+        shares = [share if isinstance(share, tuple | list) else (share,) for share in shares]
+        if not 1 <= len(shares) <= len(devices):
+            raise ValueError(f"Workload.scatter made {len(shares)} shares; it must make 1 to {len(devices)}")
+        used = devices[: len(shares)]
+        keyword_shares = by_torch((), keywords, used)[1] if keywords else tuple({} for _ in used)
+        placed = (tuple(moved(share, torch.device("cuda", index))) for share, index in zip(shares, used, strict=True))
+        return tuple(placed), keyword_shares
+
+    wrapper.scatter = scatter  # type: ignore[method-assign, assignment]
