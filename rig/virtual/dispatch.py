@@ -52,7 +52,7 @@ class DeviceChecks(TorchDispatchMode):
             return func(*args, **kwargs)
         if not isinstance(func, OpOverload):
             raise NotEmulated(f"virtual GPUs cannot follow tensors through the higher-order operator {func.name()}")
-        if any(kind is not Tensor for kind in types):
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a subclass unwraps itself, and the operator comes back with plain tensors
         with torch._C.DisableTorchFunction():
             return _run(func, args, kwargs)
@@ -103,6 +103,8 @@ def _run_on_gpu(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     try:
         return op(*args, **kwargs)
     except RuntimeError as error:
+        if kernels.is_half_sparse_addition(op, error):
+            return kernels.add_sparse(op, *args, **kwargs)
         if explained := kernels.explain_failure(op, error):
             raise explained from error
         raise

@@ -24,6 +24,9 @@ class DeviceNames(TorchFunctionMode):
         if func is Tensor.__repr__ and type(args[0]) in (Tensor, torch.nn.Parameter):
             with self:  # torch takes a mode off while it handles a call, and the printer has to see the device
                 return torch._tensor_str._str(*args, **kwargs)
+        if func is Tensor.__format__ and args[0].dim():
+            with self:
+                return object.__format__(*args)
         return call(_unwrap_property(func), args, kwargs)
 
 
@@ -86,7 +89,8 @@ def _returning_gradients(function: Callable[..., Any], args: Any) -> Any:
     in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
 
     def is_learned_scalar(value: Any) -> bool:
-        return isinstance(value, Tensor) and value.requires_grad and value.dim() == 0 and location(value) == CPU
+        with torch._C.DisableTorchFunction():  # a lazy parameter refuses to give its shape
+            return isinstance(value, Tensor) and value.requires_grad and value.dim() == 0 and location(value) == CPU
 
     return [
         moves.copy_to(value, CPU) if is_learned_scalar(value) and not (in_place and position == 0) else value

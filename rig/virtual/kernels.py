@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 import torch
-import torchgen
+import torchgen  # type: ignore[import-untyped]
 from torch import Tensor
 from torch._ops import OpOverload
 
@@ -21,6 +21,7 @@ _CPU_LIMIT = re.compile(
     r"not implemented for '(Half|BFloat16|ComplexHalf|Float8\w+)'|(on|for) (the )?CPU\b.*not (implemented|supported)"
     r"|not (implemented|supported)\b.* (on|for) (the )?CPU\b|\bMKL\b",
 )
+_HALF_SPARSE_ADDITION = re.compile(r"(add_out_sparse_cpu|cadd_sparse). not implemented for '(Half|BFloat16)'")
 _MISSING_KERNEL = re.compile(r"Could not run '(?:aten::)?([^']+)' with arguments from the '(\w*)CPU' backend")
 
 
@@ -60,6 +61,19 @@ def refuse_cpu_only(op: OpOverload, families: frozenset[str], operands: list[Ten
             f"Could not run '{op.name()}' with arguments from the '{family}CUDA' backend. "
             f"This operator has a kernel for '{family}CPU', but none for CUDA."
         )
+
+
+def is_half_sparse_addition(op: OpOverload, error: RuntimeError) -> bool:
+    """CUDA adds two COO tensors of 16-bit floats, as accumulating or reducing sparse gradients needs; the CPU cannot."""
+    return op.name() in ("aten::add.Tensor", "aten::add_.Tensor") and bool(_HALF_SPARSE_ADDITION.search(str(error)))
+
+
+def add_sparse(op: OpOverload, left: Tensor, right: Tensor, alpha: float = 1) -> Tensor:
+    """Add as CUDA's kernel does: join the entries and leave them uncoalesced."""
+    indices = torch.cat([left._indices(), right._indices()], 1)
+    values = torch.cat([left._values(), right._values() * alpha])
+    total = torch.sparse_coo_tensor(indices, values, left.shape, check_invariants=False)
+    return left.copy_(total) if op._schema.is_mutable else total
 
 
 def explain_failure(op: OpOverload, error: RuntimeError) -> Exception | None:

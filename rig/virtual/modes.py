@@ -45,7 +45,7 @@ _STACKS = (
         _C._pop_torch_function_stack,
     ),
     ModeStack(
-        DeviceChecks(),
+        DeviceChecks(),  # type: ignore[no-untyped-call]
         _C._len_torch_dispatch_stack,
         _C._get_dispatch_stack_at,
         _C._push_on_torch_dispatch_stack,

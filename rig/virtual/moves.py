@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rig.virtual.state import thread
-from rig.virtual.tags import CPU, device_name, location, on_gpu, parse_device, stamp, tag_of, tensors_in
+from rig.virtual.tags import CPU, adopt, device_name, location, on_gpu, parse_device, stamp, tag_of, tensors_in
 
 Function = Callable[..., Any]
 
@@ -44,6 +44,7 @@ def convert(tensor: Tensor, device: int, *, copy: bool = False, **options: Any) 
 def to(function: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     target = args[0] if args else kwargs.get("device", kwargs.get("other", kwargs.get("tensor")))
     names = ["device", "dtype", "non_blocking", "copy"]
+    options: dict[str, Any]
     if isinstance(target, Tensor):
         device = None if target.is_meta else location(target)
         options = dict(zip(names[2:], args[1:], strict=False), dtype=target.dtype, **kwargs)
@@ -105,7 +106,9 @@ def build(function: Function, *args: Any, **kwargs: Any) -> Any:
         values = given[0] if function is Tensor.new_tensor else kwargs.get("values", given[-1])
         device = location(values) if isinstance(values, Tensor) else CPU
     if device is None:
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        adopt(result, CPU)  # even from a list of GPU scalars
+        return result
 
     def arrive(value: Any) -> Any:
         if on_gpu(device) and hasattr(value, "__array_interface__"):

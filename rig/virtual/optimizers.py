@@ -1,4 +1,4 @@
-"""Foreach and fused optimizers, and gradient clipping, sort their tensors by device in C++, where all are on the CPU."""
+"""Foreach and fused optimizers and gradient clipping sort tensors by device in C++, where all are on the CPU."""
 
 from collections.abc import Callable
 from typing import Any

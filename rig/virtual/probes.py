@@ -18,7 +18,7 @@ def _tags_last() -> bool:
 
 
 def _sparse_tags_last() -> bool:
-    tensor = torch.sparse_coo_tensor([[0]], [1.0], (2,), check_invariants=False).to("cuda:1")
+    tensor = torch.sparse_coo_tensor(torch.tensor([[0]]), torch.ones(1), (2,), check_invariants=False).to(1)
     return device_of(tensor) == device_of(tensor._indices()) == "cuda:1"
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.cuda.nccl
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
@@ -66,6 +67,7 @@ def install(patches: Patches) -> None:
     patches.wrap(c10d, "_new_process_group_helper", _create_group)
     patches.wrap(c10d, "_get_object_coll_device", _object_device)
     patches.wrap(dist.ProcessGroup, "barrier", _barrier)
-    patches.wrap(dist.GradBucket, "buffer", _bucket_buffer)
+    patches.wrap(torch._C._distributed_c10d.GradBucket, "buffer", _bucket_buffer)
     patches.replace(c10d, "is_nccl_available", lambda: True)
+    patches.replace(torch.cuda.nccl, "version", lambda: (2, 27, 0))  # torch logs it with every failed collective
     patches.set(c10d, "default_pg_nccl_timeout", datetime.timedelta(minutes=10))

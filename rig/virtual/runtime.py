@@ -115,6 +115,7 @@ def install(patches: Patches) -> None:
     patches.replace_present(torch.accelerator, _BOTH)
     for name, function in _CUDA.items():
         patches.replace(torch.cuda, name, function)
+    patches.set(torch.cuda, "_initialized", True)  # checkpointing saves the GPUs' random state only if so
     patches.replace(torch.cuda, "get_rng_state", _get_rng_state)
     patches.replace(torch.cuda, "initial_seed", lambda: torch.cuda.default_generators[thread.device].initial_seed())
     patches.replace(torch.accelerator, "current_accelerator", lambda check_available=False: torch.device("cuda"))

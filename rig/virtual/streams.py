@@ -8,7 +8,7 @@ import torch
 
 from rig.virtual.patches import Patches
 from rig.virtual.state import note, thread
-from rig.virtual.tags import parse_device
+from rig.virtual.tags import CPU, device_name, parse_device
 
 
 class Event:
@@ -38,17 +38,14 @@ class Stream:
     cuda_stream = stream_id = 0
 
     def __init__(self, device: Any = None, priority: int = 0) -> None:
-        self.device_index = parse_device("cuda" if device is None else device)
+        tag = parse_device("cuda" if device is None else device)
+        self.device_index = CPU if tag is None else tag
         self.priority = priority
         self._outer_devices: list[int] = []
 
     @property
     def device(self) -> torch.device:
-        return torch.device("cuda", self.device_index) if self._on_gpu else torch.device("cpu")
-
-    @property
-    def _on_gpu(self) -> bool:
-        return self.device_index is not None and self.device_index >= 0
+        return torch.device(device_name(self.device_index))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Stream) and other.device_index == self.device_index
@@ -106,7 +103,7 @@ class PublicStream(metaclass=_AnyStream):
 
 
 def _set_stream(stream: Stream | None) -> None:
-    if stream is not None and stream._on_gpu and stream.device_index is not None:
+    if stream is not None and stream.device_index != CPU:
         thread.device = stream.device_index
 
 
