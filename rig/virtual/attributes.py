@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch._C import TensorBase
 
+from rig.virtual.errors import NotEmulated
 from rig.virtual.legacy import type_name
 from rig.virtual.tags import CPU, adopt, device_name, location, on_gpu, tag_of
 
@@ -32,6 +33,12 @@ def _numpy(function: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any
         f"can't convert {device_name(tag)} device type tensor to numpy. "
         "Use Tensor.cpu() to copy the tensor to host memory first."
     )
+
+
+def _dlpack(function: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if on_gpu(tag_of(tensor)):
+        raise NotEmulated("virtual GPUs cannot hand a GPU tensor to another library through DLPack")
+    return function(tensor, *args, **kwargs)
 
 
 def _get_grad(function: Function, tensor: Tensor) -> Any:
@@ -86,6 +93,7 @@ HANDLERS: dict[Any, Function] = {
     Tensor.get_device: _answer(int),
     Tensor.numpy: _numpy,
     Tensor.__array__: _numpy,
+    Tensor.__dlpack__: _dlpack,
     Tensor.pin_memory: _pin_memory,
     Tensor.is_pinned: _is_pinned,
     torch.device: _device,

@@ -24,6 +24,7 @@ class Operator(NamedTuple):
     foreach: bool
     collective: bool
     random: bool
+    composite: bool
 
 
 @functools.cache
@@ -36,6 +37,7 @@ def _describe(op: OpOverload) -> Operator:
         foreach=op.name().startswith("aten::_foreach_"),
         collective=op.namespace in ("c10d", "_c10d_functional"),
         random=torch.Tag.nondeterministic_seeded in op.tags,
+        composite=kernels.is_composite(op),
     )
 
 
@@ -53,9 +55,22 @@ class DeviceChecks(TorchDispatchMode):
         if not isinstance(func, OpOverload):
             raise NotEmulated(f"virtual GPUs cannot follow tensors through the higher-order operator {func.name()}")
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+            if any(kind.__name__ == "DTensor" for kind in types):
+                raise NotEmulated("virtual GPUs cannot run DTensor, nor FSDP2 and tensor parallelism, which use it")
             return NotImplemented  # a subclass unwraps itself, and the operator comes back with plain tensors
         with torch._C.DisableTorchFunction():
+            if _describe(func).composite:
+                return self._take_apart(func, args, kwargs)
             return _run(func, args, kwargs)
+
+    def _take_apart(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        # Autograd does this, but inference mode skips it. Only the parts of view_as or lstm show which of their
+        # operands have to share a device.
+        torch._C._push_on_torch_dispatch_stack(self)
+        try:
+            return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
 
 
 def _run(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -91,7 +106,14 @@ def _run(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _run_foreach(op: OpOverload, args: Any, kwargs: dict[str, Any], arguments: rules.Arguments) -> Any:
     devices = rules.foreach_devices(op, arguments)
-    result = _run_on_gpu(op, args, kwargs) if any(map(on_gpu, devices)) else op(*args, **kwargs)
+    if not any(map(on_gpu, devices)):
+        result = op(*args, **kwargs)
+    elif op is aten._foreach_add_.List and any(tensor.is_sparse for tensor in args[0]):
+        result = None
+        for pair in zip(*args, strict=True):  # one by one, since the CPU cannot add every kind
+            _run_on_gpu(aten.add_.Tensor, pair, kwargs)
+    else:
+        result = _run_on_gpu(op, args, kwargs)
     for tensor, device in zip(args[0] if result is None else result, devices, strict=False):
         if device is not None:
             adopt(tensor, device)

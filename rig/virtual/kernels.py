@@ -53,6 +53,14 @@ def cpu_only_families(op: OpOverload) -> frozenset[str]:
     return frozenset(family for family in families if f"{family}CPU" in keys and f"{family}CUDA" not in keys)
 
 
+def is_composite(op: OpOverload) -> bool:
+    """Whether an operator has no kernel of its own, and only calls others."""
+    keys = BACKENDS.get(op.name().removeprefix("aten::"))
+    if keys is None or keys - {"CompositeImplicitAutograd"}:
+        return False
+    return bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
+
+
 def refuse_cpu_only(op: OpOverload, families: frozenset[str], operands: list[Tensor]) -> None:
     layouts = {operand.layout for operand in operands} - {torch.strided}
     family = "" if not layouts else "Sparse" if layouts == {torch.sparse_coo} else "SparseCsr"
@@ -64,7 +72,7 @@ def refuse_cpu_only(op: OpOverload, families: frozenset[str], operands: list[Ten
 
 
 def is_half_sparse_addition(op: OpOverload, error: RuntimeError) -> bool:
-    """CUDA adds two COO tensors of 16-bit floats, as accumulating or reducing sparse gradients needs; the CPU cannot."""
+    """Summing 16-bit sparse gradients needs an addition that CUDA has and the CPU lacks."""
     return op.name() in ("aten::add.Tensor", "aten::add_.Tensor") and bool(_HALF_SPARSE_ADDITION.search(str(error)))
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.backends.cudnn
 
 from rig.virtual.errors import NotEmulated
-from rig.virtual.patches import Patches
+from rig.virtual.patches import Patches, require
 from rig.virtual.state import note, process, thread
 from rig.virtual.tags import CPU, parse_device
 
@@ -119,6 +119,10 @@ def install(patches: Patches) -> None:
     patches.replace(torch.cuda, "get_rng_state", _get_rng_state)
     patches.replace(torch.cuda, "initial_seed", lambda: torch.cuda.default_generators[thread.device].initial_seed())
     patches.replace(torch.accelerator, "current_accelerator", lambda check_available=False: torch.device("cuda"))
+    patches.replace(torch._C, "_get_accelerator", lambda check=False: torch.device("cuda"))
+    forget_device_module = require(torch.get_device_module, "cache_clear")
+    forget_device_module()
+    patches.callback(forget_device_module)
     patches.replace(torch._C, "_accelerator_exchangeDevice", _exchange_device)
     patches.replace(torch._C, "_accelerator_maybeExchangeDevice", _exchange_device)
     patches.replace_present(torch.cuda.nvtx, dict.fromkeys(["range_push", "range_pop", "mark"], _nothing))
