@@ -28,13 +28,15 @@ def _create_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     backends = _backends(asked)
     if not set(backends.values()) <= {"gloo", "nccl"}:
         return original(*args, **kwargs)
-    if arguments.get("device_id") is not None and arguments["device_id"].type == "cuda":
-        parse_device(arguments.pop("device_id"))
+    bound = arguments.get("device_id")
+    if bound is not None and bound.type == "cuda" and bound.index is not None:
+        parse_device(arguments.pop("device_id"))  # checks the index; torch would connect to the device at once
     if "nccl" in backends.values():
         arguments.pop("backend_options", None)
     group, store = original(**{**arguments, "backend": dist.Backend("gloo")})
     if isinstance(group, dist.ProcessGroup):  # a rank outside the group gets a marker
         groups[group.group_name] = Group(backends, store, arguments["group_rank"])
+        group.bound_device_id = bound
         # get_backend reads these, and new_group inherits from them.
         c10d._world.pg_map[group] = (dist.Backend(asked), store)
         c10d._world.pg_backend_config[group] = ",".join(f"{kind}:{name}" for kind, name in backends.items())

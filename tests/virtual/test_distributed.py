@@ -69,6 +69,8 @@ def test_each_back_end_refuses_its_own_things_one_after_another(start):
 def test_an_nccl_group_beside_a_gloo_world(start):
     start("gloo", device_id=1)
     group = dist.new_group(backend="nccl")
+    dist.barrier(group)
+    assert str(group.bound_device_id) == "cuda:1"
     assert (dist.get_backend(group), refusals(group)) == ("nccl", [NO_CPU, None, NO_SPARSE])
     assert (dist.get_backend(), refusals()) == ("gloo", [None, None, None])
 
