@@ -46,6 +46,11 @@ class Config:
     overrides: tuple[str, ...] = field(default=(), metadata={"key": False})
     """The command-line arguments that repeat the run, without `out=` and not quoted for a shell."""
 
+    @property
+    def ranks(self) -> int:
+        """The number of processes."""
+        return self.world_size if self.strategy == "ddp" else 1
+
     def values(self) -> dict[str, Any]:
         """The keys that users can set, with their values."""
         return {key: getattr(self, key) for key in KEYS}

@@ -47,16 +47,19 @@ def describe(error: BaseException, holdings: Holdings) -> Raised:
     raised, trace = outline(error), _trace(error)
     own = frames.innermost_own([entry.tb_frame for entry in trace])
     operands: dict[int, Operand] = {}
-    for entry in trace if own is None else trace[: own + 1]:
-        if frames.owner(entry.tb_frame.f_code.co_filename) in ("rig", "python"):
+    for depth, entry in enumerate(trace[:_MOST_CALLS]):
+        owner, failing = frames.owner(entry.tb_frame.f_code.co_filename), own is None or depth <= own
+        if owner in ("rig", "python") or (owner == "torch" and not failing):
             continue
         module = entry.tb_frame.f_locals.get("self")
         if isinstance(module, nn.Module) and raised.module is None and id(module) in holdings.modules:
             raised.module = holdings.modules[id(module)][0]
-        words = set(re.findall(r"\w+", _failing_expression(entry)))
+        words = set(re.findall(r"\w+", _failing_expression(entry))) if failing else set()
         for word, held in _within_reach(entry, holdings):
             operand = operands.setdefault(id(held.tensor), Operand(tensor=held.describe()))
             operand.on_line = operand.on_line or word in words
+            if depth == own and held.role == "other":  # the user's name for it, not torch's
+                operand.tensor.name = held.name
     raised.operands = sorted(operands.values(), key=lambda operand: not operand.on_line)[:_MOST_OPERANDS]
     return raised
 
@@ -98,8 +101,16 @@ def _within_reach(entry: TracebackType, holdings: Holdings) -> Iterator[tuple[st
     for held in holdings:
         if id(held.module) in modules:
             local = held.name.removeprefix(holdings.modules[id(held.module)][0]).lstrip(".")
-            if (word := re.split(r"\W", local)[0]) in code.co_names:
+            if (word := re.split(r"\W", local)[0]) in code.co_names and not _always_moved(entry, word):
                 yield word, held
     for word, value in list(variables.items()):
         for name, tensor in islice(tensors_in(value, word), _MOST_OPERANDS):
             yield word, holdings.tensors.get(id(tensor)) or Held(name, tensor, "other")
+
+
+def _always_moved(entry: TracebackType, word: str) -> bool:
+    """Whether the function, as far as it got, took this attribute only through `.to(...)` or the like."""
+    code = entry.tb_frame.f_code
+    source = "".join(linecache.getlines(code.co_filename)[code.co_firstlineno - 1 : entry.tb_lineno])
+    mentions = re.findall(rf"\.{re.escape(word)}\b(?:\[[^]]*\])*(\.(?:to|cuda|type_as)\()?", source)
+    return bool(mentions) and all(mentions)

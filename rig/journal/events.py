@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 FORMAT = 1
+MAKING_THE_BATCH = "making the batch"  # the phase with which a step of the rig's own loop begins
 
 
 class Record(Struct, kw_only=True, omit_defaults=True):
@@ -218,7 +219,7 @@ class Raised(Record, kw_only=True):
     where: str | None = None
     replica: int | None = None
     device: str | None = None  # the replica's
-    origin: Literal["training", "emulation", "rig"] = "training"
+    origin: Literal["training", "emulation"] = "training"
 
 
 class Crashed(Event, kw_only=True):

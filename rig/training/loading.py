@@ -1,6 +1,5 @@
 """Turns a `_target_`, or a pickled instance, into a Workload."""
 
-import difflib
 import inspect
 import sys
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import cloudpickle
 from hydra.utils import get_object, instantiate
 
+from rig.config.spelling import nearest
 from rig.errors import UsageError
 from rig.training.workload import Workload
 
@@ -66,8 +66,7 @@ def _check_arguments(name: str, target: Any, given: list[str]) -> None:
         return
     for key in given:
         if key not in parameters:
-            nearest = difflib.get_close_matches(key, parameters, n=1)
-            hint = f" Did you mean workload.{nearest[0]}?" if nearest else ""
+            hint = f" Did you mean workload.{guess}?" if (guess := nearest(key, parameters)) else ""
             valid = ", ".join(parameters) or "none"
             raise UsageError(f"workload.{key}: {name} has no such argument.{hint} Its arguments: {valid}.")
 

@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from rig.config.schema import MAX_SEED, Config
 from rig.hooks.holdings import TABLES
 from rig.hooks.observer import Observer
-from rig.journal.events import Connected, Loss
+from rig.journal.events import MAKING_THE_BATCH, Connected, Loss
 from rig.patterns import matches_any
 from rig.training import devices, strategies
 from rig.training.batches import moved
@@ -51,7 +51,7 @@ class Loop:
         seed_everything((config.seed + 1 + seat.rank) % (MAX_SEED + 1))  # so that dropout differs by rank
         for step in range(config.steps):
             self._recorder.begin_step(step)
-            self._recorder.phase("making the batch")
+            self._recorder.phase(MAKING_THE_BATCH)
             loss = _number(workload.train_step(wrapped, optimizers, self._batch(step)))
             if loss is not None:
                 self._recorder.emit(Loss(value=loss if math.isfinite(loss) else None))

@@ -1,14 +1,18 @@
 """A rank's process from start to end, and the trial that comes before any rank."""
 
 import faulthandler
+import os
+import pickle
 import traceback
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from rig.config.schema import Config
+from rig.errors import UsageError
 from rig.hooks.observer import Observer
 from rig.journal.events import Approximated, Header, Started
 from rig.journal.events import FORMAT as JOURNAL_FORMAT
@@ -21,18 +25,26 @@ from rig.training.loop import Loop
 from rig.training.strategies import Seat, seated
 
 
-def clear(config: Config, workload: dict[str, Any] | bytes) -> Clearance:
-    """Load the workload as a rank would, so that bad input is refused before any rank starts."""
-    device = devices.choose(config.device, config.world_size)
-    with devices.provide(device, config.world_size, on_note=lambda what, reason: None):
-        rank_local = loading.load(workload).rank_local
-    return Clearance(device, [rank_local] if isinstance(rank_local, str) else list(rank_local))
+def try_out(config: Config, workload: dict[str, Any] | bytes, answer: Path) -> int:
+    """Load the workload as a rank would, and write down the clearance or the refusal."""
+    result: Clearance | UsageError
+    try:
+        device = devices.choose(config.device, config.world_size)
+        with devices.provide(device, config.world_size, on_note=lambda what, reason: None):
+            rank_local = loading.load(workload).rank_local
+        result = Clearance(device, [rank_local] if isinstance(rank_local, str) else list(map(str, rank_local)))
+    except UsageError as error:
+        result = UsageError(str(error))
+    answer.write_bytes(pickle.dumps(result))
+    return 0
 
 
 def train(assignment: Assignment) -> int:
     """Run one rank, and return its exit status."""
     config, folder = assignment.config, assignment.folder.rank(assignment.attempt, assignment.rank)
     _dump_stacks_to(folder)
+    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():  # torch read it before this process was forked
+        torch.set_num_threads(max(1, int(threads)))
     header = Header(format=JOURNAL_FORMAT, run_id=assignment.run_id, rank=assignment.rank, fingerprint=ALGORITHM)
     observer = Observer(JournalWriter(folder.journal, header).write)
     recorder = observer.recorder

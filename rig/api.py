@@ -1,0 +1,62 @@
+"""`rig.run`."""
+
+import sys
+from importlib.machinery import PathFinder
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from rig.config.compose import from_keywords
+from rig.errors import UsageError
+from rig.launchers.launch import Instance, launch
+from rig.report.model import Report
+
+
+def run(workload: Any = None, **keys: Any) -> Report:
+    """Train a Workload in fresh processes, check it, and return the report.
+
+    The keywords are the keys of the command line, such as `strategy`, `world_size` and `out`. In place of an
+    instance, give `scenario="name"` or `workload={"_target_": "module.Class", ...}`. Bad input raises
+    `rig.UsageError`; a fault in the training does not raise, but `report.raise_on_failure()` does.
+    """
+    if workload is None or isinstance(workload, dict | str):
+        keys = keys if workload is None else {**keys, "workload": workload}
+        return launch(from_keywords(keys, has_workload=False), progress=True, embedded=True)
+    config = from_keywords(keys, has_workload=True)
+    return launch(config, _pack(workload), progress=True, embedded=True)
+
+
+def _pack(workload: Any) -> Instance:
+    from rig.training.workload import Workload
+
+    if not isinstance(workload, Workload):
+        given = f"the class {workload.__name__}" if isinstance(workload, type) else f"a {type(workload).__name__}"
+        raise UsageError(f"workload: rig.run takes an instance of a subclass of rig.Workload, and got {given}.")
+    kind = type(workload)
+    homes = {sys.modules[base.__module__] for base in kind.__mro__ if base.__module__ in sys.modules}
+    registered = cloudpickle.list_registry_pickle_by_value()
+    by_value = [home for home in homes if not _is_importable(home) and home.__name__ not in registered]
+    for home in by_value:
+        cloudpickle.register_pickle_by_value(home)
+    try:
+        return Instance(f"{kind.__module__}.{kind.__name__}".removeprefix("__main__."), cloudpickle.dumps(workload))
+    except Exception as error:
+        raise UsageError(
+            f"workload: it cannot be sent to the ranks: {error}. Open files, locks and the like belong in its methods."
+        ) from error
+    finally:
+        for home in by_value:
+            cloudpickle.unregister_pickle_by_value(home)
+
+
+def _is_importable(module: ModuleType) -> bool:
+    """Whether a fresh process finds this same module. One that was loaded by its path, as by pytest, it may not."""
+    top, *rest = module.__name__.split(".")
+    if top in ("__main__", "rig") or top in sys.stdlib_module_names:
+        return True
+    spec = PathFinder.find_spec(top)
+    for name in rest:
+        locations = spec and spec.submodule_search_locations
+        spec = PathFinder.find_spec(name, list(locations)) if locations else None
+    return spec is not None and spec.origin == getattr(module, "__file__", None)

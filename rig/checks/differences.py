@@ -1,0 +1,85 @@
+"""The ways in which the ranks' updates of one parameter can differ, in the order in which one leads to the next."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+
+from rig.checks.ledger import Draft
+from rig.checks.ranks import RankState, dissent
+from rig.checks.updates import Update
+from rig.journal.events import FinalParameter
+from rig.report.wording import numbered
+
+
+def between_updates(name: str, updates: Mapping[int, Update], state: RankState) -> Iterator[Draft]:
+    def compare(read: Callable[[Update], Hashable]) -> tuple[list[int], str]:
+        agreeing, others = dissent({rank: read(update) for rank, update in updates.items()})
+        return others, others and f"on {numbered('rank', others)} against {numbered('rank', agreeing)}" or ""
+
+    same_rows = len({update.before.period for update in updates.values()}) == 1
+    ranks, sides = compare(lambda update: update.before.swept)
+    if ranks and same_rows:
+        yield _weights(name, ranks, f"{name} differed {sides} before the optimizer step, which did not cause it.", state)
+    ranks, sides = compare(lambda update: update.before.gradient and update.before.gradient.fingerprint)
+    if ranks:
+        yield _gradients(name, ranks, sides, updates, state)
+    else:
+        ranks, sides = compare(lambda update: update.before.touched)
+        if ranks:
+            yield _weights(name, ranks, f"The rows of {name} in use differed {sides} before the optimizer step.", state)
+    if difference := _named_difference({rank: update.settings for rank, update in updates.items()}):
+        ranks, words = difference
+        message = f"{updates[ranks[0]].event.optimizer}'s settings for {name} differ: {words}."
+        yield Draft("step.hyperparameters-differ", message, name, ranks)
+    afters = {rank: update.after for rank, update in updates.items() if update.after is not None}
+    if len(afters) > 1:
+        yield from _states(name, {rank: after.state for rank, after in afters.items()}, state)
+        agreeing, others = dissent({rank: after.weights for rank, after in afters.items()})
+        if others:
+            sides = f"on {numbered('rank', others)} against {numbered('rank', agreeing)}"
+            yield Draft("step.weights-differ", f"{name} differs {sides} after the optimizer step.", name, others)
+
+
+def between_finals(name: str, finals: Mapping[int, FinalParameter], state: RankState) -> Iterator[Draft]:
+    agreeing, others = dissent({rank: final.weights for rank, final in finals.items()})
+    if others:
+        sides = f"on {numbered('rank', others)} against {numbered('rank', agreeing)}"
+        yield _weights(name, others, f"At the end of training, {name} differs {sides}.", state)
+    yield from _states(name, {rank: final.state for rank, final in finals.items()}, state)
+
+
+def _weights(name: str, ranks: list[int], message: str, state: RankState) -> Draft:
+    tensor = state.tensors.get(name)
+    if tensor is None or not tensor.max_norm:
+        return Draft("step.weights-differ", message, name, ranks)
+    message += "\nmax_norm rescales, during forward, only the rows that this rank looked up."
+    return Draft("step.weights-differ", message, name, ranks, where=tensor.where, case="With max_norm")
+
+
+def _gradients(name: str, ranks: list[int], sides: str, updates: Mapping[int, Update], state: RankState) -> Draft:
+    draft = Draft("step.gradients-differ", f"The gradient of {name} differs {sides}.", name, ranks)
+    if name in state.groups and not any(update.event.reductions for update in updates.values()):
+        draft.message += " No forward pass of this step went through DDP with reduction on."
+        draft.case = "If DDP did not reduce"
+    return draft
+
+
+def _states(name: str, states: Mapping[int, dict[str, str]], state: RankState) -> Iterator[Draft]:
+    if difference := _named_difference(states):
+        ranks, words = difference
+        message = f"The optimizer's state for {name} differs: {words}."
+        yield Draft("step.state-differs", message, name, ranks, case="After Join" if state.joined else None)
+
+
+def _named_difference(by_rank: Mapping[int, dict[str, str]]) -> tuple[list[int], str] | None:
+    """The ranks that differ from the rest, and the first keys in which they do. `#` marks a fingerprint."""
+    first, *rest = by_rank.values()
+    if all(values == first for values in rest):
+        return None
+    agreeing, others = dissent({rank: frozenset(values.items()) for rank, values in by_rank.items()})
+    usual, odd, words = by_rank[agreeing[0]], by_rank[others[0]], []
+    for key in usual | odd:
+        here, there = odd.get(key, "missing"), usual.get(key, "missing")
+        if here != there:
+            here, there = ("a tensor" if value.startswith("#") else value for value in (here, there))
+            there = "another" if here == there else there
+            words.append(f"{key} is {here} on rank {others[0]} and {there} on {numbered('rank', agreeing)}")
+    return others, "; ".join(words[:3])

@@ -1,0 +1,66 @@
+"""Turns the exceptions of ranks and replicas into findings, each under its cause."""
+
+import re
+
+from rig.checks import crashes
+from rig.checks.crashes.gradients import UNFINISHED_REDUCTION
+from rig.checks.crashes.scene import Scene
+from rig.checks.ledger import Draft, Ledger
+from rig.checks.ranks import RankState
+from rig.checks.step import DIVERGENCES
+from rig.journal.events import Crashed, Raised
+
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe.*gloo|gloo.*(Broken pipe|Connection refused|[Rr]ead error)"
+    r"|remote process exited|NCCL communicator was aborted",
+    re.DOTALL,
+)
+_MISSING_ON_CPU = re.compile(r"not implemented for '(Half|BFloat16)'|computation on CPU is not implemented|with MKL")
+
+
+def lost_peer(crash: Crashed) -> bool:
+    """Whether a rank only failed because another had gone."""
+    return all(error.type != "ConnectionResetError" and _LOST_PEER.search(error.message) for error in crash.errors)
+
+
+def judge_crash(rank: int, state: RankState, crash: Crashed, ledger: Ledger) -> None:
+    for error in crash.errors:
+        seat = rank if error.replica is None else error.replica
+        raised = Draft("run.raised", quote(error), ranks=[seat], step=state.step, time=crash.time, where=error.where)
+        scene = Scene(error, crash, state, ledger)
+        causes = crashes.explain(scene) if error.origin == "training" else []
+        if not causes:
+            raised.code = _unexplained(error, state)
+        else:
+            # DDP complains of a missing gradient one step late, when the ranks have applied ones it never averaged.
+            late = scene.says(UNFINISHED_REDUCTION)
+            step = state.step - 1 if late and state.step else state.step
+            raised.cause, *_ = [_place(cause, step, raised, ledger) for cause in causes]
+            for draft in ledger.find(*DIVERGENCES) if late else ():
+                if draft.cause is None and draft.step == step:
+                    draft.cause = raised.cause
+        ledger.add(raised, key=raised.message)
+
+
+def quote(error: Raised) -> str:
+    return f"{error.type}: {error.message.strip()}".removesuffix(": ")
+
+
+def _unexplained(error: Raised, state: RankState) -> str:
+    if error.origin == "emulation" or (state.emulated and _MISSING_ON_CPU.search(error.message)):
+        return "run.not-emulated"
+    return "run.crash"
+
+
+def _place(cause: Draft, step: int | None, raised: Draft, ledger: Ledger) -> Draft:
+    if cause not in ledger.drafts:
+        cause.ranks, cause.step, cause.time = cause.ranks or raised.ranks, step, raised.time
+        cause.where = cause.where or raised.where
+    kept = ledger.add(cause)
+    if "\ntorch said: " not in kept.message:
+        kept.message += f"\ntorch said: {_first_sentence(raised.message)}"
+    return kept
+
+
+def _first_sentence(message: str) -> str:
+    return re.split(r"\n|(?<=[a-z]\.) (?=[A-Z])", message)[0]

@@ -1,0 +1,164 @@
+"""From a run's folder to its report."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from rig.checks import policy
+from rig.checks.gradient import GradientCheck
+from rig.checks.ledger import Draft, Ledger
+from rig.checks.placement import PlacementCheck
+from rig.checks.ranks import RankState
+from rig.checks.run import Remains, RunCheck
+from rig.checks.step import StepCheck
+from rig.errors import UsageError
+from rig.journal import reader, records
+from rig.journal.events import Loss
+from rig.journal.folder import RankFolder, RunFolder
+from rig.journal.reader import Journal, Step
+from rig.journal.records import Ending, Plan
+from rig.report import storage
+from rig.report.codes import CODES
+from rig.report.model import CheckResult, Finding, Report, RunSummary, Verdict
+
+CHECKS = (PlacementCheck, GradientCheck, StepCheck)
+_MOST_LOSSES = 1000
+_SEVERITIES = ("error", "warning", "note")
+
+
+def judge(folder: RunFolder, plan: Plan, attempt: int = 0) -> Report:
+    folders = {rank: folder.rank(attempt, rank) for rank in range(plan.ranks)}
+    journals = [Journal(each.journal, plan.run_id, rank) for rank, each in folders.items()]
+    judgement = Judgement(plan)
+    judgement.see(reader.steps(journals))
+    remains = {journal.rank: _remains(folders[journal.rank], journal, journals[0]) for journal in journals}
+    return judgement.report(folder, remains)
+
+
+def without_evidence(folder: RunFolder, plan: Plan, code: str, message: str) -> Report:
+    """The report of a run that has not ended, or could not be judged."""
+    judgement = Judgement(plan)
+    judgement.ledger.add(Draft(code, message))
+    return judgement.report(folder, {})
+
+
+class Judgement:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self.ledger = plan, Ledger()
+        self._ranks = {rank: RankState() for rank in range(plan.ranks)}
+        self._run = RunCheck(plan, self._ranks, self.ledger)
+        self._checks = [*(check(plan, self._ranks, self.ledger) for check in CHECKS), self._run]
+        self._losses: dict[int, list[tuple[int, float | None]]] = {}
+        self._stride = 1
+
+    def see(self, steps: Iterable[Step]) -> None:
+        for step in steps:
+            for rank, events in step.events.items():
+                for event in events:
+                    self._ranks[rank].see(event)
+            for check in self._checks:
+                check.see(step)
+            self._keep_losses(step)
+
+    def report(self, folder: RunFolder, remains: dict[int, Remains]) -> Report:
+        plan, states = self._plan, self._ranks.values()
+        for check in self._checks if remains else ():
+            check.finish()
+        self._run.conclude(remains)
+        findings = list(_numbered(list(policy.apply(plan, self.ledger.drafts))))
+        faults = {each.code for each in findings if each.severity == "error" and each.caused_by is None}
+        undecided = any(CODES[each.code].no_verdict for each in findings)
+        verdict: Verdict = "fail" if faults else "incomplete" if undecided else "pass"
+        summary = RunSummary(
+            id=plan.run_id,
+            name=plan.name,
+            strategy=plan.strategy,
+            world_size=plan.world_size,
+            device=plan.device,
+            dtype=plan.dtype,
+            autocast=plan.autocast,
+            backend=next((state.backend for state in states if state.backend), None),
+            torch=next((state.started.torch for state in states if state.started), None),
+            steps=max((state.step + 1 for state in states if state.step is not None), default=0),
+            command=plan.command,
+            out=str(folder.path),
+        )
+        return Report(
+            verdict=verdict,
+            expected=bool(faults) and faults == set(plan.expect) and not undecided,
+            emulated=plan.device == "virtual" or any(state.emulated for state in states),
+            findings=findings,
+            checks={check.family: self._result(check.family, findings) for check in self._checks},
+            expect=plan.expect,
+            run=summary,
+            losses=self._losses,
+        )
+
+    def _keep_losses(self, step: Step) -> None:
+        """Every `_stride`th loss and the latest, with the stride doubled whenever there are too many."""
+        for rank, loss in step.of(Loss):
+            losses = self._losses.setdefault(rank, [])
+            if len(losses) > 1 and losses[-1][0] % self._stride:
+                losses.pop()
+            losses.append((step.number, loss.value))
+            if len(losses) > _MOST_LOSSES:
+                self._stride *= 2
+                for series in self._losses.values():
+                    series[1:-1] = [point for point in series[1:-1] if point[0] % self._stride == 0]
+
+    def _result(self, family: str, findings: Sequence[Finding]) -> CheckResult:
+        own = [finding for finding in findings if finding.code.startswith(f"{family}.")]
+        compared = self.ledger.compared[family]
+        if any(finding.severity == "error" for finding in own):
+            return CheckResult(status="failed", compared=compared, skipped=list(self.ledger.skipped[family]))
+        finished = all(state.finished for state in self._ranks.values())
+        if undecided := [finding for finding in own if CODES[finding.code].no_verdict]:
+            self.ledger.skip(family, "the run as a whole", f"see {undecided[0].code}")
+        elif not finished:
+            self.ledger.skip(family, "the later steps" if compared else "any step", "the run ended early")
+        elif not compared:
+            self.ledger.skip(family, "any step", "the run had nothing for it to compare")
+        passed = compared and finished and not undecided and family not in self.ledger.spoilt
+        status = "passed" if passed else "not_checked"
+        return CheckResult(status=status, compared=compared, skipped=list(self.ledger.skipped[family]))
+
+
+def _numbered(drafts: list[Draft]) -> Iterator[Finding]:
+    """Causes first, errors before warnings and the earlier before the later, each followed by its consequences."""
+
+    def when(draft: Draft) -> tuple[int, float]:
+        return -1 if draft.step is None else draft.step, draft.time
+
+    def place(draft: Draft) -> tuple[object, ...]:
+        root = draft.root
+        importance = _SEVERITIES.index(root.level), not CODES[root.code].no_verdict
+        return *importance, *when(root), order[root], draft is not root, *when(draft)
+
+    order = {draft: index for index, draft in enumerate(drafts)}
+    ids = {draft: number for number, draft in enumerate(sorted(drafts, key=place), start=1)}
+    for draft, number in ids.items():
+        yield Finding(
+            id=number,
+            caused_by=None if draft.cause is None else ids[draft.root],
+            code=draft.code,
+            severity=draft.level,
+            step=draft.step,
+            ranks=draft.ranks,
+            tensor=draft.tensor,
+            where=draft.where,
+            message=draft.message,
+            fix=CODES[draft.code].fix_for(draft.tensor, draft.case),
+        )
+
+
+def _remains(folder: RankFolder, journal: Journal, first: Journal) -> Remains:
+    problem, ending = journal.problem, None
+    if None not in (journal.algorithm, first.algorithm) and journal.algorithm != first.algorithm:
+        problem = f"its fingerprints are {journal.algorithm}, and rank 0's are {first.algorithm}"
+    try:
+        ending = storage.load(folder.ending, Ending, records.FORMAT, "the record of a rank's end")
+    except UsageError as error:
+        problem = problem or (str(error).rstrip(".") if folder.ending.exists() else "nothing records how it ended")
+    if ending is not None and ending.run_id != journal.run_id:
+        problem, ending = f"the record of its end is that of run {ending.run_id}", None
+    output = reader.tail(folder.log, 1000).decode(errors="replace").strip().splitlines()
+    stack = reader.tail(folder.stack, 1 << 16).decode(errors="replace")
+    return Remains(ending, problem, stack, output[-1].strip() if output else "")

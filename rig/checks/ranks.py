@@ -1,0 +1,75 @@
+"""What is known of each rank so far, for all checks to consult."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
+from rig.journal import events
+from rig.journal.events import Event, TensorInfo
+
+_ACTIVITIES: dict[type[Event], str] = {
+    events.Inspected: "forward",
+    events.Updating: "the optimizer step",
+    events.Updated: "the code after the optimizer step",
+    events.Loss: "the code after the step",
+}
+
+
+@dataclass
+class RankState:
+    started: events.Started | None = None
+    backend: str | None = None
+    tensors: dict[str, TensorInfo] = field(default_factory=dict)
+    groups: dict[str, tuple[int, ...]] = field(default_factory=dict)  # for each tensor in DDP, the ranks that share it
+    wrapping: events.Wrapping | None = None  # the latest
+    replicated: events.Replicated | None = None  # the latest
+    updating: events.Updating | None = None  # an update that has begun and not ended
+    crash: events.Crashed | None = None
+    step: int | None = None  # None: training has not begun
+    activity: str = "start-up"
+    joined: bool = False  # it has made updates inside Join
+    finished: bool = False
+
+    @property
+    def device(self) -> str | None:
+        return self.started.device if self.started else None
+
+    @property
+    def emulated(self) -> bool:
+        return self.started is not None and self.started.emulated
+
+    def see(self, event: Event) -> None:
+        match event:
+            case events.Started():
+                self.started = event
+            case events.Connected():
+                self.backend = event.backend
+            case events.Inventory():
+                self.tensors = {tensor.name: tensor for tensor in event.tensors}
+            case events.Wrapping():
+                self.wrapping, self.backend = event, event.backend or self.backend
+                self.groups.update(dict.fromkeys(event.carried if event.ranks else (), event.ranks))
+            case events.Replicated():
+                self.replicated = event
+            case events.Updating():
+                self.updating, self.joined = event, self.joined or event.in_join
+            case events.Updated():
+                self.updating = None
+            case events.Crashed():
+                self.crash = event
+            case events.Finished():
+                self.finished = True
+            case events.Phase():
+                self.activity = event.name
+        self.activity = _ACTIVITIES.get(type(event), self.activity)
+        if self.step is not None or type(event) in _ACTIVITIES or self.activity == events.MAKING_THE_BATCH:
+            self.step = event.step
+
+
+def dissent(values: Mapping[int, Hashable]) -> tuple[list[int], list[int]]:
+    """The ranks that hold the commonest value (in a tie, the lowest rank's), and the others."""
+    holders: dict[Hashable, list[int]] = defaultdict(list)
+    for rank in sorted(values):
+        holders[values[rank]].append(rank)
+    majority = max(holders.values(), key=len)
+    return majority, sorted(values.keys() - set(majority))

@@ -1,0 +1,141 @@
+"""A process that has torch loaded and CUDA untouched, and forks a fresh child for each job.
+
+multiprocessing's own fork server will not do: its children import `__main__` again, and outlive a killed parent.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import importlib
+import os
+import pickle
+import signal
+import socket
+import sys
+import traceback
+from multiprocessing.connection import Connection, wait
+from typing import NoReturn
+
+import psutil
+
+from rig.launchers.jobs import Job
+
+# Every optimizer imports torch._dynamo, which takes as long as torch itself.
+_PRELOADED = ("torch", "torch._dynamo", "rig.training.rank")
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+def serve(descriptor: int) -> NoReturn:
+    """Answer each job with its process id, and later with its exit status, until the client is gone."""
+    client = Connection(descriptor)
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # what a job leaves running becomes ours to end
+    for name in _PRELOADED:
+        importlib.import_module(name)
+    gc.freeze()  # a collection in a child would copy every page that it looks at
+    woken, waker = socket.socketpair()
+    waker.setblocking(False)
+    signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    jobs: set[int] = set()
+    try:
+        with contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                ready = wait([client, woken])
+                if woken in ready:
+                    woken.recv(4096)
+                    for pid, status in _reap(jobs):
+                        client.send(("ended", pid, status))
+                if client in ready:
+                    _answer(client, jobs, (woken, waker))
+    except Exception:
+        traceback.print_exc()
+    finally:
+        _end_children()
+        os._exit(0)
+
+
+def _answer(client: Connection, jobs: set[int], private: tuple[socket.socket, ...]) -> None:
+    request = client.recv()
+    if not isinstance(request, Job):
+        pid, number = request
+        if pid in jobs:  # not yet reaped, so the id is still this job's
+            os.kill(pid, number)
+        return
+    server = os.getpid()
+    if pid := os.fork():
+        jobs.add(pid)
+        client.send(("started", pid, 0))
+        return
+    status = 1
+    try:
+        signal.set_wakeup_fd(-1)
+        for each in (client, *private):
+            each.close()
+        _detach(server)
+        status = _run(request)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        # No teardown of the interpreter: gloo's threads can abort in it.
+        os._exit(status)
+
+
+def _detach(server: int) -> None:
+    os.setsid()
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != server:
+        os._exit(1)
+    for number in (signal.SIGCHLD, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+
+
+def _run(job: Job) -> int:
+    log = os.open(job.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)
+    os.chdir(job.folder)
+    os.environ.clear()
+    os.environ.update(job.environment)
+    sys.path[:], sys.argv[:] = job.path, job.argv
+    importlib.invalidate_caches()
+    atexit._clear()
+    try:
+        function, arguments = pickle.loads(job.call)
+        module, _, name = function.rpartition(":")
+        return int(getattr(importlib.import_module(module), name)(*arguments))
+    finally:
+        atexit._run_exitfuncs()
+
+
+def _reap(jobs: set[int]) -> list[tuple[int, int]]:
+    ended = []
+    with contextlib.suppress(ChildProcessError):
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            pid, status = child
+            if pid in jobs:
+                jobs.remove(pid)
+                ended.append((pid, os.waitstatus_to_exitcode(status)))
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(pid, signal.SIGKILL)  # its data loaders; a group's id is not reused while it has members
+    if ended and not jobs:
+        _end_children()
+    return ended
+
+
+def _end_children() -> None:
+    while children := psutil.Process().children():
+        for child in children:
+            with contextlib.suppress(psutil.NoSuchProcess, ChildProcessError):
+                child.kill()
+                os.waitpid(child.pid, 0)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)

@@ -1,0 +1,21 @@
+"""Holds back Ctrl-C and its kin until the ranks are stopped and the report is written."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@contextmanager
+def held_back() -> Iterator[list[int]]:
+    """Yields the list to which arriving signals are added. Only the main thread gets signals."""
+    arrived: list[int] = []
+    with ExitStack() as stack:
+        for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            # `nohup` ignores SIGHUP, and a handler that was not set from Python cannot be put back.
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                previous = signal.signal(number, lambda received, _: arrived.append(received))
+                stack.callback(signal.signal, number, previous)
+        yield arrived

@@ -1,0 +1,34 @@
+"""Runs all ranks on this machine, forked from the warm server."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from rig.journal.reader import latest_step
+from rig.journal.records import Cause
+from rig.launchers import environment, forking, progress
+from rig.launchers.jobs import Job
+from rig.launchers.supervisor import Rank, Supervisor
+from rig.training.assignment import Assignment
+
+MAX_WORLD_SIZE = 64
+
+
+def run(first: Assignment, argv: Sequence[str], interrupted: Callable[[], bool], show_progress: bool) -> None:
+    """Start rank 0 with this assignment and the others with its like, and return when all have ended."""
+    config, run_id, server = first.config, first.run_id, forking.server()
+    supervisor = Supervisor(run_id, config.timeout, interrupted)
+    cause: Cause = "interrupt"
+    try:
+        for rank in range(config.ranks):
+            folder = first.folder.rank(first.attempt, rank)
+            folder.path.mkdir(parents=True)
+            variables = environment.of_local_rank(run_id, rank, config.ranks)
+            assignment = replace(first, rank=rank)
+            job = Job.of("rig.training.rank:train", assignment, log=folder.log, argv=argv, environment=variables)
+            supervisor.add(Rank(server.start(job), folder))
+        journal = first.folder.rank(first.attempt, 0).journal
+        with progress.bar("step", config.steps, lambda: latest_step(journal), wanted=show_progress) as update:
+            cause = supervisor.watch(update)
+    finally:
+        supervisor.stop(cause)
+        first.folder.rendezvous(first.attempt).unlink(missing_ok=True)

@@ -1,0 +1,113 @@
+"""Stands outside the ranks: notices deaths and stalls, ends what is left, and records how each rank ended."""
+
+import contextlib
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import psutil
+
+from rig.journal.folder import STACK_SIGNAL, RankFolder, encode, write_atomically
+from rig.journal.records import Cause, Ending
+
+POLL_SECONDS = 0.01
+_GRACE_SECONDS = 1.0  # for the peers of a failed rank to write down errors of their own
+_STACK_SECONDS = 1.0
+
+
+class Process(Protocol):
+    @property
+    def pid(self) -> int: ...
+
+    def poll(self) -> int | None: ...
+
+    def send_signal(self, number: int, /) -> None: ...
+
+
+@dataclass(frozen=True)
+class Rank:
+    process: Process
+    folder: RankFolder
+
+
+class Supervisor:
+    def __init__(self, run_id: str, timeout: float, interrupted: Callable[[], bool]) -> None:
+        self._run_id, self._timeout, self._interrupted = run_id, timeout, interrupted
+        self._running: list[Rank] = []
+        self._journals: list[Path] = []
+
+    def add(self, rank: Rank) -> None:
+        self._running.append(rank)
+        self._journals.append(rank.folder.journal)
+
+    def watch(self, on_progress: Callable[[], None]) -> Cause:
+        """Return when all ranks have ended or the rest must be stopped, with the reason for stopping them."""
+        written, last_event, failed_at = -1, time.monotonic(), None
+        while self._running:
+            now = time.monotonic()
+            if self._collect() and failed_at is None:
+                failed_at = now
+            if (size := sum(map(_size, self._journals))) != written:
+                written, last_event = size, now
+                on_progress()
+            if self._interrupted():
+                return "interrupt"
+            if failed_at is not None and now - failed_at > _GRACE_SECONDS:
+                return "peer"
+            if failed_at is None and now - last_event > self._timeout:
+                return "stall"
+            time.sleep(POLL_SECONDS)
+        return "itself"
+
+    def stop(self, cause: Cause) -> None:
+        """Have the ranks that still run write their stacks, then end them."""
+        self._collect()
+        suspended = [rank for rank in self._running if _is_suspended(rank.process)]
+        # Until a rank has made its journal, it has no handler and the signal would end it.
+        asked = [rank for rank in self._running if rank not in suspended and _size(rank.folder.journal)]
+        for rank in asked:
+            rank.process.send_signal(STACK_SIGNAL)
+        deadline = time.monotonic() + _STACK_SECONDS
+        while asked and time.monotonic() < deadline:
+            asked = [rank for rank in asked if not _size(rank.folder.stack)]
+            time.sleep(2 * POLL_SECONDS)
+        # All are frozen before any is killed, so that none lives to blame a lost connection.
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for rank in self._running:
+                rank.process.send_signal(number)
+        stopped_at = time.time()
+        for rank in self._running:
+            while (status := rank.process.poll()) is None:
+                time.sleep(POLL_SECONDS)
+            self._record(rank, "suspended" if cause == "stall" and rank in suspended else cause, status, stopped_at)
+        self._running.clear()
+
+    def _collect(self) -> bool:
+        """Record the ranks that have ended. True if one of them failed."""
+        ended = [(rank, status) for rank in self._running if (status := rank.process.poll()) is not None]
+        for rank, status in ended:
+            self._running.remove(rank)
+            self._record(rank, "itself", status, time.time())
+        return any(status for _, status in ended)
+
+    def _record(self, rank: Rank, cause: Cause, status: int, at: float) -> None:
+        with contextlib.suppress(OSError):  # without the record, the run cannot pass
+            ending = Ending(run_id=self._run_id, cause=cause, status=status, time=at)
+            write_atomically(rank.folder.ending, encode(ending))
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
+def _is_suspended(process: Process) -> bool:
+    try:
+        return psutil.Process(process.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    except psutil.Error:
+        return False

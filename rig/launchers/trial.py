@@ -1,0 +1,46 @@
+"""Loads the workload once in a throw-away process, so that bad input is refused before any rank starts."""
+
+import pickle
+import signal
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rig.config.schema import Config
+from rig.errors import UsageError
+from rig.journal.reader import tail
+from rig.launchers import environment, forking
+from rig.launchers.jobs import Job
+from rig.launchers.supervisor import POLL_SECONDS
+from rig.training.assignment import Clearance
+
+_LEAST_SECONDS = 120  # a first import from a network file system can be slow, whatever `timeout` is
+
+
+class CannotStart(RuntimeError):
+    """The run cannot start, and its input is not to blame."""
+
+
+def clear(config: Config, workload: dict[str, Any] | bytes, argv: Sequence[str]) -> Clearance:
+    with tempfile.TemporaryDirectory(prefix="rig-") as scratch:
+        log, answer = Path(scratch, "log"), Path(scratch, "answer")
+        variables = environment.of_local_rank("trial", 0, config.ranks)
+        job = Job.of("rig.training.rank:try_out", config, workload, answer, log=log, argv=argv, environment=variables)
+        child = forking.server().start(job)
+        deadline = time.monotonic() + (patience := max(config.timeout, _LEAST_SECONDS))
+        try:
+            while (status := child.poll()) is None:
+                if time.monotonic() > deadline:
+                    raise CannotStart(f"Loading the workload took more than {patience:g} s.")
+                time.sleep(POLL_SECONDS / 2)
+        finally:
+            child.send_signal(signal.SIGKILL)
+        if not answer.exists():
+            last = tail(log, 1000).decode(errors="replace").strip().rpartition("\n")[2]
+            raise CannotStart(f"The process that loaded the workload ended with status {status}. {last}".strip())
+        result: Clearance | UsageError = pickle.loads(answer.read_bytes())
+    if isinstance(result, UsageError):
+        raise result
+    return result
