@@ -12,12 +12,14 @@ from rig.report.wording import numbered
 def between_updates(name: str, updates: Mapping[int, Update], state: RankState) -> Iterator[Draft]:
     def compare(read: Callable[[Update], Hashable]) -> tuple[list[int], str]:
         agreeing, others = dissent({rank: read(update) for rank, update in updates.items()})
-        return others, others and f"on {numbered('rank', others)} against {numbered('rank', agreeing)}" or ""
+        return others, (others and f"on {numbered('rank', others)} against {numbered('rank', agreeing)}") or ""
 
     same_rows = len({update.before.period for update in updates.values()}) == 1
     ranks, sides = compare(lambda update: update.before.swept)
     if ranks and same_rows:
-        yield _weights(name, ranks, f"{name} differed {sides} before the optimizer step, which did not cause it.", state)
+        yield _weights(
+            name, ranks, f"{name} differed {sides} before the optimizer step, which did not cause it.", state
+        )
     ranks, sides = compare(lambda update: update.before.gradient and update.before.gradient.fingerprint)
     if ranks:
         yield _gradients(name, ranks, sides, updates, state)

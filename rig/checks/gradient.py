@@ -24,7 +24,9 @@ class GradientCheck(Check):
                 f"{resized.module or 'The code'} changed an activation from {list(resized.before)} to "
                 f"{list(resized.after)} through .data. Autograd still expects {list(resized.before)}."
             )
-            self.found(Draft("gradient.activation-resized", message, resized.module, where=resized.where), rank, resized)
+            self.found(
+                Draft("gradient.activation-resized", message, resized.module, where=resized.where), rank, resized
+            )
         self._check_invariants(list(step.of(InvalidSparse)))
         for rank, updating in step.of(Updating):
             for parameter in updating.parameters:

@@ -117,8 +117,8 @@ class Judgement:
         elif not compared:
             self.ledger.skip(family, "any step", "the run had nothing for it to compare")
         passed = compared and finished and not undecided and family not in self.ledger.spoilt
-        status = "passed" if passed else "not_checked"
-        return CheckResult(status=status, compared=compared, skipped=list(self.ledger.skipped[family]))
+        skipped = list(self.ledger.skipped[family])
+        return CheckResult(status="passed" if passed else "not_checked", compared=compared, skipped=skipped)
 
 
 def _numbered(drafts: list[Draft]) -> Iterator[Finding]:

@@ -43,7 +43,7 @@ class Ledger:
         return list(self._drafts.values())
 
     def add(self, draft: Draft, key: str | None = None) -> Draft:
-        """Keep one finding for each code and tensor, or `key`: the first, with every rank that showed it in that step."""
+        """Keep the first finding of each code and tensor (or `key`), with every rank that showed it in that step."""
         kept = self._drafts.setdefault((draft.code, key or draft.tensor or draft.where or draft.message), draft)
         if draft.level == "error" and kept.level != "error":
             kept.severity, kept.message, kept.case = "error", draft.message, draft.case

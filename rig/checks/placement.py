@@ -43,14 +43,24 @@ class PlacementCheck(Check):
         self.count(len(state.tensors))
         for tensor in state.tensors.values():
             # A name with `#` is in a second model, such as an average of the weights that is kept on the CPU.
-            if state.device not in (None, tensor.device) and tensor.role != "attribute" and "#" not in tensor.name:
-                message = f"The {tensor.role} {tensor.name} is on {tensor.device}; this rank's device is {state.device}."
+            if state.device in (None, tensor.device) or tensor.role == "attribute" or "#" in tensor.name:
+                continue
+            if tensor.role == "parameter" and tensor.layout != "dense":
+                message = f"{tensor.name} is a {tensor.layout} parameter, and `.to()` left it on {tensor.device}."
+                draft = Draft("placement.sparse-parameter", message, tensor.name, severity="warning")
+                self.found(draft, rank, inspected)
+            else:
+                message = (
+                    f"The {tensor.role} {tensor.name} is on {tensor.device}; this rank's device is {state.device}."
+                )
                 self.found(Draft("placement.wrong-device", message, tensor.name, severity="warning"), rank, inspected)
 
     def _check_state(self, rank: int, updating: Updating) -> None:
         for parameter in updating.parameters:
             for key, device in parameter.misplaced_state.items():
-                message = f"{updating.optimizer}'s `{key}` for {parameter.name} is on {device}, and the parameter is not."
+                message = (
+                    f"{updating.optimizer}'s `{key}` for {parameter.name} is on {device}, and the parameter is not."
+                )
                 draft = Draft("placement.optimizer-state", message, parameter.name, severity="warning")
                 self.found(draft, rank, updating)
 
@@ -71,7 +81,9 @@ class PlacementCheck(Check):
             first = min(values)
             others = [rank for rank, value in values.items() if value != values[first]]
             if others and not matches_any(name, self.plan.rank_local):
-                message = f"The buffer {name} changed on {numbered('rank', others)}; DDP overwrites it with rank {first}'s."
+                message = (
+                    f"The buffer {name} changed on {numbered('rank', others)}; DDP overwrites it with rank {first}'s."
+                )
                 self.found(Draft("placement.update-lost", message, name, others), others[0], buffers[others[0]])
 
     def _lost_update(self, lost: LostUpdate, rank: int) -> Draft:

@@ -15,7 +15,9 @@ from rig.report.wording import numbered
 
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1}
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-_NOT_THE_USERS = re.compile(r"/torch/|/rig/(?!workloads/)|/lib/python[\d.]+t?/(?!(site|dist)-packages/)|^<frozen")
+_NOT_THE_USERS = re.compile(
+    r"/torch/|/rig/(?!workloads/)|/lib/python[\d.]+t?/(?!(site|dist)-packages/)|^<(frozen|virtual)"
+)
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,9 @@ class RunCheck(Check):
             self.ledger.skip(unchecked.family, unchecked.what, unchecked.reason)
             if unchecked.rig_failed:
                 self.ledger.spoilt.add(unchecked.family)
-                self.found(Draft("run.rig-failed", f"While reading {unchecked.what}, {unchecked.reason}"), rank, unchecked)
+                self.found(
+                    Draft("run.rig-failed", f"While reading {unchecked.what}, {unchecked.reason}"), rank, unchecked
+                )
 
     def conclude(self, remains: dict[int, Remains]) -> None:
         """Judge how the ranks ended."""
@@ -58,7 +62,9 @@ class RunCheck(Check):
         for rank, left in remains.items():
             self._judge_ending(rank, left, missed=any(lost_peer(crash) for _, crash in crashes))
         self._judge_stop(remains)
-        failures = self.ledger.find("run.raised", "run.crash", "run.not-emulated", "run.died", "run.killed", "run.stall")
+        failures = self.ledger.find(
+            "run.raised", "run.crash", "run.not-emulated", "run.died", "run.killed", "run.stall"
+        )
         cause = min(failures, key=lambda draft: draft.time, default=None)
         for rank, crash in crashes:
             if lost_peer(crash):

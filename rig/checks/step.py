@@ -64,7 +64,9 @@ class StepCheck(Check):
         optimizer, after, drafts = update.event.optimizer, update.after, []
         self._longest_sweep = max(self._longest_sweep, update.before.period)
         if update.before.replaced:
-            drafts.append(Draft("step.replaced-parameter", f"{optimizer} holds an earlier {name} than the model's.", name))
+            drafts.append(
+                Draft("step.replaced-parameter", f"{optimizer} holds an earlier {name} than the model's.", name)
+            )
         if after is not None:
             self.count()
         if after is not None and not after.finite:
@@ -74,7 +76,9 @@ class StepCheck(Check):
             message = f"{name} is not finite after {optimizer}'s step."
             drafts.append(Draft("step.non-finite", message, name, case="In fp16" if half else None, cause=cause))
         if after is not None and after.strayed:
-            message = f"{optimizer} changed rows of {name} that had no gradient, first {numbered('row', after.strayed)}."
+            message = (
+                f"{optimizer} changed rows of {name} that had no gradient, first {numbered('row', after.strayed)}."
+            )
             drafts.append(Draft("step.untouched-rows", message, name, severity="warning" if update.hooked else None))
         for draft in drafts:
             draft.where = update.event.where

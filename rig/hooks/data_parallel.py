@@ -166,7 +166,9 @@ def _assignments(replica: _Replica) -> Iterator[LostUpdate]:
             if changed and name not in derived and not _only_moved(old, new):
                 full_name = f"{path}.{name}" if path else name
                 is_buffer = name in module._buffers
-                yield LostUpdate(name=full_name, how="buffer assigned" if is_buffer else "attribute assigned", replicas=[])
+                yield LostUpdate(
+                    name=full_name, how="buffer assigned" if is_buffer else "attribute assigned", replicas=[]
+                )
 
 
 def _pre_hooks(module: nn.Module) -> list[Any]:

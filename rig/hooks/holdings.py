@@ -33,7 +33,7 @@ class Held:
 
     @property
     def trainable(self) -> bool:
-        return self.tensor.requires_grad and self.tensor.is_leaf
+        return self.tensor.requires_grad and _is_leaf(self.tensor)
 
     def describe(self, where: str | None = None) -> TensorInfo:
         lazy = nn.parameter.is_lazy(self.tensor) or self.tensor.is_nested
@@ -103,6 +103,13 @@ class Holdings:
         if held.name != name:
             held.aliases.append(name)
         return held
+
+
+def _is_leaf(tensor: Tensor) -> bool:
+    try:
+        return tensor.is_leaf
+    except RuntimeError:  # a view that was changed in place, as a replica's weight is by max_norm
+        return False
 
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:

@@ -58,7 +58,7 @@ EVERY_ROW = Rows(None, None)
 
 
 def read_gradient(parameter: Tensor) -> tuple[Gradient | None, Tensor | None, str | None]:
-    """Its description; the gradient itself, coalesced, if it is safe to index with; and the invariant that it breaks."""
+    """Its description; the gradient, coalesced, if it is safe to index with; and the invariant that it breaks."""
     if (gradient := parameter.grad) is None:
         return None, None, None
     problem, mismatch = violation(gradient), _mismatch(parameter, gradient)
@@ -113,6 +113,8 @@ def setting(value: Any) -> str:
 
 def misplaced_state(state: dict[Any, Any], parameter: Tensor) -> dict[str, str]:
     """Scalars are exempt: torch keeps step counts on the CPU."""
-    devices = {key: virtual.device_of(value) for key, value in state.items() if isinstance(value, Tensor) and value.dim()}
+    devices = {
+        key: virtual.device_of(value) for key, value in state.items() if isinstance(value, Tensor) and value.dim()
+    }
     home = virtual.device_of(parameter)
     return {str(key): device for key, device in devices.items() if device != home}

@@ -1,4 +1,4 @@
-"""Records each outermost optimizer step: the gradients and weights that go in, and the weights and state that come out."""
+"""Records each outermost optimizer step: the gradients and weights that go in, the weights and state after."""
 
 import math
 import sys
@@ -140,7 +140,7 @@ class UpdateHooks:
             self._recorder.emit(
                 Updating(
                     optimizer=type(optimizer).__name__,
-                    groups=[_settings(group) for group in optimizer.param_groups],
+                    groups=[_settings(optimizer, group) for group in optimizer.param_groups],
                     parameters=parameters,
                     reductions=self._ddp.reductions,
                     in_join=self._recorder.joining,
@@ -149,7 +149,9 @@ class UpdateHooks:
             )
             self._pending[optimizer] = pending
 
-    def _read_before(self, optimizer: Optimizer, group: int, name: str, tensor: Tensor) -> tuple[BeforeUpdate, _Pending]:
+    def _read_before(
+        self, optimizer: Optimizer, group: int, name: str, tensor: Tensor
+    ) -> tuple[BeforeUpdate, _Pending]:
         history = self._models.history[name]
         description, gradient, problem = read_gradient(tensor)
         if problem:
@@ -192,8 +194,9 @@ def _parameters(optimizer: Optimizer) -> Iterator[tuple[int, Tensor]]:
         yield from ((index, parameter) for parameter in group["params"])
 
 
-def _settings(group: dict[str, Any]) -> dict[str, str]:
-    return {str(key): setting(value) for key, value in group.items() if key not in ("params", "param_names")}
+def _settings(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, str]:
+    """What the optimizer reads. Other keys, such as a scheduler's `initial_lr`, may differ and do no harm."""
+    return {str(key): setting(value) for key, value in group.items() if key in optimizer.defaults}
 
 
 def _is_lazy(optimizer: Optimizer, group: dict[str, Any]) -> bool:

@@ -32,6 +32,9 @@ def serve(descriptor: int) -> NoReturn:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # what a job leaves running becomes ours to end
     for name in _PRELOADED:
         importlib.import_module(name)
+    virtual = importlib.import_module("rig.virtual")
+    with contextlib.suppress(virtual.UnsupportedTorch):  # said again by any job that needs virtual GPUs
+        virtual.self_test()
     gc.freeze()  # a collection in a child would copy every page that it looks at
     woken, waker = socket.socketpair()
     waker.setblocking(False)
@@ -71,7 +74,8 @@ def _answer(client: Connection, jobs: set[int], private: tuple[socket.socket, ..
     status = 1
     try:
         signal.set_wakeup_fd(-1)
-        for each in (client, *private):
+        client.close()
+        for each in private:
             each.close()
         _detach(server)
         status = _run(request)

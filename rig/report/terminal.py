@@ -126,9 +126,12 @@ def _checks(report: Report) -> Text:
 
 
 def _check(family: str, result: CheckResult) -> Text:
-    text = Text.assemble(f"  {printable(family):<10} ", (f"{result.status.replace('_', ' '):<12}", _STYLES[result.status]))
+    text = Text.assemble(
+        f"  {printable(family):<10} ", (f"{result.status.replace('_', ' '):<12}", _STYLES[result.status])
+    )
     if result.compared:
-        text.append(" " + count(result.compared, _UNITS.get(family, "comparison")))
+        beyond = "beyond " if result.status == "not_checked" else ""
+        text.append(f" {beyond}{count(result.compared, _UNITS.get(family, 'comparison'))}")
     text.rstrip()
     notes = [f"not checked: {skipped.what}: {skipped.reason}" for skipped in result.skipped]
     if len(notes) > _MOST_SKIPPED + 1:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from rig import virtual
 from rig.errors import UsageError
@@ -33,11 +34,11 @@ def provide(device: str, count: int, on_note: Callable[[str, str], None]) -> Abs
     return virtual.virtual_gpus(count, on_note=on_note) if device == "virtual" else nullcontext()
 
 
-def connect(seat: Seat, backend: str, store: dist.Store, timeout: float) -> None:
+def connect(seat: Seat, backend: str, store: Store, timeout: float) -> None:
     """Start the default process group, in place of any earlier one."""
     if dist.is_initialized():
         dist.destroy_process_group()
     # The supervisor must notice a stall before the group does.
     patience = timedelta(seconds=min(timeout * 2 + 1800, 1e8))
-    store = dist.PrefixStore(backend, store)
+    store = PrefixStore(backend, store)
     dist.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.ranks, timeout=patience)

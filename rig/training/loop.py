@@ -10,6 +10,7 @@ import numpy
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import Store  # type: ignore[attr-defined]
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
@@ -38,7 +39,7 @@ class Loop:
         if config.autocast:
             self._run_loss_under_autocast()
 
-    def run(self, store: dist.Store | None) -> None:
+    def run(self, store: Store | None) -> None:
         workload, config, seat = self._workload, self._config, self._seat
         model = self._build() if store is None else self._connect_and_build(store)
         self._observer.models.adopt(model)
@@ -69,7 +70,7 @@ class Loop:
         model = _require(self._workload.model(), nn.Module, "model").to(self._seat.device)
         return model if self._cast is None else model.to(self._cast)
 
-    def _connect_and_build(self, store: dist.Store) -> nn.Module:
+    def _connect_and_build(self, store: Store) -> nn.Module:
         """`model()` may need a process group, and the right back end depends on the model: so gloo comes first."""
         asked, timeout = self._config.backend, self._config.timeout
         backend = "gloo" if asked == "auto" else asked
@@ -112,6 +113,8 @@ class Loop:
         replicated = [module for module in wrapped.modules() if isinstance(module, nn.DataParallel)]
         for wrapper in replicated:
             strategies.use_scatter(wrapper, self._workload.scatter)
+            if self._config.autocast:
+                strategies.use_autocast_dtype(wrapper, DTYPES[self._config.dtype])
         if self._seat.strategy == "dp" and not replicated:
             self._recorder.unchecked("placement", "tensors on replicas", "`wrap` returned no DataParallel")
         return wrapped

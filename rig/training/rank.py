@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch.distributed import FileStore, Store  # type: ignore[attr-defined]
 
+from rig import virtual
 from rig.config.schema import Config
 from rig.errors import UsageError
 from rig.hooks.observer import Observer
-from rig.journal.events import Approximated, Header, Started
 from rig.journal.events import FORMAT as JOURNAL_FORMAT
+from rig.journal.events import Approximated, Header, Started
 from rig.journal.folder import STACK_SIGNAL, RankFolder
 from rig.journal.writer import JournalWriter
 from rig.sparse.fingerprints import ALGORITHM
@@ -35,6 +36,8 @@ def try_out(config: Config, workload: dict[str, Any] | bytes, answer: Path) -> i
         result = Clearance(device, [rank_local] if isinstance(rank_local, str) else list(map(str, rank_local)))
     except UsageError as error:
         result = UsageError(str(error))
+    except virtual.UnsupportedTorch as error:
+        result = UsageError(f"device={config.device}: {error} Use device=cuda or device=cpu, or another torch.")
     answer.write_bytes(pickle.dumps(result))
     return 0
 
@@ -72,11 +75,11 @@ def train(assignment: Assignment) -> int:
     return 0
 
 
-def _store(assignment: Assignment, seat: Seat) -> dist.Store | None:
+def _store(assignment: Assignment, seat: Seat) -> Store | None:
     """A file, so that nothing listens on the network and two runs cannot meet on a port."""
     if seat.strategy != "ddp":
         return None
-    return dist.FileStore(str(assignment.folder.rendezvous(assignment.attempt)), seat.ranks)
+    return FileStore(str(assignment.folder.rendezvous(assignment.attempt)), seat.ranks)
 
 
 def _dump_stacks_to(folder: RankFolder) -> None:

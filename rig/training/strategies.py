@@ -68,3 +68,8 @@ def use_scatter(wrapper: nn.DataParallel[Any], split: Callable[[tuple[Any, ...],
         return tuple(placed), keyword_shares
 
     wrapper.scatter = scatter  # type: ignore[method-assign, assignment]
+
+
+def use_autocast_dtype(wrapper: nn.DataParallel[Any], dtype: torch.dtype) -> None:
+    """torch tells a replica's thread that autocast is on, but not in which dtype, so it would always take fp16."""
+    wrapper.module.register_forward_pre_hook(lambda *_: torch.set_autocast_dtype("cuda", dtype))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from rig.training import strategies
+from rig.training.strategies import wrap
 
 
 class Workload(ABC):
@@ -41,7 +41,7 @@ class Workload(ABC):
 
     def wrap(self, model: nn.Module, **ddp_options: Any) -> nn.Module:
         """Wrap the model for the strategy. An override can call `super().wrap(model, find_unused_parameters=True)`."""
-        return strategies.wrap(model, self.batch_dim, self.rank_local, ddp_options)
+        return wrap(model, self.batch_dim, self.rank_local, ddp_options)
 
     def train_step(self, model: Any, optimizers: Sequence[Optimizer], batch: Any) -> Tensor | None:
         """Make one update and return its loss. Override it for accumulation, clipping or a gradient scaler."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rig.virtual.state import note
+from rig.virtual.state import note, thread
 
 _BANNED = (torch.nn.functional.binary_cross_entropy, torch._C._nn.binary_cross_entropy)
 
@@ -23,6 +23,12 @@ def as_on_cuda(function: Any) -> Iterator[None]:
             'autocast("cuda")',
             "ran as the CPU's autocast, which keeps fewer operations (sum, softmax, layer_norm) in float32",
         )
+        if thread.callers_autocast_dtype is torch.bfloat16 and torch.get_autocast_dtype("cuda") is torch.float16:
+            note(
+                "autocast dtype under DataParallel",
+                "torch tells its replicas that autocast is on, but not the dtype, so they use float16, on real GPUs "
+                "too; enter autocast inside forward to choose it",
+            )
         if function in _BANNED:
             raise RuntimeError(
                 "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast.\n"

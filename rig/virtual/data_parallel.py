@@ -16,7 +16,7 @@ from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from rig.virtual.patches import Patches
-from rig.virtual.state import note
+from rig.virtual.state import note, thread
 from rig.virtual.streams import Stream
 from rig.virtual.tags import CPU, device_name
 
@@ -93,12 +93,7 @@ class ReplicaThread(threading.Thread):
     """Runs to its end before the next one starts, so that runs repeat."""
 
     def start(self) -> None:
-        if torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != torch.float16:
-            note(
-                "autocast dtype under DataParallel",
-                "torch tells its replicas that autocast is on, but not the dtype, so they use float16, on real GPUs "
-                "too; enter autocast inside forward to choose it",
-            )
+        self._callers_dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
         super().start()
         waits = 0
         while self.is_alive() and waits < 5:
@@ -106,6 +101,10 @@ class ReplicaThread(threading.Thread):
             waits = waits + 1 if self._is_waiting() else 0
         if self.is_alive():
             note("replicas that wait for each other", "ran side by side, so the run may not repeat exactly")
+
+    def run(self) -> None:
+        thread.callers_autocast_dtype = self._callers_dtype
+        super().run()
 
     def _is_waiting(self) -> bool:
         frame = sys._current_frames().get(self.ident or 0)

@@ -51,6 +51,9 @@ class ThreadState(threading.local):
 
     suspended = False
 
+    callers_autocast_dtype: object = None
+    """In a DataParallel replica: the dtype of the autocast that the wrapper was called under."""
+
     in_callback = False
     """Whether C++ called the Python code that is running, and so may have handed it tensors without a tag."""
 

@@ -8,6 +8,10 @@ from rig.checks.ledger import Draft
 from rig.report.wording import listed
 
 UNFINISHED_REDUCTION = "Expected to have finished reduction"
+_REFUSED_LAYOUT = (
+    r"not (support|compatible with) (sparse|dense) gradients|sparse gradients are not supported"
+    r"|\(sparse, dense\) is not supported|from the 'Sparse\w+' backend"
+)
 
 
 def _foreseen(scene: Scene) -> Iterator[Draft]:
@@ -27,7 +31,12 @@ def _mismatch(scene: Scene) -> Iterator[Draft]:
 
 
 def _join(scene: Scene) -> Iterator[Draft]:
-    if scene.crash.in_join and scene.within(r"Join\.__exit__") and scene.says("undefined|sparse") and scene.sparse_tables:
+    if (
+        scene.crash.in_join
+        and scene.within(r"Join\.__exit__")
+        and scene.says("undefined|sparse")
+        and scene.sparse_tables
+    ):
         table = scene.sparse_tables[0]
         message = f"This rank ran out of data early, and Join has no sparse gradient of {table.name} to send for it."
         yield Draft("gradient.join-sparse", message, table.name, where=table.where)
@@ -35,7 +44,9 @@ def _join(scene: Scene) -> Iterator[Draft]:
 
 def _unused(scene: Scene) -> Iterator[Draft]:
     if scene.says("Expected sparse gradient to be defined"):
-        names = scene.crash.unused_tables or [t.name for t in scene.sparse_tables if t.name not in scene.crash.gradients]
+        names = scene.crash.unused_tables or [
+            t.name for t in scene.sparse_tables if t.name not in scene.crash.gradients
+        ]
     elif scene.says(UNFINISHED_REDUCTION):
         names = [name for name in scene.crash.ungraded if name in scene.state.groups]
     else:
@@ -60,17 +71,21 @@ def _dense_in_reducer(scene: Scene) -> Iterator[Draft]:
 
 
 def _optimizer_layout(scene: Scene) -> Iterator[Draft]:
-    if (updating := scene.state.updating) is None or not scene.says("sparse") or scene.says("'Half'"):
+    if (updating := scene.state.updating) is None or not scene.says(_REFUSED_LAYOUT):
         return
     wants_sparse = scene.says("does not support dense")
-    names = [each.name for each in updating.parameters if each.gradient and (each.gradient.layout == "dense") == wants_sparse]
+    names = [
+        each.name for each in updating.parameters if each.gradient and (each.gradient.layout == "dense") == wants_sparse
+    ]
     if not names:
         return
     tensor = scene.state.tensors.get(names[0])
     if not wants_sparse:
         options = [key for key in ("weight_decay", "fused") if _is_set(updating.groups, key)]
         culprit = f"{updating.optimizer} with {' and '.join(options)}" if options else updating.optimizer
-        yield Draft("gradient.sparse-unsupported", f"{culprit} cannot apply the sparse gradient of {listed(names)}.", names[0])
+        yield Draft(
+            "gradient.sparse-unsupported", f"{culprit} cannot apply the sparse gradient of {listed(names)}.", names[0]
+        )
     elif tensor is not None and tensor.sparse_table:
         draft = turned_dense(tensor, scene.state)
         draft.severity = "error"
@@ -87,7 +102,9 @@ def _is_set(groups: list[dict[str, str]], key: str) -> bool:
 def _clipping(scene: Scene) -> Iterator[Draft]:
     sparse = [name for name, layout in scene.crash.gradients.items() if layout != "dense"]
     if sparse and scene.says("sparse") and scene.within("clip_grad_(norm|value)_|_get_total_norm"):
-        yield Draft("gradient.sparse-clipping", f"torch cannot clip the sparse gradient of {listed(sparse)}.", sparse[0])
+        yield Draft(
+            "gradient.sparse-clipping", f"torch cannot clip the sparse gradient of {listed(sparse)}.", sparse[0]
+        )
 
 
 def _half(scene: Scene) -> Iterator[Draft]:
@@ -97,11 +114,13 @@ def _half(scene: Scene) -> Iterator[Draft]:
         half = [table for table in scene.sparse_tables if table.dtype == "float16"]
         table = (half or scene.sparse_tables)[0]
         how = "is in fp16" if half else "was cast to fp16, as by a compression hook"
-        yield Draft("gradient.half-sparse", f"The sparse gradient of {table.name} {how}, and has to be summed.", table.name)
+        yield Draft(
+            "gradient.half-sparse", f"The sparse gradient of {table.name} {how}, and has to be summed.", table.name
+        )
 
 
 def _bad_id(scene: Scene) -> Iterator[Draft]:
-    if scene.says("out of range|valid range|idx < num_weights|out of bounds") and (table := scene.table):
+    if scene.says("out of range|valid range|idx < num_weights|i < index_size|out of bounds") and (table := scene.table):
         message = f"An id is outside {table.name}, whose rows are 0 to {table.shape[0] - 1}."
         yield Draft("gradient.id-out-of-range", message, table.name)
 

@@ -7,7 +7,9 @@ from rig.checks.crashes.scene import Scene
 from rig.checks.ledger import Draft
 from rig.journal.events import TensorInfo
 
-_DEVICES = r"same device|different (devices|from other tensors)|on device|expected device|to be a? ?CUDA|is on (cpu|cuda)"
+_DEVICES = (
+    r"same device|different (devices|from other tensors)|on device:? c|expected device|to be a? ?CUDA|is on (cpu|cuda)"
+)
 _DTYPES = r"expected scalar type|same (d|data )?type|expected dtype|to have type"
 _SIZES = r"size|shape|dim"
 

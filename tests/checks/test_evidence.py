@@ -1,0 +1,87 @@
+"""Judging a stored run again, whole and damaged."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import rig
+from rig.checks.judge import judge
+from rig.journal import records
+from rig.journal.folder import RunFolder
+from rig.report import storage
+from tests.toys import Toy
+
+SAMPLES = Path(__file__).parent.parent / "samples"
+
+
+def judge_again(path):
+    folder = RunFolder(path)
+    return judge(folder, storage.load(folder.plan, records.Plan, records.FORMAT, "a plan"))
+
+
+@pytest.fixture(scope="module")
+def healthy(tmp_path_factory):
+    return rig.run(Toy(), steps=3, out=tmp_path_factory.mktemp("healthy"))
+
+
+@pytest.fixture
+def copy(healthy, tmp_path):
+    return RunFolder(shutil.copytree(healthy.run.out, tmp_path / "copy"))
+
+
+def test_the_stored_report_is_the_returned_one(healthy):
+    assert storage.load_report(Path(healthy.run.out, "report.json")) == healthy == judge_again(Path(healthy.run.out))
+
+
+def test_no_prefix_of_a_journal_passes(copy):
+    journal = copy.rank(0, 1).journal
+    whole = journal.read_bytes()
+    line_ends = [at + 1 for at, byte in enumerate(whole[:-1]) if byte == ord("\n")]
+    for end in [0, *line_ends, *range(1, len(whole) - 1, 211)]:
+        journal.write_bytes(whole[:end])
+        assert judge_again(copy.path).verdict == "incomplete", end
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        (lambda rank: rank.journal.unlink(), "cannot be read"),
+        (lambda rank: rank.ending.unlink(), "nothing records how it ended"),
+        (lambda rank: rank.ending.write_text("{"), "is not the record"),
+        (lambda rank: _edit(rank.journal, '"format":1', '"format":9'), "has format 9"),
+        (lambda rank: _edit(rank.journal, '"run_id":"', '"run_id":"x'), "is that of rank 1 of run x"),
+        (lambda rank: _edit(rank.ending, '"run_id": "', '"run_id": "x'), "is that of run x"),
+        (lambda rank: _edit(rank.journal, "xxh3-64", "sha1"), "its fingerprints are sha1"),
+        (lambda rank: _edit(rank.journal, '"kind":"updated"', '"kind":"what"'), "is damaged"),
+    ],
+)
+def test_damaged_evidence_gives_no_verdict(damage, reason, copy):
+    damage(copy.rank(0, 1))
+    report = judge_again(copy.path)
+    assert (report.verdict, report.exit_code, report.findings[0].code) == ("incomplete", 3, "run.evidence-missing")
+    assert reason in report.findings[0].message
+    with pytest.raises(rig.RunFailed, match="INCOMPLETE"):
+        report.raise_on_failure()
+
+
+def _edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("run-format-*")), ids=lambda path: path.name)
+def test_stored_runs_still_open(sample):
+    stored, again = storage.load_report(sample / "report.json"), judge_again(sample)
+    assert (stored.verdict, again.verdict) == ("fail", "fail")
+    assert [(each.code, each.step, each.ranks, each.tensor) for each in again.findings][:1] == [
+        (each.code, each.step, each.ranks, each.tensor) for each in stored.findings
+    ][:1]
+    assert again.losses == stored.losses
+
+
+def test_a_newer_report_is_refused_by_name(copy):
+    copy.report.write_text(json.dumps({**json.loads(copy.report.read_text()), "format": 7}))
+    with pytest.raises(rig.UsageError, match="a report of format 7"):
+        storage.load_report(copy.report)

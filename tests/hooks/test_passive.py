@@ -1,0 +1,98 @@
+"""The hooks change nothing, keep nothing alive, and cannot break training."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+from rig.hooks import updates
+from rig.hooks.observer import Observer
+from rig.journal.events import Inventory, Unchecked, Updated
+from tests.toys import Net, Toy
+
+
+def train(model):
+    optimizers = [torch.optim.SparseAdam(model[0].table.parameters()), torch.optim.Adam(model[0].head.parameters())]
+    for _ in range(3):
+        model.zero_grad()
+        model(torch.randint(30, (8, 3))).square().mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    return model
+
+
+def outcome():
+    torch.manual_seed(0)
+    model = train(nn.Sequential(Net(), nn.Dropout(0.5)))
+    gradient = model[0].table.weight.grad
+    return [*model.parameters(), gradient._indices(), gradient._values(), torch.get_rng_state()]
+
+
+def test_training_is_bit_identical():
+    events = []
+    with Observer(events.append).installed():
+        watched = outcome()
+    assert all(map(torch.equal, watched, outcome()))
+    assert sum(isinstance(event, Updated) for event in events) == 6
+
+
+def test_no_model_is_kept_alive():
+    with Observer(lambda event: None).installed():
+        weight = weakref.ref(train(nn.Sequential(Net()))[0].table.weight)
+        gc.collect()
+        assert weight() is None
+
+
+def test_everything_is_put_back():
+    owners = (torch, torch.Tensor, torch.autograd, nn.Module, nn.DataParallel, torch.optim.Optimizer)
+    outcome()
+    before = [dict(vars(owner)) for owner in owners]
+    with pytest.raises(KeyError), Observer(lambda event: None).installed():
+        raise KeyError
+    assert [dict(vars(owner)) for owner in owners] == before
+    assert not nn.modules.module._global_forward_pre_hooks
+
+
+def test_a_failing_hook_leaves_training_alone(monkeypatch):
+    monkeypatch.setattr(updates, "read_gradient", lambda parameter: 1 / 0)
+    events = []
+    with Observer(events.append).installed():
+        watched = outcome()
+    assert all(map(torch.equal, watched, outcome()))
+    assert {event.family for event in events if isinstance(event, Unchecked) and event.rig_failed} == {
+        "step",
+        "gradient",
+    }
+
+
+def test_a_failing_hook_is_no_pass(run):
+    class Saboteur(Toy):
+        def after_backward(self):
+            if self.step == 2:
+                updates.read_state = None
+
+    report = run(Saboteur())
+    assert (report.verdict, report.checks["step"].status) == ("incomplete", "not_checked")
+
+
+def test_names_have_no_wrapper_prefix_and_second_models_do_not_clash():
+    events = []
+    with Observer(events.append).installed():
+        parts = nn.ModuleDict({"net": nn.DataParallel(Net())})
+        parts["net"].module.extra = {"masks": [torch.ones(1)]}
+        second = nn.ModuleDict({"net": Net()})
+        for model in (parts["net"].module, second["net"]):
+            model(torch.zeros(1, 1, dtype=torch.long, device=model.head.bias.device))
+    names = [tensor.name for tensor in [event for event in events if isinstance(event, Inventory)][-1].tensors]
+    assert names[:4] == ["net.table.weight", "net.head.weight", "net.head.bias", "net.extra['masks'][0]"]
+    assert names[4] == "ModuleDict#2.net.table.weight"
+
+
+def test_torchscript_still_builds_sparse_tensors():
+    def build(indices, values):
+        return torch.sparse_coo_tensor(indices, values, [2]).to_dense()
+
+    with Observer(lambda event: None).installed():
+        assert torch.jit.script(build)(torch.tensor([[1]]), torch.tensor([3.0])).tolist() == [0, 3]
