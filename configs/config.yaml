@@ -15,4 +15,9 @@ expect: []        # the error codes that a known-fault scenario must reproduce
 strict: false     # make every warning an error
 silence: []       # warnings to drop: CODE or CODE:TENSOR, as glob patterns
 promote: []       # warnings to make errors, in the same form
+parity: true      # compare each step with references that one process computes
+tolerance: null   # the relative error that parity allows; null derives it from the dtype
+resume: null      # save and restore before this step, and require the step to be the same
+hunt: false       # look for ids that break the model's lookups
+hunt_case: null   # replay one case that a hunt found
 description: ""   # a scenario's line in `rig list`

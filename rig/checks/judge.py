@@ -1,14 +1,14 @@
 """From a run's folder to its report."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from importlib import import_module
+from importlib.util import find_spec
 
 from rig.checks import policy
-from rig.checks.gradient import GradientCheck
+from rig.checks.check import Check
 from rig.checks.ledger import Draft, Ledger
-from rig.checks.placement import PlacementCheck
 from rig.checks.ranks import RankState
 from rig.checks.run import Remains, RunCheck
-from rig.checks.step import StepCheck
 from rig.errors import UsageError
 from rig.journal import reader, records
 from rig.journal.events import Loss
@@ -16,10 +16,15 @@ from rig.journal.folder import RankFolder, RunFolder
 from rig.journal.reader import Journal, Step
 from rig.journal.records import Ending, Plan
 from rig.report import storage
-from rig.report.codes import CODES
+from rig.report.codes import CODES, FAMILIES
 from rig.report.model import CheckResult, Finding, Report, RunSummary, Verdict
 
-CHECKS = (PlacementCheck, GradientCheck, StepCheck)
+# Each family's check is the class `FamilyCheck` of the module `rig.checks.family`.
+CHECKS: list[type[Check]] = [
+    getattr(import_module(f"rig.checks.{family}"), f"{family.title()}Check")
+    for family in FAMILIES
+    if family != "run" and find_spec(f"rig.checks.{family}")
+]
 _MOST_LOSSES = 1000
 _SEVERITIES = ("error", "warning", "note")
 

@@ -13,7 +13,7 @@ from rig.config.spelling import nearest
 from rig.errors import UsageError
 
 # Hydra's grammar would turn the folder `1.10` into 1.1, and refuses `~`, brackets and most of Unicode.
-_TEXT_KEYS = ("out", "description")
+_TEXT_KEYS = ("out", "description", "hunt_case")
 
 
 def parse(arguments: list[str], library: Library) -> Request:

@@ -35,6 +35,11 @@ class Config:
     strict: bool = False
     silence: list[str] = field(default_factory=list)
     promote: list[str] = field(default_factory=list)
+    parity: bool = True
+    tolerance: float | None = None
+    resume: int | None = None
+    hunt: bool = False
+    hunt_case: str | None = None
     description: str = ""
 
     scenario: str | None = field(default=None, metadata={"key": False})

@@ -38,6 +38,8 @@ def validate(values: Mapping[str, Any], explicit: Collection[str]) -> Config:
         raise UsageError("backend=nccl cannot run on device=cpu. Set backend=gloo, or device=cuda or device=virtual.")
     if config.autocast and config.dtype == "fp32":
         raise UsageError("autocast=true does nothing with dtype=fp32. Set dtype=bf16 or dtype=fp16, or autocast=false.")
+    if config.resume is not None and config.resume >= config.steps:
+        raise UsageError(f"resume={config.resume} names a step that steps={config.steps} does not reach.")
     return config
 
 
@@ -100,6 +102,16 @@ def _seconds(key: str, value: object) -> float:
     return _number(value)
 
 
+def _optional(key: str, value: object, rule: Callable[[str, object], Any]) -> Any:
+    return None if value is None else rule(key, value)
+
+
+def _fraction(key: str, value: object) -> float:
+    if not 0 <= _number(value) < 1:
+        raise _wrong(key, "a relative error from 0 to below 1", value)
+    return _number(value)
+
+
 def _flag(key: str, value: object) -> bool:
     if not isinstance(value, bool | str) or str(value).strip().lower() not in _TRUTH:
         raise _wrong(key, "true or false", value)
@@ -157,6 +169,11 @@ _RULES: dict[str, Callable[[str, object], Any]] = {
     "timeout": _seconds,
     "out": _folder,
     "expect": partial(_codes, tensors=False),
+    "parity": _flag,
+    "tolerance": partial(_optional, rule=_fraction),
+    "resume": partial(_optional, rule=partial(_integer, low=1)),
+    "hunt": _flag,
+    "hunt_case": partial(_optional, rule=lambda key, value: str(value)),
     "strict": _flag,
     "silence": partial(_codes, tensors=True),
     "promote": partial(_codes, tensors=True),

@@ -3,13 +3,12 @@
 from contextlib import ExitStack
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from rig.hooks.holdings import TABLES, is_readable, tensors_in
 from rig.hooks.models import Models
-from rig.hooks.recorder import Recorder
+from rig.hooks.recorder import Recorder, is_off
 from rig.journal.events import Inspected, InvalidSparse
 from rig.sparse.fingerprints import fingerprint
 from rig.sparse.invariants import violation
@@ -34,7 +33,7 @@ class ForwardHooks:
         self.tables_called.clear()
 
     def _before_forward(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
-        if torch.compiler.is_compiling():
+        if is_off():
             return
         if isinstance(module, TABLES):
             self.tables_called.add(id(module))

@@ -13,6 +13,23 @@ import torch
 from rig import virtual
 from rig.journal.events import Event, Phase, Unchecked
 
+_pauses: list[None] = []
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """No hook of this process sees what runs inside, on any thread: for the rig's own reference runs."""
+    _pauses.append(None)
+    try:
+        yield
+    finally:
+        _pauses.pop()
+
+
+def is_off() -> bool:
+    """Whether hooks must do nothing now. Traced by `torch.compile`, they would break its graph."""
+    return torch.compiler.is_compiling() or bool(_pauses)
+
 
 class Recorder:
     def __init__(self, write: Callable[[Event], None]) -> None:
@@ -64,7 +81,7 @@ def around(stack: ExitStack, owner: Any, name: str) -> Callable[[Callable[..., A
 
         @wraps(original)
         def hooked(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
+            if is_off():
                 return original(*args, **kwargs)
             return hook(original, *args, **kwargs)
 

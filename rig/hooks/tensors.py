@@ -10,7 +10,7 @@ from torch.jit import _builtins
 
 from rig.hooks import frames
 from rig.hooks.holdings import is_readable
-from rig.hooks.recorder import Recorder, around, replace
+from rig.hooks.recorder import Recorder, around, is_off, replace
 from rig.journal.events import InvalidSparse, Resized
 from rig.sparse.invariants import violation
 
@@ -26,7 +26,7 @@ class TensorHooks:
         data = vars(torch._C.TensorBase)["data"]
 
         def assign(tensor: Tensor, value: Tensor) -> None:
-            if not torch.compiler.is_compiling():
+            if not is_off():
                 self._before_assignment(tensor, value)
             data.__set__(tensor, value)
 

@@ -17,7 +17,7 @@ from rig.hooks.ddp import DDPHooks
 from rig.hooks.holdings import Holdings, is_readable
 from rig.hooks.models import Models
 from rig.hooks.readings import EVERY_ROW, Rows, misplaced_state, read_gradient, read_state, setting
-from rig.hooks.recorder import Recorder, around
+from rig.hooks.recorder import Recorder, around, is_off
 from rig.journal.events import AfterUpdate, BeforeUpdate, Final, FinalParameter, InvalidSparse, Updated, Updating
 from rig.sparse.fingerprints import fingerprint
 from rig.sparse.layouts import coalesced, is_sparse, peak
@@ -86,7 +86,7 @@ class UpdateHooks:
         return holdings
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
-        if self._is_inner(optimizer):
+        if is_off() or self._is_inner(optimizer):
             return None
         self._pending.pop(optimizer, None)  # post hooks do not run after an exception
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
@@ -176,7 +176,7 @@ class UpdateHooks:
         return entry, _Pending(name, rows, swept.clone() if promised else None)
 
     def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if optimizer not in self._pending or self._is_inner(optimizer):
+        if is_off() or optimizer not in self._pending or self._is_inner(optimizer):
             return
         pending = self._pending.pop(optimizer)
         with self._recorder.observing("optimizer steps", "step"):

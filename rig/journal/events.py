@@ -229,25 +229,3 @@ class Crashed(Event, kw_only=True):
     unused_tables: list[str] = []  # sparse tables that no forward pass of this step called
     ungraded: list[str] = []  # trainable parameters that the last backward pass did not reach
     in_join: bool = False
-
-
-AnyEvent = (
-    Started
-    | Connected
-    | Phase
-    | Loss
-    | Finished
-    | Unchecked
-    | Approximated
-    | Inventory
-    | Wrapping
-    | Inspected
-    | InvalidSparse
-    | Replicated
-    | Resized
-    | Updating
-    | Updated
-    | Buffers
-    | Final
-    | Crashed
-)

@@ -4,16 +4,25 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
-from rig.journal.events import FORMAT, AnyEvent, Event, Finished, Header
+from rig.journal import events, measurements
+from rig.journal.events import FORMAT, Event, Finished, Header
 
 E = TypeVar("E", bound=Event)
 
-_DECODER = msgspec.json.Decoder(AnyEvent)
+_KINDS = {
+    kind
+    for module in (events, measurements)
+    for kind in vars(module).values()
+    if isinstance(kind, type) and issubclass(kind, Event) and kind is not Event
+}
+_DECODER = msgspec.json.Decoder(reduce(or_, _KINDS))
 _UNREADABLE = (ValueError, RecursionError, msgspec.DecodeError)
 _STEP = re.compile(rb'\n\{"kind":"\w+","step":(\d+)')
 
@@ -86,17 +95,17 @@ def steps(journals: Sequence[Journal]) -> Iterator[Step]:
     finished: set[int] = set()
     while ahead:
         number = min(event.step for event in ahead.values())
-        events: dict[int, list[Event]] = {}
+        by_rank: dict[int, list[Event]] = {}
         for rank in list(ahead):
             while rank in ahead and ahead[rank].step == number:
-                events.setdefault(rank, []).append(ahead[rank])
+                by_rank.setdefault(rank, []).append(ahead[rank])
                 if isinstance(ahead[rank], Finished):
                     finished.add(rank)
                 if (following := next(streams[rank], None)) is None:
                     del ahead[rank]
                 else:
                     ahead[rank] = following
-        yield Step(number, events, frozenset({*ahead, *finished}))
+        yield Step(number, by_rank, frozenset({*ahead, *finished}))
 
 
 def tail(path: Path, size: int) -> bytes:

@@ -26,6 +26,8 @@ class Plan(Struct, kw_only=True):
     strict: bool = False
     silence: list[str] = []
     promote: list[str] = []
+    parity: bool = False
+    tolerance: float | None = None
 
 
 Cause = Literal[

@@ -87,6 +87,8 @@ def _plan(config: Config, name: str, clearance: Clearance, repeatable: bool) -> 
         strict=config.strict,
         silence=config.silence,
         promote=config.promote,
+        parity=config.parity,
+        tolerance=config.tolerance,
     )
 
 

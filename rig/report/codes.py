@@ -1,4 +1,4 @@
-"""The catalogue of finding codes, read from `codes.toml`: the one source for findings, `rig explain` and the docs."""
+"""The finding codes, read from `catalogue/FAMILY.toml`: the one source for findings, `rig explain` and the docs."""
 
 import re
 import tomllib
@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from importlib.resources import files
 
 from rig.report.model import Severity
+
+FAMILIES = ("placement", "gradient", "reduction", "step", "data", "parity", "run")
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,12 @@ class Code:
 
 
 def _load() -> dict[str, Code]:
-    families = tomllib.loads(files("rig.report").joinpath("codes.toml").read_text(encoding="utf-8"))
-    return {
-        f"{family}.{name}": Code(f"{family}.{name}", **entry)
-        for family, entries in families.items()
-        for name, entry in entries.items()
-    }
+    codes = {}
+    for family in FAMILIES:
+        if (file := files("rig.report") / "catalogue" / f"{family}.toml").is_file():
+            for name, entry in tomllib.loads(file.read_text(encoding="utf-8")).items():
+                codes[f"{family}.{name}"] = Code(f"{family}.{name}", **entry)
+    return codes
 
 
 CODES = _load()

@@ -25,7 +25,7 @@ def moved(value: Any, device: torch.device, dtype: torch.dtype | None = None) ->
         if isinstance(item, Tensor):
             return item.to(device, dtype) if dtype is not None and item.is_floating_point() else item.to(device)
         if isinstance(item, nn.utils.rnn.PackedSequence):  # its batch sizes must stay on the CPU
-            return item.to(device=device)._replace(data=move(item.data))
+            return type(item)(move(item.data), item.batch_sizes, *map(move, item[2:]))
         if isinstance(item, tuple) and hasattr(item, "_fields"):
             return type(item)(*map(move, item))
         if isinstance(item, tuple | list):

@@ -1,0 +1,1 @@
+"""The reference runs. They journal measurements, and checks apply the thresholds."""
