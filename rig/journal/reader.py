@@ -85,8 +85,8 @@ class Step:
     completed: frozenset[int]  # the ranks that went on from here, or finished
 
     def of(self, kind: type[E]) -> Iterator[tuple[int, E]]:
-        for rank, events in self.events.items():
-            yield from ((rank, event) for event in events if isinstance(event, kind))
+        for rank, own in self.events.items():
+            yield from ((rank, event) for event in own if isinstance(event, kind))
 
 
 def steps(journals: Sequence[Journal]) -> Iterator[Step]:
