@@ -19,7 +19,7 @@ from typing import NoReturn
 
 import psutil
 
-from rig.launchers.jobs import Job
+from rig.launchers.jobs import Job, carrier
 
 # Every optimizer imports torch._dynamo, which takes as long as torch itself.
 _PRELOADED = ("torch", "torch._dynamo", "rig.training.rank")
@@ -27,14 +27,22 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def serve(descriptor: int) -> NoReturn:
-    """Answer each job with its process id, and later with its exit status, until the client is gone."""
-    client = Connection(descriptor)
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # what a job leaves running becomes ours to end
+    """Load what jobs need, then answer them."""
     for name in _PRELOADED:
         importlib.import_module(name)
     virtual = importlib.import_module("rig.virtual")
     with contextlib.suppress(virtual.UnsupportedTorch):  # said again by any job that needs virtual GPUs
         virtual.self_test()
+    answer_jobs(descriptor)
+
+
+def answer_jobs(descriptor: int) -> NoReturn:
+    """Answer each job with its process id, and later with its exit status, until the client is gone.
+
+    A job that has loaded more than this server may call it too, and so become a server itself.
+    """
+    client = Connection(descriptor)
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # what a job leaves running becomes ours to end
     gc.freeze()  # a collection in a child would copy every page that it looks at
     woken, waker = socket.socketpair()
     waker.setblocking(False)
@@ -66,8 +74,10 @@ def _answer(client: Connection, jobs: set[int], private: tuple[socket.socket, ..
         if pid in jobs:  # not yet reaped, so the id is still this job's
             os.kill(pid, number)
         return
-    server = os.getpid()
+    server, streams = os.getpid(), [] if request.log else _receive_streams(client)
     if pid := os.fork():
+        for stream in streams:
+            os.close(stream)
         jobs.add(pid)
         client.send(("started", pid, 0))
         return
@@ -78,6 +88,7 @@ def _answer(client: Connection, jobs: set[int], private: tuple[socket.socket, ..
         for each in private:
             each.close()
         _detach(server)
+        _redirect(request, streams)
         status = _run(request)
     except BaseException:
         traceback.print_exc()
@@ -98,11 +109,22 @@ def _detach(server: int) -> None:
         signal.signal(number, signal.SIG_DFL)
 
 
+def _receive_streams(client: Connection) -> list[int]:
+    with carrier(client.fileno()) as handle:
+        return socket.recv_fds(handle, 1, 3)[1]
+
+
+def _redirect(job: Job, streams: list[int]) -> None:
+    targets = dict(enumerate(streams))
+    if job.log:
+        targets[1] = targets[2] = os.open(job.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    for number, target in targets.items():
+        os.dup2(target, number)
+    for target in set(targets.values()):
+        os.close(target)
+
+
 def _run(job: Job) -> int:
-    log = os.open(job.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    os.close(log)
     os.chdir(job.folder)
     os.environ.clear()
     os.environ.update(job.environment)

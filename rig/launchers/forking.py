@@ -9,11 +9,13 @@ import socket
 import subprocess
 import sys
 import threading
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from rig.launchers.jobs import Job
+from rig.launchers.jobs import Job, carrier
 
 _BOOT = Path(__file__).with_name("boot.py")
 # Read as torch or Python starts, so a change needs a new server.
@@ -24,17 +26,24 @@ class ServerLost(RuntimeError):
     pass
 
 
+def _boot(descriptor: int) -> "subprocess.Popen[bytes]":
+    return subprocess.Popen(
+        [sys.executable, "-u", "-P", _BOOT, str(descriptor), json.dumps(list(map(str, sys.path)))],
+        pass_fds=[descriptor],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,  # Ctrl-C goes to the supervisor alone
+    )
+
+
 class ForkServer:
-    def __init__(self) -> None:
+    def __init__(self, boot: Callable[[int], "subprocess.Popen[bytes] | Child"] = _boot) -> None:
+        """`boot` starts the process that serves on the descriptor that it is given."""
         ours, theirs = socket.socketpair()
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-u", "-P", _BOOT, str(theirs.fileno()), json.dumps(list(map(str, sys.path)))],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C goes to the supervisor alone
-            )
+            theirs.setblocking(True)
+            self._process = boot(theirs.fileno())
+        ours.setblocking(True)
         self._connection = Connection(ours.detach())
         self._lock = threading.RLock()
         self._ended: dict[int, int] = {}
@@ -54,6 +63,9 @@ class ForkServer:
         with self._lock:
             try:
                 self._connection.send(job)
+                if job.log is None:
+                    with carrier(self._connection.fileno()) as handle:
+                        socket.send_fds(handle, [b"\0"], job.streams)
                 while (pid := self._receive()) is None:
                     pass
             except (EOFError, OSError):
@@ -115,6 +127,14 @@ class Child:
     def send_signal(self, number: int) -> None:
         if self.returncode is None:
             self.server.send_signal(self.pid, number)
+
+    def terminate(self) -> None:
+        self.send_signal(signal.SIGTERM)
+
+    def wait(self) -> int:
+        while (status := self.poll()) is None:
+            time.sleep(0.002)
+        return status
 
 
 _servers: list[ForkServer] = []
