@@ -14,6 +14,8 @@ NO_VERDICT = 3
 
 # Each module has `main(arguments) -> int`, and is imported only when it is used.
 SUBCOMMANDS = {
+    "watch": "rig.cli.watch",
+    "report": "rig.cli.report",
     "list": "rig.cli.list_scenarios",
     "explain": "rig.cli.explain",
 }

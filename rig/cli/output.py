@@ -4,7 +4,10 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
+
+if TYPE_CHECKING:
+    from rig.report.model import Report
 
 
 def say(text: str) -> None:
@@ -13,6 +16,17 @@ def say(text: str) -> None:
 
 def complain(text: str) -> None:
     _write(sys.stderr, text)
+
+
+def show(report: "Report") -> None:
+    from rig.report import terminal
+
+    with reader_may_leave(sys.stdout):
+        terminal.show(report)
+
+
+def wants_progress() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
 
 
 @contextmanager

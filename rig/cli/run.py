@@ -1,6 +1,5 @@
 """The command without a subcommand: Hydra's flags and overrides, then a run."""
 
-import sys
 from importlib.metadata import version
 from textwrap import indent
 from typing import NoReturn
@@ -17,6 +16,9 @@ Tells whether a PyTorch model with sparse parts trains correctly on many GPUs.
 usage:
   rig +scenario=spmm_dp [KEY=VALUE ...]                      run a scenario
   rig workload._target_=my_model.Recsys +workload.dim=64     run a rig.Workload of your own
+  rig --multirun +scenario=dlrm_ddp world_size=2,4           run a sweep; with launcher=slurm, as job arrays
+  rig watch [FLAGS] train.py [ARGS ...]                      check a training script as it is
+  rig report DIR                                             show a run or a sweep, and write HTML and JUnit
   rig list                                                   show the scenarios
   rig explain [CODE]                                         show a finding's cause and fix
 
@@ -92,9 +94,5 @@ def _refuse_unsupported(arguments: list[str]) -> None:
 def _run(config: Config) -> int:
     # Imported here, so that help and mistakes do not wait for torch.
     from rig.launchers.launch import launch
-    from rig.report import terminal
 
-    report = launch(config, progress=sys.stderr is not None and sys.stderr.isatty())
-    with output.reader_may_leave(sys.stdout):
-        terminal.show(report)
-    return report.exit_code
+    return launch(config, progress=output.wants_progress(), announce=output.show).exit_code

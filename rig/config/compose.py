@@ -46,6 +46,15 @@ def from_keywords(keywords: Mapping[str, Any], *, has_workload: bool) -> Config:
     return config
 
 
+def with_world_size(config: Config, world_size: int) -> Config:
+    """The config under a launch that has started this many ranks. A workload's `${world_size}` follows."""
+    config = replace(config, world_size=world_size)
+    if config.unresolved_workload is None:
+        return config
+    values = interpolation.escape(config.values()) | {"workload": config.unresolved_workload}
+    return replace(config, workload=interpolation.resolve(values)["workload"])
+
+
 def to_yaml(config: Config) -> str:
     """The resolved config as a scenario file. `out` is left open, since no folder takes a second run."""
     return f"# @package {group_file.GLOBAL}\n{_dump(interpolation.escape(config.values() | {'out': None}))}"
@@ -104,7 +113,14 @@ def _settle(values: dict[str, Any], request: Request, *, keep_workload: bool = T
         settled = interpolation.escape(config.values()) | {"workload": values["workload"]}
         config = validate(interpolation.resolve(settled), request.explicit)
     folders = [argument for folder in request.library.config_dirs for argument in ("--config-dir", str(folder))]
-    return replace(config, scenario=request.choices.get("scenario"), overrides=(*folders, *request.arguments))
+    has_references = interpolation.has_reference(values["workload"])
+    return replace(
+        config,
+        scenario=request.choices.get("scenario"),
+        overrides=(*folders, *request.arguments),
+        unresolved_workload=values["workload"] if keep_workload and has_references else None,
+        out_is_timed="${now:" in str(values["out"]),
+    )
 
 
 def _require_target(config: Config, advice: str) -> None:

@@ -51,6 +51,12 @@ class Config:
     overrides: tuple[str, ...] = field(default=(), metadata={"key": False})
     """The command-line arguments that repeat the run, without `out=` and not quoted for a shell."""
 
+    unresolved_workload: dict[str, Any] | None = field(default=None, compare=False, metadata={"key": False})
+    """`workload` with its references, if it has any."""
+
+    out_is_timed: bool = field(default=False, metadata={"key": False})
+    """`out` refers to the clock, so each process of a launch has its own idea of it."""
+
     @property
     def ranks(self) -> int:
         """The number of processes."""

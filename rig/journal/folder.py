@@ -35,6 +35,11 @@ class RankFolder:
     def ending(self) -> Path:
         return self.path / "ending.json"
 
+    @property
+    def pulse(self) -> Path:
+        """Under torchrun or srun: rewritten as long as this rank's supervisor lives."""
+        return self.path / "pulse"
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -65,6 +70,17 @@ class RunFolder:
 
     def rendezvous(self, attempt: int) -> Path:
         return self.attempt(attempt) / "rendezvous"
+
+    def stop(self, attempt: int) -> Path:
+        """Under torchrun or srun: why every supervisor must end its rank."""
+        return self.attempt(attempt) / "stop"
+
+    def judged(self, attempt: int) -> Path:
+        """Under torchrun or srun: the verdict has been stored and shown, so the supervisors may leave."""
+        return self.attempt(attempt) / "judged"
+
+    def earlier_report(self, attempt: int) -> Path:
+        return self.attempt(attempt) / "report.json"
 
     def rank(self, attempt: int, rank: int) -> RankFolder:
         return RankFolder(self.attempt(attempt) / f"rank-{rank}")
@@ -106,3 +122,13 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def read_shared(path: Path) -> bytes:
+    """What another node has written; nothing if it has not yet."""
+    try:
+        # NFS remembers for a minute that a name was absent, unless its folder is opened again.
+        os.close(os.open(path.parent, os.O_RDONLY))
+        return path.read_bytes()
+    except OSError:
+        return b""

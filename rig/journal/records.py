@@ -28,6 +28,11 @@ class Plan(Struct, kw_only=True):
     promote: list[str] = []
     parity: bool = False
     tolerance: float | None = None
+    attempt: int = 0  # the latest; the other fields describe it
+    nodes: int = 1
+    agents: list[str] = []  # the torchrun agents that have taken part, by which a restart is recognised
+    job: str | None = None  # the Slurm job, and how often it had been requeued
+    requeues: int = 0
 
 
 Cause = Literal[
@@ -36,6 +41,7 @@ Cause = Literal[
     "stall",
     "suspended",  # at a stall, something outside had stopped this process
     "interrupt",  # the supervisor was told to stop
+    "fail-fast",  # a check had found an error, and the user wanted no more
 ]
 
 

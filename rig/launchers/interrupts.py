@@ -6,14 +6,23 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_holding: list[list[int]] = []
 
 
 @contextmanager
 def held_back() -> Iterator[list[int]]:
     """Yields the list to which arriving signals are added. Only the main thread gets signals."""
+    if threading.current_thread() is not threading.main_thread():
+        yield []
+        return
+    if _holding:  # a sweep must learn that its cell was interrupted
+        yield _holding[0]
+        return
     arrived: list[int] = []
     with ExitStack() as stack:
-        for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
+        _holding.append(arrived)
+        stack.callback(_holding.clear)
+        for number in _SIGNALS:
             # `nohup` ignores SIGHUP, and a handler that was not set from Python cannot be put back.
             if signal.getsignal(number) not in (signal.SIG_IGN, None):
                 previous = signal.signal(number, lambda received, _: arrived.append(received))

@@ -1,96 +1,78 @@
 """One run from its config to its report."""
 
 import os
-import secrets
-import shlex
 import signal
 import sys
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from importlib import import_module
 
-from rig.checks import judge, policy
+from rig.checks import policy
 from rig.config.compose import to_yaml
 from rig.config.schema import Config
 from rig.errors import UsageError
-from rig.journal.folder import RunFolder, encode, write_atomically
-from rig.journal.records import Plan
-from rig.launchers import environment, forking, interrupts, local, trial
+from rig.journal.folder import RunFolder
+from rig.launchers import attempts, environment, forking, interrupts, joined, local, outside, plans, trial, verdicts
+from rig.launchers.plans import Instance
 from rig.report.model import Report
-from rig.training.assignment import Assignment, Clearance
+from rig.training.assignment import Assignment, CannotStart
+
+__all__ = ["Instance", "launch", "require_one_machine"]
 
 
-@dataclass(frozen=True)
-class Instance:
-    """A Workload that the caller built."""
-
-    name: str
-    pickled: bytes
-
-
-def launch(config: Config, instance: Instance | None = None, *, progress: bool, embedded: bool = False) -> Report:
+def launch(
+    config: Config,
+    instance: Instance | None = None,
+    *,
+    progress: bool,
+    embedded: bool = False,
+    announce: Callable[[Report], None] = lambda report: None,
+) -> Report:
     """`embedded` is for a run inside another program: its ranks see that program's command line, and an interrupt
-    is passed on to it once the report is written."""
-    name = instance.name if instance else config.scenario or config.workload["_target_"]
-    folder = RunFolder.at(config.out, name)
-    _refuse_bad_input(config, folder)
-    workload: dict[str, Any] | bytes = instance.pickled if instance else config.workload
-    argv = sys.argv if embedded else ["rig"]  # a module that parses the command line must not see the rig's
-    try:
-        clearance, obstacle = trial.clear(config, workload, argv), None
-    except (trial.CannotStart, forking.ServerLost) as error:
-        clearance, obstacle = Clearance(config.device, []), str(error)
-    plan = _plan(config, name, clearance, repeatable=instance is None)
-    with interrupts.held_back() as arrived:
-        folder.claim(plan)
-        try:
-            _store(folder, judge.without_evidence(folder, plan, "run.evidence-missing", "The run has not ended."))
-            folder.config.write_text(to_yaml(config), encoding="utf-8")
-            if obstacle is not None:
-                raise trial.CannotStart(obstacle)
-            first = Assignment(config, workload, clearance.device, folder, plan.run_id, attempt=0, rank=0)
-            local.run(first, argv, lambda: bool(arrived), progress)
-            report = judge.judge(folder, plan)
-        except (trial.CannotStart, forking.ServerLost, OSError) as error:
-            report = judge.without_evidence(folder, plan, "run.rig-failed", f"The run could not start. {error}")
-        _store(folder, report)
-    if arrived and embedded:
-        signal.raise_signal(arrived[0])
-    return report
-
-
-def _refuse_bad_input(config: Config, folder: RunFolder) -> None:
+    is passed on to it once the report is written. Under an outside launch, only one process calls `announce`."""
     if environment.RANK_MARK in os.environ:
         raise UsageError(
             "rig.run was called inside a rank, as the workload's module was imported there. "
             'Put the call under `if __name__ == "__main__":`.'
         )
+    policy.validate(config.expect, config.silence, config.promote)
+    argv = sys.argv if embedded else ["rig"]  # a module that parses the command line must not see the rig's
+    if (place := outside.find()) is not None:
+        return joined.run(place, config, instance, argv, announce)
+    require_one_machine(config)
+    report: Report
+    if config.hunt:
+        report = import_module("rig.launchers.hunt").hunt(config, instance, progress=progress, embedded=embedded)
+    else:
+        report = _run_here(config, instance, argv, progress, embedded)
+    announce(report)
+    return report
+
+
+def require_one_machine(config: Config) -> None:
     if config.world_size > local.MAX_WORLD_SIZE:
         raise UsageError(f"world_size: one machine runs 1 to {local.MAX_WORLD_SIZE}, not {config.world_size}.")
-    policy.validate(config.expect, config.silence, config.promote)
-    folder.require_free()
 
 
-def _plan(config: Config, name: str, clearance: Clearance, repeatable: bool) -> Plan:
-    return Plan(
-        run_id=secrets.token_hex(8),
-        name=name,
-        ranks=config.ranks,
-        strategy=config.strategy,
-        world_size=config.world_size,
-        device=clearance.device,
-        dtype=config.dtype,
-        autocast=config.autocast,
-        timeout=config.timeout,
-        command=f"python -m rig {shlex.join(config.overrides)}" if repeatable and config.overrides else None,
-        rank_local=clearance.rank_local,
-        expect=config.expect,
-        strict=config.strict,
-        silence=config.silence,
-        promote=config.promote,
-        parity=config.parity,
-        tolerance=config.tolerance,
-    )
-
-
-def _store(folder: RunFolder, report: Report) -> None:
-    write_atomically(folder.report, encode(report))
+def _run_here(config: Config, instance: Instance | None, argv: Sequence[str], progress: bool, embedded: bool) -> Report:
+    folder = RunFolder.at(config.out, plans.name_of(config, instance))
+    attempts.require_free(folder, plans.plan(config, instance))
+    workload = instance.pickled if instance else config.workload
+    try:
+        clearance, obstacle = trial.clear(config, workload, argv), None
+    except (CannotStart, forking.ServerLost) as error:
+        clearance, obstacle = None, str(error)
+    with interrupts.held_back() as arrived:
+        plan = attempts.begin(folder, plans.plan(config, instance, clearance))
+        try:
+            folder.config.write_text(to_yaml(config), encoding="utf-8")
+            if obstacle is not None:
+                raise CannotStart(obstacle)
+            first = Assignment(config, workload, plan.device, folder, plan.run_id, plan.attempt, rank=0)
+            local.run(first, argv, lambda: bool(arrived), progress)
+            report = verdicts.judged(folder, plan)
+        except (CannotStart, forking.ServerLost, OSError) as error:
+            report = verdicts.unstarted(folder, plan, str(error))
+        verdicts.store(folder, report)
+    if arrived and embedded:
+        signal.raise_signal(arrived[0])
+    return report

@@ -14,8 +14,9 @@ from rig.journal.folder import STACK_SIGNAL, RankFolder, encode, write_atomicall
 from rig.journal.records import Cause, Ending
 
 POLL_SECONDS = 0.01
-_GRACE_SECONDS = 1.0  # for the peers of a failed rank to write down errors of their own
+GRACE_SECONDS = 1.0  # for the peers of a failed rank to write down errors of their own
 _STACK_SECONDS = 1.0
+_ASK_SECONDS = 1.0
 
 
 class Process(Protocol):
@@ -33,38 +34,67 @@ class Rank:
     folder: RankFolder
 
 
+class Lookout:
+    """Follows the journals of a whole job, for a reason to stop it."""
+
+    def __init__(self, timeout: float | None, fail_fast: Callable[[], bool] | None) -> None:
+        self.journals: list[Path] = []
+        self._timeout, self._fail_fast = timeout, fail_fast
+        self._written = -1
+        self._last_event = self._last_asked = time.monotonic()
+
+    def look(self, on_progress: Callable[[], None]) -> Cause | None:
+        now = time.monotonic()
+        if (size := sum(map(_size, self.journals))) != self._written:
+            self._written, self._last_event = size, now
+            on_progress()
+        if self._fail_fast is not None and now - self._last_asked >= _ASK_SECONDS:
+            if self._fail_fast():
+                return "fail-fast"
+            self._last_asked = time.monotonic()
+        return "stall" if self._timeout is not None and now - self._last_event > self._timeout else None
+
+
 class Supervisor:
-    def __init__(self, run_id: str, timeout: float, interrupted: Callable[[], bool]) -> None:
-        self._run_id, self._timeout, self._interrupted = run_id, timeout, interrupted
+    """With no `timeout`, a stall is never ended. `fail_fast` is asked about once a second whether to stop the job."""
+
+    def __init__(
+        self,
+        run_id: str,
+        timeout: float | None,
+        interrupted: Callable[[], bool],
+        fail_fast: Callable[[], bool] | None = None,
+    ) -> None:
+        self._run_id, self._interrupted = run_id, interrupted
         self._running: list[Rank] = []
-        self._journals: list[Path] = []
+        self._lookout = Lookout(timeout, fail_fast)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running)
 
     def add(self, rank: Rank) -> None:
         self._running.append(rank)
-        self._journals.append(rank.folder.journal)
+        self._lookout.journals.append(rank.folder.journal)
 
     def watch(self, on_progress: Callable[[], None]) -> Cause:
         """Return when all ranks have ended or the rest must be stopped, with the reason for stopping them."""
-        written, last_event, failed_at = -1, time.monotonic(), None
+        failed_at = None
         while self._running:
-            now = time.monotonic()
-            if self._collect() and failed_at is None:
-                failed_at = now
-            if (size := sum(map(_size, self._journals))) != written:
-                written, last_event = size, now
-                on_progress()
+            if self.collect() and failed_at is None:
+                failed_at = time.monotonic()
             if self._interrupted():
                 return "interrupt"
-            if failed_at is not None and now - failed_at > _GRACE_SECONDS:
+            if failed_at is None and (cause := self._lookout.look(on_progress)):
+                return cause
+            if failed_at is not None and time.monotonic() - failed_at > GRACE_SECONDS:
                 return "peer"
-            if failed_at is None and now - last_event > self._timeout:
-                return "stall"
             time.sleep(POLL_SECONDS)
         return "itself"
 
-    def stop(self, cause: Cause) -> None:
+    def stop(self, cause: Cause, frozen_seconds: float = 0.0) -> None:
         """Have the ranks that still run write their stacks, then end them."""
-        self._collect()
+        self.collect()
         suspended = [rank for rank in self._running if _is_suspended(rank.process)]
         # Until a rank has made its journal, it has no handler and the signal would end it.
         asked = [rank for rank in self._running if rank not in suspended and _size(rank.folder.journal)]
@@ -74,18 +104,20 @@ class Supervisor:
         while asked and time.monotonic() < deadline:
             asked = [rank for rank in asked if not _size(rank.folder.stack)]
             time.sleep(2 * POLL_SECONDS)
+        stopped_at = time.time()
         # All are frozen before any is killed, so that none lives to blame a lost connection.
         for number in (signal.SIGSTOP, signal.SIGKILL):
             for rank in self._running:
                 rank.process.send_signal(number)
-        stopped_at = time.time()
+            if number == signal.SIGSTOP and self._running:
+                time.sleep(frozen_seconds)  # for other supervisors to freeze theirs
         for rank in self._running:
             while (status := rank.process.poll()) is None:
                 time.sleep(POLL_SECONDS)
             self._record(rank, "suspended" if cause == "stall" and rank in suspended else cause, status, stopped_at)
         self._running.clear()
 
-    def _collect(self) -> bool:
+    def collect(self) -> bool:
         """Record the ranks that have ended. True if one of them failed."""
         ended = [(rank, status) for rank in self._running if (status := rank.process.poll()) is not None]
         for rank, status in ended:

@@ -14,20 +14,18 @@ from rig.journal.reader import tail
 from rig.launchers import environment, forking
 from rig.launchers.jobs import Job
 from rig.launchers.supervisor import POLL_SECONDS
-from rig.training.assignment import Clearance
+from rig.training.assignment import CannotStart, Clearance
 
 _LEAST_SECONDS = 120  # a first import from a network file system can be slow, whatever `timeout` is
 
 
-class CannotStart(RuntimeError):
-    """The run cannot start, and its input is not to blame."""
-
-
-def clear(config: Config, workload: dict[str, Any] | bytes, argv: Sequence[str]) -> Clearance:
+def clear(config: Config, workload: dict[str, Any] | bytes, argv: Sequence[str], gpus: int | None = None) -> Clearance:
+    """`gpus` is how many this process must see, if not `world_size`."""
     with tempfile.TemporaryDirectory(prefix="rig-") as scratch:
         log, answer = Path(scratch, "log"), Path(scratch, "answer")
         variables = environment.of_local_rank("trial", 0, config.ranks)
-        job = Job.of("rig.training.rank:try_out", config, workload, answer, log=log, argv=argv, environment=variables)
+        arguments = (config, workload, gpus or config.world_size, answer)
+        job = Job.of("rig.training.rank:try_out", *arguments, log=log, argv=argv, environment=variables)
         child = forking.server().start(job)
         deadline = time.monotonic() + (patience := max(config.timeout, _LEAST_SECONDS))
         try:
@@ -40,7 +38,7 @@ def clear(config: Config, workload: dict[str, Any] | bytes, argv: Sequence[str])
         if not answer.exists():
             last = tail(log, 1000).decode(errors="replace").strip().rpartition("\n")[2]
             raise CannotStart(f"The process that loaded the workload ended with status {status}. {last}".strip())
-        result: Clearance | UsageError = pickle.loads(answer.read_bytes())
-    if isinstance(result, UsageError):
+        result: Clearance | UsageError | CannotStart = pickle.loads(answer.read_bytes())
+    if isinstance(result, Exception):
         raise result
     return result

@@ -56,6 +56,28 @@ class RunSummary:
     """The steps that were begun."""
     command: str | None = None
     out: str
+    nodes: int = 1
+    attempt: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """One that a restart replaced."""
+
+    number: int
+    verdict: Verdict
+    codes: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeatMap:
+    """How the ranks compared, by tensor and step. `rig.report.marks` says what each character means."""
+
+    stride: int = 1
+    """Steps to a column, which shows the worst of them."""
+    rows: dict[str, str] = field(default_factory=dict)
+    omitted: int = 0
+    """Tensors that have no row."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,9 +93,17 @@ class Report:
     run: RunSummary
     losses: dict[int, list[tuple[int, float | None]]] = field(default_factory=dict, repr=False)
     """Each rank's (step, loss), thinned evenly on long runs. `None` is a loss that was not finite."""
+    heat_map: HeatMap | None = field(default=None, repr=False)
+    earlier: list[Attempt] = field(default_factory=list)
+    final: bool = True
+    """False while the run lasts, and if its launcher was killed."""
+    refused: bool = False
+    """A sweep's cell whose input turned out to be wrong only where it was to run."""
 
     @property
     def exit_code(self) -> int:
+        if self.refused:
+            return 2
         if self.expect:
             return 0 if self.expected else 1
         return {"pass": 0, "fail": 1, "incomplete": 3}[self.verdict]

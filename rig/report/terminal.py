@@ -19,7 +19,14 @@ _STYLES = {
     "failed": "red",
     "not_checked": "yellow",
 }
-_UNITS = {"placement": "tensor", "gradient": "gradient", "step": "update", "run": "process"}
+_UNITS = {
+    "placement": "tensor",
+    "gradient": "gradient",
+    "reduction": "gradient",
+    "step": "update",
+    "data": "step",
+    "run": "process",
+}
 _MOST_FINDINGS = 6
 _MOST_LINES = 12
 _MOST_SKIPPED = 2
@@ -69,6 +76,7 @@ def _headline(report: Report) -> Text:
     facts = [
         run.name,
         run.strategy if run.strategy == "single" else f"{run.strategy} x {run.world_size}",
+        f"{run.nodes} nodes" if run.nodes > 1 else None,
         run.backend,
         "emulated GPUs" if report.emulated else run.device,
         f"{run.dtype} autocast" if run.autocast else run.dtype,
@@ -145,7 +153,12 @@ def _footer(report: Report) -> Text:
     details = Path(report.run.out, "report.json")
     if details.is_relative_to(Path.cwd()):
         details = details.relative_to(Path.cwd())
-    lines = [_loss_line(report), report.run.command and f"again: {report.run.command}", f"details: {details}"]
+    lines = [
+        *(f"attempt {each.number} was restarted: {' '.join([each.verdict, *each.codes])}" for each in report.earlier),
+        _loss_line(report),
+        report.run.command and f"again: {report.run.command}",
+        f"details: {details}" if report.final else "The run is still going, or its launcher was killed.",
+    ]
     return Text(printable("\n".join(filter(None, lines))), "dim")
 
 

@@ -7,6 +7,10 @@ from rig.config.schema import Config
 from rig.journal.folder import RunFolder
 
 
+class CannotStart(RuntimeError):
+    """The run cannot start, and its input is not to blame."""
+
+
 @dataclass(frozen=True)
 class Clearance:
     """What a trial load of the workload found out."""
@@ -25,3 +29,6 @@ class Assignment:
     run_id: str
     attempt: int
     rank: int
+    local_rank: int | None = None
+    """Its place on its node, if that is not `rank`."""
+    nodes: int = 1

@@ -1,6 +1,7 @@
 """Real or virtual GPUs, and the process group that fits them."""
 
 import os
+import socket
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
@@ -12,6 +13,7 @@ from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from rig import virtual
 from rig.errors import UsageError
+from rig.training.assignment import Assignment, CannotStart
 from rig.training.strategies import Seat
 
 _SLURM_GPU_GRANTS = ("SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
@@ -24,10 +26,31 @@ def choose(device: str, needed: int) -> str:
     found = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if found >= needed:
         return "cuda"
-    if device == "auto" and not any(os.environ.get(name) for name in _SLURM_GPU_GRANTS):
+    grant = next((f"{name}={value}" for name in _SLURM_GPU_GRANTS if (value := _granted(name))), None)
+    if grant and not found:
+        raise CannotStart(
+            f"Slurm gave this job GPUs ({grant}), and torch {torch.__version__} finds none on {socket.gethostname()}. "
+            "Check the driver and the build of torch, or ask for emulation with device=virtual."
+        )
+    if device == "auto" and not grant:
         return "virtual"
     fewer = f"world_size={found}, " if found else ""
     raise UsageError(f"device={device}: this run needs {needed} GPU(s) and finds {found}. Use {fewer}device=virtual.")
+
+
+def _granted(name: str) -> str | None:
+    """`0` is a count in one of these variables, and a GPU's index in the others."""
+    value = os.environ.get(name)
+    return None if (name, value) == ("SLURM_GPUS_ON_NODE", "0") else value
+
+
+def of_rank(assignment: Assignment) -> str:
+    if assignment.device == "cpu":
+        return "cpu"
+    if assignment.device == "virtual" or assignment.local_rank is None:
+        return f"cuda:{assignment.rank}"
+    # With --gpus-per-task=1 each task sees only its own GPU, as cuda:0.
+    return f"cuda:{assignment.local_rank % torch.cuda.device_count()}"
 
 
 def provide(device: str, count: int, on_note: Callable[[str, str], None]) -> AbstractContextManager[Any]:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed import FileStore, Store  # type: ignore[attr-defined]
 
 from rig import virtual
 from rig.config.schema import Config
@@ -20,22 +19,24 @@ from rig.journal.events import Approximated, Header, Started
 from rig.journal.folder import STACK_SIGNAL, RankFolder
 from rig.journal.writer import JournalWriter
 from rig.sparse.fingerprints import ALGORITHM
-from rig.training import devices, loading
-from rig.training.assignment import Assignment, Clearance
+from rig.training import devices, loading, rendezvous
+from rig.training.assignment import Assignment, CannotStart, Clearance
 from rig.training.loop import Loop
 from rig.training.strategies import Seat, seated
 
 
-def try_out(config: Config, workload: dict[str, Any] | bytes, answer: Path) -> int:
+def try_out(config: Config, workload: dict[str, Any] | bytes, gpus: int, answer: Path) -> int:
     """Load the workload as a rank would, and write down the clearance or the refusal."""
-    result: Clearance | UsageError
+    result: Clearance | UsageError | CannotStart
     try:
-        device = devices.choose(config.device, config.world_size)
+        device = devices.choose(config.device, gpus)
         with devices.provide(device, config.world_size, on_note=lambda what, reason: None):
             rank_local = loading.load(workload).rank_local
         result = Clearance(device, [rank_local] if isinstance(rank_local, str) else list(map(str, rank_local)))
     except UsageError as error:
         result = UsageError(str(error))
+    except CannotStart as error:
+        result = error
     except virtual.UnsupportedTorch as error:
         result = UsageError(f"device={config.device}: {error} Use device=cuda or device=cpu, or another torch.")
     answer.write_bytes(pickle.dumps(result))
@@ -51,7 +52,7 @@ def train(assignment: Assignment) -> int:
     header = Header(format=JOURNAL_FORMAT, run_id=assignment.run_id, rank=assignment.rank, fingerprint=ALGORITHM)
     observer = Observer(JournalWriter(folder.journal, header).write)
     recorder = observer.recorder
-    device = "cpu" if assignment.device == "cpu" else f"cuda:{assignment.rank}"
+    device = devices.of_rank(assignment)
     seat = Seat(config.strategy, config.world_size, assignment.rank, torch.device(device))
     recorder.emit(Started(torch=str(torch.__version__), device=device, emulated=assignment.device == "virtual"))
 
@@ -66,20 +67,14 @@ def train(assignment: Assignment) -> int:
             torch.cuda.set_device(seat.device)
         try:
             recorder.phase("loading the workload")
-            Loop(loading.load(assignment.workload), config, seat, observer).run(_store(assignment, seat))
+            workload = loading.load(assignment.workload)
+            Loop(workload, config, seat, observer).run(rendezvous.store(assignment))
         except BaseException as error:
             traceback.print_exc()
             observer.journal_crash(error)
             return 1
         observer.journal_finish()
     return 0
-
-
-def _store(assignment: Assignment, seat: Seat) -> Store | None:
-    """A file, so that nothing listens on the network and two runs cannot meet on a port."""
-    if seat.strategy != "ddp":
-        return None
-    return FileStore(str(assignment.folder.rendezvous(assignment.attempt)), seat.ranks)
 
 
 def _dump_stacks_to(folder: RankFolder) -> None:

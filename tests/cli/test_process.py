@@ -50,7 +50,7 @@ def test_a_closed_pipe_does_not_change_the_exit_code(tmp_path, arguments, code):
     ],
 )
 def test_a_launch_that_raises_is_never_a_verdict(command, monkeypatch, error, code, words):
-    def launch(config, *, progress):
+    def launch(config, **options):
         raise error
 
     monkeypatch.setattr("rig.launchers.launch.launch", launch)

@@ -1,0 +1,46 @@
+"""Claims a folder for a run, or for the next attempt of the run that it holds."""
+
+import os
+
+from msgspec.structs import replace
+
+from rig.errors import UsageError
+from rig.journal.folder import RunFolder, encode, write_atomically
+from rig.journal.records import Plan
+from rig.launchers import verdicts
+
+
+def begin(folder: RunFolder, plan: Plan) -> Plan:
+    """Store the plan and a first, incomplete report. The plan that comes back has the attempt's number."""
+    plan = _in_this_job(plan)
+    if (earlier := _restarted(folder, plan)) is None:
+        folder.claim(plan)
+    else:
+        folder.attempt(earlier.attempt).mkdir(exist_ok=True)
+        write_atomically(folder.earlier_report(earlier.attempt), encode(verdicts.current(folder)))
+        agents = sorted({*plan.agents, *earlier.agents})
+        plan = replace(plan, run_id=earlier.run_id, attempt=earlier.attempt + 1, agents=agents)
+        write_atomically(folder.plan, encode(plan))
+    verdicts.store(folder, verdicts.pending(folder, plan, "The run has not ended."))
+    return plan
+
+
+def require_free(folder: RunFolder, plan: Plan) -> None:
+    if _restarted(folder, _in_this_job(plan)) is None:
+        folder.require_free()
+
+
+def _in_this_job(plan: Plan) -> Plan:
+    requeues = os.environ.get("SLURM_RESTART_COUNT", "")
+    return replace(plan, job=os.environ.get("SLURM_JOB_ID"), requeues=int(requeues) if requeues.isdecimal() else 0)
+
+
+def _restarted(folder: RunFolder, plan: Plan) -> Plan | None:
+    """The folder's plan, if the same torchrun or the same Slurm job is now starting its run again."""
+    try:
+        earlier = verdicts.load_plan(folder)
+    except UsageError:
+        return None
+    requeued = plan.job is not None and plan.job == earlier.job and plan.requeues > earlier.requeues
+    restarted = bool(set(plan.agents) & set(earlier.agents))
+    return earlier if (requeued or restarted) and (plan.name, plan.command) == (earlier.name, earlier.command) else None

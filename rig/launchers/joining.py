@@ -1,0 +1,117 @@
+"""Makes one run, with one folder and one verdict, of the processes that an outside torchrun or srun started.
+
+It does not matter here what a rank runs.
+"""
+
+import secrets
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from rig.errors import UsageError
+from rig.journal.folder import RunFolder, write_atomically
+from rig.journal.records import Plan
+from rig.launchers import attempts, interrupts, verdicts
+from rig.launchers.crew import Crew
+from rig.launchers.meeting import Decision, Meeting, Member
+from rig.launchers.outside import Place
+from rig.launchers.supervisor import Process
+from rig.report.model import Report
+from rig.report.storage import load_report
+from rig.training.assignment import CannotStart
+
+LEAST_PATIENCE_SECONDS = 300.0  # a node's first import from a network file system can be slow
+
+
+def join(
+    place: Place,
+    out: str | Path | None,
+    plan: Plan,
+    start: Callable[[RunFolder, Plan, int], Process],
+    *,
+    announce: Callable[[Report], None],
+    fail_fast: Callable[[RunFolder, Plan], bool] | None = None,
+    on_claim: Callable[[RunFolder], None] | None = None,
+    problem: UsageError | CannotStart | None = None,
+    terms: str = "",
+    out_differs: bool = False,
+) -> Report:
+    """Called by every process of the launch, and returns the same report in each.
+
+    Rank 0's `plan` counts, with `run_id`, `ranks`, `attempt` and `nodes` filled in. `start` gets it with the folder
+    and this process's rank. `announce`, `fail_fast` and `on_claim` are called on rank 0 alone. `problem` is why this
+    process cannot take part, and `terms` must be the same in all. `out_differs` lets rank 0's `out` count.
+    """
+    with interrupts.held_back() as arrived:
+        folder = RunFolder.at(out, plan.name)
+        patience = max(plan.timeout or 0, LEAST_PATIENCE_SECONDS)
+        meeting = Meeting(place, None if out is None or out_differs else folder.path, patience, lambda: bool(arrived))
+        meeting.me.terms = terms
+        if isinstance(problem, UsageError):
+            meeting.me.refusal = str(problem)
+        elif problem is not None:
+            meeting.me.obstacle = str(problem)
+        plan = replace(plan, run_id=secrets.token_hex(8), ranks=place.ranks)
+        if place.rank == 0:
+            decision = _chair(meeting, folder, plan, on_claim)
+        else:
+            try:
+                decision = meeting.attend()
+            except CannotStart as error:
+                report = verdicts.unstarted(folder, plan, str(error))
+                if place.local_rank == 0:
+                    announce(report)
+                return report
+        if decision.plan is None:
+            raise UsageError(decision.refusal)
+        folder, plan = RunFolder(Path(decision.folder)), decision.plan
+        crew = Crew(folder, plan, place.rank, lambda: bool(arrived))
+        with crew.pulsing():
+            if decision.obstacle is None:
+                crew.supervise(partial(start, folder, plan, place.rank), fail_fast and partial(fail_fast, folder, plan))
+            if place.rank:
+                if crew.await_verdict():
+                    return load_report(folder.report)
+                return verdicts.without_verdict(folder, plan, "run.killed", "Rank 0's supervisor was killed.")
+            if decision.obstacle is None:
+                report = verdicts.judged(folder, plan)
+            else:
+                report = verdicts.unstarted(folder, plan, decision.obstacle)
+            verdicts.store(folder, report)
+            announce(report)
+            write_atomically(folder.judged(plan.attempt), report.verdict.encode())
+            return report
+
+
+def _chair(meeting: Meeting, folder: RunFolder, plan: Plan, on_claim: Callable[[RunFolder], None] | None) -> Decision:
+    try:
+        members = meeting.gather()
+        obstacle = next((f"Rank {rank}: {each.obstacle}" for rank, each in enumerate(members) if each.obstacle), None)
+    except CannotStart as error:
+        members, obstacle = [meeting.me], str(error)
+    try:
+        if refusal := next((member.refusal for member in members if member.refusal), None):
+            raise UsageError(refusal)
+        if obstacle is None:
+            _require_same_terms(members)
+        agents = sorted({member.agent for member in members if member.agent})
+        plan = attempts.begin(folder, replace(plan, nodes=len({member.host for member in members}), agents=agents))
+        if on_claim is not None:
+            on_claim(folder)
+        decision = Decision(folder=str(folder.path), plan=plan, obstacle=obstacle)
+    except UsageError as error:
+        decision = Decision(refusal=str(error))
+    meeting.decide(members, decision)
+    return decision
+
+
+def _require_same_terms(members: list[Member]) -> None:
+    for rank, member in enumerate(members):
+        if member.terms != members[0].terms:
+            here, there = (each.terms.splitlines() for each in (member, members[0]))
+            odd = next((f"{a} against {b}" for a, b in zip(here, there, strict=False) if a != b), "in their number")
+            raise UsageError(
+                f"the settings of rank {rank} on {member.host} differ from rank 0's: {odd}. Give every node the same."
+            )

@@ -1,0 +1,107 @@
+"""A run's report: at its start, at its end, and for whoever looks in between."""
+
+import os
+from dataclasses import replace
+
+from rig.checks import heat_map, judge
+from rig.errors import UsageError
+from rig.journal import records
+from rig.journal.folder import RunFolder, encode, write_atomically
+from rig.journal.records import Plan
+from rig.report import storage
+from rig.report.codes import CODES
+from rig.report.model import Attempt, Finding, Report
+
+
+def judged(folder: RunFolder, plan: Plan) -> Report:
+    """The report of the plan's attempt, with its heat map and with what earlier attempts found."""
+    report = _excusing_lost_peers(judge.judge(folder, plan, plan.attempt), folder, plan)
+    return _completed(replace(report, heat_map=heat_map.draw(folder, plan, report.findings)), folder, plan)
+
+
+def without_verdict(folder: RunFolder, plan: Plan, code: str, message: str) -> Report:
+    return _completed(judge.without_evidence(folder, plan, code, message), folder, plan)
+
+
+def unstarted(folder: RunFolder, plan: Plan, reason: str) -> Report:
+    return without_verdict(folder, plan, "run.rig-failed", f"The run could not start. {reason}")
+
+
+def pending(folder: RunFolder, plan: Plan, message: str) -> Report:
+    return replace(without_verdict(folder, plan, "run.evidence-missing", message), final=False)
+
+
+def current(folder: RunFolder) -> Report:
+    """The stored report if it is final, and otherwise what the journals show now. Nothing is written."""
+    has_plan = os.path.lexists(folder.plan)
+    if os.path.lexists(folder.report) or not has_plan:
+        report = storage.load_report(folder.report)
+        if report.final or not has_plan:
+            return replace(report, run=replace(report.run, out=str(folder.path)))  # the folder may have moved
+    return replace(judged(folder, load_plan(folder)), final=False)
+
+
+def store(folder: RunFolder, report: Report) -> None:
+    write_atomically(folder.report, encode(report))
+
+
+def load_plan(folder: RunFolder) -> Plan:
+    return storage.load(folder.plan, Plan, records.FORMAT, "a run's plan")
+
+
+def _excusing_lost_peers(report: Report, folder: RunFolder, plan: Plan) -> Report:
+    """A rank that lost a peer is no fault of the training, if that peer vanished together with its supervisor."""
+    lost = [each for each in _faults(report.findings) if each.code == "run.peer-lost"]
+    missing = next((each for each in report.findings if each.code == "run.evidence-missing"), None)
+    if not lost or missing is None or all(folder.rank(plan.attempt, r).ending.exists() for r in range(plan.ranks)):
+        return report
+    cause = missing.caused_by or missing.id
+    excused = [replace(each, severity="warning", caused_by=cause) for each in lost]
+    findings = [*(each for each in report.findings if each not in lost), *excused]
+    checks = dict(report.checks)
+    if not any(each.severity == "error" and each.code.startswith("run.") for each in findings):
+        checks["run"] = replace(checks["run"], status="not_checked")
+    return replace(report, findings=findings, checks=checks, verdict="fail" if _faults(findings) else "incomplete")
+
+
+def _completed(report: Report, folder: RunFolder, plan: Plan) -> Report:
+    report = replace(report, run=replace(report.run, nodes=plan.nodes, attempt=plan.attempt))
+    for number in range(plan.attempt):
+        try:
+            earlier = storage.load_report(folder.earlier_report(number))
+        except UsageError:
+            attempt = Attempt(number=number, verdict="incomplete", codes=["run.evidence-missing"])
+        else:
+            roots = [each for each in earlier.findings if each.caused_by is None]
+            codes = {each.code: None for each in roots if each.severity == "error" or _undecided(each)}
+            attempt = Attempt(number=number, verdict=earlier.verdict, codes=list(codes))
+            report = _remembering(report, _faults(roots), number, plan.strict)
+        report = replace(report, earlier=[*report.earlier, attempt])
+    return report
+
+
+def _remembering(report: Report, faults: list[Finding], attempt: int, strict: bool) -> Report:
+    """A restart is meant to get past a crash, which becomes a warning. It does not undo wrong training."""
+    findings, checks = list(report.findings), dict(report.checks)
+    for fault in faults:
+        if any((each.code, each.tensor) == (fault.code, fault.tensor) for each in findings):
+            continue
+        family = fault.code.partition(".")[0]
+        fault = replace(fault, id=len(findings) + 1, message=f"In attempt {attempt}: {fault.message}")
+        if family == "run" and not strict:
+            findings.append(replace(fault, severity="warning"))
+        else:
+            findings.insert(0, fault)
+            checks |= {family: replace(checks[family], status="failed")} if family in checks else {}
+    codes = {each.code for each in _faults(findings)}
+    expected = bool(codes) and codes == set(report.expect) and not any(map(_undecided, findings))
+    verdict = "fail" if codes else report.verdict
+    return replace(report, findings=findings, checks=checks, verdict=verdict, expected=expected)
+
+
+def _faults(findings: list[Finding]) -> list[Finding]:
+    return [each for each in findings if each.severity == "error" and each.caused_by is None]
+
+
+def _undecided(finding: Finding) -> bool:
+    return finding.code in CODES and CODES[finding.code].no_verdict
