@@ -76,8 +76,8 @@ def _answer(client: Connection, jobs: set[int], private: tuple[socket.socket, ..
         return
     server, streams = os.getpid(), [] if request.log else _receive_streams(client)
     if pid := os.fork():
-        for stream in streams:
-            os.close(stream)
+        for descriptor in streams:
+            os.close(descriptor)
         jobs.add(pid)
         client.send(("started", pid, 0))
         return
