@@ -15,6 +15,10 @@ class Check:
     def __init__(self, plan: Plan, ranks: dict[int, RankState], ledger: Ledger) -> None:
         self.plan, self.ranks, self.ledger = plan, ranks, ledger
 
+    @property
+    def ran_to_the_end(self) -> bool:
+        return all(state.finished for state in self.ranks.values())
+
     def see(self, step: Step) -> None:
         raise NotImplementedError
 

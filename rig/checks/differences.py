@@ -58,7 +58,15 @@ def _weights(name: str, ranks: list[int], message: str, state: RankState) -> Dra
 
 def _gradients(name: str, ranks: list[int], sides: str, updates: Mapping[int, Update], state: RankState) -> Draft:
     draft = Draft("step.gradients-differ", f"The gradient of {name} differs {sides}.", name, ranks)
-    if name in state.groups and not any(update.event.reductions for update in updates.values()):
+    reductions = {rank: update.event.reductions for rank, update in updates.items()}
+    if name in state.frozen:
+        draft.message += " It was frozen, or not yet there, when DDP was built, so DDP does not reduce it."
+        draft.case = "If it came after DDP"
+    elif name in state.groups and 0 < min(reductions.values()) < max(reductions.values()):
+        behind = [rank for rank, made in reductions.items() if made > min(reductions.values())]
+        message = f"{numbered('Rank', behind)} went on to another backward pass without the update of {name} that the others made."
+        return Draft("step.skipped", message, name, behind)
+    elif name in state.groups and not any(update.event.reductions for update in updates.values()):
         draft.message += " No forward pass of this step went through DDP with reduction on."
         draft.case = "If DDP did not reduce"
     return draft

@@ -7,7 +7,6 @@ from rig.checks.crashes.gradients import UNFINISHED_REDUCTION
 from rig.checks.crashes.scene import Scene
 from rig.checks.ledger import Draft, Ledger
 from rig.checks.ranks import RankState
-from rig.checks.step import DIVERGENCES
 from rig.journal.events import Crashed, Raised
 
 _LOST_PEER = re.compile(
@@ -23,22 +22,20 @@ def lost_peer(crash: Crashed) -> bool:
     return all(error.type != "ConnectionResetError" and _LOST_PEER.search(error.message) for error in crash.errors)
 
 
-def judge_crash(rank: int, state: RankState, crash: Crashed, ledger: Ledger) -> None:
+def judge_crash(rank: int, ranks: dict[int, RankState], crash: Crashed, ledger: Ledger) -> None:
+    state = ranks[rank]
     for error in crash.errors:
         seat = rank if error.replica is None else error.replica
         raised = Draft("run.raised", quote(error), ranks=[seat], step=state.step, time=crash.time, where=error.where)
-        scene = Scene(error, crash, state, ledger)
+        scene = Scene(error, crash, state, ledger, ranks)
         causes = crashes.explain(scene) if error.origin == "training" else []
         if not causes:
             raised.code = _unexplained(error, state)
         else:
-            # DDP complains of a missing gradient one step late, when the ranks have applied ones it never averaged.
+            # DDP complains of a missing gradient one step late.
             late = scene.says(UNFINISHED_REDUCTION)
             step = state.step - 1 if late and state.step else state.step
             raised.cause, *_ = [_place(cause, step, raised, ledger) for cause in causes]
-            for draft in ledger.find(*DIVERGENCES) if late else ():
-                if draft.cause is None and draft.step == step:
-                    draft.cause = raised.cause
         ledger.add(raised, key=raised.message)
 
 

@@ -1,11 +1,15 @@
 """Is each gradient well formed, finite and fresh, and does one reach every trainable parameter?"""
 
+from collections.abc import Iterator
+
 from rig.checks.check import Check
 from rig.checks.ledger import Draft, Ledger
+from rig.checks.overflow import NON_FINITE, Overflows
 from rig.checks.ranks import RankState
-from rig.journal.events import Final, Gradient, InvalidSparse, Resized, TensorInfo, Updating
+from rig.journal.events import BeforeUpdate, Final, FinalParameter, Gradient, InvalidSparse, Resized, TensorInfo, Updating
 from rig.journal.reader import Step
 from rig.journal.records import Plan
+from rig.report.model import Severity
 from rig.report.wording import listed, numbered
 
 
@@ -14,9 +18,11 @@ class GradientCheck(Check):
 
     def __init__(self, plan: Plan, ranks: dict[int, RankState], ledger: Ledger) -> None:
         super().__init__(plan, ranks, ledger)
+        self._overflows = Overflows(ledger)
         self._ever_nonzero: dict[str, bool] = {}
         self._any_entries = False
-        self._reached: dict[str, bool] = {}
+        self._last: dict[tuple[int, str], tuple[int, str]] = {}  # by rank and name: the step and gradient last applied
+        self._fates: dict[str, FinalParameter] = {}  # what became of each parameter on any rank
 
     def see(self, step: Step) -> None:
         for rank, resized in step.of(Resized):
@@ -24,37 +30,57 @@ class GradientCheck(Check):
                 f"{resized.module or 'The code'} changed an activation from {list(resized.before)} to "
                 f"{list(resized.after)} through .data. Autograd still expects {list(resized.before)}."
             )
-            self.found(
-                Draft("gradient.activation-resized", message, resized.module, where=resized.where), rank, resized
-            )
+            self.found(Draft("gradient.activation-resized", message, resized.module, where=resized.where), rank, resized)
         self._check_invariants(list(step.of(InvalidSparse)))
         for rank, updating in step.of(Updating):
+            drafts = list(missed_by_ddp(updating.unfinished, self.ranks[rank]))
             for parameter in updating.parameters:
                 if parameter.gradient is not None:
-                    self._check_gradient(rank, updating, parameter.name, parameter.gradient)
+                    drafts += self._check_gradient(rank, step.number, parameter, parameter.gradient)
+            for draft in drafts:
+                draft.where = draft.where or updating.where
+                self.found(draft, rank, updating)
+        self._overflows.see(step)
         for rank, final in step.of(Final):
-            for each in final.parameters:
-                tensor = self.ranks[rank].tensors.get(each.name)
-                # A second model that no optimizer holds, such as a teacher, is not meant to be trained.
-                if tensor and tensor.trainable and (each.optimized or "#" not in each.name):
-                    self._reached[each.name] = self._reached.get(each.name, False) or each.reached
+            self._note_fates(self.ranks[rank], final)
 
     def finish(self) -> None:
-        if not all(state.finished for state in self.ranks.values()):
+        self._overflows.finish()
+        if not self.ran_to_the_end:
             return
+        discarded = [name for name, fate in self._fates.items() if fate.reached and fate.optimized and not fate.applied]
+        for name in discarded:
+            message = f"Backward gave {name} gradients, and each was cleared before the optimizer could apply it."
+            severity: Severity | None = None if self._ever_nonzero else "error"
+            first = None if self._ever_nonzero else self.ledger.first("gradient.discarded")
+            self.ledger.add(Draft("gradient.discarded", message, name, severity=severity, cause=first))
         if not self._ever_nonzero:
-            self.ledger.add(Draft("run.nothing-compared", "No optimizer applied a gradient."))
-            return
-        if self._any_entries and not any(self._ever_nonzero.values()):
+            if not discarded:
+                self.ledger.add(Draft("run.nothing-compared", "No optimizer applied a gradient that the rig could read."))
+        elif self._any_entries and not any(self._ever_nonzero.values()):
             self.ledger.add(Draft("run.nothing-compared", "Every gradient was zero at every step."))
-            self.ledger.spoilt.update(("gradient", "step"))
-            return
-        for name, reached in self._reached.items():
-            if not reached:
+            self.ledger.spoilt.update(("gradient", "step", "reduction"))
+        else:
+            self._warn_of_idle_parameters()
+
+    def _warn_of_idle_parameters(self) -> None:
+        explained = {draft.tensor for draft in self.ledger.find("gradient.sparse-unused", "step.replaced-parameter")}
+        for name, fate in self._fates.items():
+            if not fate.reached and name not in explained:
                 self.ledger.add(Draft("gradient.unreached", f"{name} is trainable, and never got a gradient.", name))
         for name, nonzero in self._ever_nonzero.items():
-            if not nonzero:
+            if not nonzero and name not in explained:
                 self.ledger.add(Draft("gradient.all-zero", f"The gradient of {name} was never other than zero.", name))
+
+    def _note_fates(self, state: RankState, final: Final) -> None:
+        """A model that no optimizer holds any part of, such as a teacher, is not meant to be trained."""
+        models = {each.name: state.tensors[each.name].model for each in final.parameters if each.name in state.tensors}
+        trained = {models.get(each.name) for each in final.parameters if each.optimized}
+        for each in final.parameters:
+            if each.trainable and models.get(each.name) in trained:
+                fate = self._fates.setdefault(each.name, FinalParameter(name=each.name, applied=False))
+                fate.reached, fate.optimized = fate.reached or each.reached, fate.optimized or each.optimized
+                fate.applied = fate.applied or each.applied
 
     def _check_invariants(self, invalid: list[tuple[int, InvalidSparse]]) -> None:
         """A tensor has no name as it is built, and no line when it is used: the finding gets both."""
@@ -62,36 +88,51 @@ class GradientCheck(Check):
         named = [(rank, event) for rank, event in invalid if event.name is not None]
         for rank, event in named or invalid:
             message = f"{event.name or 'A sparse tensor'} is invalid: {event.problem}."
-            if built and built.problem != event.problem and named:
+            if built and not event.problem.endswith(built.problem) and named:
                 message += f" Before that, {built.where} built an invalid tensor: {built.problem}."
             where = event.where or (built.where if built else None)
             self.found(Draft("gradient.invalid-sparse", message, event.name, where=where), rank, event)
 
-    def _check_gradient(self, rank: int, updating: Updating, name: str, gradient: Gradient) -> None:
+    def _check_gradient(self, rank: int, step: int, parameter: BeforeUpdate, gradient: Gradient) -> Iterator[Draft]:
         self.count()
+        name = parameter.name
         self._ever_nonzero[name] = self._ever_nonzero.get(name, False) or gradient.peak != 0
         self._any_entries = self._any_entries or not gradient.empty
-        drafts = []
+        last_step, last = self._last.get((rank, name), (None, None))
+        self._last[rank, name] = (step, gradient.fingerprint)
+        repeated = parameter.again and gradient.peak != 0 and gradient.fingerprint == last
         if gradient.mismatch:
-            drafts.append(Draft("gradient.mismatch", f"The gradient of {name} has {gradient.mismatch}.", name))
+            yield Draft("gradient.mismatch", f"The gradient of {name} has {gradient.mismatch}.", name)
         if gradient.peak is None:
-            cause = self.ledger.first("gradient.non-finite", "step.non-finite")
-            drafts.append(Draft("gradient.non-finite", f"The gradient of {name} is not finite.", name, cause=cause))
-        if gradient.stale:
-            message = f"The gradient of {name} still held the last update's when backward added to it."
-            drafts.append(Draft("gradient.stale", message, name, cause=self.ledger.first("gradient.stale")))
+            cause = self.ledger.first(*NON_FINITE)
+            yield Draft("gradient.non-finite", f"The gradient of {name} is not finite.", name, cause=cause)
+        if repeated and last_step == step:
+            yield Draft("step.updated-twice", f"One gradient of {name} was applied twice.", name)
+        elif gradient.stale or repeated:
+            how = "was applied again as it was" if repeated else "still held the last update's when backward added to it"
+            yield Draft("gradient.stale", f"The gradient of {name} {how}.", name, cause=self.ledger.first("gradient.stale"))
         tensor = self.ranks[rank].tensors.get(name)
         if tensor and tensor.sparse_table and gradient.layout == "dense":
-            drafts.append(turned_dense(tensor, self.ranks[rank]))
-        for draft in drafts:
-            draft.where = draft.where or updating.where
-            self.found(draft, rank, updating)
+            yield turned_dense(tensor, self.ranks[rank], zero=gradient.peak == 0)
 
 
-def turned_dense(table: TensorInfo, state: RankState) -> Draft:
+def missed_by_ddp(names: list[str], state: RankState) -> Iterator[Draft]:
+    """The parameters for whose gradients DDP waited in vain."""
+    tables = [name for name in names if name in state.tensors and state.tensors[name].sparse_table]
+    for name in tables:
+        message = f"This rank did not use the sparse table {name}, and DDP cannot do without its gradient."
+        yield Draft("gradient.sparse-unused", message, name)
+    if dense := [name for name in names if name not in tables]:
+        message = f"No gradient reached {listed(dense)}, so DDP never finished averaging that step's gradients."
+        yield Draft("gradient.unreached", message, dense[0], severity="error", case="Under DDP")
+
+
+def turned_dense(table: TensorInfo, state: RankState, zero: bool = False) -> Draft:
     """Why a table with `sparse=True` has a dense gradient."""
-    if replicas := state.replicated and state.replicated.skipped_tables.get(table.name):
-        message = f"{numbered('Replica', replicas)} did not use {table.name}, so DataParallel made its gradient dense."
+    replicas = state.replicated.skipped_tables.get(table.name, []) if state.replicated else []
+    if replicas or (zero and state.replicated):
+        why = f"{numbered('Replica', replicas)} did not use" if replicas else "The loss does not depend on"
+        message = f"{why} {table.name}, so DataParallel made its gradient dense."
         return Draft("gradient.sparse-unused", message, table.name, replicas, where=table.where, severity="warning")
     use = f"it is tied to {listed(table.aliases)}" if table.aliases else "it is also used outside its lookup"
     message = f"{table.name} has sparse=True and a dense gradient: {use}."

@@ -99,7 +99,7 @@ class Judgement:
 
     def _keep_losses(self, step: Step) -> None:
         """Every `_stride`th loss and the latest, with the stride doubled whenever there are too many."""
-        for rank, loss in step.of(Loss):
+        for rank, loss in dict(step.of(Loss)).items():
             losses = self._losses.setdefault(rank, [])
             if len(losses) > 1 and losses[-1][0] % self._stride:
                 losses.pop()
@@ -119,7 +119,7 @@ class Judgement:
             self.ledger.skip(family, "the run as a whole", f"see {undecided[0].code}")
         elif not finished:
             self.ledger.skip(family, "the later steps" if compared else "any step", "the run ended early")
-        elif not compared:
+        elif not compared and not self.ledger.skipped[family]:
             self.ledger.skip(family, "any step", "the run had nothing for it to compare")
         passed = compared and finished and not undecided and family not in self.ledger.spoilt
         skipped = list(self.ledger.skipped[family])

@@ -3,8 +3,9 @@
 from collections import defaultdict
 
 from rig.checks.check import Check
-from rig.checks.ledger import Draft
-from rig.checks.ranks import dissent
+from rig.checks.ledger import Draft, Ledger
+from rig.checks.ranks import RankState, dissent
+from rig.journal.records import Plan
 from rig.journal.events import Buffers, Connected, Inspected, LostUpdate, Replicated, Updating
 from rig.journal.reader import Step
 from rig.patterns import matches_any
@@ -16,6 +17,11 @@ class PlacementCheck(Check):
 
     family = "placement"
 
+    def __init__(self, plan: Plan, ranks: dict[int, RankState], ledger: Ledger) -> None:
+        super().__init__(plan, ranks, ledger)
+        self._most_replicas = 0
+        self._constants: dict[str, dict[int, str]] | None = None  # as the first step found them
+
     def see(self, step: Step) -> None:
         for rank, connected in step.of(Connected):
             if tables := connected.forced_by:
@@ -25,16 +31,25 @@ class PlacementCheck(Check):
         inspections = dict(step.of(Inspected))
         for rank, inspected in inspections.items():
             self._check_devices(rank, inspected)
-        self._compare_operands(inspections)
+        self._compare_operands(_by_name({rank: event.operands for rank, event in inspections.items()}), inspections)
+        self._compare_constants(inspections)
         self._compare_buffers(dict(step.of(Buffers)))
         for rank, replicated in step.of(Replicated):
             self.count(replicated.tensors)
+            self._most_replicas = max(self._most_replicas, replicated.replicas)
+            if replicated.unsplit:
+                message = f"DataParallel found no tensor to split, and gave all {replicated.replicas} replicas the whole input."
+                self.found(Draft("placement.unsplit-input", message), rank, replicated)
             for lost in replicated.lost:
                 self.found(self._lost_update(lost, rank), rank, replicated)
         for rank, updating in step.of(Updating):
             self._check_state(rank, updating)
 
     def finish(self) -> None:
+        if self.plan.strategy == "dp" and self.plan.world_size > 1 and self._most_replicas < 2 and self.ran_to_the_end:
+            message = "DataParallel never ran two replicas: the loss did not call it, or the batch made one share."
+            self.ledger.add(Draft("run.nothing-compared", message, case="With strategy dp or ddp"))
+            self.ledger.spoilt.add(self.family)
         if self.plan.device == "cpu":
             self.skip("devices", "with device=cpu, every tensor is on the one device")
 
@@ -42,8 +57,8 @@ class PlacementCheck(Check):
         state = self.ranks[rank]
         self.count(len(state.tensors))
         for tensor in state.tensors.values():
-            # A name with `#` is in a second model, such as an average of the weights that is kept on the CPU.
-            if state.device in (None, tensor.device) or tensor.role == "attribute" or "#" in tensor.name:
+            # A second model, such as an average of the weights, may be kept on the CPU.
+            if state.device in (None, tensor.device) or tensor.role == "attribute" or tensor.model:
                 continue
             if tensor.role == "parameter" and tensor.layout != "dense":
                 message = f"{tensor.name} is a {tensor.layout} parameter, and `.to()` left it on {tensor.device}."
@@ -64,8 +79,16 @@ class PlacementCheck(Check):
                 draft = Draft("placement.optimizer-state", message, parameter.name, severity="warning")
                 self.found(draft, rank, updating)
 
-    def _compare_operands(self, inspections: dict[int, Inspected]) -> None:
-        for name, values in _by_name({rank: event.operands for rank, event in inspections.items()}).items():
+    def _compare_constants(self, inspections: dict[int, Inspected]) -> None:
+        """A dense attribute is an operand if a step leaves it as it is. One that changes is a rank's own state."""
+        now = _by_name({rank: event.constants for rank, event in inspections.items()})
+        if self._constants is None:
+            self._constants = now if inspections else None
+        else:
+            self._compare_operands({name: each for name, each in now.items() if self._constants.get(name) == each}, inspections)
+
+    def _compare_operands(self, operands: dict[str, dict[int, str]], inspections: dict[int, Inspected]) -> None:
+        for name, values in operands.items():
             shapes = {tensor.shape for rank in values if (tensor := self.ranks[rank].tensors.get(name))}
             if matches_any(name, self.plan.rank_local):
                 self.skip(f"{name} across ranks", "it is listed in rank_local")

@@ -9,9 +9,9 @@ from rig.journal.events import Event, TensorInfo
 
 _ACTIVITIES: dict[type[Event], str] = {
     events.Inspected: "forward",
+    events.Reduced: "the code after backward",
     events.Updating: "the optimizer step",
     events.Updated: "the code after the optimizer step",
-    events.Loss: "the code after the step",
 }
 
 
@@ -21,6 +21,7 @@ class RankState:
     backend: str | None = None
     tensors: dict[str, TensorInfo] = field(default_factory=dict)
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)  # for each tensor in DDP, the ranks that share it
+    frozen: set[str] = field(default_factory=set)  # in DDP, and not reduced by it
     wrapping: events.Wrapping | None = None  # the latest
     replicated: events.Replicated | None = None  # the latest
     updating: events.Updating | None = None  # an update that has begun and not ended
@@ -48,6 +49,7 @@ class RankState:
                 self.tensors = {tensor.name: tensor for tensor in event.tensors}
             case events.Wrapping():
                 self.wrapping, self.backend = event, event.backend or self.backend
+                self.frozen = (self.frozen - set(event.carried)) | set(event.frozen)
                 self.groups.update(dict.fromkeys(event.carried if event.ranks else (), event.ranks))
             case events.Replicated():
                 self.replicated = event
@@ -62,7 +64,7 @@ class RankState:
             case events.Phase():
                 self.activity = event.name
         self.activity = _ACTIVITIES.get(type(event), self.activity)
-        if self.step is not None or type(event) in _ACTIVITIES or self.activity == events.MAKING_THE_BATCH:
+        if self.step is not None or type(event) in _ACTIVITIES or self.activity in (events.MAKING_THE_BATCH, "backward"):
             self.step = event.step
 
 

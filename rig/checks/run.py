@@ -58,7 +58,7 @@ class RunCheck(Check):
         crashes = [(rank, crash) for _, rank in crashed if (crash := self.ranks[rank].crash)]
         for rank, crash in crashes:
             if not lost_peer(crash):
-                judge_crash(rank, self.ranks[rank], crash, self.ledger)
+                judge_crash(rank, self.ranks, crash, self.ledger)
         for rank, left in remains.items():
             self._judge_ending(rank, left, missed=any(lost_peer(crash) for _, crash in crashes))
         self._judge_stop(remains)

@@ -1,20 +1,27 @@
 """Notes which gradients a backward pass finds left over, and which parameters it reaches."""
 
+import operator
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 
+from rig.hooks.clock import Clock
 from rig.hooks.holdings import is_readable
+from rig.hooks.inputs import InputHooks
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around
-from rig.sparse.layouts import peak
+from rig.hooks.reductions import ReductionHooks
+from rig.journal.events import Loss
 
 
 class BackwardHooks:
-    def __init__(self, recorder: Recorder, models: Models) -> None:
-        self._recorder, self._models = recorder, models
+    def __init__(
+        self, recorder: Recorder, models: Models, clock: Clock, inputs: InputHooks, reductions: ReductionHooks
+    ) -> None:
+        self._recorder, self._models, self._clock = recorder, models, clock
+        self._inputs, self._reductions = inputs, reductions
         self._running = False
         self.ungraded: list[str] = []  # trainable parameters without a gradient after the last pass
 
@@ -25,29 +32,56 @@ class BackwardHooks:
         if self._running:  # checkpointing and torch function modes call it again
             original(*args, **kwargs)
             return
+        self._clock.before_backward()
+        self._inputs.before_backward()
         self._recorder.phase("backward")
-        with self._recorder.observing("gradients before backward", "gradient"):
-            self._find_leftovers()
+        before: dict[str, tuple[torch.Tensor, int]] = {}
+        with self._recorder.observing("gradients before backward", "gradient", "reduction"):
+            trainables = self._models.trainables()
+            before = self._find_leftovers(trainables)
+            self._reductions.before_backward(trainables)
+            self._journal_loss(args[0] if args else kwargs.get("tensors"))
         self._running = True
         try:
             original(*args, **kwargs)
         finally:
             self._running = False
-        with self._recorder.observing("gradients after backward", "gradient"):
-            self._find_reached()
+            self._reductions.detach()
+        with self._recorder.observing("gradients after backward", "gradient", "reduction"):
+            trainables = self._models.trainables()
+            self._find_reached(trainables, before)
+            self._reductions.after_backward(trainables)
+        self._recorder.heartbeat("the code after backward")
 
-    def _find_leftovers(self) -> None:
-        """A leftover counts only if no later pass finds it cleared: a GAN's generator leaves some in the critic."""
-        for held in self._models.holdings():
-            if held.trainable and (history := self._models.history[held.name]).applied:
-                gradient = held.tensor.grad
-                history.stale = gradient is not None and is_readable(gradient) and peak(gradient) != 0
-                history.applied = history.stale
+    def _journal_loss(self, root: object) -> None:
+        """The rig's own loop is handed the loss. A script's is what it calls backward on, with any scale."""
+        root = root[0] if isinstance(root, tuple | list) and len(root) == 1 else root
+        wanted = self._clock.running and self._recorder.sampled
+        if wanted and isinstance(root, torch.Tensor) and root.dim() == 0 and is_readable(root):
+            self._recorder.emit(Loss(value=self._recorder.meter.number(root)))
 
-    def _find_reached(self) -> None:
+    def _find_leftovers(self, trainables: dict[str, torch.Tensor]) -> dict[str, tuple[torch.Tensor, int]]:
+        """The gradients that were applied and are still there, with their versions.
+
+        One counts only if no later pass finds it cleared: a GAN's generator leaves some in the critic.
+        """
+        meter, found = self._recorder.meter, {}
+        for name, parameter in trainables.items():
+            if not (history := self._models.history[name]).applied:
+                continue
+            if (gradient := parameter.grad) is None or not is_readable(gradient) or not self._recorder.sampled:
+                history.applied, history.leftovers = False, []
+            else:
+                found[name] = (gradient, gradient._version)
+                nonzero = meter.derive(operator.ne, meter.peak(gradient), 0)
+                history.leftovers = [meter.derive(all, [*history.leftovers, nonzero])]
+        return found
+
+    def _find_reached(self, trainables: dict[str, torch.Tensor], before: dict[str, tuple[torch.Tensor, int]]) -> None:
         self.ungraded = []
-        for held in self._models.holdings():
-            if held.trainable and held.tensor.grad is None:
-                self.ungraded.append(held.name)
-            elif held.trainable:
-                self._models.history[held.name].reached = True
+        for name, parameter in trainables.items():
+            if (gradient := parameter.grad) is None:
+                self.ungraded.append(name)
+            elif name not in before or before[name][0] is not gradient or before[name][1] != gradient._version:
+                history = self._models.history[name]
+                history.reached = history.added_to = True

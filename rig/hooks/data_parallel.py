@@ -18,13 +18,7 @@ from rig.hooks.holdings import Held, Holdings, is_readable, keeps_statistics, te
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around
 from rig.journal.events import LostUpdate, Raised, Replicated, Split, Wrapping
-from rig.sparse.fingerprints import fingerprint
-
-
-@dataclass
-class _Replica:
-    holdings: Holdings
-    values: dict[int, dict[str, Any]]  # by module: its buffers and attributes before forward
+from rig.hooks.replicas import Replica, lost_updates
 
 
 @dataclass
@@ -33,7 +27,7 @@ class _Call:
 
     wrapper: nn.DataParallel[Any]
     inputs: Any
-    replicas: list[_Replica] = field(default_factory=list)
+    replicas: list[Replica] = field(default_factory=list)
     splits: list[Split] = field(default_factory=list)
     errors: list[Raised] = field(default_factory=list)
 
@@ -77,7 +71,7 @@ class DataParallelHooks:
         self._models.adopt(wrapper)
         names = self._models.holdings().tensors
         carried = [names[id(tensor)].name for tensor in (*wrapper.parameters(), *wrapper.buffers())]
-        self._recorder.emit(Wrapping(wrapper="DataParallel", carried=carried, where=frames.caller()))
+        self._recorder.tell(Wrapping(wrapper="DataParallel", carried=carried, where=frames.caller()))
         if len(set(wrapper.device_ids)) < 2:
             reason = "DataParallel has one device, where a misplaced tensor cannot show"
             self._recorder.unchecked("placement", "tensors on replicas", reason)
@@ -86,12 +80,12 @@ class DataParallelHooks:
         call = self._call
         if call is None or call.wrapper is not wrapper:
             return original(wrapper, replicas, inputs, kwargs)
-        before: dict[str, str] = {}
+        meter, before = self._recorder.meter, dict[str, str]()
         with self._recorder.observing("DataParallel's replicas", "placement"):
             path, _ = self._models.holdings().modules.get(id(wrapper.module), ("", None))
-            call.replicas = [_remember(replica, f"{path}." if path else "") for replica in replicas]
+            call.replicas = [Replica(replica, f"{path}." if path else "") for replica in replicas]
             call.splits = list(_splits(call.inputs, list(zip(inputs, kwargs, strict=True)), wrapper.dim))
-            before = {held.name: fingerprint(held.tensor) for held in _copied(call.replicas[0].holdings)}
+            before = call.replicas[0].fingerprints(meter) if self._recorder.sampled else {}
             # A new replica can have the id of one that is gone.
             self._forward.tables_called.difference_update(*(replica.holdings.modules for replica in call.replicas))
         if len(replicas) < len(wrapper.device_ids):
@@ -100,11 +94,14 @@ class DataParallelHooks:
         outputs = original(wrapper, replicas, inputs, kwargs)
         with self._recorder.observing("DataParallel's replicas", "placement"):
             tensors = sum(len(replica.holdings.tensors) for replica in call.replicas)
-            lost = _lost_updates(call.replicas, before)
-            self._recorder.emit(Replicated(tensors=tensors, lost=lost, skipped_tables=self._skipped(call.replicas)))
+            lost = lost_updates(call.replicas, before, meter) if self._recorder.sampled else []
+            event = Replicated(tensors=tensors, replicas=len(replicas), lost=lost)
+            event.skipped_tables = self._skipped(call.replicas)
+            event.unsplit = len(replicas) > 1 and _is_unsplit([*inputs[0], *kwargs[0].values()], [*inputs[1], *kwargs[1].values()])
+            self._recorder.emit(event)
         return outputs
 
-    def _skipped(self, replicas: Sequence[_Replica]) -> dict[str, list[int]]:
+    def _skipped(self, replicas: Sequence[Replica]) -> dict[str, list[int]]:
         skipped = defaultdict(list)
         for index, replica in enumerate(replicas):
             for held in replica.holdings:
@@ -124,17 +121,6 @@ class DataParallelHooks:
             call.errors.append(raised)
 
 
-def _remember(replica: nn.Module, prefix: str) -> _Replica:
-    holdings = Holdings().add(replica, prefix)
-    return _Replica(holdings, {key: vars(module) | module._buffers for key, (_, module) in holdings.modules.items()})
-
-
-def _copied(holdings: Holdings) -> Iterator[Held]:
-    for held in holdings:
-        if held.role != "attribute" and is_readable(held.tensor) and not keeps_statistics(held.module, held.name):
-            yield held
-
-
 def _splits(whole: Any, shares: list[Any], dim: int) -> Iterator[Split]:
     pieces = [dict(tensors_in(share, "")) for share in shares]
     for path, tensor in tensors_in(whole, ""):
@@ -143,44 +129,7 @@ def _splits(whole: Any, shares: list[Any], dim: int) -> Iterator[Split]:
             yield Split(shape=tuple(tensor.shape), dim=dim % tensor.dim(), sizes=[each.shape[dim] for each in cut])
 
 
-def _lost_updates(replicas: Sequence[_Replica], before: dict[str, str]) -> list[LostUpdate]:
-    lost: dict[str, LostUpdate] = {}
-    for index, replica in enumerate(replicas):
-        changes = list(_assignments(replica))
-        for held in _copied(replica.holdings) if index else ():  # replica 0 shares the model's own tensors
-            if fingerprint(held.tensor) != before.get(held.name):
-                changes.append(LostUpdate(name=held.name, how="in place", replicas=[]))
-        for change in changes:
-            lost.setdefault(change.name, change).replicas.append(index)
-    return list(lost.values())
-
-
-def _assignments(replica: _Replica) -> Iterator[LostUpdate]:
-    for key, (path, module) in replica.holdings.modules.items():
-        now = vars(module) | module._buffers
-        # weight_norm, spectral_norm and pruning derive an attribute anew in every forward pass.
-        derived = {getattr(hook, "name", None) or getattr(hook, "_tensor_name", None) for hook in _pre_hooks(module)}
-        for name, old in replica.values[key].items():
-            new = now.get(name)
-            changed = new is not old if isinstance(old, Tensor) else type(old) in (int, float) and _differs(old, new)
-            if changed and name not in derived and not _only_moved(old, new):
-                full_name = f"{path}.{name}" if path else name
-                is_buffer = name in module._buffers
-                yield LostUpdate(
-                    name=full_name, how="buffer assigned" if is_buffer else "attribute assigned", replicas=[]
-                )
-
-
-def _pre_hooks(module: nn.Module) -> list[Any]:
-    return list(module._forward_pre_hooks.values())
-
-
-def _differs(old: float, new: Any) -> bool:
-    return new is not old and (type(new) is not type(old) or new != old)
-
-
-def _only_moved(old: Any, new: Any) -> bool:
-    """`self.x = self.x.to(...)` is done again by each replica, so nothing is lost."""
-    if not (isinstance(old, Tensor) and isinstance(new, Tensor) and is_readable(old) and is_readable(new)):
-        return False
-    return fingerprint(old.to(new.dtype)) == fingerprint(new)
+def _is_unsplit(first: list[Any], second: list[Any]) -> bool:
+    """torch hands an object that it cannot look into to every replica, whole."""
+    objects = [(a, b) for a, b in zip(first, second, strict=False) if not isinstance(a, int | float | str | None)]
+    return bool(objects) and all(a is b for a, b in objects)

@@ -1,28 +1,46 @@
-"""Records what DistributedDataParallel is given to keep in step."""
+"""Records what DistributedDataParallel is given to keep in step, and when it is armed to do so."""
 
 import inspect
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from rig.hooks import frames
-from rig.hooks.holdings import Holdings, is_readable, keeps_statistics
+from rig.hooks.clock import Clock
+from rig.hooks.holdings import is_readable, keeps_statistics
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around
-from rig.journal.events import Buffers, Wrapping
-from rig.sparse.fingerprints import fingerprint
+from rig.journal.events import Buffers, Rejoined, Wrapping
+
+
+@dataclass
+class Wrapper:
+    """What is known of one DDP."""
+
+    parameters: list[str]  # those that it reduces
+    carried: int  # how many it holds, frozen ones too
+    buffers: dict[str, tuple[weakref.ref[nn.Module], str]]  # those to compare, each with its module and name there
+    allows_unused: bool = False
+    hooked: bool = False
+    lossy: str | None = None  # the name of a communication hook that does not aim at the exact mean
+    armed: bool = False  # the next backward pass through it will reduce
+    awaited: set[str] = field(default_factory=set)  # the parameters that no pass has reached since it was armed
+    reductions: int = 0
 
 
 class DDPHooks:
-    def __init__(self, recorder: Recorder, models: Models) -> None:
-        self._recorder, self._models = recorder, models
-        self._wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+    def __init__(self, recorder: Recorder, models: Models, clock: Clock) -> None:
+        self._recorder, self._models, self._clock = recorder, models, clock
+        self._wrappers: weakref.WeakKeyDictionary[DistributedDataParallel, Wrapper] = weakref.WeakKeyDictionary()
+        self._inventory = 0
         self.reductions = 0
         recorder.on_step(self._reset)
 
@@ -32,13 +50,15 @@ class DDPHooks:
         around(stack, Join, "__enter__")(self._enter_join)
         around(stack, Join, "__exit__")(self._leave_join)
 
-    def journal_buffers(self, holdings: Holdings) -> None:
+    def wrappers(self) -> list[Wrapper]:
+        return list(self._wrappers.values())
+
+    def journal_buffers(self) -> None:
         fingerprints = {}
-        for wrapper in self._wrappers:
-            for buffer in wrapper.modules_buffers if wrapper.broadcast_buffers else ():
-                held = holdings.tensors.get(id(buffer))
-                if held and is_readable(buffer) and not keeps_statistics(held.module, held.name):
-                    fingerprints[held.name] = fingerprint(buffer)
+        for wrapper in self.wrappers():
+            for name, (module, key) in wrapper.buffers.items():
+                if (buffer := getattr(module(), key, None)) is not None and is_readable(buffer):
+                    fingerprints[name] = self._recorder.meter.fingerprint(buffer)
         if fingerprints:
             self._recorder.emit(Buffers(fingerprints=fingerprints))
 
@@ -46,49 +66,93 @@ class DDPHooks:
         self.reductions = 0
 
     def _construct(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        wrapper = None
         if dist.is_initialized():
             with self._recorder.observing("DDP's constructor", "step", "placement"):
-                self._journal_wrapping(inspect.signature(original).bind(*args, **kwargs).arguments)
+                given = inspect.signature(original).bind(*args, **kwargs).arguments
+                mesh = given.get("device_mesh")
+                group = given.get("process_group") or (None if mesh is None else mesh.get_group())
+                wrapper = self._describe(given["module"], group, given.get("broadcast_buffers") is not False)
         original(*args, **kwargs)
-        self._wrappers.add(args[0])
+        if wrapper is not None:
+            self._wrappers[args[0]] = wrapper
 
-    def _journal_wrapping(self, arguments: dict[str, Any]) -> None:
-        module, group = arguments["module"], arguments.get("process_group")
-        if group is None:
-            mesh = arguments.get("device_mesh")
-            group = dist.group.WORLD if mesh is None else mesh.get_group()
+    def _describe(self, module: nn.Module, group: Any, with_buffers: bool, reduced: list[str] | None = None) -> Wrapper:
         self._models.adopt(module)
         holdings = self._models.holdings()
         self._models.journal(holdings)
+        self._inventory = self._models.inventories
         ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-        named = list(module.named_parameters())
-        if arguments.get("broadcast_buffers") is not False:
-            named += module.named_buffers()
-        carried = [holdings.tensors[id(tensor)].name for name, tensor in named if name not in ignored]
-        for name in carried:
-            self._models.history[name].synced = True
-        self._recorder.emit(
+        named = [*module.named_parameters(), *(module.named_buffers() if with_buffers else ())]
+        carried = [holdings.tensors[id(tensor)] for name, tensor in named if name not in ignored]
+        for held in carried:
+            self._models.history[held.name].synced = True
+        parameters = [held for held in carried if held.role == "parameter"]
+        reduced = [held.name for held in parameters if held.tensor.requires_grad] if reduced is None else reduced
+        self._recorder.tell(
             Wrapping(
                 wrapper="DistributedDataParallel",
-                carried=carried,
-                ranks=tuple(dist.get_process_group_ranks(group)),
+                carried=[held.name for held in carried],
+                frozen=sorted({held.name for held in parameters} - set(reduced)),
+                ranks=tuple(dist.get_process_group_ranks(group or dist.group.WORLD)),
                 backend=str(dist.get_backend(group)),
                 where=frames.caller(),
             )
         )
+        buffers = {
+            held.name: (weakref.ref(held.module), held.name.rpartition(".")[2])
+            for held in carried
+            if held.role == "buffer" and held.module is not None and not keeps_statistics(held.module, held.name)
+        }
+        return Wrapper(reduced, len(parameters), buffers)
 
-    def _after_forward(self, original: Callable[..., Any], wrapper: DistributedDataParallel, output: Any) -> Any:
-        self.reductions += torch.is_grad_enabled() and wrapper.require_backward_grad_sync
-        return original(wrapper, output)
+    def _after_forward(self, original: Callable[..., Any], ddp: DistributedDataParallel, output: Any) -> Any:
+        if torch.is_grad_enabled() and ddp.require_backward_grad_sync:
+            self.reductions += 1
+            with self._recorder.observing("DDP's forward pass", "reduction", "step"):
+                self._arm(ddp)
+        return original(ddp, output)
+
+    def _arm(self, ddp: DistributedDataParallel) -> None:
+        if ddp not in self._wrappers:  # built before the hooks were
+            self._wrappers[ddp] = self._describe(ddp.module, ddp.process_group, ddp.broadcast_buffers)
+        elif self._inventory != self._models.inventories:
+            self._take_in_latecomers()
+        wrapper = self._wrappers[ddp]
+        wrapper.armed, wrapper.allows_unused = True, ddp.find_unused_parameters or ddp.static_graph
+        wrapper.awaited = set(wrapper.parameters)
+        if not ddp.broadcast_buffers:
+            wrapper.buffers.clear()
+        if ddp._comm_hooks:
+            hook = ddp._comm_hooks[-1][0]
+            name, home = getattr(hook, "__name__", ""), getattr(hook, "__module__", None) or ""
+            wrapper.hooked = not (home.startswith("torch.") and name == "allreduce_hook")
+            wrapper.lossy = name if wrapper.hooked and home.startswith("torch.") else None
+
+    def _take_in_latecomers(self) -> None:
+        """A parameter that is added to a wrapped model is meant to be kept in step, though DDP will not do it."""
+        self._inventory = self._models.inventories
+        for ddp, wrapper in list(self._wrappers.items()):
+            held = sum(name not in ddp.parameters_to_ignore for name, _ in ddp.module.named_parameters())
+            if held > wrapper.carried:
+                wrapper.carried = held
+                self._describe(ddp.module, ddp.process_group, ddp.broadcast_buffers, wrapper.parameters)
 
     def _enter_join(self, original: Callable[..., Any], join: Join) -> Any:
-        self._recorder.joining = True
+        self._recorder.joining = join._enable
         return original(join)
 
     def _leave_join(self, original: Callable[..., Any], join: Join, kind: Any, *details: Any) -> Any:
         self._recorder.phase("waiting in Join for the ranks that still have data")
         result = original(join, kind, *details)
-        self._recorder.joining = kind is not None  # a crash inside Join is judged as such
-        for history in self._models.history.values():
-            history.sweep = 0
+        if kind is None and self._recorder.joining:  # a crash inside Join is judged as such
+            self._recorder.joining = False
+            for history in self._models.history.values():
+                history.sweep = 0
+            for wrapper in self.wrappers():
+                wrapper.reductions = 0
+            if self._clock.running:
+                self._clock.advance()
+                self._recorder.sample_from_here()
+                self._recorder.emit(Rejoined())
         return result

@@ -1,9 +1,9 @@
 """Describes an exception by its place and by the tensors that the failing code had in hand."""
 
-import linecache
+import dis
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, pairwise
 from types import TracebackType
 
 from torch import nn
@@ -54,7 +54,7 @@ def describe(error: BaseException, holdings: Holdings) -> Raised:
         module = entry.tb_frame.f_locals.get("self")
         if isinstance(module, nn.Module) and raised.module is None and id(module) in holdings.modules:
             raised.module = holdings.modules[id(module)][0]
-        words = set(re.findall(r"\w+", _failing_expression(entry))) if failing else set()
+        words = _failing_names(entry) if failing else set()
         for word, held in _within_reach(entry, holdings):
             operand = operands.setdefault(id(held.tensor), Operand(tensor=held.describe()))
             operand.on_line = operand.on_line or word in words
@@ -81,36 +81,46 @@ def _trace(error: BaseException) -> list[TracebackType]:
     return trace[::-1]
 
 
-def _failing_expression(entry: TracebackType) -> str:
-    code = entry.tb_frame.f_code
-    first, last, start, end = next(islice(code.co_positions(), entry.tb_lasti // 2, None), (None,) * 4)
-    if first is None or last is None:
-        return ""
-    lines = [linecache.getline(code.co_filename, number).encode() for number in range(first, last + 1)]
-    if not lines[0]:  # no source, as under `python -c`: anything that the function names may be meant
-        return " ".join(code.co_names + code.co_varnames)
-    lines[-1] = lines[-1][:end]
-    lines[0] = lines[0][start:]
-    return b"".join(lines).decode(errors="replace")
+def _failing_names(entry: TracebackType) -> set[str]:
+    """The names in the expression that raised. They come from the bytecode, since there may be no source."""
+    instructions = list(dis.get_instructions(entry.tb_frame.f_code))
+    failing = _span(next(each for each in reversed(instructions) if each.offset <= entry.tb_lasti))
+    inside = (each for each in instructions if failing[0] <= _span(each)[0] and _span(each)[1] <= failing[1])
+    return {name for each in inside for name in _loads(each)}
+
+
+def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
+    first, last, start, end = (number or 0 for number in instruction.positions or (0, 0, 0, 0))
+    return (first, start), (last, end)
+
+
+def _loads(instruction: dis.Instruction) -> tuple[str, ...]:
+    if "LOAD_" not in instruction.opname or "CONST" in instruction.opname:
+        return ()
+    values = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+    return tuple(value for value in values if isinstance(value, str))
 
 
 def _within_reach(entry: TracebackType, holdings: Holdings) -> Iterator[tuple[str, Held]]:
     """A frame's local tensors, and the model's that it names, each with the word that it goes by."""
-    code, variables = entry.tb_frame.f_code, entry.tb_frame.f_locals
+    frame, code = entry.tb_frame, entry.tb_frame.f_code
+    variables = {name: frame.f_globals[name] for name in code.co_names if name in frame.f_globals}
+    variables |= {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
     modules = {id(value) for value in variables.values() if isinstance(value, nn.Module)}
     for held in holdings:
         if id(held.module) in modules:
             local = held.name.removeprefix(holdings.modules[id(held.module)][0]).lstrip(".")
             if (word := re.split(r"\W", local)[0]) in code.co_names and not _always_moved(entry, word):
                 yield word, held
+    gradients = {id(held.tensor.grad): f"{held.name}.grad" for held in holdings if held.trainable}
     for word, value in list(variables.items()):
         for name, tensor in islice(tensors_in(value, word), _MOST_OPERANDS):
-            yield word, holdings.tensors.get(id(tensor)) or Held(name, tensor, "other")
+            yield word, holdings.tensors.get(id(tensor)) or Held(gradients.get(id(tensor), name), tensor, "other")
 
 
 def _always_moved(entry: TracebackType, word: str) -> bool:
     """Whether the function, as far as it got, took this attribute only through `.to(...)` or the like."""
-    code = entry.tb_frame.f_code
-    source = "".join(linecache.getlines(code.co_filename)[code.co_firstlineno - 1 : entry.tb_lineno])
-    mentions = re.findall(rf"\.{re.escape(word)}\b(?:\[[^]]*\])*(\.(?:to|cuda|type_as)\()?", source)
-    return bool(mentions) and all(mentions)
+    instructions = [each for each in dis.get_instructions(entry.tb_frame.f_code) if each.offset <= entry.tb_lasti]
+    attributes = [each.argval for each in instructions if each.opname in ("LOAD_ATTR", "LOAD_METHOD")]
+    following = [after for name, after in pairwise([*attributes, None]) if name == word]
+    return bool(following) and all(name in ("to", "cuda", "type_as") for name in following)

@@ -1,27 +1,33 @@
 """Looks at the models and their sparse operands as a forward pass begins."""
 
+import sys
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from rig.hooks.holdings import TABLES, is_readable, tensors_in
+from rig.hooks.clock import Clock
+from rig.hooks.holdings import TABLES, Held, is_readable, keeps_statistics, tensors_in
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, is_off
 from rig.journal.events import Inspected, InvalidSparse
-from rig.sparse.fingerprints import fingerprint
-from rig.sparse.invariants import violation
-from rig.sparse.layouts import coalesced, is_sparse
+from rig.sparse.layouts import is_sparse
+
+_INSPECTIONS_OF_CONSTANTS = 2
 
 
 class ForwardHooks:
-    def __init__(self, recorder: Recorder, models: Models) -> None:
-        self._recorder, self._models = recorder, models
+    def __init__(self, recorder: Recorder, models: Models, clock: Clock) -> None:
+        self._recorder, self._models, self._clock = recorder, models, clock
         self._inspected = False
-        self._operands: dict[str, tuple[str, str]] = {}  # by name: the fingerprints as stored and as coalesced
+        self._inspections = 0
+        self._operands: dict[str, tuple[Hashable, str]] = {}  # by name: the meter's stamp, and the fingerprint
         self._inputs: set[tuple[int, int]] = set()
         self.tables_called: set[int] = set()  # ids of this step's lookup modules, replicas included
+        self.listeners: list[Callable[[nn.Module, tuple[Any, ...]], None]] = []
         recorder.on_step(self._reset)
 
     def install(self, stack: ExitStack) -> None:
@@ -35,40 +41,72 @@ class ForwardHooks:
     def _before_forward(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         if is_off():
             return
+        training, replica = torch.is_grad_enabled(), "_is_replica" in vars(module)
+        if training and not replica:
+            self._clock.training_goes_on()
+        self._recorder.heartbeat("forward" if training else "forward without gradients")
         if isinstance(module, TABLES):
             self.tables_called.add(id(module))
-        if "_is_replica" in vars(module):
+        if replica:
             return
-        with self._recorder.observing("the models at forward", "placement", "gradient"):
-            if self._models.adopt(module) or not self._inspected:
-                self._inspected = True
-                self._inspect()
-            for name, tensor in tensors_in(inputs, f"{type(module).__name__}'s input"):
-                if is_sparse(tensor) and (key := (id(tensor), tensor._nnz())) not in self._inputs:
-                    self._inputs.add(key)
-                    self._validate(name, tensor)
+        # A global pre-hook is not given the keyword arguments, but its caller has them.
+        if keywords := sys._getframe(1).f_locals.get("kwargs"):
+            inputs = (*inputs, keywords)
+        unseen = not self._models.knows(module) or (self._recorder.sampled and not self._inspected)
+        if unseen or (self._recorder.sampled and not all(map(_is_plain, inputs))):
+            with self._recorder.observing("the models at forward", "placement", "gradient"):
+                self._look(module, inputs)
+        for listener in self.listeners:
+            listener(module, inputs)
+
+    def _look(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        if self._models.adopt(module) or not self._inspected:
+            self._inspected = True
+            self._inspect()
+        for name, tensor in tensors_in(inputs, f"{type(module).__name__}'s input"):
+            if is_sparse(tensor) and is_readable(tensor) and (key := (id(tensor), tensor._nnz())) not in self._inputs:
+                self._inputs.add(key)
+                self._validate(name, tensor)
 
     def _inspect(self) -> None:
         holdings = self._models.holdings()
         self._models.journal(holdings)
-        operands = {}
+        early = self._inspections < _INSPECTIONS_OF_CONSTANTS
+        self._inspections += 1
+        event = Inspected(operands={}, constants={})
         for held in holdings:
             if is_sparse(held.tensor) and is_readable(held.tensor):
                 self._inputs.add((id(held.tensor), held.tensor._nnz()))
                 by_value = self._fingerprint(held.name, held.tensor)
                 if not held.tensor.requires_grad:
-                    operands[held.name] = by_value
-        self._recorder.emit(Inspected(operands=operands))
+                    event.operands[held.name] = by_value
+            elif early and self._may_be_constant(held):
+                event.constants[held.name] = self._recorder.meter.fingerprint(held.tensor)
+        self._recorder.emit(event)
+
+    def _may_be_constant(self, held: Held) -> bool:
+        fixed = held.role != "parameter" and not held.tensor.requires_grad and is_readable(held.tensor)
+        return fixed and not self._models.history[held.name].synced and not keeps_statistics(held.module, held.name)
 
     def _fingerprint(self, name: str, tensor: Tensor) -> str:
-        """Validating and coalescing cost more than reading, so they are done again only when a bit has changed."""
-        stored = fingerprint(tensor) + str(tensor.is_sparse and tensor.is_coalesced())
-        if name not in self._operands or self._operands[name][0] != stored:
-            self._operands[name] = (stored, fingerprint(coalesced(tensor)) if self._validate(name, tensor) else stored)
+        """Validating and coalescing cost more than reading, so they are done again only after a change."""
+        meter = self._recorder.meter
+        stamp = meter.stamp(tensor)
+        if name not in self._operands or self._operands[name][0] != stamp:
+            self._operands[name] = (stamp, meter.fingerprint(meter.canonical(tensor, self._validate(name, tensor))))
         return self._operands[name][1]
 
-    def _validate(self, name: str, tensor: Tensor) -> bool:
-        if is_readable(tensor) and (problem := violation(tensor)):
-            self._recorder.emit(InvalidSparse(name=name, problem=problem))
-            return False
-        return True
+    def _validate(self, name: str, tensor: Tensor) -> str | None:
+        return journal_violation(self._recorder, tensor, lambda problem: InvalidSparse(name=name, problem=problem))
+
+
+def journal_violation(recorder: Recorder, tensor: Tensor, event: Callable[[str], InvalidSparse | None]) -> str | None:
+    if not is_sparse(tensor):
+        return None
+    problem = recorder.meter.violation(tensor)
+    recorder.emit(recorder.meter.derive(lambda problem: event(problem) if problem else None, problem))
+    return problem
+
+
+def _is_plain(value: object) -> bool:
+    return value.layout is torch.strided if isinstance(value, Tensor) else isinstance(value, int | float | str | None)

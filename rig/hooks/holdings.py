@@ -30,6 +30,7 @@ class Held:
     module: nn.Module | None = None
     aliases: list[str] = field(default_factory=list)
     table: nn.Embedding | nn.EmbeddingBag | None = None  # the lookup whose weight this is
+    model: int = 0
 
     @property
     def trainable(self) -> bool:
@@ -48,6 +49,7 @@ class Held:
             aliases=tuple(self.aliases),
             sparse_table=self.table is not None and self.table.sparse,
             max_norm=self.table is not None and self.table.max_norm is not None,
+            model=self.model,
             where=where,
         )
 
@@ -58,12 +60,14 @@ class Holdings:
     def __init__(self) -> None:
         self.modules: dict[int, tuple[str, nn.Module]] = {}
         self.tensors: dict[int, Held] = {}
+        self._model = 0
         self._loose: list[tuple[str, nn.Module, Any]] = []
 
     def __iter__(self) -> Iterator[Held]:
         return iter(self.tensors.values())
 
-    def add(self, root: nn.Module, prefix: str = "") -> "Holdings":
+    def add(self, root: nn.Module, prefix: str = "", model: int = 0) -> "Holdings":
+        self._model = model
         self._add_module(root, prefix, registered=True)
         # Attributes come last: a tensor that is also registered, as an RNN's weights are, goes by that name.
         for name, module, value in self._loose:
@@ -99,7 +103,7 @@ class Holdings:
                 self._loose.append((prefix + name, module, value))
 
     def _add_tensor(self, name: str, tensor: Tensor, role: Role, module: nn.Module) -> Held:
-        held = self.tensors.setdefault(id(tensor), Held(name, tensor, role, module))
+        held = self.tensors.setdefault(id(tensor), Held(name, tensor, role, module, model=self._model))
         if held.name != name:
             held.aliases.append(name)
         return held

@@ -1,10 +1,11 @@
 """Finds the models that are in use, and gives their tensors names that are the same on every rank."""
 
+import gc
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,7 +25,9 @@ class History:
     updates: int = 0
     sweep: int = 0  # updates since the ranks were last known to have made equally many
     applied: bool = False  # an optimizer has applied the present gradient, and nothing has cleared it since
-    stale: bool = False
+    ever_applied: bool = False
+    added_to: bool = False  # by a backward pass, since the last update
+    leftovers: list[bool] = field(default_factory=list)  # whether every backward pass since has found it there
 
 
 class Models:
@@ -37,6 +40,8 @@ class Models:
         self._prefixed: Counter[str] = Counter()
         self._built_at: dict[int, str | None] = {}
         self._journaled: list[TensorInfo] = []
+        self._slots: list[tuple[str, weakref.ref[nn.Module], str]] | None = []  # None: some are not in `_parameters`
+        self.inventories = 0
         self.history: defaultdict[str, History] = defaultdict(History)
 
     def install(self, stack: ExitStack) -> None:
@@ -52,21 +57,52 @@ class Models:
     def holdings(self) -> Holdings:
         holdings = Holdings()
         self._roots = [(reference, prefix) for reference, prefix in self._roots if reference() is not None]
-        for reference, prefix in self._roots:
+        for index, (reference, prefix) in enumerate(self._roots):
             if (root := reference()) is not None:
-                holdings.add(root, prefix)
+                holdings.add(root, prefix, index)
+        self._slots = []
+        for held in holdings:
+            if held.role == "parameter" and held.module is not None:
+                self._slots.append((held.name, weakref.ref(held.module), held.name.rpartition(".")[2]))
+            elif held.trainable:
+                self._slots = None
+                break
         return holdings
+
+    def parameters(self) -> dict[str, Tensor]:
+        """By name, with trainable attributes. Quicker than `holdings`, whose last call says where to look."""
+        if self._slots is None:
+            return {held.name: held.tensor for held in self.holdings() if held.role == "parameter" or held.trainable}
+        found = ((name, module._parameters.get(key)) for name, owner, key in self._slots if (module := owner()) is not None)
+        return {name: parameter for name, parameter in found if parameter is not None}
+
+    def trainables(self) -> dict[str, Tensor]:
+        return {name: each for name, each in self.parameters().items() if each.requires_grad and each.is_leaf}
+
+    def discover(self) -> None:
+        """Find the modules that were built before the hooks were installed."""
+        self._alive.update({id(each): each for each in gc.get_objects() if issubclass(type(each), nn.Module)})
+
+    def knows(self, module: nn.Module) -> bool:
+        return self._members.get(id(module)) is module
+
+    def is_root(self, module: nn.Module) -> bool:
+        return any(reference() is module for reference, _ in self._roots)
+
+    def forget_journal(self) -> None:
+        """A new journal needs the inventory again."""
+        self._journaled = []
 
     def journal(self, holdings: Holdings) -> None:
         """Write the inventory, if it has changed."""
         tensors = [held.describe(self._built_at.get(id(held.table))) for held in holdings]
         if tensors != self._journaled:
-            self._journaled = tensors
-            self._recorder.emit(Inventory(tensors=tensors))
+            self._journaled, self.inventories = tensors, self.inventories + 1
+            self._recorder.tell(Inventory(tensors=tensors))
 
     def adopt(self, module: nn.Module) -> bool:
         """Follow the model that this module is part of. True if that model is new."""
-        if self._members.get(id(module)) is module:
+        if self.knows(module):
             return False
         self._members[id(module)] = module
         known = self.holdings()
@@ -86,6 +122,7 @@ class Models:
         for held in own:
             if id(held.tensor) not in known.tensors:
                 self.history.pop(prefix + held.name, None)  # an earlier model's, now gone
+        self.holdings()
         return True
 
     def adopt_owners(self, parameters: Iterable[Tensor]) -> None:

@@ -1,49 +1,83 @@
 """All hooks together: what the rig's loop, or any other training code, runs under."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
 
 from rig.hooks import errors
 from rig.hooks.backward import BackwardHooks
+from rig.hooks.clock import Clock
 from rig.hooks.data_parallel import DataParallelHooks
 from rig.hooks.ddp import DDPHooks
+from rig.hooks.finals import Finals
 from rig.hooks.forward import ForwardHooks
+from rig.hooks.inputs import InputHooks
+from rig.hooks.meter import Meter
 from rig.hooks.models import Models
-from rig.hooks.recorder import Recorder
+from rig.hooks.optimizers import OptimizerHooks
+from rig.hooks.recorder import Recorder, around
+from rig.hooks.reductions import ReductionHooks
 from rig.hooks.tensors import TensorHooks
-from rig.hooks.updates import UpdateHooks
+from rig.hooks.updates import UpdateReader
 from rig.journal.events import Crashed, Event, Finished
 from rig.sparse.layouts import layout_name
 
 
 class Observer:
-    def __init__(self, write: Callable[[Event], None]) -> None:
-        self.recorder = recorder = Recorder(write)
+    def __init__(
+        self,
+        write: Callable[[Event], None],
+        meter: Meter | None = None,
+        *,
+        in_script: bool = False,
+        every: int = 1,
+        sketches: bool = False,
+    ) -> None:
+        """`in_script` is for code that is not the rig's loop: the hooks then count the steps themselves."""
+        self.recorder = recorder = Recorder(write, meter or Meter(), every, sketches)
         self.models = models = Models(recorder)
-        self._forward = ForwardHooks(recorder, models)
-        self._backward = BackwardHooks(recorder, models)
-        self._ddp = DDPHooks(recorder, models)
-        self._data_parallel = DataParallelHooks(recorder, models, self._forward)
-        self._updates = UpdateHooks(recorder, models, self._ddp)
-        self._tensors = TensorHooks(recorder, self._data_parallel.name_module)
+        clock = Clock(recorder, running=in_script)
+        ddp, inputs = DDPHooks(recorder, models, clock), InputHooks(recorder, models)
+        reductions = ReductionHooks(recorder, models, ddp)
+        self._finals = Finals(recorder, models, in_script)
+        self._forward = ForwardHooks(recorder, models, clock)
+        self._forward.listeners.append(inputs.before_forward)
+        self._backward = BackwardHooks(recorder, models, clock, inputs, reductions)
+        reader = UpdateReader(recorder, models, ddp, reductions, self._finals)
+        self._optimizers = OptimizerHooks(recorder, models, clock, reader)
+        data_parallel = DataParallelHooks(recorder, models, self._forward)
+        tensors = TensorHooks(recorder, data_parallel.name_module)
+        self._groups = (models, self._forward, self._backward, ddp, data_parallel, inputs, self._optimizers, tensors)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        groups = (self.models, self._forward, self._backward, self._ddp, self._data_parallel, self._updates)
         with ExitStack() as stack:
-            for hooks in (*groups, self._tensors):
+            stack.callback(self._finals.close)
+            for hooks in self._groups:
                 hooks.install(stack)
+            around(stack, torch, "compile")(self._compile)
             yield
 
+    def _compile(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        for family in ("placement", "gradient", "data"):
+            self.recorder.unchecked(family, "the inside of compiled regions", "hooks there would break the graph")
+        warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
+        return original(*args, **kwargs)
+
     def journal_final(self) -> None:
-        """Read every weight in full. The models must still be alive."""
+        """Read every weight in full."""
         self.recorder.phase("the final check")
-        self._updates.journal_final()
+        self._finals.journal(self._optimizers.optimizers())
 
     def journal_finish(self) -> None:
-        self.recorder.emit(Finished())
+        self.recorder.flush()
+        self.recorder.tell(Finished())
 
     def journal_crash(self, error: BaseException) -> None:
+        self.recorder.flush()
         replicas, splits = errors.attached(error)
         crash = Crashed(errors=replicas or [errors.outline(error)], splits=splits, in_join=self.recorder.joining)
         with self.recorder.observing("the tensors at the crash", "run"):
@@ -57,4 +91,4 @@ class Observer:
                 sparse = held.trainable and held.table is not None and held.table.sparse
                 if sparse and id(held.table) not in self._forward.tables_called:
                     crash.unused_tables.append(held.name)
-        self.recorder.emit(crash)
+        self.recorder.tell(crash)

@@ -9,13 +9,11 @@ from torch import Tensor
 
 from rig import virtual
 from rig.hooks.holdings import dtype_name, is_readable
-from rig.journal.events import Gradient
-from rig.sparse.fingerprints import changed_rows, fingerprint
-from rig.sparse.invariants import violation
-from rig.sparse.layouts import coalesced, is_sparse, layout_name, parts, peak, touched_rows
+from rig.hooks.meter import Meter
+from rig.sparse.fingerprints import changed_rows
+from rig.sparse.layouts import is_sparse
 
 SWEEP_BYTES = 1 << 20
-_MOST_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -28,9 +26,11 @@ class Rows:
 
     @classmethod
     def of(cls, parameter: Tensor, gradient: Tensor | None, turn: int) -> "Rows":
-        if is_sparse(parameter) or parameter.dim() == 0 or (gradient is not None and not gradient.is_sparse):
-            return cls(None, None)
-        touched = touched_rows(gradient) if gradient is not None and gradient.sparse_dim() else None
+        if (gradient is not None and not gradient.is_sparse) or is_sparse(parameter) or parameter.numel() < 2:
+            return EVERY_ROW
+        touched = None
+        if gradient is not None and gradient.sparse_dim():
+            touched = gradient._indices()[0].clamp(0, len(parameter) - 1)  # the gradient may be invalid
         if parameter.nbytes <= SWEEP_BYTES:
             return cls(touched, None)
         height = max(1, SWEEP_BYTES * len(parameter) // parameter.nbytes)
@@ -39,42 +39,28 @@ class Rows:
         return cls(touched, slice(start, start + height), period)
 
     def swept(self, tensor: Tensor) -> Tensor:
-        return coalesced(tensor) if self.window is None else tensor.detach()[self.window]
+        return tensor.detach() if self.window is None else tensor.detach()[self.window]
 
     def beyond_sweep(self, tensor: Tensor) -> list[Tensor]:
-        return [] if self.window is None or self.touched is None else [tensor.detach().index_select(0, self.touched)]
-
-    def strayed(self, before: Tensor, parameter: Tensor) -> list[int]:
-        """The first few swept rows that changed without a gradient."""
-        if before.numel() == 0:
+        if self.window is None or self.touched is None:
             return []
-        changed = changed_rows(before, self.swept(parameter)) + (self.window.start if self.window else 0)
+        return [tensor.detach().index_select(0, self.touched.to(tensor.device))]
+
+    def first_strayed(self, before: Tensor, parameter: Tensor, meter: Meter) -> list[int]:
+        """The first swept row that changed without a gradient, if any did."""
+        start = self.window.start if self.window else 0
+        # One entry more at each end takes the touched rows that are outside the window.
+        changed = torch.nn.functional.pad(changed_rows(before, self.swept(parameter)), (1, 1))
         if self.touched is not None:
-            changed = changed[~torch.isin(changed, self.touched)]
-        return changed[:_MOST_ROWS].tolist()
+            changed.index_fill_(0, (self.touched - start + 1).clamp(0, len(before) + 1), False)
+        first = meter.read(changed.view(torch.uint8).argmax())
+        return meter.derive(lambda at: [start + at - 1] if at else [], first)
 
 
 EVERY_ROW = Rows(None, None)
 
 
-def read_gradient(parameter: Tensor) -> tuple[Gradient | None, Tensor | None, str | None]:
-    """Its description; the gradient, coalesced, if it is safe to index with; and the invariant that it breaks."""
-    if (gradient := parameter.grad) is None:
-        return None, None, None
-    problem, mismatch = violation(gradient), _mismatch(parameter, gradient)
-    gradient = gradient.detach() if problem else coalesced(gradient)
-    largest = peak(gradient)
-    description = Gradient(
-        layout=layout_name(gradient),
-        fingerprint=fingerprint(gradient),
-        peak=largest if math.isfinite(largest) else None,
-        empty=parts(gradient)[-1].numel() == 0,
-        mismatch=mismatch,
-    )
-    return description, None if problem or mismatch else gradient, problem
-
-
-def _mismatch(parameter: Tensor, gradient: Tensor) -> str | None:
+def mismatch(parameter: Tensor, gradient: Tensor) -> str | None:
     if gradient.shape != parameter.shape:
         return f"shape {list(gradient.shape)} against {list(parameter.shape)}"
     # `grad_dtype` is how newer versions of torch allow another dtype.
@@ -85,36 +71,49 @@ def _mismatch(parameter: Tensor, gradient: Tensor) -> str | None:
     return None
 
 
-def read_state(state: dict[Any, Any], parameter: Tensor, rows: Rows) -> dict[str, str]:
-    return {str(key): _state_value(value, parameter, rows) for key, value in state.items()}
+def read_state(state: dict[Any, Any], parameter: Tensor, rows: Rows, meter: Meter) -> dict[str, str]:
+    return {str(key): _state_value(value, parameter, rows, meter) for key, value in state.items()}
 
 
-def _state_value(value: Any, parameter: Tensor, rows: Rows) -> str:
-    if isinstance(value, Tensor) and is_readable(value) and value.dim():
-        rows = rows if value.shape == parameter.shape and not is_sparse(value) else EVERY_ROW
-        return "#" + fingerprint(rows.swept(value), *rows.beyond_sweep(value))
+def _state_value(value: Any, parameter: Tensor, rows: Rows, meter: Meter) -> str:
+    if isinstance(value, Tensor) and value.dim() and is_readable(value):
+        if is_sparse(value):
+            return _marked(meter, meter.canonical(value, None))
+        if rows.window is None or value.shape != parameter.shape:
+            return _marked(meter, value)
+        return _marked(meter, rows.swept(value), *rows.beyond_sweep(value))
     if isinstance(value, list | tuple) and value and all(isinstance(item, Tensor) for item in value):
-        return "#" + fingerprint(*value)
-    return setting(value)
+        return _marked(meter, *value)
+    return setting(value, meter)
 
 
-def setting(value: Any) -> str:
+def _marked(meter: Meter, *tensors: Tensor) -> str:
+    return meter.derive("#".__add__, meter.fingerprint(*tensors))
+
+
+def setting(value: Any, meter: Meter) -> str:
     """A hyperparameter or a counter, exactly. Other objects go by their type, since a repr can hold an address."""
-    if isinstance(value, Tensor) and is_readable(value):
-        return setting(value.item()) if value.numel() == 1 else "#" + fingerprint(value)
-    if isinstance(value, list | tuple):
-        return f"({', '.join(map(setting, value))})"
     if isinstance(value, bool | str | None):
         return repr(value)
+    if isinstance(value, Tensor):
+        if not is_readable(value):
+            return type(value).__name__
+        return meter.derive(_number, meter.read(value.reshape(()))) if value.numel() == 1 else _marked(meter, value)
+    if isinstance(value, list | tuple):
+        return meter.derive(lambda items: f"({', '.join(items)})", [setting(item, meter) for item in value])
     if hasattr(value, "__float__") and getattr(value, "ndim", 0) == 0:  # numpy's scalars too
-        return repr(float(value)).removesuffix(".0")
+        return _number(value)
     return type(value).__name__
+
+
+def _number(value: Any) -> str:
+    return repr(float(value)).removesuffix(".0")
 
 
 def misplaced_state(state: dict[Any, Any], parameter: Tensor) -> dict[str, str]:
     """Scalars are exempt: torch keeps step counts on the CPU."""
-    devices = {
-        key: virtual.device_of(value) for key, value in state.items() if isinstance(value, Tensor) and value.dim()
-    }
+    tensors = {key: value for key, value in state.items() if isinstance(value, Tensor) and value.dim()}
+    if not tensors:
+        return {}
     home = virtual.device_of(parameter)
-    return {str(key): device for key, device in devices.items() if device != home}
+    return {str(key): device for key, value in tensors.items() if (device := virtual.device_of(value)) != home}

@@ -11,7 +11,11 @@ from typing import Any
 import torch
 
 from rig import virtual
+from rig.hooks.meter import Meter
 from rig.journal.events import Event, Phase, Unchecked
+
+_HEARTBEAT_SECONDS = 0.2
+_MOST_HELD_BACK = 256
 
 _pauses: list[None] = []
 
@@ -32,45 +36,100 @@ def is_off() -> bool:
 
 
 class Recorder:
-    def __init__(self, write: Callable[[Event], None]) -> None:
+    def __init__(self, write: Callable[[Event], None], meter: Meter, every: int = 1, sketches: bool = False) -> None:
+        self.meter = meter
+        self.sketches = sketches  # record what a comparison with a one-rank run needs
         self.step = 0
+        self.sampled = True  # whether this step is checked
         self.joining = False  # inside torch's Join, where ranks may make different numbers of updates
-        self._write = write
+        self.last_event = time.time()
+        self._write, self._every, self._origin = write, every, 0
+        self._held_back: list[tuple[Event | None, int, float]] = []
         self._said: set[tuple[str, str]] = set()
         self._step_listeners: list[Callable[[], None]] = []
 
-    def emit(self, event: Event) -> None:
-        event.step, event.time = self.step, time.time()
+    def emit(self, event: Event | None) -> None:
+        """Journal an event: at once, unless the meter has yet to fetch values. It may itself be such a value."""
+        self.last_event = time.time()
+        self._held_back.append((event, self.step, self.last_event))
+        if not self.meter.waiting or len(self._held_back) > _MOST_HELD_BACK:
+            self.flush()
+
+    def flush(self) -> None:
+        held_back, self._held_back = self._held_back, []
+        events = [event for event, _, _ in held_back]
+        if type(self.meter) is not Meter:
+            unsettled, events = events, []
+            with self.observing("values from the device", "step", "gradient", "placement"):
+                events = self.meter.settle(unsettled)
+        for event, (_, step, when) in zip(events, held_back, strict=False):
+            if event is not None:
+                event.step, event.time = step, when
+                self._write(event)
+
+    def tell(self, event: Event) -> None:
+        """Journal an event that holds nothing from the meter, ahead of any that are held back."""
+        event.step = self.step
+        event.time = self.last_event = time.time()
         self._write(event)
 
     def phase(self, name: str) -> None:
-        self.emit(Phase(name=name))
+        self.tell(Phase(name=name))
+
+    def heartbeat(self, name: str) -> None:
+        """Show progress in work that has no other events."""
+        if time.time() - self.last_event > _HEARTBEAT_SECONDS:
+            self.phase(name)
 
     def unchecked(self, family: str, what: str, reason: str, *, rig_failed: bool = False) -> None:
         if (family, what) not in self._said:
             self._said.add((family, what))
-            self.emit(Unchecked(family=family, what=what, reason=reason, rig_failed=rig_failed))
+            self.tell(Unchecked(family=family, what=what, reason=reason, rig_failed=rig_failed))
 
     def on_step(self, listener: Callable[[], None]) -> None:
         self._step_listeners.append(listener)
 
     def begin_step(self, step: int) -> None:
-        self.step = step
+        self.flush()
+        self.step, self.sampled = step, (step - self._origin) % self._every == 0
         for listener in self._step_listeners:
             listener()
 
-    @contextmanager
-    def observing(self, what: str, *families: str) -> Iterator[None]:
+    def sample_from_here(self) -> None:
+        """The ranks are level again, whatever their counts of steps, and must sample the same ones."""
+        self._origin, self.sampled = self.step, True
+
+    def observing(self, what: str, *families: str) -> "_Observation":
         """Look at tensors unseen by autograd and the virtual GPUs. A failure leaves `families` not checked."""
-        try:
-            with virtual.suspended(), torch.no_grad():
-                yield
-        except Exception as error:
-            if (families[0], what) not in self._said:
-                traceback.print_exc(file=sys.stderr)
-            for family in families:
-                reason = f"the rig's hook failed: {type(error).__name__}: {error}"
-                self.unchecked(family, what, reason, rig_failed=True)
+        return _Observation(self, what, families)
+
+    def failed(self, what: str, families: tuple[str, ...], error: Exception) -> None:
+        if (families[0], what) not in self._said:
+            traceback.print_exception(error, file=sys.stderr)
+        for family in families:
+            self.unchecked(family, what, f"the rig's hook failed: {type(error).__name__}: {error}", rig_failed=True)
+
+
+class _Observation:
+    """A class, since this is entered a dozen times a step and a generator costs several times as much."""
+
+    def __init__(self, recorder: Recorder, what: str, families: tuple[str, ...]) -> None:
+        self._recorder, self._what, self._families = recorder, what, families
+
+    def __enter__(self) -> None:
+        self._suspension = virtual.suspended() if virtual.is_active() else None
+        if self._suspension is not None:
+            self._suspension.__enter__()
+        self._grad_enabled = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        torch._C._set_grad_enabled(self._grad_enabled)
+        if self._suspension is not None:
+            self._suspension.__exit__(None, None, None)
+        if isinstance(error, Exception):
+            self._recorder.failed(self._what, self._families, error)
+        return isinstance(error, Exception)
 
 
 def around(stack: ExitStack, owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:

@@ -12,7 +12,8 @@ from rig.hooks import frames
 from rig.hooks.holdings import is_readable
 from rig.hooks.recorder import Recorder, around, is_off, replace
 from rig.journal.events import InvalidSparse, Resized
-from rig.sparse.invariants import violation
+from rig.hooks.forward import journal_violation
+from functools import partial
 
 _CONSTRUCTORS = [f"sparse_{kind}_tensor" for kind in ("coo", "csr", "csc", "bsr", "bsc", "compressed")]
 
@@ -31,6 +32,7 @@ class TensorHooks:
             data.__set__(tensor, value)
 
         replace(stack, Tensor, "data", property(data.__get__, assign))
+        around(stack, Tensor, "_coalesced_")(self._construct)
         for name in _CONSTRUCTORS:
             around(stack, torch, name)(self._construct)
             # TorchScript knows torch's functions by identity.
@@ -45,15 +47,17 @@ class TensorHooks:
                 selves = (frame.f_locals.get("self") for frame in frames.stack())
                 module = next((self._name_module(each) for each in selves if isinstance(each, nn.Module)), None)
                 event = Resized(module=module, before=tuple(tensor.shape), after=tuple(value.shape), where=where)
-                self._recorder.emit(event)
+                self._recorder.tell(event)
 
     def _construct(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         tensor = original(*args, **kwargs)
         with self._recorder.observing("sparse tensors as they are built", "gradient"):
-            problem = violation(tensor) if is_readable(tensor) else None
-            if problem and self._is_first("invalid", where := frames.caller()):
-                self._recorder.emit(InvalidSparse(name=None, problem=problem, where=where))
+            if self._recorder.sampled and is_readable(tensor):
+                journal_violation(self._recorder, tensor, partial(self._invalid, frames.caller()))
         return tensor
+
+    def _invalid(self, where: str | None, problem: str) -> InvalidSparse | None:
+        return InvalidSparse(name=None, problem=problem, where=where) if self._is_first("invalid", where) else None
 
     def _is_first(self, kind: str, where: str | None) -> bool:
         first = (kind, where) not in self._reported

@@ -7,6 +7,8 @@ from msgspec import Struct
 FORMAT = 1
 MAKING_THE_BATCH = "making the batch"  # the phase with which a step of the rig's own loop begins
 
+Sketch = list[float | None]  # projections, then the norm; None: not finite
+
 
 class Record(Struct, kw_only=True, omit_defaults=True):
     pass
@@ -32,6 +34,7 @@ class TensorInfo(Record, kw_only=True):
     aliases: tuple[str, ...] = ()  # the other names of a tied tensor
     sparse_table: bool = False  # the weight of an Embedding or EmbeddingBag with sparse=True
     max_norm: bool = False
+    model: int = 0  # which of the process's models it is in
     where: str | None = None
 
 
@@ -79,6 +82,10 @@ class Approximated(Event, kw_only=True):
     reason: str
 
 
+class Rejoined(Event):
+    """The rank has left Join. The ranks may have counted different numbers of steps in it, and are level again."""
+
+
 class Inventory(Event, kw_only=True):
     """Every tensor of the models in use. Written when it changes."""
 
@@ -90,6 +97,7 @@ class Wrapping(Event, kw_only=True):
 
     wrapper: Literal["DataParallel", "DistributedDataParallel"]
     carried: list[str]  # the parameters and buffers that it copies
+    frozen: list[str] = []  # the parameters whose gradients DDP will not reduce, even if they get any
     ranks: tuple[int, ...] = ()
     backend: str | None = None
     where: str | None = None
@@ -99,6 +107,7 @@ class Inspected(Event, kw_only=True):
     """The models as a step's first forward pass found them."""
 
     operands: dict[str, str] = {}  # fingerprints of sparse buffers and attributes
+    constants: dict[str, str] = {}  # and, in the first two steps, of the dense ones that no wrapper copies
 
 
 class InvalidSparse(Event, kw_only=True):
@@ -117,6 +126,8 @@ class Replicated(Event, kw_only=True):
     """A forward pass of DataParallel."""
 
     tensors: int
+    replicas: int = 0
+    unsplit: bool = False  # every replica got the very same inputs
     lost: list[LostUpdate] = []
     skipped_tables: dict[str, list[int]] = {}  # sparse tables that only some replicas used, and those that did not
 
@@ -130,6 +141,54 @@ class Resized(Event, kw_only=True):
     where: str | None = None
 
 
+class Fed(Event, kw_only=True):
+    """What the models were given since the last backward pass."""
+
+    inputs: str  # a fingerprint
+    random: bool = False  # the forward pass drew random numbers
+    batch_statistics: bool = False
+    autocast: str | None = None
+    # For a comparison with a one-rank run, hashes that add up over rows:
+    rows: dict[str, int] = {}  # of each input
+    ids: int | None = None  # of the ids that were looked up
+
+
+class Shuffled(Event, kw_only=True):
+    """Training has begun a pass over a sampler that shuffles."""
+
+    sampler: int
+    size: int
+    head: list[int]  # its first indices
+    shard: tuple[int, int] | None = None  # a DistributedSampler's rank and number of replicas
+    seed: int | None = None  # its seed plus its epoch
+    where: str | None = None
+
+
+class Restored(Event, kw_only=True):
+    """`load_state_dict` has set these parameters' weights, or an optimizer's state for them."""
+
+    what: Literal["weights", "state"]
+    names: list[str]
+    where: str | None = None
+
+
+class Reduction(Record, kw_only=True):
+    name: str
+    local: Sketch
+    reduced: Sketch
+    dtype: str = "float32"
+    size: int = 1  # stored values
+    repeats: int = 1  # the most entries that one row of the local gradient has
+
+
+class Reduced(Event, kw_only=True):
+    """Gradients before and after the ranks combined them."""
+
+    by: Literal["DDP", "a communication hook", "hand"]
+    index: int  # the same on all ranks for the same reduction
+    gradients: list[Reduction]
+
+
 class Gradient(Record, kw_only=True):
     layout: str = "dense"
     fingerprint: str = ""
@@ -137,6 +196,7 @@ class Gradient(Record, kw_only=True):
     empty: bool = False
     mismatch: str | None = None  # how its shape, dtype or device differs from the parameter's
     stale: bool = False
+    sketch: Sketch | None = None  # for a comparison with a one-rank run
 
 
 class BeforeUpdate(Record, kw_only=True):
@@ -149,6 +209,10 @@ class BeforeUpdate(Record, kw_only=True):
     start: str | None = None  # at the first update of a parameter outside DDP: the fingerprint of all of it
     misplaced_state: dict[str, str] = {}  # optimizer state on another device than the parameter
     replaced: bool = False
+    again: bool = False  # no backward pass has added to its gradient since it was last applied
+    finite: bool = True  # read at its first update only
+    fresh: bool = False  # the optimizer has no history of it
+    sketch: Sketch | None = None  # of the swept rows, for a comparison with a one-rank run
 
 
 class Updating(Event, kw_only=True):
@@ -158,6 +222,7 @@ class Updating(Event, kw_only=True):
     groups: list[dict[str, str]]
     parameters: list[BeforeUpdate]
     reductions: int = 0  # forward passes of this step that armed DDP's reducer
+    unfinished: list[str] = []  # parameters whose gradients DDP is still waiting for
     in_join: bool = False
     where: str | None = None
 
@@ -175,6 +240,10 @@ class Updated(Event, kw_only=True):
     hooked: bool = False  # the optimizer has step hooks of the user's
 
 
+class Overflowed(Event):
+    """GradScaler has skipped an update."""
+
+
 class Buffers(Event, kw_only=True):
     """Fingerprints of the buffers that DDP overwrites with rank 0's, other than normalisation statistics."""
 
@@ -183,14 +252,21 @@ class Buffers(Event, kw_only=True):
 
 class FinalParameter(Record, kw_only=True):
     name: str
-    weights: str
+    weights: str | None = None  # None: it is gone, or has been changed since training ended
     state: dict[str, str] = {}
+    turn: int = 0  # equal on ranks that have made the same updates
+    trainable: bool = True
     reached: bool = False  # it has had a gradient
-    optimized: bool = False
+    optimized: bool = False  # an optimizer that holds it has stepped
+    applied: bool = True  # at least once with a gradient
+    finite: bool = True
 
 
 class Final(Event, kw_only=True):
-    """Every bit of every parameter and its optimizer state, as training left them."""
+    """Every bit of every parameter and its optimizer state, as training left them.
+
+    There is one more for each optimizer of large tables that is freed before the end.
+    """
 
     parameters: list[FinalParameter]
 
@@ -229,3 +305,20 @@ class Crashed(Event, kw_only=True):
     unused_tables: list[str] = []  # sparse tables that no forward pass of this step called
     ungraded: list[str] = []  # trainable parameters that the last backward pass did not reach
     in_join: bool = False
+
+
+class Collective(Record, kw_only=True):
+    name: str
+    number: int
+    group: str = "0"
+    sizes: list[list[int]] = []
+    pending: bool = False
+
+
+class Idle(Record, kw_only=True):
+    """What a rank that has had no event for a while is doing. It lies beside the journal, since it is no progress."""
+
+    format: int
+    since: float
+    stack: str
+    collective: Collective | None = None  # the oldest that is pending, or else the latest

@@ -12,7 +12,7 @@ from typing import TypeVar
 import msgspec
 
 from rig.journal import events, measurements
-from rig.journal.events import FORMAT, Event, Finished, Header
+from rig.journal.events import FORMAT, Event, Finished, Header, Rejoined
 
 E = TypeVar("E", bound=Event)
 
@@ -89,23 +89,51 @@ class Step:
             yield from ((rank, event) for event in own if isinstance(event, kind))
 
 
+class _Cursor:
+    """A place in one rank's journal."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._events = iter(journal)
+        self._shift = 0
+        self.finished = False
+        self.next: Event | None = next(self._events, None)
+
+    @property
+    def waits(self) -> bool:
+        return isinstance(self.next, Rejoined)
+
+    def take(self, number: int) -> list[Event]:
+        """The events of this step, up to the end of a Join."""
+        taken = []
+        while self.next is not None and self.next.step == number and not self.waits:
+            taken.append(self.next)
+            self.finished = self.finished or isinstance(self.next, Finished)
+            self._advance()
+        return taken
+
+    def rejoin(self, number: int) -> None:
+        """Go on from the end of a Join, and count the steps from `number`."""
+        self._shift += number - (self.next.step if self.next else number)
+        self._advance()
+
+    def _advance(self) -> None:
+        self.next = next(self._events, None)
+        if self.next is not None:
+            self.next.step += self._shift
+
+
 def steps(journals: Sequence[Journal]) -> Iterator[Step]:
-    streams = {journal.rank: iter(journal) for journal in journals}
-    ahead = {rank: event for rank, stream in streams.items() if (event := next(stream, None)) is not None}
-    finished: set[int] = set()
-    while ahead:
-        number = min(event.step for event in ahead.values())
-        by_rank: dict[int, list[Event]] = {}
-        for rank in list(ahead):
-            while rank in ahead and ahead[rank].step == number:
-                by_rank.setdefault(rank, []).append(ahead[rank])
-                if isinstance(ahead[rank], Finished):
-                    finished.add(rank)
-                if (following := next(streams[rank], None)) is None:
-                    del ahead[rank]
-                else:
-                    ahead[rank] = following
-        yield Step(number, by_rank, frozenset({*ahead, *finished}))
+    """A rank that leaves Join early has counted fewer steps. From there on, all go by the highest count."""
+    cursors = {journal.rank: _Cursor(journal) for journal in journals}
+    while ahead := [(cursor.next.step, cursor) for cursor in cursors.values() if cursor.next is not None]:
+        if all(cursor.waits for _, cursor in ahead):
+            for _, cursor in ahead:
+                cursor.rejoin(max(number for number, _ in ahead))
+            continue
+        number = min(number for number, cursor in ahead if not cursor.waits)
+        by_rank = {rank: taken for rank, cursor in cursors.items() if (taken := cursor.take(number))}
+        completed = (rank for rank, cursor in cursors.items() if cursor.next is not None or cursor.finished)
+        yield Step(number, by_rank, frozenset(completed))
 
 
 def tail(path: Path, size: int) -> bytes:

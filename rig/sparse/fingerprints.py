@@ -1,5 +1,7 @@
 """Short digests that differ when any bit differs. `torch.hash_tensor` is none: it ignores order."""
 
+from functools import cache
+
 import torch
 import xxhash
 from torch import Tensor
@@ -7,24 +9,78 @@ from torch import Tensor
 from rig.sparse.layouts import parts
 
 ALGORITHM = "xxh3-64"
+DEVICE_ALGORITHM = "multiply-mix-64"
+
+_WIDTH = 1024  # words that are multiplied and summed before mixing
+_CHUNK = 1 << 25  # bytes widened at a time
+_ODD = -0x61C8864680B583EB  # 2**64 over the golden ratio, as a signed number
 
 
 def fingerprint(*tensors: Tensor) -> str:
     """A digest of the tensors' layouts, shapes, dtypes and stored bits. Strides and devices do not count."""
     digest = xxhash.xxh3_64()
     for tensor in tensors:
-        digest.update(f"{tensor.layout}{tensor.dtype}{tuple(tensor.shape)}".encode())
+        digest.update(outline(tensor))
         for part in parts(tensor):
-            if part.numel():
+            try:
+                digest.update(part.numpy().data)
+            except (TypeError, ValueError, BufferError, RuntimeError):  # not contiguous, not on the CPU, or bf16
                 digest.update(_bytes(part).cpu().numpy().data)
     return digest.hexdigest()
 
 
+def outline(tensor: Tensor) -> bytes:
+    return f"{tensor.layout}{tensor.dtype}{tensor.shape}".encode()
+
+
+def words_on_device(tensor: Tensor) -> list[Tensor]:
+    """The stored bits as one int64 for each chunk, computed on the tensor's device and waiting for nothing.
+
+    Each 32-bit word is multiplied by an odd number of its own, so a change to any one of them always shows.
+    """
+    digests = []
+    for part in parts(tensor):
+        for chunk in _bytes(part).split(_CHUNK) if part.numel() else ():
+            padding = -len(chunk) % (4 * _WIDTH if len(chunk) > 4 * _WIDTH else 4)
+            aligned = torch.cat([chunk, chunk.new_zeros(padding)]) if padding or chunk.storage_offset() % 4 else chunk
+            words = aligned.view(torch.int32).view(-1, min(_WIDTH, len(aligned) // 4))
+            digests.append(_mix(_weighted(words) + torch.arange(len(words), device=words.device) * _ODD).sum()[None])
+    return digests
+
+
+def sum_over_rows(tensor: Tensor) -> Tensor:
+    """An int64 that ignores the order of a dense tensor's rows, and adds up over any partition of them."""
+    if tensor.numel() == 0:
+        return torch.zeros(1, dtype=torch.int64, device=tensor.device)
+    rows = _bytes(tensor).view(len(tensor) if tensor.dim() else 1, -1)
+    total = torch.ones(len(rows), dtype=torch.int64, device=tensor.device)
+    for block in rows.split(_WIDTH, dim=1):
+        total = _mix(total + _weighted(block))
+    return total.sum()[None]
+
+
 def changed_rows(before: Tensor, after: Tensor) -> Tensor:
-    """The rows of two dense tensors that differ in any bit, so that a NaN equals itself."""
-    rows = len(before)
-    differs = _bytes(before).view(rows, -1) != _bytes(after).view(rows, -1)
-    return differs.any(dim=1).nonzero().flatten()
+    """For each row of two dense tensors, whether any bit differs. So a NaN equals itself."""
+    old, new = (_bytes(tensor).view(len(before), -1) for tensor in (before, after))
+    if not (old.shape[1] % 8 or old.storage_offset() % 8 or new.storage_offset() % 8):
+        old, new = old.view(torch.int64), new.view(torch.int64)
+    return (old != new).any(dim=1)
+
+
+def _weighted(words: Tensor) -> Tensor:
+    return (words * _multipliers(words.device)[: words.shape[1]]).sum(1)
+
+
+@cache
+def _multipliers(device: torch.device) -> Tensor:
+    return _mix(torch.arange(1, _WIDTH + 1, device=device) * _ODD) | 1
+
+
+def _mix(values: Tensor) -> Tensor:
+    """A bijection that spreads every bit. torch shifts in the sign, so the mask makes the shift a logical one."""
+    for _ in range(2):
+        values = (values ^ ((values >> 32) & 0xFFFFFFFF)) * _ODD
+    return values
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -42,18 +42,20 @@ def coalesced(tensor: Tensor) -> Tensor:
     return tensor.coalesce() if tensor.layout is torch.sparse_coo else tensor
 
 
-def touched_rows(gradient: Tensor) -> Tensor:
-    """The sorted, distinct rows in which a coalesced COO gradient has entries."""
-    rows = gradient._indices()[0]
-    return rows if gradient.sparse_dim() == 1 else rows.unique_consecutive()
-
-
-def peak(tensor: Tensor) -> float:
+def peak(tensor: Tensor) -> Tensor:
     """The largest stored magnitude; not finite if any value is not. One pass, far quicker than `isfinite`."""
     values = parts(tensor)[-1]
     if values.numel() == 0:
-        return 0.0
+        return torch.zeros((), device=values.device)
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj())
     low, high = torch.aminmax(values)
-    return max(abs(float(low)), abs(float(high)))
+    return torch.maximum(-low, high)
+
+
+def most_repeats(tensor: Tensor) -> Tensor:
+    """How many entries the most repeated row of a COO tensor has."""
+    rows = tensor._indices()[0].sort().values
+    if len(rows) == 0:
+        return rows.new_ones(())
+    return (torch.searchsorted(rows, rows, right=True) - torch.arange(len(rows), device=rows.device)).max()

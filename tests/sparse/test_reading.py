@@ -71,4 +71,4 @@ def test_peak_shows_any_value_that_is_not_finite(bad):
 
 def test_changed_rows_are_by_bits():
     before = torch.tensor([[math.nan, 1], [0.0, 1], [2, 3]])
-    assert changed_rows(before, torch.tensor([[math.nan, 1], [-0.0, 1], [2, 3]])).tolist() == [1]
+    assert changed_rows(before, torch.tensor([[math.nan, 1], [-0.0, 1], [2, 3]])).tolist() == [False, True, False]

@@ -1,9 +1,10 @@
 """Crashes over a gradient: in backward, in DDP's reducer, in clipping or in the optimizer."""
 
+import re
 from collections.abc import Iterator
 
 from rig.checks.crashes.scene import Scene
-from rig.checks.gradient import turned_dense
+from rig.checks.gradient import missed_by_ddp, turned_dense
 from rig.checks.ledger import Draft
 from rig.report.wording import listed
 
@@ -51,14 +52,7 @@ def _unused(scene: Scene) -> Iterator[Draft]:
         names = [name for name in scene.crash.ungraded if name in scene.state.groups]
     else:
         return
-    tables = {table.name for table in scene.sparse_tables}
-    for name in names:
-        if name in tables:
-            message = f"This rank did not use the sparse table {name}, and DDP cannot do without its gradient."
-            yield Draft("gradient.sparse-unused", message, name)
-    if dense := [name for name in names if name not in tables]:
-        message = f"No gradient reached {listed(dense)}, so DDP never finished averaging that step's gradients."
-        yield Draft("gradient.unreached", message, dense[0], severity="error", case="Under DDP")
+    yield from missed_by_ddp(names, scene.state)
 
 
 def _dense_in_reducer(scene: Scene) -> Iterator[Draft]:
@@ -87,7 +81,8 @@ def _optimizer_layout(scene: Scene) -> Iterator[Draft]:
             "gradient.sparse-unsupported", f"{culprit} cannot apply the sparse gradient of {listed(names)}.", names[0]
         )
     elif tensor is not None and tensor.sparse_table:
-        draft = turned_dense(tensor, scene.state)
+        zero = any(each.name == tensor.name and each.gradient and each.gradient.peak == 0 for each in updating.parameters)
+        draft = turned_dense(tensor, scene.state, zero)
         draft.severity = "error"
         yield draft
     else:
@@ -125,4 +120,43 @@ def _bad_id(scene: Scene) -> Iterator[Draft]:
         yield Draft("gradient.id-out-of-range", message, table.name)
 
 
-EXPLAINERS = (_bad_id, _foreseen, _mismatch, _join, _unused, _dense_in_reducer, _optimizer_layout, _clipping, _half)
+def _undeclared_sparse(scene: Scene) -> Iterator[Draft]:
+    if scene.ddp_ranks and scene.in_backward and scene.says("SparseTensorImpl|to have dense gradient|dense and sparse"):
+        declared = {table.name for table in scene.sparse_tables}
+        for name, layout in scene.crash.gradients.items():
+            if layout != "dense" and name not in declared and name in scene.state.groups:
+                yield Draft("gradient.undeclared-sparse", f"{name} has a sparse gradient, and DDP expects a dense one.", name)
+
+
+def _ready_twice(scene: Scene) -> Iterator[Draft]:
+    if found := re.search(r"at index (\d+) .*has been marked as ready twice", scene.error.message):
+        reduced = [each.name for each in scene.tensors if each.role == "parameter" and each.name in scene.state.groups]
+        name = next(iter([each for each in reduced if each not in scene.state.frozen][int(found[1]) :]), None)
+        yield Draft("gradient.ready-twice", f"DDP was given the gradient of {name or 'a parameter'} twice.", name)
+
+
+def _sparse_operation(scene: Scene) -> Iterator[Draft]:
+    if scene.in_backward or not scene.says(r"from the 'Sparse\w+' backend|uncoalesced tensor|SparseTensorImpl"):
+        return
+    names = [tensor.name for tensor in scene.on_line if tensor.layout != "dense"]
+    sparse = [name for name, layout in scene.crash.gradients.items() if layout != "dense"]
+    owners = [tensor.name for tensor in scene.operands if tensor.name in sparse]
+    # Under its own name, a parameter on the line stands for its gradient.
+    for name in (names or [f"{name}.grad" for name in owners or sparse])[:1]:
+        yield Draft("gradient.sparse-operation", f"This operation does not take the sparse {name} as it is.", name)
+
+
+EXPLAINERS = (
+    _bad_id,
+    _foreseen,
+    _mismatch,
+    _join,
+    _unused,
+    _dense_in_reducer,
+    _undeclared_sparse,
+    _ready_twice,
+    _optimizer_layout,
+    _clipping,
+    _half,
+    _sparse_operation,
+)

@@ -1,6 +1,7 @@
 """All that is known about one exception."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rig.checks.ledger import Ledger
@@ -14,6 +15,7 @@ class Scene:
     crash: Crashed
     state: RankState
     ledger: Ledger
+    peers: Mapping[int, RankState]
 
     def says(self, pattern: str) -> bool:
         return re.search(pattern, self.error.message, re.IGNORECASE) is not None

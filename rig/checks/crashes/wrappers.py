@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from rig.checks.crashes.scene import Scene
 from rig.checks.ledger import Draft
-from rig.report.wording import listed
+from rig.checks.ranks import dissent
+from rig.report.wording import listed, numbered
 
 
 def _uncarried_layout(scene: Scene) -> Iterator[Draft]:
@@ -65,4 +66,18 @@ def _renorm_on_replica(scene: Scene) -> Iterator[Draft]:
                 yield Draft("placement.update-lost", message, table.name, severity="error", case="With max_norm")
 
 
-EXPLAINERS = (_uncarried_layout, _sparse_parameter, _sparse_input, _nccl, _offsets, _renorm_on_replica)
+def _shapes(scene: Scene) -> Iterator[Draft]:
+    if not scene.within(r"_verify_param_shape_across_processes") or scene.says("sparse"):
+        return
+    built = {rank: state for rank, state in scene.peers.items() if state.wrapping}
+    for name in dict.fromkeys(name for state in built.values() for name in state.groups):
+        shapes = {rank: each.shape if (each := state.tensors.get(name)) else None for rank, state in built.items()}
+        agreeing, others = dissent(shapes)
+        if others:
+            odd, usual = (list(shape) if (shape := shapes[ranks[0]]) else "missing" for ranks in (others, agreeing))
+            message = f"{name} is {odd} on rank {others[0]} and {usual} on {numbered('rank', agreeing)}."
+            yield Draft("placement.shapes-differ", message, name, others)
+            return
+
+
+EXPLAINERS = (_shapes, _uncarried_layout, _sparse_parameter, _sparse_input, _nccl, _offsets, _renorm_on_replica)

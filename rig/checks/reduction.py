@@ -1,0 +1,81 @@
+"""Is each combined gradient the mean of the ranks' local ones?"""
+
+import math
+
+from rig.checks import sketches
+from rig.checks.check import Check
+from rig.checks.ledger import Draft, Ledger
+from rig.checks.ranks import RankState
+from rig.checks.sketches import Vector
+from rig.journal.events import Reduced, Reduction
+from rig.journal.reader import Step
+from rig.journal.records import Plan
+
+_LEAST_TOLERANCE = 2e-5  # healthy fp32 stays under 5e-7, and one dropped row in 8,192 gives 6e-4
+_MOST_TOLERANCE = 0.25
+_HALF_UNDERFLOW = 2**-24
+_PATIENCE = 8  # steps for which a reduction may wait for another rank's record of it
+
+
+class ReductionCheck(Check):
+    family = "reduction"
+
+    def __init__(self, plan: Plan, ranks: dict[int, RankState], ledger: Ledger) -> None:
+        super().__init__(plan, ranks, ledger)
+        self._open: dict[tuple[str, int, tuple[int, ...]], dict[int, tuple[Reduced, Reduction]]] = {}
+
+    def see(self, step: Step) -> None:
+        everyone = tuple(self.ranks)
+        for rank, event in step.of(Reduced):
+            for gradient in event.gradients:
+                group = everyone if event.by == "hand" else self.ranks[rank].groups.get(gradient.name, everyone)
+                records = self._open.setdefault(key := (gradient.name, event.index, group), {})
+                records[rank] = (event, gradient)
+                if len(records) == len(group):
+                    del self._open[key]
+                    self._compare(event, records)
+        for key, records in list(self._open.items()):
+            if next(iter(records.values()))[0].step < step.number - _PATIENCE:
+                del self._open[key]
+
+    def finish(self) -> None:
+        if len(self.ranks) == 1:
+            self.skip("any step", "there is one process")
+
+    def _compare(self, event: Reduced, records: dict[int, tuple[Reduced, Reduction]]) -> None:
+        gradients = [gradient for _, gradient in records.values()]
+        first, ranks = gradients[0], len(gradients)
+        local = [vector for gradient in gradients if (vector := Vector.of(gradient.local))]
+        reduced = [vector for gradient in gradients if (vector := Vector.of(gradient.reduced))]
+        if ranks == 1 or len(local) < ranks or len(reduced) < ranks:
+            return  # a gradient that is not finite is for another family, or for GradScaler
+        wanted, got = sketches.mean(local), reduced[0]
+        relative = sketches.roundoff(first.dtype) * (6 + ranks + max(each.repeats for each in gradients) / 2)
+        if relative > _MOST_TOLERANCE:
+            self.skip(first.name, f"so many repeats of a row cannot be summed reliably in {first.dtype}")
+            return
+        tolerance = max(relative, _LEAST_TOLERANCE) * max(wanted.norm, got.norm)
+        tolerance += 4 * ranks * _HALF_UNDERFLOW * math.sqrt(max(first.size, 0)) * (first.dtype == "float16")
+        if any(got.distance(other) > tolerance for other in reduced[1:]):
+            if event.by != "hand":
+                self.skip("gradients that differ by rank", "they were not reduced; see the step family")
+            return
+        scale = got.multiple_of(wanted, tolerance)
+        if (error := got.distance(wanted)) <= tolerance:
+            self.count()
+        elif event.by == "hand" and scale is not None and not sketches.meaning(scale, ranks):
+            self.skip("the scale of gradients reduced by hand", "it was changed before the update, as by clipping")
+        else:
+            self.count()
+            what = (
+                f"{scale:.3g} x the mean of the ranks' local gradients{sketches.meaning(scale, ranks)}"
+                if scale is not None
+                else f"off the mean of the ranks' local gradients by {error:.3g}, where {tolerance:.3g} is rounding"
+            )
+            draft = Draft("reduction.not-the-mean", f"Reduced by {event.by}, the gradient of {first.name} is {what}.")
+            draft.tensor, draft.ranks = first.name, sorted(records)
+            if event.by == "DDP":
+                draft.cause = next((each for each in self.ledger.find(draft.code) if each.level == "error"), None)
+            else:
+                draft.severity, draft.case = "warning", "By hand or in a communication hook"
+            self.found(draft, min(records), records[min(records)][0])

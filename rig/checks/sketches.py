@@ -1,0 +1,56 @@
+"""Arithmetic on the linear sketches in journals."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rig.journal.events import Sketch
+
+_ROUNDOFF = {"bfloat16": 2**-8, "float16": 2**-11}
+
+
+@dataclass(frozen=True)
+class Vector:
+    projections: tuple[float, ...]
+    norm: float
+
+    @classmethod
+    def of(cls, sketch: Sketch | None) -> "Vector | None":
+        """`None` if it is missing or not finite."""
+        numbers = [number for number in sketch or () if number is not None]
+        return cls(tuple(numbers[:-1]), numbers[-1]) if sketch and len(numbers) == len(sketch) > 1 else None
+
+    def distance(self, other: "Vector", scale: float = 1) -> float:
+        """An estimate of the norm of `self - scale * other`."""
+        gaps = [ours - scale * theirs for ours, theirs in zip(self.projections, other.projections, strict=False)]
+        return math.hypot(*gaps) / math.sqrt(len(gaps))
+
+    def multiple_of(self, other: "Vector", tolerance: float) -> float | None:
+        """The factor by which this is `other`, if it is that within `tolerance`."""
+        if not (square := sum(each * each for each in other.projections)):
+            return None
+        scale = sum(ours * theirs for ours, theirs in zip(self.projections, other.projections, strict=False)) / square
+        return scale if self.distance(other, scale) <= tolerance * max(1, abs(scale)) else None
+
+
+def mean(vectors: Sequence[Vector]) -> Vector:
+    """Its norm is the mean of the norms, which is what rounding errors go by."""
+    columns = zip(*(vector.projections for vector in vectors), strict=False)
+    return Vector(tuple(sum(column) / len(vectors) for column in columns), sum(v.norm for v in vectors) / len(vectors))
+
+
+def roundoff(dtype: str | None) -> float:
+    """The relative error of one rounding. Sketches are no finer than float32."""
+    return _ROUNDOFF.get(dtype or "", 2**-24)
+
+
+def meaning(scale: float, ranks: int) -> str:
+    """What a factor between a gradient and the right one suggests."""
+    for factor, words in (
+        (ranks, "the world size: summed, not averaged"),
+        (1 / ranks, "one over the world size: averaged twice"),
+        (ranks**-0.5, "one over the root of the world size: clipped by a norm that was summed over ranks"),
+    ):
+        if ranks > 1 and math.isclose(scale, factor, rel_tol=0.01):
+            return f", {words}"
+    return ""

@@ -1,0 +1,144 @@
+"""Records what the models are trained on, and how samplers shuffle it."""
+
+import re
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DistributedSampler, RandomSampler
+
+from rig.hooks import frames
+from rig.hooks.holdings import TABLES, is_readable, tensors_in, wrapped_by
+from rig.hooks.models import Models
+from rig.hooks.recorder import Recorder, around
+from rig.journal.events import Fed, Shuffled
+from rig.sparse.fingerprints import sum_over_rows
+from rig.sparse.layouts import is_sparse
+
+_HEAD = 16
+_MOST_INPUTS = 256  # between two backward passes, which may be for ever in an evaluation that records gradients
+
+
+class InputHooks:
+    def __init__(self, recorder: Recorder, models: Models) -> None:
+        self._recorder, self._models = recorder, models
+        self._samplers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._sampler_count = 0
+        self._passes: dict[int, Shuffled] = {}  # begun, and not yet known to feed training
+        self._clear()
+
+    def install(self, stack: ExitStack) -> None:
+        for sampler in (DistributedSampler, RandomSampler):
+            around(stack, sampler, "__iter__")(self._iterate)
+
+    def before_forward(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        is_root = self._models.is_root(module)
+        if not torch.is_grad_enabled():
+            if is_root and self._passes and any(parameter.requires_grad for parameter in module.parameters()):
+                self._passes.clear()  # they feed an evaluation
+            return
+        if not self._recorder.sampled:
+            return
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and not isinstance(module, nn.SyncBatchNorm):
+            self._batch_statistics = self._batch_statistics or module.training
+        if self._wrapped == id(module):
+            self._wrapped = None
+        elif (inner := wrapped_by(module)) is not None:
+            self._wrapped = id(inner)
+            self._take(inputs)
+        elif is_root or self._random_state is None:  # a script may call only the parts of its model
+            self._take(inputs)
+        if self._recorder.sketches and isinstance(module, TABLES) and inputs and isinstance(inputs[0], Tensor):
+            with self._recorder.observing("the ids of a lookup", "parity"):
+                ids = inputs[0].flatten()
+                ids = ids if module.padding_idx is None else ids[ids != module.padding_idx]
+                self._ids.append(self._recorder.meter.read(sum_over_rows(ids.long())))
+
+    def before_backward(self) -> None:
+        recorder, meter = self._recorder, self._recorder.meter
+        for shuffled in self._passes.values():
+            recorder.emit(shuffled)
+        self._passes.clear()
+        if self._fingerprints:
+            with recorder.observing("the models' inputs", "data"):
+                recorder.emit(
+                    Fed(
+                        inputs=meter.derive(_combined, self._fingerprints),
+                        random=self._random_state != _random_state(),
+                        batch_statistics=self._batch_statistics,
+                        autocast=self._autocast,
+                        rows={name: meter.derive(_total, sums) for name, sums in self._rows.items()},
+                        ids=meter.derive(_total, self._ids) if self._ids else None,
+                    )
+                )
+        self._clear()
+
+    def _clear(self) -> None:
+        self._wrapped: int | None = None  # the id of the module that a wrapper is about to call
+        self._fingerprints: list[str] = []
+        self._rows: dict[str, list[Any]] = {}
+        self._ids: list[Any] = []
+        self._random_state: bytes | None = None
+        self._batch_statistics = False
+        self._autocast: str | None = None
+
+    def _take(self, inputs: tuple[Any, ...]) -> None:
+        for kind in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(kind):
+                self._autocast = str(torch.get_autocast_dtype(kind)).removeprefix("torch.")
+        with self._recorder.observing("the models' inputs", "data"):
+            self._random_state = self._random_state or _random_state()
+            for name, tensor in _samples_in(inputs) if len(self._fingerprints) < _MOST_INPUTS else ():
+                self._fingerprints.append(self._recorder.meter.fingerprint(tensor))
+                if self._recorder.sketches and not is_sparse(tensor):
+                    # The tensors of a list are the rows of one jagged input.
+                    jagged = re.sub(r"(?<=\])\[\d+\]", "[]", name)
+                    self._rows.setdefault(jagged, []).append(self._recorder.meter.read(sum_over_rows(tensor)))
+
+    def _iterate(self, original: Callable[..., Iterator[int]], sampler: Any) -> Iterator[int]:
+        indices = original(sampler)
+        if not getattr(sampler, "shuffle", True):
+            return indices
+        with self._recorder.observing("a sampler", "data"):
+            if sampler not in self._samplers:
+                self._samplers[sampler] = self._sampler_count = self._sampler_count + 1
+            event = Shuffled(sampler=self._samplers[sampler], size=len(sampler), head=[], where=frames.caller())
+            if isinstance(sampler, DistributedSampler):
+                event.shard, event.seed = (sampler.rank, sampler.num_replicas), int(sampler.seed + sampler.epoch)
+            self._passes[event.sampler] = event
+            return _noting(indices, event.head)
+        return indices
+
+
+def _noting(indices: Iterator[int], head: list[int]) -> Iterator[int]:
+    for index in indices:
+        if len(head) < _HEAD:
+            head.append(int(index))
+        yield index
+
+
+def _samples_in(inputs: tuple[Any, ...]) -> Iterator[tuple[str, Tensor]]:
+    """Activations are left out: they depend on the weights as well as on the data."""
+    for name, tensor in tensors_in(inputs, ""):
+        if tensor.grad_fn is None and is_readable(tensor):
+            yield name, tensor
+
+
+def _random_state() -> bytes:
+    states = [torch.default_generator.get_state()]
+    if torch.cuda.is_initialized():
+        states.append(torch.cuda.get_rng_state())
+    return b"".join(state.numpy().tobytes() for state in states)
+
+
+def _combined(fingerprints: list[str]) -> str:
+    return fingerprints[0] if len(fingerprints) == 1 else xxhash.xxh3_64_hexdigest("".join(fingerprints).encode())
+
+
+def _total(sums: list[list[int]]) -> int:
+    return sum(each[0] for each in sums) % 2**64

@@ -1,0 +1,148 @@
+"""Turns tensors into the values of events.
+
+On a CPU that happens at once. On a GPU every value read back stalls the stream, so `DeviceMeter` computes on the
+device, hands out placeholders, and fetches them all in one transfer. Hooks therefore never branch on what a meter
+returns: they pass it to `derive`.
+"""
+
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+import xxhash
+from msgspec import Struct
+from torch import Tensor
+
+from rig.journal.events import Sketch
+from rig.sparse import fingerprints, invariants, layouts, sketches
+
+T = TypeVar("T")
+
+
+class Meter:
+    algorithm = fingerprints.ALGORITHM
+    waiting = False  # whether any placeholder has no value yet
+
+    def read(self, tensor: Tensor) -> Any:
+        """`tensor.tolist()`, for a few numbers."""
+        return tensor.tolist()
+
+    def derive(self, function: Callable[..., T], *values: Any) -> T:
+        return function(*values)
+
+    def settle(self, value: T) -> T:
+        """The value, with what its placeholders stand for in their places."""
+        return value
+
+    def fingerprint(self, *tensors: Tensor) -> str:
+        return fingerprints.fingerprint(*tensors)
+
+    def stamp(self, tensor: Tensor) -> Hashable:
+        """A value that is known at once, and changes when a sparse tensor does."""
+        return self.fingerprint(tensor), tensor.is_sparse and tensor.is_coalesced()
+
+    def violation(self, tensor: Tensor) -> str | None:
+        return invariants.violation(tensor)
+
+    def canonical(self, tensor: Tensor, problem: str | None) -> Tensor:
+        """The form in which ranks compare a tensor. Coalescing one with a `problem` could crash."""
+        return tensor.detach() if problem else layouts.coalesced(tensor)
+
+    def number(self, scalar: Tensor) -> float | None:
+        """`None` if it is not finite."""
+        return self.derive(_finite, self.read(scalar.real))
+
+    def peak(self, tensor: Tensor) -> float | None:
+        return self.number(layouts.peak(tensor))
+
+    def all_finite(self, *tensors: Tensor) -> bool:
+        return self.derive(lambda peaks: None not in peaks, list(map(self.peak, tensors)))
+
+    def sketch(self, tensor: Tensor) -> Sketch:
+        return self.derive(lambda values: list(map(_finite, values)), self.read(sketches.sketch(tensor)))
+
+
+class _Placeholder:
+    def __init__(self, compute: Callable[[], Any]) -> None:
+        self.compute = compute
+
+    def __bool__(self) -> bool:
+        raise TypeError("a hook branched on a value that is still on the device")
+
+
+class DeviceMeter(Meter):
+    algorithm = fingerprints.DEVICE_ALGORITHM
+
+    def __init__(self) -> None:
+        self._unread: list[tuple[Tensor, list[int]]] = []  # as int64, each with the list that will take its numbers
+
+    @property
+    def waiting(self) -> bool:  # type: ignore[override]
+        return bool(self._unread)
+
+    def read(self, tensor: Tensor) -> Any:
+        floating, shape, numbers = tensor.is_floating_point(), tensor.shape, list[int]()
+        words = tensor.detach().to(torch.float64 if floating else torch.int64, copy=True).reshape(-1)
+        self._unread.append((words.view(torch.int64), numbers))
+
+        def value() -> Any:
+            fetched = torch.tensor(numbers, dtype=torch.int64, device="cpu").numpy()
+            return (fetched.view("float64") if floating else fetched).reshape(shape).tolist()
+
+        return _Placeholder(value)
+
+    def derive(self, function: Callable[..., T], *values: Any) -> T:
+        return _Placeholder(lambda: function(*map(self._resolve, values)))  # type: ignore[return-value]
+
+    def settle(self, value: T) -> T:
+        unread, self._unread = self._unread, []
+        for on_host in (True, False):
+            if group := [(words, numbers) for words, numbers in unread if words.is_cpu == on_host]:
+                device = group[0][0].device
+                fetched = iter(torch.cat([words.to(device, non_blocking=True) for words, _ in group]).tolist())
+                for words, numbers in group:
+                    numbers.extend(next(fetched) for _ in range(len(words)))
+        return self._resolve(value)  # type: ignore[no-any-return]
+
+    def fingerprint(self, *tensors: Tensor) -> str:
+        outline = b"".join(map(fingerprints.outline, tensors))
+        words = [self.read(word) for tensor in tensors for word in fingerprints.words_on_device(tensor)]
+        return self.derive(lambda words: xxhash.xxh3_64_hexdigest(outline + repr(words).encode()), words)
+
+    def stamp(self, tensor: Tensor) -> Hashable:
+        return id(tensor), *((part.data_ptr(), part._version) for part in layouts.parts(tensor))
+
+    def violation(self, tensor: Tensor) -> str | None:
+        if not layouts.is_sparse(tensor):
+            return None
+        kept = tensor.detach()
+
+        def words(invalid: bool) -> str | None:
+            return (invariants.violation(kept) or "its indices were invalid") if invalid else None
+
+        return self.derive(words, self.read(invariants.is_invalid(kept)))
+
+    def canonical(self, tensor: Tensor, problem: str | None) -> Tensor:
+        """Coalescing waits for the device. One process has nobody to compare with, and DDP's come coalesced."""
+        alone = not dist.is_initialized() or dist.get_world_size() == 1
+        return tensor.detach() if alone else layouts.coalesced(tensor)
+
+    def _resolve(self, value: Any) -> Any:
+        if isinstance(value, _Placeholder):
+            result = self._resolve(value.compute())
+            value.compute = lambda: result  # and let go of the tensors
+            return result
+        if isinstance(value, Struct):
+            for name in value.__struct_fields__:
+                setattr(value, name, self._resolve(getattr(value, name)))
+        elif isinstance(value, list):
+            return list(map(self._resolve, value))
+        elif isinstance(value, dict):
+            return {key: self._resolve(item) for key, item in value.items()}
+        return value
+
+
+def _finite(number: float) -> float | None:
+    return float(number) if math.isfinite(number) else None

@@ -1,0 +1,146 @@
+"""Finds each outermost optimizer step, and the moment in it at which the gradients are ready."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from rig.hooks import frames
+from rig.hooks.clock import Clock
+from rig.hooks.models import Models
+from rig.hooks.recorder import Recorder, around, is_off
+from rig.hooks.updates import Entry, UpdateReader
+from rig.journal.events import Overflowed, Restored
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class OptimizerHooks:
+    def __init__(self, recorder: Recorder, models: Models, clock: Clock, reader: UpdateReader) -> None:
+        self._recorder, self._models, self._clock, self._reader = recorder, models, clock, reader
+        # Ids stand for the parameters: the optimizer keeps them alive, and a weak reference breaks `swap_tensors`.
+        self._given: weakref.WeakKeyDictionary[Optimizer, dict[int, str]] = weakref.WeakKeyDictionary()
+        self._stepping: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._strangers = 0
+        self._steps = 0
+
+    def install(self, stack: ExitStack) -> None:
+        around(stack, Optimizer, "add_param_group")(self._add_group)
+        around(stack, Optimizer, "load_state_dict")(self._load_state)
+        around(stack, nn.Module, "load_state_dict")(self._load_weights)
+        around(stack, torch.amp.GradScaler, "step")(self._scaled_step)
+        stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
+        stack.callback(register_optimizer_step_post_hook(self._after_step).remove)
+
+    def optimizers(self) -> list[Optimizer]:
+        return list(self._given)
+
+    def _add_group(self, original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        with self._recorder.observing("an optimizer's parameters", "step"):
+            self._clock.expect(optimizer)
+            self._entries(optimizer)
+
+    def _load_state(self, original: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        result = original(optimizer, *args, **kwargs)
+        with self._recorder.observing("a restored optimizer", "step"):
+            names = [entry.name for entry in self._entries(optimizer) if optimizer.state.get(entry.parameter)]
+            self._recorder.emit(Restored(what="state", names=names, where=frames.caller()))
+        return result
+
+    def _load_weights(self, original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = original(module, *args, **kwargs)
+        with self._recorder.observing("a restored model", "step"):
+            self._models.adopt(module)
+            missing, held = set(getattr(result, "missing_keys", ())), self._models.holdings().tensors
+            loaded = (id(parameter) for name, parameter in module.named_parameters() if name not in missing)
+            names = [held[key].name for key in loaded if key in held]
+            self._recorder.emit(Restored(what="weights", names=names, where=frames.caller()))
+        return result
+
+    def _scaled_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        steps, result = self._steps, original(*args, **kwargs)
+        if self._steps == steps:
+            self._recorder.emit(Overflowed())
+        return result
+
+    def _entries(self, optimizer: Optimizer) -> list[Entry]:
+        given, parameters = self._given.setdefault(optimizer, {}), list(_parameters(optimizer))
+        current = {id(parameter): name for name, parameter in self._models.parameters().items()}
+        if unknown := [each for _, each in parameters if id(each) not in current]:
+            if new := [each for each in unknown if id(each) not in given]:
+                self._models.adopt_owners(new)
+            self._models.journal(self._models.holdings())
+            current = {id(parameter): name for name, parameter in self._models.parameters().items()}
+        names, entries = set(current.values()), []
+        for group, parameter in parameters:
+            if id(parameter) in current:
+                given[id(parameter)] = current[id(parameter)]
+            elif id(parameter) not in given:  # in no module
+                given[id(parameter)] = f"tensor#{self._strangers}"
+                self._strangers += 1
+            name = given[id(parameter)]
+            replaced = id(parameter) not in current and name in names
+            entries.append(Entry(name, group, parameter, replaced))
+        return entries
+
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
+        if is_off() or self._is_inner(optimizer):
+            return None
+        self._stepping.discard(optimizer)  # post hooks do not run after an exception
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            self._gradients_ready(optimizer)
+            return None
+
+        def observed_closure() -> Any:  # until the closure has run, the gradients are the last step's
+            loss = closure()
+            if optimizer not in self._stepping:
+                self._gradients_ready(optimizer)
+            return loss
+
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": observed_closure}
+        return (args[0], observed_closure, *args[2:]), kwargs
+
+    def _is_inner(self, optimizer: Optimizer) -> bool:
+        """Whether another `step()` over the same parameters is on the stack: a subclass's, or a sharding wrapper's."""
+        step = sys._getframe(2)
+        outers = [f.f_locals["self"] for f in frames.stack() if f.f_code is step.f_code and f is not step]
+        if not outers:
+            return False
+        own = {id(parameter) for _, parameter in _parameters(optimizer)}
+        outers = [outer for outer in outers if not own or any(id(each) in own for _, each in _parameters(outer))]
+        if outers and outers[-1] is not optimizer:
+            self._given.pop(optimizer, None)
+            what = f"the state of the {type(optimizer).__name__} inside {type(outers[-1]).__name__}"
+            self._recorder.unchecked("step", what, "an inner optimizer's state may be sharded")
+        return bool(outers)
+
+    def _gradients_ready(self, optimizer: Optimizer) -> None:
+        self._clock.before_update(optimizer)
+        self._stepping.add(optimizer)
+        self._steps += 1
+        with self._recorder.observing("optimizer steps", "step", "gradient"):
+            self._reader.before(optimizer, self._entries(optimizer))
+
+    def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if is_off() or optimizer not in self._stepping or self._is_inner(optimizer):
+            return
+        self._stepping.discard(optimizer)
+        with self._recorder.observing("optimizer steps", "step"):
+            history = self._models.history
+            shared = [each for each, names in self._given.items() if any(history[n].synced for n in names.values())]
+            self._clock.after_update(optimizer, shared or list(self._given))
+            self._reader.after(optimizer)
+
+
+def _parameters(optimizer: Optimizer) -> Iterator[tuple[int, Tensor]]:
+    for index, group in enumerate(optimizer.param_groups):
+        yield from ((index, parameter) for parameter in group["params"])
