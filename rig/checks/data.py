@@ -41,7 +41,9 @@ class DataCheck(Check):
         if len(self.ranks) == 1:
             self.skip("samples across ranks", "there is one process")
         if self._alike and len(self._alike) > 1:
-            draft = Draft("data.same-samples", "At every step, all ranks trained on the same batch.", ranks=list(self.ranks))
+            draft = Draft(
+                "data.same-samples", "At every step, all ranks trained on the same batch.", ranks=list(self.ranks)
+            )
             self.found(draft, 0, self._alike[0])
         runs = [len(list(run)) for _, run in groupby(inputs for _, inputs in self._first_inputs)][:-1]
         if len(runs) > 1 and min(runs) == max(runs) > 1:

@@ -6,7 +6,16 @@ from rig.checks.check import Check
 from rig.checks.ledger import Draft, Ledger
 from rig.checks.overflow import NON_FINITE, Overflows
 from rig.checks.ranks import RankState
-from rig.journal.events import BeforeUpdate, Final, FinalParameter, Gradient, InvalidSparse, Resized, TensorInfo, Updating
+from rig.journal.events import (
+    BeforeUpdate,
+    Final,
+    FinalParameter,
+    Gradient,
+    InvalidSparse,
+    Resized,
+    TensorInfo,
+    Updating,
+)
 from rig.journal.reader import Step
 from rig.journal.records import Plan
 from rig.report.model import Severity
@@ -30,7 +39,9 @@ class GradientCheck(Check):
                 f"{resized.module or 'The code'} changed an activation from {list(resized.before)} to "
                 f"{list(resized.after)} through .data. Autograd still expects {list(resized.before)}."
             )
-            self.found(Draft("gradient.activation-resized", message, resized.module, where=resized.where), rank, resized)
+            self.found(
+                Draft("gradient.activation-resized", message, resized.module, where=resized.where), rank, resized
+            )
         self._check_invariants(list(step.of(InvalidSparse)))
         for rank, updating in step.of(Updating):
             drafts = list(missed_by_ddp(updating.unfinished, self.ranks[rank]))
@@ -56,7 +67,9 @@ class GradientCheck(Check):
             self.ledger.add(Draft("gradient.discarded", message, name, severity=severity, cause=first))
         if not self._ever_nonzero:
             if not discarded:
-                self.ledger.add(Draft("run.nothing-compared", "No optimizer applied a gradient that the rig could read."))
+                self.ledger.add(
+                    Draft("run.nothing-compared", "No optimizer applied a gradient that the rig could read.")
+                )
         elif self._any_entries and not any(self._ever_nonzero.values()):
             self.ledger.add(Draft("run.nothing-compared", "Every gradient was zero at every step."))
             self.ledger.spoilt.update(("gradient", "step", "reduction"))
@@ -109,8 +122,12 @@ class GradientCheck(Check):
         if repeated and last_step == step:
             yield Draft("step.updated-twice", f"One gradient of {name} was applied twice.", name)
         elif gradient.stale or repeated:
-            how = "was applied again as it was" if repeated else "still held the last update's when backward added to it"
-            yield Draft("gradient.stale", f"The gradient of {name} {how}.", name, cause=self.ledger.first("gradient.stale"))
+            how = (
+                "was applied again as it was" if repeated else "still held the last update's when backward added to it"
+            )
+            yield Draft(
+                "gradient.stale", f"The gradient of {name} {how}.", name, cause=self.ledger.first("gradient.stale")
+            )
         tensor = self.ranks[rank].tensors.get(name)
         if tensor and tensor.sparse_table and gradient.layout == "dense":
             yield turned_dense(tensor, self.ranks[rank], zero=gradient.peak == 0)

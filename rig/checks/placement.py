@@ -5,9 +5,9 @@ from collections import defaultdict
 from rig.checks.check import Check
 from rig.checks.ledger import Draft, Ledger
 from rig.checks.ranks import RankState, dissent
-from rig.journal.records import Plan
 from rig.journal.events import Buffers, Connected, Inspected, LostUpdate, Replicated, Updating
 from rig.journal.reader import Step
+from rig.journal.records import Plan
 from rig.patterns import matches_any
 from rig.report.wording import listed, numbered
 
@@ -38,7 +38,7 @@ class PlacementCheck(Check):
             self.count(replicated.tensors)
             self._most_replicas = max(self._most_replicas, replicated.replicas)
             if replicated.unsplit:
-                message = f"DataParallel found no tensor to split, and gave all {replicated.replicas} replicas the whole input."
+                message = f"DataParallel gave each of its {replicated.replicas} replicas the whole input."
                 self.found(Draft("placement.unsplit-input", message), rank, replicated)
             for lost in replicated.lost:
                 self.found(self._lost_update(lost, rank), rank, replicated)
@@ -85,7 +85,9 @@ class PlacementCheck(Check):
         if self._constants is None:
             self._constants = now if inspections else None
         else:
-            self._compare_operands({name: each for name, each in now.items() if self._constants.get(name) == each}, inspections)
+            self._compare_operands(
+                {name: each for name, each in now.items() if self._constants.get(name) == each}, inspections
+            )
 
     def _compare_operands(self, operands: dict[str, dict[int, str]], inspections: dict[int, Inspected]) -> None:
         for name, values in operands.items():

@@ -64,7 +64,11 @@ class RankState:
             case events.Phase():
                 self.activity = event.name
         self.activity = _ACTIVITIES.get(type(event), self.activity)
-        if self.step is not None or type(event) in _ACTIVITIES or self.activity in (events.MAKING_THE_BATCH, "backward"):
+        if (
+            self.step is not None
+            or type(event) in _ACTIVITIES
+            or self.activity in (events.MAKING_THE_BATCH, "backward")
+        ):
             self.step = event.step
 
 

@@ -68,9 +68,13 @@ class StepCheck(Check):
             tensor = self.ranks[rank].tensors.get(name)
             half = tensor is not None and tensor.dtype == "float16" and "eps" in update.settings
             message = f"{name} is not finite after {optimizer}'s step."
-            yield Draft("step.non-finite", message, name, case="In fp16" if half else None, cause=self._first_overflow())
+            yield Draft(
+                "step.non-finite", message, name, case="In fp16" if half else None, cause=self._first_overflow()
+            )
         if after.strayed:
-            message = f"{optimizer} changed rows of {name} that had no gradient, first {numbered('row', after.strayed)}."
+            message = (
+                f"{optimizer} changed rows of {name} that had no gradient, first {numbered('row', after.strayed)}."
+            )
             yield Draft("step.untouched-rows", message, name, severity="warning" if update.hooked else None)
 
     def _first_overflow(self) -> Draft | None:

@@ -9,16 +9,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from rig.hooks import frames
 from rig.hooks.errors import attach, describe
 from rig.hooks.forward import ForwardHooks
-from rig.hooks.holdings import Held, Holdings, is_readable, keeps_statistics, tensors_in
+from rig.hooks.holdings import tensors_in
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around
-from rig.journal.events import LostUpdate, Raised, Replicated, Split, Wrapping
 from rig.hooks.replicas import Replica, lost_updates
+from rig.journal.events import Raised, Replicated, Split, Wrapping
 
 
 @dataclass
@@ -97,7 +97,9 @@ class DataParallelHooks:
             lost = lost_updates(call.replicas, before, meter) if self._recorder.sampled else []
             event = Replicated(tensors=tensors, replicas=len(replicas), lost=lost)
             event.skipped_tables = self._skipped(call.replicas)
-            event.unsplit = len(replicas) > 1 and _is_unsplit([*inputs[0], *kwargs[0].values()], [*inputs[1], *kwargs[1].values()])
+            event.unsplit = len(replicas) > 1 and _is_unsplit(
+                [*inputs[0], *kwargs[0].values()], [*inputs[1], *kwargs[1].values()]
+            )
             self._recorder.emit(event)
         return outputs
 

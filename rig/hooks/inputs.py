@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import xxhash
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from rig.hooks import frames
@@ -31,6 +30,15 @@ class InputHooks:
         self._sampler_count = 0
         self._passes: dict[int, Shuffled] = {}  # begun, and not yet known to feed training
         self._clear()
+
+    def _clear(self) -> None:
+        self._wrapped: int | None = None  # the id of the module that a wrapper is about to call
+        self._fingerprints: list[str] = []
+        self._rows: dict[str, list[Any]] = {}
+        self._ids: list[Any] = []
+        self._random_state: bytes | None = None
+        self._batch_statistics = False
+        self._autocast: str | None = None
 
     def install(self, stack: ExitStack) -> None:
         for sampler in (DistributedSampler, RandomSampler):
@@ -77,15 +85,6 @@ class InputHooks:
                     )
                 )
         self._clear()
-
-    def _clear(self) -> None:
-        self._wrapped: int | None = None  # the id of the module that a wrapper is about to call
-        self._fingerprints: list[str] = []
-        self._rows: dict[str, list[Any]] = {}
-        self._ids: list[Any] = []
-        self._random_state: bytes | None = None
-        self._batch_statistics = False
-        self._autocast: str | None = None
 
     def _take(self, inputs: tuple[Any, ...]) -> None:
         for kind in ("cpu", "cuda"):

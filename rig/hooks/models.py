@@ -73,7 +73,9 @@ class Models:
         """By name, with trainable attributes. Quicker than `holdings`, whose last call says where to look."""
         if self._slots is None:
             return {held.name: held.tensor for held in self.holdings() if held.role == "parameter" or held.trainable}
-        found = ((name, module._parameters.get(key)) for name, owner, key in self._slots if (module := owner()) is not None)
+        found = (
+            (name, module._parameters.get(key)) for name, owner, key in self._slots if (module := owner()) is not None
+        )
         return {name: parameter for name, parameter in found if parameter is not None}
 
     def trainables(self) -> dict[str, Tensor]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,11 +10,10 @@ from torch import Tensor, nn
 from torch.jit import _builtins
 
 from rig.hooks import frames
+from rig.hooks.forward import journal_violation
 from rig.hooks.holdings import is_readable
 from rig.hooks.recorder import Recorder, around, is_off, replace
 from rig.journal.events import InvalidSparse, Resized
-from rig.hooks.forward import journal_violation
-from functools import partial
 
 _CONSTRUCTORS = [f"sparse_{kind}_tensor" for kind in ("coo", "csr", "csc", "bsr", "bsc", "compressed")]
 

@@ -1,6 +1,5 @@
 """Records an update: the gradients and weights that go in, and the weights and state that come out."""
 
-import operator
 import weakref
 from dataclasses import dataclass
 from typing import Any

@@ -31,7 +31,9 @@ def sketch(tensor: Tensor) -> Tensor:
     by_column, by_row = _leading_weights(values.shape[1], 1, values.device).to(dtype), by_row.to(dtype)
     height = len(values) if values.dtype == dtype else max(1, _CHUNK // values.shape[1])
     chunks = [values] if height >= len(values) else values.split(height)
-    totals = [_sums(chunk.to(dtype), by_row[i * height : (i + 1) * height], by_column) for i, chunk in enumerate(chunks)]
+    totals = [
+        _sums(chunk.to(dtype), by_row[i * height : (i + 1) * height], by_column) for i, chunk in enumerate(chunks)
+    ]
     total = totals[0] if len(totals) == 1 else torch.stack(totals).sum(0)
     total[-1].sqrt_()
     return total

@@ -81,7 +81,9 @@ def _optimizer_layout(scene: Scene) -> Iterator[Draft]:
             "gradient.sparse-unsupported", f"{culprit} cannot apply the sparse gradient of {listed(names)}.", names[0]
         )
     elif tensor is not None and tensor.sparse_table:
-        zero = any(each.name == tensor.name and each.gradient and each.gradient.peak == 0 for each in updating.parameters)
+        zero = any(
+            each.name == tensor.name and each.gradient and each.gradient.peak == 0 for each in updating.parameters
+        )
         draft = turned_dense(tensor, scene.state, zero)
         draft.severity = "error"
         yield draft
@@ -125,7 +127,9 @@ def _undeclared_sparse(scene: Scene) -> Iterator[Draft]:
         declared = {table.name for table in scene.sparse_tables}
         for name, layout in scene.crash.gradients.items():
             if layout != "dense" and name not in declared and name in scene.state.groups:
-                yield Draft("gradient.undeclared-sparse", f"{name} has a sparse gradient, and DDP expects a dense one.", name)
+                yield Draft(
+                    "gradient.undeclared-sparse", f"{name} has a sparse gradient, and DDP expects a dense one.", name
+                )
 
 
 def _ready_twice(scene: Scene) -> Iterator[Draft]:
