@@ -44,11 +44,7 @@ class GradientCheck(Check):
             )
         self._check_invariants(list(step.of(InvalidSparse)))
         for rank, updating in step.of(Updating):
-            drafts = list(missed_by_ddp(updating.unfinished, self.ranks[rank]))
-            for parameter in updating.parameters:
-                if parameter.gradient is not None:
-                    drafts += self._check_gradient(rank, step.number, parameter, parameter.gradient)
-            for draft in drafts:
+            for draft in self._check_update(rank, updating):
                 draft.where = draft.where or updating.where
                 self.found(draft, rank, updating)
         self._overflows.see(step)
@@ -105,6 +101,13 @@ class GradientCheck(Check):
                 message += f" Before that, {built.where} built an invalid tensor: {built.problem}."
             where = event.where or (built.where if built else None)
             self.found(Draft("gradient.invalid-sparse", message, event.name, where=where), rank, event)
+
+    def _check_update(self, rank: int, updating: Updating) -> Iterator[Draft]:
+        """Lazy, since a finding may be the cause of the next."""
+        yield from missed_by_ddp(updating.unfinished, self.ranks[rank])
+        for parameter in updating.parameters:
+            if parameter.gradient is not None:
+                yield from self._check_gradient(rank, updating.step, parameter, parameter.gradient)
 
     def _check_gradient(self, rank: int, step: int, parameter: BeforeUpdate, gradient: Gradient) -> Iterator[Draft]:
         self.count()

@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 
 import rig
-from rig.checks.judge import judge
-from rig.journal import records
 from rig.journal.folder import RunFolder
+from rig.launchers import verdicts
 from rig.report import storage
 from tests.toys import Toy
 
@@ -18,7 +17,7 @@ SAMPLES = Path(__file__).parent.parent / "samples"
 
 def judge_again(path):
     folder = RunFolder(path)
-    return judge(folder, storage.load(folder.plan, records.Plan, records.FORMAT, "a plan"))
+    return verdicts.judged(folder, verdicts.load_plan(folder))
 
 
 @pytest.fixture(scope="module")

@@ -145,7 +145,7 @@ class OwnAllReduce(Dense):
 
     def after_backward(self):
         for parameter in self.net.parameters():
-            dist.all_reduce(parameter.grad)
+            dist.all_reduce(parameter.grad.div_(2))
 
 
 class Clipped(Dense):

@@ -79,10 +79,12 @@ class EveryWorkerReadsAll(Toy):
         return super().batch(next(self.numbers), rank, world_size)
 
 
-BY_USER = "By hand or in a communication hook"
+BY_USER = {"severity": "warning", "remedy": "By hand or in a communication hook", "parity": False}
 
 
-@fault("reduction.not-the-mean", "table.weight", severity="warning", remedy=BY_USER, says="3 x", world_size=3, parity=False)
+@fault(
+    "reduction.not-the-mean", "table.weight", says="3 x", world_size=3, **BY_USER
+)
 class HookSumsSparseGradients(Toy):
     def wrap(self, model):
         def reduce(state, bucket):
@@ -96,7 +98,9 @@ class HookSumsSparseGradients(Toy):
         return wrapped
 
 
-@fault("reduction.not-the-mean", "table.weight", severity="warning", remedy=BY_USER, says="averaged twice", parity=False)
+@fault(
+    "reduction.not-the-mean", "table.weight", says="averaged twice", **BY_USER
+)
 class AveragedTwiceByHand(Toy):
     def wrap(self, model):
         return model

@@ -56,7 +56,7 @@ def test_everything_is_put_back():
 
 
 def test_a_failing_hook_leaves_training_alone(monkeypatch):
-    monkeypatch.setattr(updates, "read_gradient", lambda parameter: 1 / 0)
+    monkeypatch.setattr(updates, "mismatch", lambda parameter, gradient: 1 / 0)
     events = []
     with Observer(events.append).installed():
         watched = outcome()

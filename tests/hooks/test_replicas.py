@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from tests.toys import Net, Toy, roots
+from tests.toys import Net, Toy
 
 
 class FussyNet(Net):
@@ -35,7 +35,7 @@ def test_an_error_that_the_user_catches_is_none(run):
                 return super().loss(model.module, batch)
 
     report = run(Forgiving(), strategy="dp", world_size=4, device="virtual")
-    assert (report.verdict, roots(report)) == ("pass", [])
+    assert [each.code for each in report.findings] == ["run.nothing-compared"]  # no pass of DataParallel ended
 
 
 def test_one_replica_is_said_to_prove_little(run):
