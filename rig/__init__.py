@@ -1,4 +1,7 @@
-"""Tells whether a PyTorch model with sparse parts trains correctly on many GPUs. Only `__all__` is public."""
+"""Tells whether a PyTorch model with sparse parts trains correctly on many GPUs. Only `__all__` is public.
+
+PYTEST_DONT_REWRITE: or pytest warns whenever this package, which holds a plugin, was imported before it started.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -7,9 +10,20 @@ if TYPE_CHECKING:
     from rig.api import run
     from rig.errors import RunFailed, UsageError
     from rig.report.model import Finding, Report
+    from rig.testing.assertions import assert_close, assert_placement, assert_same_across_ranks
     from rig.training.workload import Workload
 
-__all__ = ["Finding", "Report", "RunFailed", "UsageError", "Workload", "run"]
+__all__ = [
+    "Finding",
+    "Report",
+    "RunFailed",
+    "UsageError",
+    "Workload",
+    "assert_close",
+    "assert_placement",
+    "assert_same_across_ranks",
+    "run",
+]
 
 # Loaded on first use, so that `import rig` imports neither torch nor Hydra.
 _HOMES = {
@@ -18,6 +32,9 @@ _HOMES = {
     "RunFailed": "rig.errors",
     "UsageError": "rig.errors",
     "Workload": "rig.training.workload",
+    "assert_close": "rig.testing.assertions",
+    "assert_placement": "rig.testing.assertions",
+    "assert_same_across_ranks": "rig.testing.assertions",
     "run": "rig.api",
 }
 

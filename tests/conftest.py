@@ -8,6 +8,8 @@ from hypothesis import settings
 
 import rig
 
+pytest_plugins = ["pytester"]
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 

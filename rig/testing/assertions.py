@@ -1,0 +1,170 @@
+"""`rig.assert_close`, `rig.assert_same_across_ranks` and `rig.assert_placement`."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rig import virtual
+from rig.errors import UsageError
+from rig.patterns import matches_any
+from rig.report.wording import numbered
+from rig.sparse.fingerprints import fingerprint
+from rig.sparse.layouts import layout_name
+from rig.testing.differences import Standard, difference, portable
+from rig.testing.leaves import Leaf, leaves, readable
+
+_MOST_PROBLEMS = 8
+
+
+def assert_close(
+    actual: object,
+    expected: object,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    equal_nan: bool = False,
+    check_dtype: bool = True,
+) -> None:
+    """Assert that `|actual - expected| <= atol + rtol * |expected|` for every element, without densifying either.
+
+    Layout, device, the order of entries, duplicates and explicit zeros do not matter. Each side is a tensor, an array,
+    a number, a module or an optimizer, or lists and dicts of them. A tolerance that is not given is torch's default
+    for the dtype.
+    """
+    __tracebackhide__ = True
+    standard, sides = Standard(rtol, atol, equal_nan, check_dtype), ("in actual", "in expected")
+    mine, theirs = leaves(actual), leaves(expected)
+    problems = []
+    for name in mine | theirs:
+        if name not in mine or name not in theirs:
+            problems.append((name, f"is only {sides[name in theirs]}"))
+        elif found := difference(portable(name, mine[name].value), portable(name, theirs[name].value), sides, standard):
+            problems.append((name, found))
+    if problems:
+        raise AssertionError(_message(f"Not close{_here()}:", problems))
+
+
+def assert_same_across_ranks(
+    value: object,
+    *,
+    group: "dist.ProcessGroup | None" = None,
+    rtol: float = 0.0,
+    atol: float = 0.0,
+    ignore: str | Iterable[str] = (),
+) -> None:
+    """Assert that a tensor, module or optimizer, or lists and dicts of them, has one value on all ranks of `group`.
+
+    It is a collective: each rank must call it, and each raises the same error. `ignore` holds patterns of names.
+    A module's gradients and running statistics are left out; pass the gradients or its `state_dict()` for those.
+    """
+    __tracebackhide__ = True
+    if not dist.is_initialized():
+        raise UsageError("assert_same_across_ranks needs a process group, as in a test marked `distributed`.")
+    if dist.get_rank(group) < 0:
+        raise UsageError(f"assert_same_across_ranks: rank {dist.get_rank()} is not in the group.")
+    standard = Standard(rtol, atol, equal_nan=True)
+    own = {name: leaf.value for name, leaf in _kept(leaves(value), ignore) if leaf.role != "statistic"}
+    digests = _gathered({name: _digest(name, leaf) for name, leaf in own.items()}, group)
+    if not (names := list(dict.fromkeys(name for each in digests.values() for name in each))):
+        raise UsageError("assert_same_across_ranks was given nothing to compare.")
+    problems = [(name, found) for name in names for found in _disagreements(name, own, digests, standard, group)]
+    if problems:
+        raise AssertionError(_message("The ranks disagree:", problems))
+
+
+def assert_placement(
+    value: object, device: torch.device | str | int | None = None, *, ignore: str | Iterable[str] = ()
+) -> None:
+    """Assert that every tensor of a module, an optimizer or a container is on `device`; with none, on the same one.
+
+    That includes plain attributes, which `.to()` misses, gradients and optimizer state. `ignore` holds patterns of
+    names. It looks at this rank alone.
+    """
+    __tracebackhide__ = True
+    tensors = dict(_placed(_kept(leaves(value), ignore)))
+    if not tensors:
+        raise UsageError("assert_placement was given no tensor.")
+    first = next(iter(tensors))
+    wanted = virtual.device_of(tensors[first]) if device is None else _device_name(device)
+    problems = [
+        (name, f"({layout_name(tensor)}) is on {found}")
+        for name, tensor in tensors.items()
+        if (found := virtual.device_of(tensor)) != wanted
+    ]
+    if problems:
+        like = f", like {first or 'the first tensor'}" if device is None else ""
+        raise AssertionError(_message(f"Misplaced{_here()}; all should be on {wanted}{like}:", problems))
+
+
+def _disagreements(
+    name: str, own: dict[str, Any], digests: dict[int, dict[str, str]], standard: Standard, group: Any
+) -> Iterator[str]:
+    """Only what differs in its bits travels, and only from one rank of the majority."""
+    alike: dict[str | None, list[int]] = defaultdict(list)
+    for rank, each in digests.items():
+        alike[each.get(name)].append(rank)
+    if missing := alike.pop(None, None):
+        yield f"is missing on {numbered('rank', missing)}"
+    if missing or len(alike) == 1:
+        return
+    majority, rank = max(alike.values(), key=len), dist.get_rank()
+    mine = portable(name, own[name])
+    reference = [mine if rank == majority[0] else None]
+    dist.broadcast_object_list(reference, src=majority[0], group=group)
+    peers, found = next(ranks for ranks in alike.values() if rank in ranks), None
+    if peers is not majority and rank == peers[0]:
+        sides = f"on {numbered('rank', peers)}", f"on {numbered('rank', majority)}"
+        found = difference(mine, reference[0], sides, standard)
+    yield from filter(None, _gathered(found, group).values())
+
+
+def _digest(name: str, value: Any) -> str:
+    return fingerprint(readable(name, value)) if isinstance(value, Tensor) else repr(value)
+
+
+def _gathered(own: Any, group: Any) -> dict[int, Any]:
+    """By global rank."""
+    everyone: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(everyone, (dist.get_rank(), own), group=group)
+    return dict(everyone)
+
+
+def _kept(found: dict[str, Leaf], ignore: str | Iterable[str]) -> list[tuple[str, Leaf]]:
+    patterns = [ignore] if isinstance(ignore, str) else list(ignore)
+    return [(name, leaf) for name, leaf in found.items() if not matches_any(name, patterns)]
+
+
+def _placed(found: list[tuple[str, Leaf]]) -> Iterator[tuple[str, Tensor]]:
+    for name, leaf in found:
+        tensor = leaf.value
+        if not isinstance(tensor, Tensor) or leaf.role == "setting":
+            continue
+        # Any device's kernels take a scalar that is on the CPU.
+        if not (leaf.role == "attribute" and tensor.dim() == 0 and virtual.device_of(tensor) == "cpu"):
+            yield name, tensor
+        if leaf.role == "parameter" and tensor.is_leaf and tensor.grad is not None:
+            yield f"{name}.grad", tensor.grad
+
+
+def _device_name(given: torch.device | str | int) -> str:
+    try:
+        device = torch.device("cuda", given) if isinstance(given, int) else torch.device(given)
+    except (RuntimeError, TypeError) as error:
+        raise UsageError(f"device is one such as 'cpu', 'cuda' or 'cuda:1', not {given!r}.") from error
+    if device.type == "cuda" and device.index is None:
+        return f"cuda:{torch.cuda.current_device() if torch.cuda.is_available() else 0}"
+    return "cpu" if device.type == "cpu" else str(device)
+
+
+def _here() -> str:
+    return f" on rank {dist.get_rank()}" if dist.is_initialized() else ""
+
+
+def _message(headline: str, problems: list[tuple[str, str]]) -> str:
+    lines = [f"  {name or 'the value'} {problem}" for name, problem in problems[:_MOST_PROBLEMS]]
+    more = [f"  and {len(problems) - _MOST_PROBLEMS:,} more"] if len(problems) > _MOST_PROBLEMS else []
+    return "\n".join([headline, *lines, *more])

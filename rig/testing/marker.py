@@ -1,0 +1,121 @@
+"""What `@pytest.mark.distributed` says."""
+
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import pytest
+
+from rig.errors import UsageError
+
+if TYPE_CHECKING:
+    import torch
+
+NAME = "distributed"
+HELP = (
+    f"{NAME}(world_size=2, device='auto', backend='gloo', checks=False, timeout=None): run the test on every rank of "
+    "a fresh process group. A list for world_size, device or backend makes one test for each entry."
+)
+EMULATED = ("rig.emulated", True)  # a user property, and so a part of the JUnit report
+
+_CHOICES = {"device": ("auto", "cuda", "virtual", "cpu"), "backend": ("gloo", "nccl")}
+_AXES = ("world_size", "device", "backend")
+_POLICY_KEYS = ("expect", "silence", "promote", "strict")
+
+
+class Place(NamedTuple):
+    rank: int
+    world_size: int
+    device: "torch.device"
+
+
+PLACE = pytest.StashKey[Place]()  # set in a rank
+SECOND_SESSION = pytest.StashKey[bool]()  # set in a rank, and in the process that ranks are forked from
+
+
+@dataclass(frozen=True)
+class Options:
+    world_size: int = 2
+    device: str = "auto"
+    backend: str = "gloo"
+    checks: bool | dict[str, Any] = False
+    timeout: float | None = None
+
+    @property
+    def checked(self) -> bool:
+        return self.checks is not False
+
+    @property
+    def policy(self) -> dict[str, Any]:
+        return self.checks if isinstance(self.checks, dict) else {}
+
+
+def parametrize(metafunc: pytest.Metafunc) -> None:
+    given = _given(metafunc.definition)
+    for axis in _AXES:
+        if isinstance(given.get(axis), list | tuple | range) and given[axis]:
+            # Under a name of its own, since a project may have a fixture called `device`.
+            metafunc.fixturenames.append(f"rig_{axis}")
+            metafunc.parametrize(f"rig_{axis}", given[axis])
+
+
+def options(item: pytest.Item) -> Options:
+    """The settings of one test. Raises `UsageError` for any that make no sense."""
+    if any(len(mark.args) + ("world_size" in mark.kwargs) > 1 for mark in item.iter_markers(NAME)):
+        raise UsageError("only world_size may be given without its name, and only once.")
+    given, known = _given(item), [field.name for field in fields(Options)]
+    for key in given.keys() - known:
+        raise UsageError(f"there is no option {key!r}. The options: {', '.join(known)}.")
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    given |= {axis: parameters[f"rig_{axis}"] for axis in _AXES if f"rig_{axis}" in parameters}
+    if "world_size" in parameters:
+        size = parameters["world_size"]
+        if given.setdefault("world_size", size) != size:
+            raise UsageError(f"world_size is {given['world_size']!r} here and {size!r} in parametrize. Drop one.")
+    return _validated(Options(**given))
+
+
+def names(item: pytest.Item) -> tuple[str, ...]:
+    """What finds a test within its module. A node id will not do, since plugins rewrite it."""
+    return tuple(node.name for node in item.listchain() if isinstance(node, pytest.Class | pytest.Item))
+
+
+def _given(node: pytest.Item) -> dict[str, Any]:
+    """The markers of the module, the class and the function together; the closest wins."""
+    given: dict[str, Any] = {}
+    for mark in reversed(list(node.iter_markers(NAME))):
+        given |= dict(zip(("world_size",), mark.args, strict=False)) | dict(mark.kwargs)
+    return given
+
+
+def _validated(chosen: Options) -> Options:
+    from rig.launchers.local import MAX_WORLD_SIZE
+
+    if type(chosen.world_size) is not int or not 1 <= chosen.world_size <= MAX_WORLD_SIZE:
+        raise UsageError(
+            f"world_size is a number from 1 to {MAX_WORLD_SIZE}, not {chosen.world_size!r}. "
+            "A list of them works wherever parametrize does."
+        )
+    for key, choices in _CHOICES.items():
+        if getattr(chosen, key) not in choices:
+            raise UsageError(f"{key} is one of {', '.join(choices)}, not {getattr(chosen, key)!r}.")
+    if (chosen.device, chosen.backend) == ("cpu", "nccl"):
+        raise UsageError("backend='nccl' needs GPUs. Use device='virtual' or backend='gloo'.")
+    if chosen.timeout is not None and not (type(chosen.timeout) in (int, float) and chosen.timeout > 0):
+        raise UsageError(f"timeout is a positive number of seconds, not {chosen.timeout!r}.")
+    if not isinstance(chosen.checks, bool | dict) or chosen.policy.keys() - _POLICY_KEYS:
+        raise UsageError(f"checks is True, False or a dict of {', '.join(_POLICY_KEYS)}, not {chosen.checks!r}.")
+    if chosen.policy:
+        _validate_policy(chosen.policy)
+    return chosen
+
+
+def _validate_policy(given: dict[str, Any]) -> None:
+    from rig.checks import policy
+
+    lists = {key: given.get(key, []) for key in _POLICY_KEYS if key != "strict"}
+    for key, codes in lists.items():
+        if not isinstance(codes, list) or not all(isinstance(code, str) for code in codes):
+            raise UsageError(f"{key} is a list of finding codes, not {codes!r}.")
+    if not isinstance(given.get("strict", False), bool):
+        raise UsageError(f"strict is True or False, not {given['strict']!r}.")
+    policy.validate(**lists)

@@ -1,0 +1,158 @@
+"""One rank of one test, from its process group to its last message."""
+
+import json
+import os
+import time
+import traceback
+import warnings
+from collections.abc import Generator
+from contextlib import ExitStack
+from typing import Any, Literal
+
+import msgspec
+import pytest
+import torch
+from _pytest.runner import call_and_report
+from torch.distributed import FileStore  # type: ignore[attr-defined]
+
+from rig import virtual
+from rig.checks.exceptions import lost_peer
+from rig.errors import UsageError
+from rig.hooks import errors
+from rig.journal.events import Crashed
+from rig.testing import fixtures, marker, measuring, second_session, stacks
+from rig.testing.messages import Message, Order, Reported, Seated, Warned
+from rig.training import devices
+from rig.training.strategies import Seat
+
+# A rank that left at once could break the connection of one that is still receiving. One that stayed for ever would
+# turn a collective that it never enters into a hang.
+_LINGER_SECONDS = 5.0
+
+
+def run(order: Order) -> int:
+    session = second_session.collected(order.invocation)
+    item = session.items.get(order.names)
+    if not isinstance(item, pytest.Function):
+        reason = "\n".join(session.problems) or "The ids of its parameters must be the same in every process."
+        os.write(2, f"A rank did not find {'::'.join(order.names)} in its module. {reason}\n".encode())
+        return 1
+    session.restore_randomness()
+    if (threads := os.environ["OMP_NUM_THREADS"]).isdigit():  # torch read it before this process was forked
+        torch.set_num_threads(max(1, int(threads)))
+    runner = Runner(order, item.config)
+    item.config.pluginmanager.register(runner)
+    item.config.pluginmanager.register(fixtures.Delivery(item, order))
+    with stacks.dumped_to(order.files(order.rank).stack):
+        with measuring.measured(order):
+            item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+        order.files(order.rank).done.touch()
+        deadline = time.monotonic() + (0 if runner.failed else _LINGER_SECONDS)
+        for rank in range(order.options.world_size):
+            while not order.files(rank).done.exists() and time.monotonic() < deadline:
+                time.sleep(0.001)
+    return 0
+
+
+class Runner:
+    """A pytest plugin that runs the three phases, and sends their reports to the first session."""
+
+    def __init__(self, order: Order, config: pytest.Config) -> None:
+        self._order, self._config = order, config
+        self._outbox = order.files(order.rank).messages.open("ab", buffering=0)
+        self._error: BaseException | None = None
+        self._checks = ExitStack()
+        self._devices = ExitStack()  # never closed: that takes time, and the process ends with the test
+        self.failed = False
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
+        if self._phase(item, "setup") and not item.config.getoption("setuponly", False):
+            self._phase(item, "call")
+        self._phase(item, "teardown", nextitem=None)
+        return True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_setup(self) -> Generator[None, None, None]:
+        self._take_seat()
+        with self._checks:  # they see the models that fixtures build, and go on into the call
+            result = yield
+            self._checks = self._checks.pop_all()
+        return result
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        with self._checks:
+            return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
+        self._error = call.excinfo.value if call.excinfo else None
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Only subtests are logged here."""
+        if report.failed:
+            self._report(report, subtest=True)
+
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
+        if when == "runtest":
+            categories = tuple((base.__module__, base.__name__) for base in warning_message.category.__mro__)
+            text, filename, line = str(warning_message.message), warning_message.filename, warning_message.lineno
+            self._send(Warned(text, categories, filename, line))
+
+    def _take_seat(self) -> None:
+        order, options = self._order, self._order.options
+        try:
+            kind = devices.choose(options.device, options.world_size)
+        except UsageError as error:
+            pytest.skip(str(error))
+        self._send(Seated(kind))
+        device = torch.device("cpu" if kind == "cpu" else f"cuda:{order.rank}")
+        if kind == "virtual":
+            self._devices.enter_context(virtual.virtual_gpus(options.world_size))
+        if options.checked:
+            from rig.hooks.session import observed
+
+            journal = order.files(order.rank).journal
+            self._checks.enter_context(
+                observed(journal, order.run_id, order.rank, device=str(device), emulated=kind == "virtual")
+            )
+        if kind != "cpu":
+            torch.cuda.set_device(device)
+        store = FileStore(str(order.folder.rendezvous(0)), options.world_size)
+        seat = Seat("ddp", options.world_size, order.rank, device)
+        devices.connect(seat, options.backend, store, options.timeout or 0)
+        self._config.stash[marker.PLACE] = marker.Place(order.rank, options.world_size, device)
+
+    def _phase(self, item: pytest.Item, when: Literal["setup", "call", "teardown"], **keywords: Any) -> bool:
+        exits = False
+        try:
+            report = call_and_report(item, when, log=False, **keywords)
+        except (pytest.exit.Exception, KeyboardInterrupt) as error:  # pytest lets these through
+            exits, self._error = isinstance(error, pytest.exit.Exception), error
+            text = str(error) if exits else traceback.format_exc()
+            report = pytest.TestReport(item.nodeid, item.location, {}, "failed", text, when, stop=time.time())
+        self._report(report, exits=exits)
+        return report.passed
+
+    def _report(self, report: pytest.TestReport, *, subtest: bool = False, exits: bool = False) -> None:
+        report.user_properties = [(name, _plain(value)) for name, value in report.user_properties]
+        data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
+        kept = {
+            key: data[key] for key in ("outcome", "longrepr", "sections", "user_properties", "wasxfail") if key in data
+        }
+        message = Reported(str(report.when), kept, report.stop or time.time(), subtest=subtest, exits=exits)
+        if (error := self._error) is not None and error.__traceback__ is not None:
+            message.error = "".join(traceback.format_exception_only(error)).strip()
+            message.stack = stacks.of_traceback(error.__traceback__)
+            message.lost_peer = isinstance(error, RuntimeError) and lost_peer(Crashed(errors=[errors.outline(error)]))
+        self.failed |= message.raised
+        self._send(message)
+
+    def _send(self, message: Message) -> None:
+        # The standard encoder takes lone surrogates, which the text of an error may hold.
+        self._outbox.write(json.dumps(msgspec.to_builtins(message, enc_hook=repr)).encode() + b"\n")
+
+
+def _plain(value: object) -> object:
+    return value if isinstance(value, str | int | float | bool | None) else str(value)

@@ -1,0 +1,41 @@
+"""`checks=` in the marker."""
+
+MODULE = """
+    def train(rank, device, lr=0.1, **options):
+        model = torch.nn.Embedding(6, 2, sparse=True, **options).to(device)
+        ddp, optimizer = torch.nn.parallel.DistributedDataParallel(model), torch.optim.SGD(model.parameters(), lr)
+        for step in range(2):
+            optimizer.zero_grad()
+            ddp(torch.tensor([rank + 2 * step], device=device)).square().sum().backward()
+            optimizer.step()
+
+    checked = pytest.mark.distributed(checks=True)
+
+    @checked
+    def test_healthy(rank, device): train(rank, device)
+    @checked
+    def test_drift(rank, device): train(rank, device, lr=0.1 + rank)
+    @pytest.mark.distributed
+    def test_drift_unchecked(rank, device): train(rank, device, lr=0.1 + rank)
+    @pytest.mark.distributed(checks={"expect": ["step.hyperparameters-differ"]})
+    def test_drift_expected(rank, device): train(rank, device, lr=0.1 + rank)
+    @pytest.mark.distributed(checks={"expect": ["step.hyperparameters-differ"]})
+    def test_expected_in_vain(rank, device): train(rank, device)
+    @checked
+    def test_idle(): pass
+    @checked
+    def test_own_assertion(rank, device): train(rank, device); assert rank == 0
+    @checked
+    def test_skips(): pytest.skip()
+"""
+
+
+def test_an_error_finding_or_an_empty_check_fails_the_test(session):
+    reports = session(MODULE)
+    passed = [name for name, report in reports.items() if report.passed]
+    assert passed == ["test_healthy", "test_drift_unchecked", "test_drift_expected"]
+    assert "error step.hyperparameters-differ" in reports["test_drift"].longreprtext
+    assert "run.nothing-compared" in reports["test_idle"].longreprtext
+    assert "assert 1 == 0" in reports["test_own_assertion"].longreprtext
+    assert reports["test_expected_in_vain"].failed
+    assert reports["test_skips"].skipped
