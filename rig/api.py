@@ -35,6 +35,8 @@ def _pack(workload: Any) -> Instance:
         raise UsageError(f"workload: rig.run takes an instance of a subclass of rig.Workload, and got {given}.")
     kind = type(workload)
     homes = {sys.modules[base.__module__] for base in kind.__mro__ if base.__module__ in sys.modules}
+    # Its model may come from a conftest file or another test module. pytest marks those as it rewrites them.
+    homes |= {module for module in list(sys.modules.values()) if _is_pytests(module)}
     registered = cloudpickle.list_registry_pickle_by_value()
     by_value = [home for home in homes if not _is_importable(home) and home.__name__ not in registered]
     for home in by_value:
@@ -50,12 +52,17 @@ def _pack(workload: Any) -> Instance:
             cloudpickle.unregister_pickle_by_value(home)
 
 
+def _is_pytests(module: object) -> bool:
+    return type(module) is ModuleType and "@pytest_ar" in vars(module)
+
+
 def _is_importable(module: ModuleType) -> bool:
     """Whether a fresh process finds this same module. One that was loaded by its path, as by pytest, it may not."""
     top, *rest = module.__name__.split(".")
     if top in ("__main__", "rig") or top in sys.stdlib_module_names:
         return True
-    spec = PathFinder.find_spec(top)
+    finders = (each for each in sys.meta_path if not type(each).__module__.startswith("_pytest."))
+    spec = next(filter(None, (finder.find_spec(top, None) for finder in finders if hasattr(finder, "find_spec"))), None)
     for name in rest:
         locations = spec and spec.submodule_search_locations
         spec = PathFinder.find_spec(name, list(locations)) if locations else None

@@ -74,7 +74,6 @@ class Runner:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self) -> Generator[None, None, None]:
-        self._take_seat()
         with self._checks:  # they see the models that fixtures build, and go on into the call
             result = yield
             self._checks = self._checks.pop_all()
@@ -100,7 +99,9 @@ class Runner:
             text, filename, line = str(warning_message.message), warning_message.filename, warning_message.lineno
             self._send(Warned(text, categories, filename, line))
 
-    def _take_seat(self) -> None:
+    @pytest.hookimpl(tryfirst=True, specname="pytest_runtest_setup")
+    def pytest_runtest_setup_seat(self) -> None:
+        """No wrapper, since pytest's own wrappers must have begun before anything is raised."""
         order, options = self._order, self._order.options
         try:
             kind = devices.choose(options.device, options.world_size)

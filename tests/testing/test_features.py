@@ -251,3 +251,21 @@ def test_the_examples_in_the_manual_pass(pytester, mode):
     result = pytester.runpytest(f"--import-mode={mode}", *(["-k", "workload"] if mode == "prepend" else []))
     assert result.ret == 0
     result.stdout.fnmatch_lines(["rig: * ran on emulated GPUs"] if mode == "importlib" else [])
+
+
+def test_a_workload_may_use_classes_from_modules_that_only_pytest_can_import(pytester):
+    net = "import pytest, torch\nclass Net(torch.nn.Linear): pass\n@pytest.fixture\ndef net(): return Net"
+    test = """
+        import torch, rig
+
+        def test_it(net, tmp_path):
+            class Local(rig.Workload):
+                def model(self): return net(2, 1)
+                def optimizers(self, model): return torch.optim.SGD(model.parameters(), 0.1)
+                def batch(self, step, rank, world_size): return torch.ones(2, 2)
+                def loss(self, model, batch): assert len(batch) == 2; return model(batch).mean()
+
+            rig.run(Local(), steps=2, out=tmp_path).raise_on_failure()
+        """
+    pytester.makepyfile(**{"a.b/conftest": net, "a.b/test_it": test})
+    pytester.runpytest("--import-mode=importlib").assert_outcomes(passed=1)

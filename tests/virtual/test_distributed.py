@@ -1,26 +1,37 @@
-import json
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed import init_process_group
+from torch.distributed.algorithms import Join
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel as DDP
 
-from rig.virtual import NotEmulated
+import rig
+from rig.virtual import NotEmulated, device_of, suspended
 
 NO_SPARSE = "NCCL does not support all_reduce with sparse tensors"
 NO_CPU = "No backend type associated with device type cpu"
+SPAWNING = """
+import torch
+from rig.virtual import device_of, virtual_gpus
 
+GPUS_AT_IMPORT = torch.cuda.device_count()
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    folder, script = tmp_path_factory.mktemp("ranks"), Path(__file__).with_name("two_ranks.py")
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(script.parents[2])}
-    subprocess.run([sys.executable, script, folder], env=environment, check=True, timeout=150)
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+def main(rank, handed):
+    seen = GPUS_AT_IMPORT, device_of(handed)
+    with virtual_gpus(3):
+        print(*seen, torch.cuda.device_count())
+
+if __name__ == "__main__":
+    with virtual_gpus(2):
+        torch.multiprocessing.spawn(main, (torch.ones(1).cuda(1),))
+"""
+
+two_nccl_ranks = pytest.mark.distributed(world_size=2, device="virtual", backend="nccl")
 
 
 @pytest.fixture
@@ -90,34 +101,67 @@ def test_fsdp_is_refused_by_name(start):
         fully_shard(torch.nn.Linear(2, 2).cuda())
 
 
-def test_spawned_ranks_inherit_the_gpus_and_may_choose_their_own(ranks):
-    for results in ranks:
-        assert (results["gpus at import"], results["handed tensor"], results["own entry"]) == (2, "cuda:1", 3)
+def test_spawned_processes_inherit_the_gpus_and_may_choose_their_own(tmp_path):
+    (tmp_path / "spawning.py").write_text(SPAWNING)
+    assert subprocess.check_output([sys.executable, tmp_path / "spawning.py"], text=True) == "2 cuda:1 3\n"
 
 
-@pytest.mark.parametrize(
-    "case", ["nccl ddp", "nccl ddp with views", "nccl ddp with a hook", "nccl ddp with join", "gloo sparse ddp"]
-)
-def test_ddp_trains_on_each_rank_s_gpu(ranks, case):
-    first, second = (results[case] for results in ranks)
-    assert first == {"devices": ["cuda:0"], "weights": second["weights"]}
-    assert second["devices"] == ["cuda:1"]
+def train(rank, *, sparse=False, group=None, hook=None, steps=3, **options):
+    torch.manual_seed(rank)
+    model = nn.Sequential(nn.Embedding(4, 2, sparse=sparse), nn.BatchNorm1d(2), nn.Linear(2, 1)).cuda()
+    ddp = DDP(model, device_ids=[rank], process_group=group, **options)
+    if hook:
+        ddp.register_comm_hook(group, hook)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with Join([ddp], enable=steps != 3):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            ddp(torch.tensor([rank, 2, 3])).square().sum().backward()
+            with suspended():
+                assert {device_of(parameter.grad) for parameter in model.parameters()} == {f"cuda:{rank}"}
+            optimizer.step()
+    return model
 
 
-def test_a_gloo_group_takes_what_nccl_refuses(ranks):
-    for rank, results in enumerate(ranks):
-        assert results["backends"] == ["nccl", "gloo", "nccl"]
-        assert results["objects"] == [0, 1]
-        assert results["gloo sparse sum"] == [f"cuda:{rank}", [2]]
-        assert results["gloo cpu sum"] == ["cpu", [2]]
-        assert NO_CPU in results["nccl cpu sum"]
-        assert NO_SPARSE in results["nccl sparse ddp"]
+@two_nccl_ranks
+@pytest.mark.parametrize("case", ["plain", "views", "hook", "join", "sparse over gloo"])
+def test_ddp_trains_on_each_rank_s_gpu(rank, case):
+    options = {
+        "plain": {},
+        "views": {"gradient_as_bucket_view": True, "find_unused_parameters": True},
+        "hook": {"hook": default_hooks.fp16_compress_hook},
+        "join": {"hook": default_hooks.allreduce_hook, "steps": 1 + 3 * rank},
+        "sparse over gloo": {"sparse": True, "group": dist.new_group(backend="gloo")},
+    }
+    rig.assert_same_across_ranks(train(rank, **options[case]))
 
 
-def test_two_nccl_ranks_cannot_share_a_gpu(ranks):
-    assert "Duplicate GPU detected : rank 1 and rank 0" in ranks[1]["one gpu for two ranks"]
+@two_nccl_ranks
+def test_a_gloo_group_takes_what_nccl_refuses(rank):
+    gloo, objects = dist.new_group(backend="gloo"), [None, None]
+    assert [dist.get_backend(group) for group in (None, gloo, dist.new_group())] == ["nccl", "gloo", "nccl"]
+    dist.all_gather_object(objects, rank)
+    assert objects == [0, 1]
+    for tensor, device in ((torch.ones(1).cuda().to_sparse(), f"cuda:{rank}"), (torch.ones(1), "cpu")):
+        dist.all_reduce(tensor, group=gloo)
+        assert (device_of(tensor), tensor.to_dense().tolist()) == (device, [2])
+    assert refusal(torch.ones(1)) == NO_CPU
+    with pytest.raises(RuntimeError, match=NO_SPARSE):
+        train(rank, sparse=True)
 
 
-def test_sync_batch_norm_is_refused_by_name(ranks):
-    assert ranks[0]["sync batch norm"].startswith("NotEmulated")
-    assert "SyncBatchNorm" in ranks[0]["sync batch norm"]
+@two_nccl_ranks
+def test_two_nccl_ranks_cannot_share_a_gpu(rank):
+    """Rank 0 claims the GPU first, by a send that nobody receives, since its peer's error would leave a sum waiting."""
+    group, tensor = dist.new_group(), torch.ones(1, device="cuda:0")
+    _pending = dist.isend(tensor, 1, group) if rank == 0 else None
+    dist.barrier()
+    if rank == 1:
+        with pytest.raises(Exception, match="Duplicate GPU detected : rank 1 and rank 0"):
+            dist.recv(tensor, 0, group)
+
+
+@two_nccl_ranks
+def test_sync_batch_norm_is_refused_by_name():
+    with pytest.raises(NotEmulated, match="SyncBatchNorm"):
+        nn.SyncBatchNorm(2).cuda()(torch.ones(2, 2).cuda())
