@@ -6,7 +6,7 @@ device: auto      # auto, cuda, virtual or cpu
 backend: auto     # auto, gloo or nccl
 dtype: fp32       # fp32, bf16 or fp16
 autocast: false   # keep the weights in fp32 and compute in dtype
-launcher: local   # what starts the ranks
+launcher: local   # local, torchrun or slurm
 steps: 10         # training steps
 seed: 0           # seeds Python, numpy and torch
 timeout: 60       # seconds in which no rank has a new event
@@ -21,3 +21,18 @@ resume: null      # save and restore before this step, and require the step to b
 hunt: false       # look for ids that break the model's lookups
 hunt_case: null   # replay one case that a hunt found
 description: ""   # a scenario's line in `rig list`
+slurm:            # for launcher=slurm; null leaves the choice to the cluster
+  partition: null
+  account: null
+  qos: null
+  time: null      # minutes, or [DAYS-]HOURS:MINUTES:SECONDS
+  nodes: null     # to spread a ddp run over
+  gpus: null      # COUNT, TYPE or TYPE:COUNT for one run; the count defaults to world_size
+  cpus_per_task: null
+  mem: null       # for each node, such as 16G
+  constraint: null
+  throttle: null  # the most cells that run at once
+  setup: []       # shell lines that come first, such as `module load cuda`
+  options: {}     # any further sbatch option, as NAME: VALUE, or NAME: true for a flag
+  dry_run: false  # write the scripts, and submit nothing
+  wait: false     # wait, and exit with the verdict

@@ -8,6 +8,7 @@ from importlib import import_module
 from rig.cli import output
 from rig.config.spelling import nearest
 from rig.errors import UsageError
+from rig.training.assignment import CannotStart
 
 WRONG_USAGE = 2
 NO_VERDICT = 3
@@ -28,6 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UsageError as error:
         output.complain(f"rig: {error}")
         return WRONG_USAGE
+    except CannotStart as error:
+        output.complain(f"rig: {error}")
+        return NO_VERDICT
     except KeyboardInterrupt:
         output.complain("rig: interrupted, so there is no verdict.")
         return NO_VERDICT

@@ -1,11 +1,49 @@
-"""`rig report`."""
+"""`rig report`: a run or a sweep, on the terminal and as files."""
+
+import sys
+from pathlib import Path
 
 from rig.cli import output
+from rig.cli.flags import Parser
+from rig.errors import UsageError
 from rig.journal.folder import RunFolder
-from rig.launchers import verdicts
+from rig.launchers.sweeps import merging
+from rig.report import files, matrix, terminal
+from rig.report.summary import Summary
+
+HELP = """\
+usage: rig report DIR [--to FOLDER]
+
+Shows a run, a sweep, or all runs in the folders under DIR, and exits with the verdict's code.
+A run that has not ended is judged from its journals as they stand.
+
+Writes report.html and junit.xml, and for several runs a merged report.json, into DIR or else into FOLDER.
+"""
 
 
 def main(arguments: list[str]) -> int:
-    report = verdicts.current(RunFolder.at(arguments[0], ""))
-    output.show(report)
-    return report.exit_code
+    parser = Parser("rig report")
+    parser.add_argument("--to")
+    flags, words = parser.read(arguments)
+    if flags.help:
+        output.say(HELP)
+        return 0
+    if len(words) != 1:
+        parser.error("report takes one folder: the `out` of a run or of a sweep")
+    path = RunFolder.at(words[0], "").path
+    path = path.parent if path.name in ("report.json", "sweep.json") else path
+    return present(merging.read(path), path if flags.to is None else RunFolder.at(flags.to, "").path)
+
+
+def present(summary: Summary, destination: Path) -> int:
+    try:
+        page = files.write(summary, destination)
+    except OSError as error:
+        message = f"cannot write to {destination}: {error.strerror}. Name another folder with `rig report --to`."
+        if destination != summary.path:
+            raise UsageError(message) from None
+        output.complain(f"rig: {message}")  # somebody else's folder can still be read
+        page = None
+    with output.reader_may_leave(sys.stdout):
+        terminal.show_text(matrix.render(summary, page))
+    return summary.exit_code

@@ -23,6 +23,7 @@ usage:
   rig explain [CODE]                                         show a finding's cause and fix
 
 flags:
+  --multirun, -m              run every combination of KEY=A,B  KEY=range(1,4)  +scenario=glob(*)
   --config-dir DIR, -cd DIR   also look in DIR/scenario/ and DIR/workload/
   --cfg job, -c job           print the config and do not run
   --resolve                   with --cfg: replace ${{...}} references by their values
@@ -38,7 +39,6 @@ exit codes:
 """
 
 _UNSUPPORTED = {
-    ("--multirun", "-m"): "Run one config at a time",
     ("--config-path", "-cp", "--config-name", "-cn"): "Use --config-dir DIR +scenario=NAME for DIR/scenario/NAME.yaml",
     ("--info", "-i", "--hydra-help"): "Use --cfg job to see the config",
     ("--run", "-r"): "Leave it out: the rig runs by default",
@@ -53,6 +53,7 @@ class _RunParser(Parser):
         self.add_config_dir()
         self.add_argument("--cfg", "-c", choices=["job"])
         self.add_argument("--package", "-p")
+        self.add_argument("--multirun", "-m", action="store_true")
         for flag in ("--resolve", "--strict", "--version"):
             self.add_argument(flag, action="store_true")
 
@@ -74,10 +75,17 @@ def main(arguments: list[str]) -> int:
         output.say(HELP.format(keys=indent("\n".join(line for line in lines if not line.startswith("#")), "  ")))
     elif flags.version:
         output.say(f"rig {version('sparse-rig')}")
+    elif flags.cfg and flags.multirun:
+        raise UsageError("--cfg shows one config. Drop --multirun, and give each key one value.")
     elif flags.cfg:
         output.say(compose.preview(overrides, flags.config_dirs, resolve=flags.resolve, package=flags.package))
     elif flags.resolve or flags.package is not None:
         raise UsageError("--resolve and --package work only with --cfg job.")
+    elif flags.multirun:
+        from rig.cli import sweep
+        from rig.config.sweep import expand
+
+        return sweep.run(expand(overrides, flags.config_dirs))
     else:
         return _run(compose.compose(overrides, flags.config_dirs))
     return 0
@@ -95,4 +103,8 @@ def _run(config: Config) -> int:
     # Imported here, so that help and mistakes do not wait for torch.
     from rig.launchers.launch import launch
 
+    if config.launcher == "slurm":
+        from rig.cli import sweep
+
+        return sweep.submit_one(config)
     return launch(config, progress=output.wants_progress(), announce=output.show).exit_code

@@ -1,5 +1,6 @@
 """Reads overrides, in Hydra's own grammar, into a `Request`."""
 
+from functools import cache, lru_cache
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -13,7 +14,7 @@ from rig.config.spelling import nearest
 from rig.errors import UsageError
 
 # Hydra's grammar would turn the folder `1.10` into 1.1, and refuses `~`, brackets and most of Unicode.
-_TEXT_KEYS = ("out", "description", "hunt_case")
+_TEXT_KEYS = ("out", "description", "hunt_case", "slurm.setup", "slurm.constraint")
 
 
 def parse(arguments: list[str], library: Library) -> Request:
@@ -28,11 +29,22 @@ def parse(arguments: list[str], library: Library) -> Request:
         elif _is_group(key, value, library):
             request.choose(key, value)
         else:
-            adds = override.is_add() or override.is_force_add()
+            adds = override.is_add() or override.is_force_add() or key.startswith("slurm.")
             request.assign(Assignment(key, value, "add" if adds else "set"))
         if key != "out":
             request.arguments.append(argument)
     return request
+
+
+@lru_cache(maxsize=1024)
+def read_override(argument: str) -> Override:
+    """A sweep reads the same few arguments for each of its cells."""
+    return _parser().parse_overrides([argument])[0]
+
+
+@cache
+def _parser() -> OverridesParser:
+    return OverridesParser.create()
 
 
 def _is_group(key: str, value: object, library: Library) -> bool:
@@ -47,12 +59,13 @@ def _parse_one(argument: str, library: Library) -> tuple[Override, Any]:
         scenario = nearest(argument, library.names("scenario"))
         hint = f"Did you mean +scenario={scenario}?" if scenario else "See `rig --help`."
         raise UsageError(f"{argument!r} is neither a command (those come first) nor an override, key=value. {hint}")
-    parser = OverridesParser.create()
+    parser = _parser()
     try:
-        override = parser.parse_overrides([argument])[0]
+        override = read_override(argument)
         return override, _value(argument, override)
     except HydraException:
-        if key.lstrip("+") in _TEXT_KEYS and not text.startswith(("'", '"')):
+        is_text = key.lstrip("+") in _TEXT_KEYS or key.lstrip("+").startswith("slurm.options.")
+        if is_text and not text.startswith(("'", '"', "[") if "slurm.setup" in key else ("'", '"')):
             return parser.parse_overrides([f"{key.lstrip('+')}="])[0], text
     if key.strip("+~ ") != "scenario":
         check_key(key.strip("+~ "))
@@ -65,9 +78,11 @@ def _parse_one(argument: str, library: Library) -> tuple[Override, Any]:
 def _value(argument: str, override: Override) -> Any:
     key, _, text = argument.partition("=")
     if override.is_sweep_override():
+        if override.key_or_group.startswith("slurm.") and override.key_or_group != "slurm.setup":
+            return text  # Slurm's own list, as in slurm.partition=short,long
         may_be_list = "." in key or override.key_or_group in ("expect", "silence", "promote")
         hint = f" For a list, type '{key}=[{text}]'." if may_be_list and "(" not in text else ""
-        raise UsageError(f"{argument} names several values, and a run takes one.{hint}")
+        raise UsageError(f"{argument} names several values, and a run takes one. For a sweep, add --multirun.{hint}")
     value = override.value()
     if override.key_or_group in (*_TEXT_KEYS, "scenario") and isinstance(value, bool | int | float):
         return text

@@ -23,7 +23,11 @@ DEFAULTS_FILE = BUILT_IN / "config.yaml"
 
 def compose(overrides: Sequence[str], config_dirs: Sequence[Path] = ()) -> Config:
     """The config of a command line."""
-    request = _parse(overrides, config_dirs)
+    return compose_in(Library(config_dirs), overrides)
+
+
+def compose_in(library: Library, overrides: Sequence[str]) -> Config:
+    request = _parse(overrides, library)
     config = _settle(_gather(request), request)
     _require_target(
         config,
@@ -64,7 +68,7 @@ def preview(
     overrides: Sequence[str], config_dirs: Sequence[Path] = (), *, resolve: bool = False, package: str | None = None
 ) -> str:
     """What `--cfg job` prints. It is validated as a run's config is, but need not name a workload."""
-    request = _parse(overrides, config_dirs)
+    request = _parse(overrides, Library(config_dirs))
     values = _gather(request)
     node: Any = _settle(values, request).values()
     if not resolve:
@@ -88,21 +92,26 @@ def scenarios(config_dirs: Sequence[Path] = ()) -> dict[str, str]:
     return {name: " ".join(str(file.content.get("description") or "").split()) for name, file in files.items()}
 
 
-def _parse(overrides: Sequence[str], config_dirs: Sequence[Path]) -> Request:
+def _parse(overrides: Sequence[str], library: Library) -> Request:
     from rig.config import command_line
 
-    return command_line.parse(list(overrides), Library(config_dirs))
+    return command_line.parse(list(overrides), library)
 
 
 def _gather(request: Request) -> dict[str, Any]:
     """The defaults, then the scenario, then other groups' files, then the caller's own values."""
-    values = yaml_file.read(DEFAULTS_FILE).content
+    loaded = request.library.loaded
+    if "config" not in loaded:
+        loaded["config"] = yaml_file.read(DEFAULTS_FILE).content
+    values = dict(loaded["config"])
     for group in sorted(request.choices, key=lambda group: group != "scenario"):
         from rig.config import groups
 
         if group == "workload":
             values["workload"] = {}
-        values = layers.merge(values, groups.load(group, request.choices[group], request.library))
+        if (path := f"{group}/{request.choices[group]}") not in loaded:
+            loaded[path] = groups.load(group, request.choices[group], request.library)
+        values = layers.merge(values, loaded[path])
     return layers.apply(values, request.assignments)
 
 

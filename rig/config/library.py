@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from rig.config.spelling import unknown
 from rig.errors import UsageError
@@ -25,6 +26,7 @@ class Library:
             if not os.path.isdir(folder):  # noqa: PTH112 - Path.is_dir raises on a name that is too long.
                 raise UsageError(f"--config-dir {folder} is not a folder. Name the one that holds scenario/NAME.yaml.")
         self.folders = [*self.config_dirs, BUILT_IN]
+        self.loaded: dict[str, Any] = {}  # so that all cells of a sweep see the same files, read once
 
     def is_group(self, group: str) -> bool:
         return any(os.path.isdir(folder / group) for folder in self.folders)  # noqa: PTH112

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rig.config.library import Library, without_suffix
-from rig.config.schema import KEYS
+from rig.config.schema import KEYS, SLURM_KEYS
 from rig.config.spelling import unknown
 from rig.errors import UsageError
 
@@ -29,7 +29,7 @@ class Request:
 
     def choose(self, group: str, name: object) -> None:
         if isinstance(name, list | tuple):
-            raise UsageError(f"{group} takes one name, but got {len(name)}. Run them one after the other.")
+            raise UsageError(f"{group} takes one name, but got {len(name)}. For a sweep, use --multirun.")
         name = without_suffix(str(name))
         self.library.require(group, name)
         if self.choices.setdefault(group, name) != name:
@@ -47,7 +47,7 @@ class Request:
 
 def check_key(key: object) -> None:
     """Refuse a key, dotted or not, that the rig would not read."""
-    top, dot, _ = str(key).partition(".")
+    top, dot, rest = str(key).partition(".")
     if top.partition("/")[0] == "hydra":
         raise UsageError(f"{key} has no effect: the rig does not use Hydra's own settings. The run's folder is `out`.")
     if top == "_target_":
@@ -55,5 +55,8 @@ def check_key(key: object) -> None:
     if top not in KEYS:
         choices = [name for name in ("scenario", *KEYS) if name != top]
         raise UsageError(f"{unknown('key', key, choices)} A workload's arguments go under workload.")
-    if dot and top != "workload":
+    if dot and top == "slurm":
+        if (name := rest.partition(".")[0]) not in SLURM_KEYS:
+            raise UsageError(f"{unknown('slurm key', name, SLURM_KEYS)} Other sbatch options go under slurm.options.")
+    elif dot and top != "workload":
         raise UsageError(f"unknown key {key!r}: {top} has no keys under it. Set {top} as a whole.")

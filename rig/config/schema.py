@@ -1,16 +1,36 @@
 """The settings of one run. Ranks unpickle this, so it imports neither Hydra nor torch."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 Strategy = Literal["single", "dp", "ddp"]
 Device = Literal["auto", "cuda", "virtual", "cpu"]
 Backend = Literal["auto", "gloo", "nccl"]
 Dtype = Literal["fp32", "bf16", "fp16"]
-Launcher = Literal["local"]
+Launcher = Literal["local", "torchrun", "slurm"]
 
 MAX_WORLD_SIZE = 1024
 MAX_SEED = 2**32 - 1  # The largest that numpy.random.seed takes.
+
+
+@dataclass(frozen=True)
+class Slurm:
+    """The keys under `slurm`."""
+
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    time: str | None = None
+    nodes: int | None = None
+    gpus: str | None = None
+    cpus_per_task: int | None = None
+    mem: str | None = None
+    constraint: str | None = None
+    throttle: int | None = None
+    setup: list[str] = field(default_factory=list)
+    options: dict[str, str | bool] = field(default_factory=dict)
+    dry_run: bool = False
+    wait: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,6 +61,7 @@ class Config:
     hunt: bool = False
     hunt_case: str | None = None
     description: str = ""
+    slurm: dict[str, Any] = field(default_factory=lambda: asdict(Slurm()))
 
     scenario: str | None = field(default=None, metadata={"key": False})
     """The name of the scenario that was chosen."""
@@ -68,3 +89,4 @@ class Config:
 
 
 KEYS = tuple(entry.name for entry in fields(Config) if entry.metadata.get("key", True))
+SLURM_KEYS = tuple(entry.name for entry in fields(Slurm))

@@ -40,6 +40,8 @@ def validate(values: Mapping[str, Any], explicit: Collection[str]) -> Config:
         raise UsageError("autocast=true does nothing with dtype=fp32. Set dtype=bf16 or dtype=fp16, or autocast=false.")
     if config.resume is not None and config.resume >= config.steps:
         raise UsageError(f"resume={config.resume} names a step that steps={config.steps} does not reach.")
+    if config.slurm["dry_run"] and config.launcher != "slurm":
+        raise UsageError(f"slurm.dry_run=true needs launcher=slurm: launcher={config.launcher} would really run.")
     return config
 
 
@@ -155,6 +157,63 @@ def _workload(key: str, value: object) -> dict[str, Any]:
     return dict(plain(key, value))
 
 
+def _text(key: str, value: object) -> str:
+    if isinstance(value, bool | list | dict) or value is None or not str(value).strip() or "\0" in str(value):
+        raise _wrong(key, "text or a number (in quotes, if it holds a comma)", value)
+    return str(value)
+
+
+def _matching(key: str, value: object, pattern: str, wanted: str) -> str:
+    if not re.fullmatch(pattern, _text(key, value), re.IGNORECASE):
+        raise _wrong(key, wanted, value)
+    return str(value)
+
+
+def _shell_lines(key: str, value: object) -> list[str]:
+    return [_text(key, line) for line in (value if isinstance(value, list) else [] if value is None else [value])]
+
+
+def _sbatch_options(key: str, value: object) -> dict[str, str | bool]:
+    if not isinstance(value, dict):
+        raise _wrong(key, "a mapping, set as in slurm.options.reservation=NAME or slurm.options.exclusive=true", value)
+    options: dict[str, str | bool] = {}
+    for given, setting in value.items():
+        name = str(given).lstrip("-").replace("_", "-")
+        if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+            raise UsageError(f"{key}: {given!r} is not the long name of an sbatch option.")
+        if name.replace("-", "_") in schema.SLURM_KEYS:
+            raise UsageError(f"{key}.{given} has a key of its own. Set slurm.{name.replace('-', '_')}.")
+        if name in _RIGS_OWN_OPTIONS:
+            raise UsageError(f"{key}.{given}: the rig must decide sbatch's --{name} itself. Leave it out.")
+        if setting is not None and setting is not False:
+            options[name] = setting is True or _text(f"{key}.{given}", setting)
+    return options
+
+
+def _slurm(key: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise _wrong(key, "a mapping, set as in slurm.partition=gpu", value)
+    for name in value.keys() - _SLURM_RULES.keys():
+        raise UsageError(f"{unknown('slurm key', name, _SLURM_RULES)} Other sbatch options go under slurm.options.")
+    return {name: _SLURM_RULES[name](f"{key}.{name}", each) for name, each in (Config().slurm | value).items()}
+
+
+def _optional_form(pattern: str, wanted: str) -> Callable[[str, object], Any]:
+    return partial(_optional, rule=partial(_matching, pattern=pattern, wanted=wanted))
+
+
+_RIGS_OWN_OPTIONS = ("array", "chdir", "error", "ntasks", "open-mode", "output", "parsable", "test-only", "wrap")
+_SLURM_RULES: dict[str, Callable[[str, object], Any]] = {
+    **dict.fromkeys(("partition", "account", "qos", "constraint"), partial(_optional, rule=_text)),
+    **dict.fromkeys(("nodes", "cpus_per_task", "throttle"), partial(_optional, rule=partial(_integer, low=1))),
+    "time": _optional_form(r"(\d+-)?\d+(:\d+){0,2}|unlimited|infinite", "minutes, or [DAYS-]HOURS:MINUTES:SECONDS"),
+    "gpus": _optional_form(r"\w[\w.+-]*(:\d+)?", "a count, a type or both, as in 4, a100 or a100:4"),
+    "mem": _optional_form(r"\d+([KMGT]B?)?", "a size, as in 16G"),
+    "setup": _shell_lines,
+    "options": _sbatch_options,
+    "dry_run": _flag,
+    "wait": _flag,
+}
 _RULES: dict[str, Callable[[str, object], Any]] = {
     "workload": _workload,
     "strategy": partial(_choice, choices=get_args(schema.Strategy)),
@@ -178,4 +237,5 @@ _RULES: dict[str, Callable[[str, object], Any]] = {
     "silence": partial(_codes, tensors=True),
     "promote": partial(_codes, tensors=True),
     "description": _line,
+    "slurm": _slurm,
 }

@@ -39,7 +39,9 @@ class _Loader(yaml.SafeLoader):
             seen.add(str(key.value))
         return node
 
-    def construct_integer(self, node: yaml.ScalarNode) -> int:
+    def construct_integer(self, node: yaml.ScalarNode) -> int | str:
+        if ":" in node.value:  # to YAML 1.1 the time limit 1:30:00 is 5400, which Slurm would take for minutes
+            return str(node.value)
         return int(node.value) if re.fullmatch(r"[-+]?\d+", node.value) else self.construct_yaml_int(node)
 
 

@@ -65,6 +65,14 @@ class RunFolder:
     def config(self) -> Path:
         return self.path / "config.yaml"
 
+    @property
+    def page(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def junit(self) -> Path:
+        return self.path / "junit.xml"
+
     def attempt(self, attempt: int) -> Path:
         return self.path / f"attempt-{attempt}"
 

@@ -19,7 +19,6 @@ from rig.launchers.meeting import Decision, Meeting, Member
 from rig.launchers.outside import Place
 from rig.launchers.supervisor import Process
 from rig.report.model import Report
-from rig.report.storage import load_report
 from rig.training.assignment import CannotStart
 
 LEAST_PATIENCE_SECONDS = 300.0  # a node's first import from a network file system can be slow
@@ -73,7 +72,7 @@ def join(
                 crew.supervise(partial(start, folder, plan, place.rank), fail_fast and partial(fail_fast, folder, plan))
             if place.rank:
                 if crew.await_verdict():
-                    return load_report(folder.report)
+                    return verdicts.stored(folder)
                 return verdicts.without_verdict(folder, plan, "run.killed", "Rank 0's supervisor was killed.")
             if decision.obstacle is None:
                 report = verdicts.judged(folder, plan)

@@ -11,7 +11,19 @@ from rig.config.compose import to_yaml
 from rig.config.schema import Config
 from rig.errors import UsageError
 from rig.journal.folder import RunFolder
-from rig.launchers import attempts, environment, forking, interrupts, joined, local, outside, plans, trial, verdicts
+from rig.launchers import (
+    attempts,
+    environment,
+    forking,
+    interrupts,
+    joined,
+    local,
+    outside,
+    plans,
+    torchrun,
+    trial,
+    verdicts,
+)
 from rig.launchers.plans import Instance
 from rig.report.model import Report
 from rig.training.assignment import Assignment, CannotStart
@@ -36,12 +48,20 @@ def launch(
         )
     policy.validate(config.expect, config.silence, config.promote)
     argv = sys.argv if embedded else ["rig"]  # a module that parses the command line must not see the rig's
+    report: Report
+    if config.launcher == "slurm":
+        from rig.launchers.slurm import waiting
+
+        report = waiting.run_one(config, instance, progress=progress)
+        announce(report)
+        return report
     if (place := outside.find()) is not None:
         return joined.run(place, config, instance, argv, announce)
     require_one_machine(config)
-    report: Report
     if config.hunt:
         report = import_module("rig.launchers.hunt").hunt(config, instance, progress=progress, embedded=embedded)
+    elif config.launcher == "torchrun":
+        report = torchrun.run(config, instance, argv, progress=progress, embedded=embedded)
     else:
         report = _run_here(config, instance, argv, progress, embedded)
     announce(report)

@@ -35,10 +35,14 @@ def current(folder: RunFolder) -> Report:
     """The stored report if it is final, and otherwise what the journals show now. Nothing is written."""
     has_plan = os.path.lexists(folder.plan)
     if os.path.lexists(folder.report) or not has_plan:
-        report = storage.load_report(folder.report)
+        report = stored(folder)
         if report.final or not has_plan:
             return replace(report, run=replace(report.run, out=str(folder.path)))  # the folder may have moved
     return replace(judged(folder, load_plan(folder)), final=False)
+
+
+def stored(folder: RunFolder) -> Report:
+    return storage.load_report(folder.report)
 
 
 def store(folder: RunFolder, report: Report) -> None:

@@ -19,7 +19,7 @@ _STYLES = {
     "failed": "red",
     "not_checked": "yellow",
 }
-_UNITS = {
+UNITS = {
     "placement": "tensor",
     "gradient": "gradient",
     "reduction": "gradient",
@@ -34,8 +34,11 @@ _LONGEST_LINE = 600
 
 
 def show(report: Report) -> None:
+    show_text(render(report))
+
+
+def show_text(text: Text) -> None:
     console = Console(highlight=False)
-    text = render(report)
     if console.is_terminal:
         for line in text.split(allow_blank=True):
             _print_hanging(console, line)
@@ -55,9 +58,45 @@ def outcome(report: Report) -> str:
     return "not reproduced" if report.expect and report.verdict != "incomplete" else report.verdict
 
 
+def layout(report: Report) -> str:
+    run = report.run
+    return run.strategy if run.strategy in ("single", "unknown") else f"{run.strategy} x {run.world_size}"
+
+
+def facts(report: Report) -> list[str]:
+    run = report.run
+    known = [
+        layout(report),
+        f"{run.nodes} nodes" if run.nodes > 1 else None,
+        run.backend,
+        "emulated GPUs" if report.emulated else run.device,
+        f"{run.dtype} autocast" if run.autocast else run.dtype,
+        run.torch and f"torch {run.torch}",
+    ]
+    return [fact for fact in known if fact]
+
+
+def place(report: Report, finding: Finding) -> str:
+    unit = "replica" if report.run.strategy == "dp" else "rank"
+    parts = [
+        finding.step is not None and f"step {finding.step}",
+        finding.tensor,
+        finding.ranks and report.run.world_size > 1 and numbered(unit, finding.ranks),
+        finding.where,
+    ]
+    return ", ".join(str(part) for part in parts if part)
+
+
+def near(path: Path) -> Path:
+    """Relative to the current folder, if it lies under it."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
 def printable(text: str) -> str:
     """Users' text with its control characters spelt out, so that it cannot steer a terminal."""
-    hidden = ("Cc", "Cf", "Cs")
+    if text.isprintable():
+        return text
+    hidden = ("Cc", "Cf", "Cs", "Cn")  # XML has no way to write some of these
     return "".join(repr(c)[1:-1] if c != "\n" and unicodedata.category(c) in hidden else c for c in text)
 
 
@@ -71,18 +110,10 @@ def _print_hanging(console: Console, line: Text) -> None:
 
 
 def _headline(report: Report) -> Text:
-    run = report.run
     style = "bold green" if not report.exit_code else "bold yellow" if report.verdict == "incomplete" else "bold red"
-    facts = [
-        run.name,
-        run.strategy if run.strategy == "single" else f"{run.strategy} x {run.world_size}",
-        f"{run.nodes} nodes" if run.nodes > 1 else None,
-        run.backend,
-        "emulated GPUs" if report.emulated else run.device,
-        f"{run.dtype} autocast" if run.autocast else run.dtype,
-        run.torch and f"torch {run.torch}",
-    ]
-    headline = Text.assemble((outcome(report).upper(), style), "  ", printable("  ".join(filter(None, facts))))
+    headline = Text.assemble(
+        (outcome(report).upper(), style), "  ", printable("  ".join([report.run.name, *facts(report)]))
+    )
     if report.expect and not report.expected:
         headline.append(printable(f"\nexpected exactly: {', '.join(report.expect)}"))
     return headline
@@ -101,15 +132,8 @@ def _findings(report: Report) -> Iterator[Text]:
 
 
 def _finding(report: Report, finding: Finding, alike: Sequence[Finding]) -> Text:
-    unit = "replica" if report.run.strategy == "dp" else "rank"
-    place = [
-        finding.step is not None and f"step {finding.step}",
-        finding.tensor,
-        finding.ranks and report.run.world_size > 1 and numbered(unit, finding.ranks),
-        finding.where,
-    ]
     text = Text.assemble((f"{finding.severity} {finding.code}", _STYLES[finding.severity]))
-    text.append(printable("   " + ", ".join(str(part) for part in place if part)).rstrip())
+    text.append(printable(f"   {place(report, finding)}").rstrip())
     lines = printable(finding.message).splitlines()
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES - 1 :] = ["... the rest is in report.json"]
@@ -139,7 +163,7 @@ def _check(family: str, result: CheckResult) -> Text:
     )
     if result.compared:
         beyond = "beyond " if result.status == "not_checked" else ""
-        text.append(f" {beyond}{count(result.compared, _UNITS.get(family, 'comparison'))}")
+        text.append(f" {beyond}{count(result.compared, UNITS.get(family, 'comparison'))}")
     text.rstrip()
     notes = [f"not checked: {skipped.what}: {skipped.reason}" for skipped in result.skipped]
     if len(notes) > _MOST_SKIPPED + 1:
@@ -150,14 +174,12 @@ def _check(family: str, result: CheckResult) -> Text:
 
 
 def _footer(report: Report) -> Text:
-    details = Path(report.run.out, "report.json")
-    if details.is_relative_to(Path.cwd()):
-        details = details.relative_to(Path.cwd())
+    details = near(Path(report.run.out, "report.json"))
     lines = [
         *(f"attempt {each.number} was restarted: {' '.join([each.verdict, *each.codes])}" for each in report.earlier),
         _loss_line(report),
         report.run.command and f"again: {report.run.command}",
-        f"details: {details}" if report.final else "The run is still going, or its launcher was killed.",
+        f"details: {details}" if report.final else "The run has not ended, or its launcher was killed.",
     ]
     return Text(printable("\n".join(filter(None, lines))), "dim")
 

@@ -1,0 +1,105 @@
+"""Expands `--multirun` overrides, in Hydra's own grammar, into one validated config for each combination."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice, product
+from pathlib import Path
+
+from hydra.core.override_parser.types import ChoiceSweep, Glob, Override, RangeSweep
+from hydra.errors import HydraException
+
+from rig.config.command_line import read_override
+from rig.config.compose import compose_in
+from rig.config.library import Library
+from rig.config.schema import Config
+from rig.config.spelling import unknown
+from rig.errors import UsageError
+
+MAX_CELLS = 10_000
+
+
+@dataclass(frozen=True)
+class Variant:
+    settings: dict[str, str]
+    """The swept keys, with this combination's values."""
+    config: Config
+
+    @property
+    def label(self) -> str:
+        return _label(self.settings)
+
+
+def expand(overrides: Sequence[str], config_dirs: Sequence[Path] = ()) -> list[Variant]:
+    library = Library(config_dirs)
+    axes = {index: values for index, each in enumerate(overrides) if (values := _values(each, library)) is not None}
+    keys = [argument.partition("=")[0] for argument in overrides]
+    bare = [key.strip("+~") for key in keys]
+    for index in axes:
+        if bare.count(bare[index]) > 1:
+            raise UsageError(f"{bare[index]} is swept and also given again. Give it once, with all of its values.")
+    if (size := math.prod(map(len, axes.values()))) > MAX_CELLS:
+        raise UsageError(f"this sweep has {size:,} cells, and the limit is {MAX_CELLS:,}. Split it into several.")
+    variants = []
+    for combination in product(*axes.values()):
+        chosen = dict(zip(axes, combination, strict=True))
+        settings = {bare[index]: value for index, value in chosen.items()}
+        arguments = [f"{keys[i]}={chosen[i]}" if i in chosen else each for i, each in enumerate(overrides)]
+        try:
+            variants.append(Variant(settings, compose_in(library, arguments)))
+        except UsageError as error:
+            raise in_cell(settings, error) from None
+    _require_one_launcher(variants)
+    return variants
+
+
+def in_cell(settings: dict[str, str], error: UsageError) -> UsageError:
+    return UsageError(f"in the cell {_label(settings)}: {error}") if settings else error
+
+
+def _label(settings: dict[str, str]) -> str:
+    return " ".join(f"{key}={value}" for key, value in settings.items())
+
+
+def _values(argument: str, library: Library) -> list[str] | None:
+    """None unless the argument is a sweep. One that does not parse is left to the message of a single run."""
+    try:
+        override = read_override(argument)
+    except HydraException:
+        return None
+    key = override.key_or_group
+    if not override.is_sweep_override() or key.startswith("slurm."):
+        return None
+    if key in ("out", "launcher", "slurm"):
+        raise UsageError(f"{argument}: {key} cannot be swept, since all cells share it.")
+    values = list(islice(_spelt(override, library), MAX_CELLS + 1))
+    if not values:
+        raise UsageError(f"{argument} has no values, so the sweep would run nothing.")
+    if len(values) > MAX_CELLS:
+        raise UsageError(f"{argument} alone has more values than a sweep's limit of {MAX_CELLS:,} cells.")
+    return values
+
+
+def _spelt(override: Override, library: Library) -> Iterable[str]:
+    key, sweep = override.key_or_group, override._value
+    if isinstance(sweep, Glob):
+        if not (names := library.names(key)):
+            raise UsageError(f"glob() chooses among a group's files, as in +scenario=glob(*), and {key} is no group.")
+        if not (matches := sweep.filter(names)):
+            raise UsageError(f"glob() matches nothing: {unknown(key, ','.join(sweep.include), names)}")
+        return matches
+    if not isinstance(sweep, ChoiceSweep | RangeSweep):
+        raise UsageError(f"{override.input_line}: an interval has no end of values. Use range() or a list.")
+    # Without shuffle(), so that the same command line gives the same cells again.
+    return replace(override, _value=replace(sweep, shuffle=False)).sweep_string_iterator()
+
+
+def _require_one_launcher(variants: Sequence[Variant]) -> None:
+    first = variants[0]
+    for variant in variants:
+        for key in ("launcher", "slurm", *(() if first.config.out_is_timed else ("out",))):
+            if getattr(variant.config, key) != getattr(first.config, key):
+                raise UsageError(
+                    f"{key} differs between the cells {first.label} and {variant.label}, and all must share it. "
+                    "Set it on the command line, without references to swept keys."
+                )

@@ -1,0 +1,29 @@
+"""What the sbatch scripts call: `clear SWEEP CELL`, `run SWEEP CELL` and `report SWEEP`. It is not public."""
+
+import sys
+from pathlib import Path
+
+from rig.launchers import outside
+from rig.launchers.sweeps import merging, running
+from rig.launchers.sweeps.manifest import SweepFolder
+from rig.report import files, matrix, terminal
+
+
+def main(action: str, path: str, index: str = "0") -> int:
+    sweep = SweepFolder(Path(path))
+    if action == "report":
+        summary = merging.of_sweep(sweep, settle=True)
+        terminal.show_text(matrix.render(summary, files.write(summary, sweep.path)))
+        return summary.exit_code
+    cell = sweep.load().cells[int(index)]
+    if action == "clear":
+        sweep.clear(cell)
+        return 0
+    report = running.run_cell(sweep, cell, "local", progress=False)
+    if (place := outside.find()) is None or place.rank == 0:
+        terminal.show(report)
+    return report.exit_code
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

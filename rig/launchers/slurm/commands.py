@@ -1,0 +1,87 @@
+"""Slurm's own programs. No shell is involved, so every value reaches them as it is."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+
+from rig.errors import UsageError
+from rig.training.assignment import CannotStart
+
+DEFAULT_ARRAY_SIZE = 1001
+_PATIENCE_SECONDS = 120
+_UNREACHABLE = ("Unable to contact slurm controller", "Socket timed out", "Zero Bytes were transmitted")
+_SETTINGS = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")
+
+
+def require_sbatch() -> None:
+    if shutil.which("sbatch") is None:
+        raise UsageError(
+            "launcher=slurm: sbatch is not on PATH. Submit from a cluster's login node, "
+            "look at the scripts with slurm.dry_run=true, or run here with launcher=local."
+        )
+
+
+def sbatch(arguments: Sequence[str]) -> tuple[str, str | None]:
+    """The job's id, and its cluster if it went to another."""
+    done = _run("sbatch", "--parsable", *arguments)
+    said = " ".join((done.stderr.strip() or done.stdout).split())
+    if any(words in said for words in _UNREACHABLE):
+        raise CannotStart(f"Slurm does not answer: {said}")
+    # A site's wrapper may print a banner first.
+    found = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;(\S+))?$", done.stdout, re.MULTILINE)
+    if done.returncode or not found:
+        raise UsageError(f"sbatch refused the job: {said or f'status {done.returncode}, and no job id'}")
+    return found[-1][0], found[-1][1] or None
+
+
+def scancel(jobs: Sequence[str], cluster: str | None) -> None:
+    if jobs:
+        _run("scancel", *_on(cluster), *jobs)
+
+
+def states(name: str, cluster: str | None) -> dict[str, str]:
+    """By JOB_TASK, for as long as Slurm remembers. Asked by name, since an id that it forgot would be an error."""
+    done = _run("squeue", *_on(cluster), "--noheader", "--array", "--all", "-t", "all", "-n", name, "-o", "%F_%K %T")
+    if done.returncode:
+        raise CannotStart(f"squeue failed: {' '.join(done.stderr.split())}")
+    return dict(re.findall(r"^\s*(\d+_\S+) (\w+)", done.stdout, re.MULTILINE))
+
+
+def largest_array() -> int:
+    try:
+        settings = _run("scontrol", "show", "config").stdout
+    except CannotStart:
+        return DEFAULT_ARRAY_SIZE
+    limits = [int(limit) for limit in re.findall(r"(?:MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", settings)]
+    if 0 in limits:
+        raise UsageError("launcher=slurm submits job arrays, and this cluster has them off. Use `srun python -m rig`.")
+    return min(limits, default=DEFAULT_ARRAY_SIZE)
+
+
+def _on(cluster: str | None) -> list[str]:
+    return [f"--clusters={cluster}"] if cluster else []
+
+
+def _run(*command: str) -> subprocess.CompletedProcess[str]:
+    # Inside a job, its own SLURM_* would pass into the new one, and SQUEUE_* would hide jobs.
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(_SETTINGS) or not name.startswith(("SLURM_", "SQUEUE_", "SCANCEL_"))
+    }
+    try:
+        return subprocess.run(
+            command,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PATIENCE_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise CannotStart(f"{command[0]} gave no answer in {_PATIENCE_SECONDS} s.") from None
+    except OSError as error:
+        raise CannotStart(f"{command[0]} cannot be run: {error.strerror}.") from None

@@ -1,0 +1,86 @@
+"""Why a cell that Slurm was given has no verdict."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from rig.journal.reader import tail
+from rig.launchers.slurm import jobs
+from rig.launchers.sweeps.manifest import SweepFolder
+from rig.report.codes import CODES
+from rig.report.model import Finding, Report
+from rig.training.assignment import CannotStart
+
+_LEAD = "Slurm job "
+_STATES = {
+    "CANCELLED": "was cancelled",
+    "TIMEOUT": "reached its time limit",
+    "DEADLINE": "missed its deadline",
+    "OUT_OF_MEMORY": "ran out of memory",
+    "NODE_FAIL": "lost a node",
+    "BOOT_FAIL": "lost a node",
+    "PREEMPTED": "was preempted",
+}
+# What slurmstepd writes to the job's log, which outlasts squeue's memory.
+_NOTICE = re.compile(r"\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT \S+ (?:DUE TO (.*?) )?\*\*\*|(oom[-_]kill)")
+_NOTICES = {"": "CANCELLED", "TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "NODE FAILURE": "NODE_FAIL"}
+
+
+def explain(sweep: SweepFolder, reports: Mapping[int, Report]) -> dict[int, Report]:
+    """The reports that gain a reason. One is final only if its job is known to have ended."""
+    unexplained = {
+        cell: report
+        for cell, report in reports.items()
+        if (not report.final or report.verdict == "incomplete")
+        and not any(finding.message.startswith(_LEAD) for finding in report.findings)
+    }
+    if not unexplained or (submission := jobs.load(sweep)) is None:
+        return {}
+    try:
+        states = submission.states()
+    except CannotStart:
+        states = {}
+    explained = {}
+    for cell, task in submission.tasks.items():
+        if (report := unexplained.get(cell)) is None:
+            continue
+        if not jobs.has_ended(state := states.get(cell)):
+            message = f"{_LEAD}{task} is {str(state).lower()}."
+            explained[cell] = replace(_with_reason(report, "run.evidence-missing", message), final=False)
+            continue
+        log = jobs.log(sweep, task)
+        text = tail(log, 1 << 14).decode(errors="replace").strip()
+        if how := _STATES.get(state or "") or _STATES.get(_noticed(text)):
+            code = "run.killed"
+        elif report.final or cell not in states:
+            continue
+        elif not log.exists():
+            code, how = "run.killed", "never started: it was cancelled, or could not write its log"
+        else:
+            ending = "".join(f"\n{line}" for line in text.splitlines()[-3:])
+            code, how = "run.evidence-missing", f"ended and left no result. See {log}.{ending}"
+        message = f"{_LEAD}{task} {how}" + "." * (code == "run.killed")
+        explained[cell] = replace(_with_reason(report, code, message), final=report.final or cell in states)
+    return explained
+
+
+def _noticed(log: str) -> str:
+    """The state that the log's last notice stands for."""
+    notices = _NOTICE.findall(log)
+    if not notices:
+        return ""
+    return "OUT_OF_MEMORY" if notices[-1][1] else _NOTICES.get(notices[-1][0].partition(",")[0], "")
+
+
+def _with_reason(report: Report, code: str, message: str) -> Report:
+    """The reason comes before the gaps in the evidence, which follow from it, and after any fault."""
+    number = max((finding.id for finding in report.findings), default=0) + 1
+    reason = Finding(id=number, code=code, severity="warning", message=message, fix=CODES[code].fix_for(None))
+    gaps = {each.id for each in report.findings if each.code in ("run.killed", "run.evidence-missing")}
+    findings = [
+        replace(each, caused_by=number) if each.id in gaps or each.caused_by in gaps else each
+        for each in report.findings
+    ]
+    faults = {each.id for each in findings if each.severity == "error" and each.caused_by is None}
+    findings.insert(sum(each.id in faults or each.caused_by in faults for each in findings), reason)
+    return replace(report, findings=findings, verdict="fail" if faults else "incomplete", expected=False)

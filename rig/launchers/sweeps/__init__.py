@@ -1,0 +1,1 @@
+"""Many runs under one folder: their manifest, running them, and merging their reports."""

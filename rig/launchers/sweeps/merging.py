@@ -1,0 +1,85 @@
+"""Reads whatever a folder holds, a run, a sweep or a heap of runs, into one summary."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from rig.errors import UsageError
+from rig.journal.folder import RunFolder
+from rig.journal.records import Plan
+from rig.launchers import plans, verdicts
+from rig.launchers.slurm import endings
+from rig.launchers.sweeps.manifest import ALONE, Cell, SweepFolder
+from rig.report.model import Report
+from rig.report.summary import Entry, Summary, is_summary
+
+
+def read(path: Path) -> Summary:
+    """Nothing is written."""
+    if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long.
+        raise UsageError(f"{path} is not a folder. Name the `out` of a run or of a sweep.")
+    if os.path.lexists(SweepFolder(path).manifest):
+        return of_sweep(SweepFolder(path), settle=False)
+    if _is_run(path):
+        return Summary(path, [Entry(ALONE, {}, verdicts.current(RunFolder(path)))], alone=True)
+    children = [child for child in sorted(path.iterdir()) if child.is_dir() and not child.name.startswith(".")]
+    entries = [entry for child in children for entry in _of_child(child)]
+    if not any(entry.report.run.id for entry in entries):
+        raise UsageError(f"{path} holds no run and no sweep. Name the `out` of one, or the folder above several.")
+    return Summary(path, entries)
+
+
+def of_sweep(sweep: SweepFolder, *, settle: bool) -> Summary:
+    """With `settle`, the reason why Slurm ended a cell is stored with it, since Slurm soon forgets."""
+    cells = sweep.load().cells
+    reports = {index: _of_cell(sweep, cell) for index, cell in enumerate(cells)}
+    for index, report in endings.explain(sweep, reports).items():
+        reports[index], folder = report, sweep.cell(cells[index])
+        if settle and report.final and _may_replace(folder):
+            folder.path.mkdir(exist_ok=True)
+            verdicts.store(folder, report)
+    entries = [Entry(cell.folder, cell.settings, reports[index]) for index, cell in enumerate(cells)]
+    return Summary(sweep.path, entries, alone=cells[0].folder == ALONE)
+
+
+def _may_replace(folder: RunFolder) -> bool:
+    """Not a verdict that has only now become visible, nor a file that this release cannot read."""
+    try:
+        stored = verdicts.stored(folder)
+    except UsageError:
+        return not os.path.lexists(folder.report)
+    return not stored.final or stored.verdict == "incomplete"
+
+
+def _of_cell(sweep: SweepFolder, cell: Cell) -> Report:
+    folder = sweep.cell(cell)
+    try:
+        return verdicts.current(folder)
+    except UsageError as error:
+        reason = str(error) if _is_run(folder.path) else "The run left no result."
+        return verdicts.pending(folder, plans.plan(sweep.config(cell)), reason)
+
+
+def _of_child(path: Path) -> Iterator[Entry]:
+    """An empty folder stands for a run that was expected and never began."""
+    try:
+        if os.path.lexists(SweepFolder(path).manifest):
+            for entry in of_sweep(SweepFolder(path), settle=False).entries:
+                yield replace(entry, folder=str(Path(path.name, entry.folder)))
+        elif _is_run(path):
+            yield Entry(path.name, {}, verdicts.current(RunFolder(path)))
+        elif all(each.name.startswith(".meeting-") for each in path.iterdir()):
+            yield _unknown(path, "The run left no result.")
+    except (UsageError, OSError) as error:
+        yield _unknown(path, str(error))
+
+
+def _unknown(path: Path, reason: str) -> Entry:
+    plan = Plan(run_id="", name=path.name, ranks=1, strategy="unknown", world_size=1, device="", dtype="")
+    return Entry(path.name, {}, verdicts.pending(RunFolder(path), plan, reason))
+
+
+def _is_run(path: Path) -> bool:
+    folder = RunFolder(path)
+    return os.path.lexists(folder.plan) or (os.path.lexists(folder.report) and not is_summary(folder.report))

@@ -1,0 +1,40 @@
+"""A summary as one HTML page that needs no script and no network."""
+
+from functools import cache
+
+import jinja2
+from markupsafe import Markup
+
+from rig.report import charts, matrix, terminal, wording
+from rig.report.summary import Summary
+
+_MOST_OPEN = 10  # the other runs appear when their cell is clicked
+_POINTS_ON_A_PAGE = 40_000  # for each rank; it keeps the page of a large sweep small
+
+
+def render(summary: Summary) -> str:
+    troubled = [index for index, entry in enumerate(summary.entries) if entry.report.exit_code]
+    template = _templates().get_template("page.html")
+    return template.render(
+        summary=summary,
+        opened=range(_MOST_OPEN) if len(summary.entries) <= _MOST_OPEN else troubled[:_MOST_OPEN],
+        points=max(40, _POINTS_ON_A_PAGE // len(summary.entries)),
+    )
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("rig.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_as_text,
+    )
+    environment.globals.update(charts=charts, terminal=terminal, count=wording.count, tally=matrix.tally)
+    return environment
+
+
+def _as_text(value: object) -> object:
+    return terminal.printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
