@@ -18,7 +18,7 @@ def test_help_names_every_key(command):
     assert [key for key in KEYS if f"\n  {key}: " not in result.out] == []
 
 
-@pytest.mark.parametrize("name", ["list", "explain"])
+@pytest.mark.parametrize("name", ["list", "explain", "report"])
 def test_each_subcommand_has_help(command, name):
     assert command(name, "-h").out.startswith(f"usage: rig {name}")
 
@@ -78,7 +78,10 @@ def test_cfg_resolves_and_selects_as_hydra_does(command, flags, out):
         ("--cfg hydra", "job"),
         ("--cfg job -p step", "Did you mean 'steps'?"),
         ("--resolve", "--cfg job"),
-        ("--multirun steps=1,2", "--multirun"),
+        ("steps=1,2", "add --multirun"),
+        ("--multirun steps=1,2 --cfg job", "Drop --multirun"),
+        ("report", "one folder"),
+        ("report absent", "is not a folder"),
         ("-cn other", "--config-dir"),
         ("--confg-dir x", "Did you mean --config-dir?"),
         ("--config-dir", "expected one argument"),

@@ -105,11 +105,11 @@ def test_a_failing_set_up_line_leaves_no_pass(cluster, tmp_path):
 
 
 def test_a_refused_array_withdraws_the_others(cluster, tmp_path):
-    slurm = ["launcher=slurm", "slurm.setup=:", "slurm.options.hold=true", "slurm.options.job-name=withdrawn"]
+    slurm = ["launcher=slurm", "slurm.setup=sleep 600", "slurm.options.job-name=withdrawn"]
     done = cluster.run("rig", "-m", "+scenario=spmm_dp", "world_size=2,4", *slurm, cwd=tmp_path)
     assert done.returncode == 2
     assert re.fullmatch(r"rig: sbatch refused .*array-1.sbatch: .*node configuration is not available\n", done.stderr)
-    assert cluster.run("squeue", "-h", "-n", "withdrawn").stdout == ""
+    wait_until(lambda: cluster.run("squeue", "-h", "-n", "withdrawn").stdout == "", 60)
 
 
 def test_a_dry_runs_script_can_be_submitted_by_hand(cluster, tmp_path):

@@ -32,7 +32,7 @@ def sbatch(arguments: Sequence[str]) -> tuple[str, str | None]:
     # A site's wrapper may print a banner first.
     found = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;(\S+))?$", done.stdout, re.MULTILINE)
     if done.returncode or not found:
-        raise UsageError(f"sbatch refused the job: {said or f'status {done.returncode}, and no job id'}")
+        raise UsageError(said or f"it exited with status {done.returncode}, and gave no job id.")
     return found[-1][0], found[-1][1] or None
 
 

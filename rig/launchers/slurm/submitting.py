@@ -36,6 +36,8 @@ class Outcome:
 def submit(sweep: SweepFolder, variants: Sequence[Variant], *, alone: bool, progress: bool) -> Outcome:
     slurm = Slurm(**variants[0].config.slurm)
     vetting.require_no_outside_launch("launcher=slurm")
+    if "\\" in str(sweep.path):
+        raise UsageError(f"out: Slurm cannot write logs to a path with a backslash, as {sweep.path} has.")
     if not slurm.dry_run:
         commands.require_sbatch()
     wanted = manifest.describe(variants, alone=alone)
@@ -53,17 +55,18 @@ def submit(sweep: SweepFolder, variants: Sequence[Variant], *, alone: bool, prog
         if not by_shape:
             return Outcome()
         sweep.slurm.mkdir(exist_ok=True)
-        # The logs' names are relative, since a `%` in the folder's would be taken for a pattern.
-        common: Options = {"job-name": f"rig-{stored.id}", "chdir": str(sweep.slurm), "open-mode": "append"}
+        logs = str(sweep.slurm).replace("%", "%%")
+        common: Options = {"job-name": f"rig-{stored.id}", "open-mode": "append"}
         outcome = Outcome()
         for shape, cells in by_shape.items():
             for part in (cells[first : first + size] for first in range(0, len(cells), size)):
                 array = f"0-{len(part) - 1}" + (f"%{slurm.throttle}" if slurm.throttle else "")
-                options = common | {"output": jobs.LOG_PATTERN, "array": array} | resources[shape]
+                options = common | {"output": f"{logs}/{jobs.LOG_PATTERN}", "array": array} | resources[shape]
                 batch = Batch(sweep.slurm / f"array-{len(outcome.batches)}.sbatch", options, part)
                 _write(batch.script, scripts.for_array(options, slurm.setup, sweep.path, part))
                 outcome.batches.append(batch)
-        closing = Batch(sweep.slurm / "report.sbatch", common | {"output": "report.log"} | report_options(slurm), [])
+        options = common | {"output": f"{logs}/report.log"} | report_options(slurm)
+        closing = Batch(sweep.slurm / "report.sbatch", options, [])
         _write(closing.script, scripts.for_report(closing.options, slurm.setup, sweep.path))
         for cell in (stored.cells[index] for cells in by_shape.values() for index in cells):
             if not (slurm.dry_run and os.path.lexists(sweep.cell(cell).report)):
@@ -108,7 +111,10 @@ def _sbatch(batch: Batch, after: list[str]) -> tuple[str, str | None]:
     if after:  # afterok would leave the job waiting for ever once a cell has failed
         options["dependency"] = f"afterany:{':'.join(after)}"
     # The script has the options too, but SBATCH_* variables would override those.
-    return commands.sbatch([*scripts.arguments(options), str(batch.script)])
+    try:
+        return commands.sbatch([*scripts.arguments(options), str(batch.script)])
+    except UsageError as error:
+        raise UsageError(f"sbatch refused {batch.script}: {error}") from None
 
 
 def _write(path: Path, text: str) -> None:

@@ -1,0 +1,174 @@
+"""Supervisors that meet in one folder. Threads stand for the launch's processes, and short programs for its ranks."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import msgspec
+import pytest
+
+import rig
+from rig.config.compose import compose
+from rig.journal.folder import RunFolder
+from rig.journal.records import Ending, Plan
+from rig.launchers import crew, joined, joining, outside, verdicts
+from rig.launchers.outside import Place
+from rig.training import devices
+from rig.training.assignment import Assignment
+from tests.clusters.workloads import Scripted
+
+PLAN = Plan(run_id="", name="it", ranks=0, strategy="watch", world_size=3, device="cpu")
+SLEEP = "import time; time.sleep(600)"
+
+
+def launch(out, programs, present=None, plan=PLAN, agent="first", each=None, **options):
+    shown = []
+
+    def process(rank):
+        def start(folder, plan, rank):
+            return subprocess.Popen([sys.executable, "-c", programs[rank]])
+
+        place = Place("torchrun", rank, len(programs), rank, len(programs), launch="same", agent=agent)
+        own = options | (each or {}).get(rank, {})
+        try:
+            return joining.join(place, out, plan, start, announce=shown.append, **own)
+        except rig.UsageError as error:
+            return error
+
+    with ThreadPoolExecutor(len(programs)) as pool:
+        return list(pool.map(process, present or range(len(programs)))), shown
+
+
+def causes(out, attempt=0):
+    paths = sorted(out.glob(f"attempt-{attempt}/rank-*/ending.json"))
+    return [msgspec.json.decode(path.read_bytes(), type=Ending).cause for path in paths]
+
+
+def test_one_folder_and_one_verdict_that_all_return(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    reports, shown = launch(None, ["", "", ""])
+    (out,) = (tmp_path / "outputs").iterdir()
+    assert reports == shown * 3 == [verdicts.stored(RunFolder(out))] * 3
+
+
+def test_a_failed_rank_a_stall_and_fail_fast_each_stop_all(tmp_path):
+    launch(tmp_path / "a", [SLEEP, SLEEP, "exit(7)"])
+    launch(tmp_path / "b", ["", SLEEP, SLEEP], plan=msgspec.structs.replace(PLAN, timeout=2))
+    launch(tmp_path / "c", [SLEEP] * 2, fail_fast=lambda folder, plan: True)
+    assert causes(tmp_path / "a") == ["peer", "peer", "itself"]
+    assert causes(tmp_path / "b")[1:] == ["stall", "stall"]
+    assert causes(tmp_path / "c") == ["fail-fast"] * 2
+
+
+def test_a_restart_is_a_new_attempt_and_another_launch_is_refused(tmp_path):
+    launch(tmp_path, ["", ""])
+    reports, _ = launch(tmp_path, ["", "", ""])
+    assert (reports[2].run.attempt, len(causes(tmp_path, 0)), len(causes(tmp_path, 1))) == (1, 2, 3)
+    refusals, shown = launch(tmp_path, ["", ""], agent="second")
+    assert (["holds another run" in str(each) for each in refusals], shown) == ([True, True], [])
+
+
+@pytest.mark.parametrize(
+    ("own", "words"), [({"problem": rig.UsageError("no such class")}, "no such class"), ({"terms": "a"}, "rank 1 on")]
+)
+def test_one_ranks_refusal_is_everybodys_and_leaves_no_folder(own, words, tmp_path):
+    refusals, _ = launch(tmp_path / "deep/out", ["", ""], each={1: own})
+    assert [words in str(each) for each in refusals] == [True, True]
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(("present", "missing"), [([0], "rank 1"), ([1], "rank 0")])
+def test_a_node_that_does_not_see_the_folder(present, missing, tmp_path, monkeypatch):
+    monkeypatch.setattr(joining, "LEAST_PATIENCE_SECONDS", 0.2)
+    (report,), _ = launch(tmp_path, ["", ""], present=present)
+    assert report.exit_code == 3
+    assert f"no sign of {missing}" in report.findings[0].message
+
+
+def test_a_killed_supervisor_is_no_stall(tmp_path, monkeypatch):
+    monkeypatch.setattr(crew, "LOST_SECONDS", 4)
+    program = f"""
+import os, signal
+from rig.launchers import joining, outside
+from rig.journal.records import Plan
+place = outside.Place("torchrun", 1, 2, 1, 2, launch="same")
+plan = {PLAN!r}
+joining.join(place, {str(tmp_path)!r}, plan, lambda *_: os.kill(os.getpid(), signal.SIGKILL), announce=print)
+"""
+    with subprocess.Popen([sys.executable, "-c", program]):
+        (report,), _ = launch(tmp_path, [SLEEP, ""], present=[0], plan=msgspec.structs.replace(PLAN, timeout=2))
+    assert (report.verdict, report.findings[0].code, report.findings[0].ranks) == ("incomplete", "run.killed", [1])
+
+
+SRUN = {"SLURM_PROCID": "4", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "5", "SLURM_LOCALID": "0"}
+TORCHRUN = {"RANK": "3", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "none"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "found"),
+    [
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, None),  # a batch shell
+        (SRUN | {"SLURM_PTY_PORT": "1"}, None),
+        (SRUN | {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"}, None),
+        ({"RANK": "0"}, None),
+        (SRUN | {"SLURM_STEP_TASKS_PER_NODE": "2(x2),1", "SLURM_NODEID": "2"}, ("srun", 4, 5, 0, 1)),
+        (SRUN | {"SLURM_STEP_TASKS_PER_NODE": "1,4", "SLURM_NODEID": "1"}, ("srun", 4, 5, 0, 4)),
+        (SRUN | TORCHRUN, ("torchrun", 3, 8, 1, 2)),
+    ],
+)
+def test_what_counts_as_a_launch(variables, found):
+    place = outside.find(variables)
+    assert (place and (place.launcher, place.rank, place.ranks, place.local_rank, place.local_ranks)) == found
+
+
+@pytest.mark.parametrize(("visible", "device"), [(1, "cuda:0"), (4, "cuda:2")])
+def test_a_task_that_sees_only_its_own_gpu(visible, device, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: visible)
+    assert devices.of_rank(Assignment(None, {}, "cuda", None, "", 0, rank=6, local_rank=2, nodes=2)) == device
+
+
+def test_the_launch_overrides_a_scenarios_world_size_and_references_follow():
+    config = compose(["+scenario=rank_drift", "+workload.shards=${world_size}"])
+    fitted = joined._fitted(config, outside.find(TORCHRUN))
+    assert (fitted.world_size, fitted.workload["shards"]) == (8, 8)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("world_size=2", "world_size=2, but torchrun started 8"),
+        ("strategy=dp", "takes one process"),
+        ("launcher=slurm", "without torchrun"),
+        ("--multirun seed=1,2", "without torchrun"),
+    ],
+)
+def test_what_conflicts_with_a_launch(arguments, words, command):
+    done = command("+scenario=dlrm_ddp", *arguments.split(), **TORCHRUN)
+    assert (done.returncode, words in done.stderr) == (2, True), done.stderr
+
+
+def test_launcher_torchrun_takes_an_instance_and_listens_only_on_loopback(run, tmp_path):
+    report = run(Scripted("listen", tmp_path), launcher="torchrun")
+    assert (report.verdict, report.run.world_size) == ("pass", 2), str(report)
+    assert set((tmp_path / "listening").read_text().split()) <= {"127.0.0.1", "::1"}
+
+
+def test_a_requeued_job_does_not_wash_out_wrong_training(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert run(Scripted("drift", tmp_path), out=tmp_path / "out").verdict == "fail"
+    with pytest.raises(rig.UsageError, match="holds another run"):
+        run(Scripted("pass", tmp_path), out=tmp_path / "out")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    report = run(Scripted("pass", tmp_path), out=tmp_path / "out")
+    assert (report.exit_code, report.run.attempt) == (1, 1)
+    assert report.findings[0].message.startswith("In attempt 0: ")
+
+
+def test_a_rank_that_vanished_with_its_supervisor_is_not_the_trainings_fault(run, tmp_path):
+    report = run(Scripted("killed", tmp_path), out=tmp_path / "out")
+    folder = RunFolder(tmp_path / "out")
+    folder.rank(0, 1).ending.unlink()
+    verdicts.store(folder, replace(report, final=False))
+    afresh = verdicts.current(folder)
+    assert (afresh.verdict, afresh.findings[0].code) == ("incomplete", "run.evidence-missing")
