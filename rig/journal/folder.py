@@ -36,6 +36,10 @@ class RankFolder:
         return self.path / "ending.json"
 
     @property
+    def idle(self) -> Path:
+        return self.path / "idle.json"
+
+    @property
     def pulse(self) -> Path:
         """Under torchrun or srun: rewritten as long as this rank's supervisor lives."""
         return self.path / "pulse"

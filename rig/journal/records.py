@@ -13,7 +13,7 @@ class Plan(Struct, kw_only=True):
     format: int = FORMAT
     run_id: str
     name: str
-    ranks: int  # processes, and so journals
+    ranks: int  # processes, and so journals; 0 until they are known
     strategy: str
     world_size: int
     device: str

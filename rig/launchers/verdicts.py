@@ -15,6 +15,8 @@ from rig.report.model import Attempt, Finding, Report
 
 def judged(folder: RunFolder, plan: Plan) -> Report:
     """The report of the plan's attempt, with its heat map and with what earlier attempts found."""
+    if not plan.ranks:  # as for a watched script that has yet to start them
+        return without_verdict(folder, plan, "run.evidence-missing", "No rank has begun to train.")
     report = _excusing_lost_peers(judge.judge(folder, plan, plan.attempt), folder, plan)
     return _completed(replace(report, heat_map=heat_map.draw(folder, plan, report.findings)), folder, plan)
 

@@ -60,7 +60,8 @@ def outcome(report: Report) -> str:
 
 def layout(report: Report) -> str:
     run = report.run
-    return run.strategy if run.strategy in ("single", "unknown") else f"{run.strategy} x {run.world_size}"
+    sized = run.world_size and run.strategy != "single"
+    return f"{run.strategy} x {run.world_size}" if sized else run.strategy
 
 
 def facts(report: Report) -> list[str]:

@@ -14,11 +14,9 @@ from rig import virtual
 from rig.config.schema import Config
 from rig.errors import UsageError
 from rig.hooks.observer import Observer
-from rig.journal.events import FORMAT as JOURNAL_FORMAT
-from rig.journal.events import Approximated, Header, Started
+from rig.hooks.session import choose_meter, open_journal
+from rig.journal.events import Approximated, Started
 from rig.journal.folder import STACK_SIGNAL, RankFolder
-from rig.journal.writer import JournalWriter
-from rig.sparse.fingerprints import ALGORITHM
 from rig.training import devices, loading, rendezvous
 from rig.training.assignment import Assignment, CannotStart, Clearance
 from rig.training.loop import Loop
@@ -49,8 +47,8 @@ def train(assignment: Assignment) -> int:
     _dump_stacks_to(folder)
     if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():  # torch read it before this process was forked
         torch.set_num_threads(max(1, int(threads)))
-    header = Header(format=JOURNAL_FORMAT, run_id=assignment.run_id, rank=assignment.rank, fingerprint=ALGORITHM)
-    observer = Observer(JournalWriter(folder.journal, header).write)
+    meter = choose_meter(on_gpus=assignment.device == "cuda")
+    observer = Observer(open_journal(folder.journal, assignment.run_id, assignment.rank, meter).write, meter)
     recorder = observer.recorder
     device = devices.of_rank(assignment)
     seat = Seat(config.strategy, config.world_size, assignment.rank, torch.device(device))

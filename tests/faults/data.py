@@ -82,9 +82,7 @@ class EveryWorkerReadsAll(Toy):
 BY_USER = {"severity": "warning", "remedy": "By hand or in a communication hook", "parity": False}
 
 
-@fault(
-    "reduction.not-the-mean", "table.weight", says="3 x", world_size=3, **BY_USER
-)
+@fault("reduction.not-the-mean", "table.weight", says="3 x", world_size=3, **BY_USER)
 class HookSumsSparseGradients(Toy):
     def wrap(self, model):
         def reduce(state, bucket):
@@ -98,9 +96,7 @@ class HookSumsSparseGradients(Toy):
         return wrapped
 
 
-@fault(
-    "reduction.not-the-mean", "table.weight", says="averaged twice", **BY_USER
-)
+@fault("reduction.not-the-mean", "table.weight", says="averaged twice", **BY_USER)
 class AveragedTwiceByHand(Toy):
     def wrap(self, model):
         return model

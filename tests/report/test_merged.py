@@ -15,7 +15,8 @@ import pytest
 from rig.checks import heat_map
 from rig.cli.main import main
 from rig.journal.folder import RunFolder
-from rig.launchers import verdicts
+from rig.journal.records import Plan
+from rig.launchers import attempts, verdicts
 from rig.report import charts
 from rig.report.model import CheckResult, HeatMap
 from tests.clusters.needs import need
@@ -112,6 +113,15 @@ def test_a_single_run_gets_the_page_and_keeps_its_files(tmp_path):
     assert sorted(path.name for path in (tmp_path / "to").iterdir()) == ["junit.xml", "report.html", "report.json"]
     assert "step.hyperparameters-differ" in (tmp_path / "to/report.html").read_text()
     assert not (SAMPLE / "report.html").exists()
+
+
+def test_a_run_whose_ranks_are_not_known_yet(tmp_path, capsys):
+    folder = RunFolder(tmp_path)
+    plan = attempts.begin(folder, Plan(run_id="a", name="a.py", ranks=0, strategy="watch", world_size=0, device="cpu"))
+    assert heat_map.draw(folder, plan, []).rows == {}
+    assert main(["report", str(tmp_path)]) == 3
+    assert capsys.readouterr().out.startswith("INCOMPLETE  a.py  watch  cpu")
+    assert "No rank has begun" in folder.page.read_text()
 
 
 PROBE = """<iframe src="report.html" width="1100" height="800"></iframe><pre id="seen"></pre><script>

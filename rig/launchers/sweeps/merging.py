@@ -76,7 +76,7 @@ def _of_child(path: Path) -> Iterator[Entry]:
 
 
 def _unknown(path: Path, reason: str) -> Entry:
-    plan = Plan(run_id="", name=path.name, ranks=1, strategy="unknown", world_size=1, device="", dtype="")
+    plan = Plan(run_id="", name=path.name, ranks=0, strategy="unknown", world_size=0, device="", dtype="")
     return Entry(path.name, {}, verdicts.pending(RunFolder(path), plan, reason))
 
 
