@@ -1,16 +1,17 @@
 """The pytest plugin against torch's MultiProcessTestCase and torchrun: `python -m benchmarks.plugin [TESTS]`.
 
 All three run the same small 2-rank DDP body on the CPU. Times are those of whole commands, start-up included.
+The bar is for wall time. CPU time, over all of a command's processes, is less disturbed by a busy machine.
 """
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+import numpy as np
 
 BODY = """
 import torch
@@ -73,16 +74,22 @@ _TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"
 _FURTHER = 40
 
 
-def timed(command: list[str], folder: Path, expected: str = "") -> float:
-    began = time.perf_counter()
+def _clocks() -> np.ndarray:
+    now = os.times()
+    return np.array([now.elapsed, now.children_user + now.children_system])
+
+
+def timed(command: list[str], folder: Path, expected: str = "") -> np.ndarray:
+    """Wall and CPU seconds."""
+    began = _clocks()
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     if done.returncode or expected not in done.stdout:
         sys.exit(f"{' '.join(command)} failed:\n{done.stdout}{done.stderr}")
-    return time.perf_counter() - began
+    return _clocks() - began
 
 
-def under_pytest(source: str, tests: int, folder: Path, *flags: str, device: str = "cpu") -> float:
+def under_pytest(source: str, tests: int, folder: Path, *flags: str, device: str = "cpu") -> np.ndarray:
     name = f"test_{len(list(folder.glob('test_*')))}.py"
     (folder / name).write_text(source.format(tests=tests, device=device))
     return timed([sys.executable, "-m", "pytest", "-q", name, *flags], folder, f"{tests} passed")
@@ -96,20 +103,22 @@ def main() -> None:
         folder = Path(scratch)
         (folder / "body.py").write_text(BODY)
         (folder / "script.py").write_text(_SCRIPT)
-        ours, further, launches, theirs = [], [], [], 0.0
+        ours, further, launches, theirs = [], [], [], []
         for turn in range(3):
             ours.append(under_pytest(WITH_PLUGIN, tests, folder))
             further.append((under_pytest(WITH_PLUGIN, tests + _FURTHER, folder) - ours[-1]) / _FURTHER)
             launches.append(timed([*_ISOLATED, *_TORCHRUN, "script.py"], folder))
             if turn == 1:
-                theirs = under_pytest(_WITH_TORCH, tests, folder)
-    rows = [
-        (f"{tests} tests", statistics.median(ours), "MultiProcessTestCase", theirs, 10),
-        ("each further test", statistics.median(further), "a torchrun launch", statistics.median(launches), 25),
-    ]
-    for what, own, peer, other, bar in rows:
-        print(f"{what}: {own:.2f} s; {peer}: {other:.2f} s; ratio 1/{other / own:.1f} (the bar is 1/{bar})")
-    sys.exit(any(other / own < bar for _, own, _, other, bar in rows))
+                theirs.append(under_pytest(_WITH_TORCH, tests, folder))
+    missed = False
+    for what, own, peer, other, bar in (
+        (f"{tests} tests", ours, "MultiProcessTestCase", theirs, 10),
+        ("each further test", further, "a torchrun launch", launches, 25),
+    ):
+        for clock, mine, its in zip(("wall", "CPU"), np.median(own, 0), np.median(other, 0), strict=True):
+            print(f"{clock:4} {what}: {mine:.2f} s; {peer}: {its:.2f} s; ratio 1/{its / mine:.1f} (the bar is 1/{bar})")
+            missed |= clock == "wall" and mine * bar > its
+    sys.exit(int(missed))
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ def main() -> None:
     for flags in ((), ("-n", "2")):
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, "body.py").write_text(BODY)
-            seconds = under_pytest(WITH_PLUGIN, tests, Path(scratch), *flags, device="auto")
+            seconds, _ = under_pytest(WITH_PLUGIN, tests, Path(scratch), *flags, device="auto")
         left = psutil.Process().children(recursive=True)
         print(f"{' '.join(('pytest', *flags))}: {tests} passed in {seconds:.0f} s; processes left: {len(left)}")
         if left:

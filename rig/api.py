@@ -9,6 +9,7 @@ import cloudpickle
 
 from rig.config.compose import from_keywords
 from rig.errors import UsageError
+from rig.launchers import pickling
 from rig.launchers.launch import Instance, launch
 from rig.report.model import Report
 
@@ -42,7 +43,7 @@ def _pack(workload: Any) -> Instance:
     for home in by_value:
         cloudpickle.register_pickle_by_value(home)
     try:
-        return Instance(f"{kind.__module__}.{kind.__name__}".removeprefix("__main__."), cloudpickle.dumps(workload))
+        return Instance(f"{kind.__module__}.{kind.__name__}".removeprefix("__main__."), pickling.dumps(workload))
     except Exception as error:
         raise UsageError(
             f"workload: it cannot be sent to the ranks: {error}. Open files, locks and the like belong in its methods."

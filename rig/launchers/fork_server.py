@@ -28,6 +28,7 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 def serve(descriptor: int) -> NoReturn:
     """Load what jobs need, then answer them."""
+    gc.disable()  # collections find next to nothing during an import, and slow it down
     for name in _PRELOADED:
         importlib.import_module(name)
     virtual = importlib.import_module("rig.virtual")
@@ -44,6 +45,7 @@ def answer_jobs(descriptor: int) -> NoReturn:
     client = Connection(descriptor)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # what a job leaves running becomes ours to end
     gc.freeze()  # a collection in a child would copy every page that it looks at
+    gc.enable()
     woken, waker = socket.socketpair()
     waker.setblocking(False)
     signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
@@ -63,6 +65,8 @@ def answer_jobs(descriptor: int) -> NoReturn:
     except Exception:
         traceback.print_exc()
     finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm sends it twice, and to a server that is ending anyway
+        signal.set_wakeup_fd(-1)
         _end_children()
         os._exit(0)
 

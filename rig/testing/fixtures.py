@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import pytest
 
+from rig.launchers import pickling
 from rig.testing.messages import Order
 
 _OF_EACH_PROCESS = ("_pytest.", "xdist.")  # fixtures such as `pytestconfig`, and parameters
@@ -20,7 +20,7 @@ def copies(item: pytest.Function) -> dict[str, bytes]:
     for definition in _wider(item):
         if (value := item._request.getfixturevalue(definition.argname)) is not None:
             with suppress(Exception):
-                pickled[definition.argname] = cloudpickle.dumps(value)
+                pickled[definition.argname] = pickling.dumps(value)
     return pickled
 
 

@@ -253,7 +253,7 @@ def test_the_examples_in_the_manual_pass(pytester, mode):
     result.stdout.fnmatch_lines(["rig: * ran on emulated GPUs"] if mode == "importlib" else [])
 
 
-def test_a_workload_may_use_classes_from_modules_that_only_pytest_can_import(pytester):
+def test_a_workload_from_modules_that_only_pytest_can_import_runs_and_keeps_its_file_name(pytester):
     net = "import pytest, torch\nclass Net(torch.nn.Linear): pass\n@pytest.fixture\ndef net(): return Net"
     test = """
         import torch, rig
@@ -265,7 +265,11 @@ def test_a_workload_may_use_classes_from_modules_that_only_pytest_can_import(pyt
                 def batch(self, step, rank, world_size): return torch.ones(2, 2)
                 def loss(self, model, batch): assert len(batch) == 2; return model(batch).mean()
 
-            rig.run(Local(), steps=2, out=tmp_path).raise_on_failure()
+            class Broken(Local):
+                def loss(self, model, batch): raise KeyError
+
+            rig.run(Local(), steps=2, out=tmp_path / "a").raise_on_failure()
+            assert rig.run(Broken(), steps=2, out=tmp_path / "b").findings[0].where == "test_it.py:11"
         """
     pytester.makepyfile(**{"a.b/conftest": net, "a.b/test_it": test})
     pytester.runpytest("--import-mode=importlib").assert_outcomes(passed=1)
