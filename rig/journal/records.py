@@ -1,10 +1,12 @@
 """What the launcher and the supervisor write down beside the journals."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 FORMAT = 1
+MAX_RANKS = 65_536
+_MAX_ATTEMPTS = 10_000
 
 
 class Plan(Struct, kw_only=True):
@@ -13,7 +15,7 @@ class Plan(Struct, kw_only=True):
     format: int = FORMAT
     run_id: str
     name: str
-    ranks: int  # processes, and so journals; 0 until they are known
+    ranks: Annotated[int, Meta(ge=0, le=MAX_RANKS)]  # processes, and so journals; 0 until they are known
     strategy: str
     world_size: int
     device: str
@@ -28,7 +30,7 @@ class Plan(Struct, kw_only=True):
     promote: list[str] = []
     parity: bool = False
     tolerance: float | None = None
-    attempt: int = 0  # the latest; the other fields describe it
+    attempt: Annotated[int, Meta(ge=0, le=_MAX_ATTEMPTS)] = 0  # the latest; the other fields describe it
     nodes: int = 1
     agents: list[str] = []  # the torchrun agents that have taken part, by which a restart is recognised
     job: str | None = None  # the Slurm job, and how often it had been requeued

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from rig.config.compose import to_yaml, with_world_size
-from rig.config.schema import Config
+from rig.config.schema import MAX_WORLD_SIZE, Config
 from rig.errors import UsageError
 from rig.journal.folder import RunFolder
 from rig.journal.records import Plan
@@ -79,6 +79,8 @@ def _fitted(config: Config, place: Place) -> Config:
         return config
     if config.world_size == place.ranks:
         return config
+    if place.ranks > MAX_WORLD_SIZE:
+        raise UsageError(f"world_size is at most {MAX_WORLD_SIZE:,}, and {started} ranks.")
     if "world_size" in config.explicit:
         raise UsageError(f"world_size={config.world_size}, but {started} ranks. Drop world_size, or make them agree.")
     fitted = with_world_size(config, place.ranks)

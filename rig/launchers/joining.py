@@ -44,9 +44,13 @@ def join(
     process cannot take part, and `terms` must be the same in all. `out_differs` lets rank 0's `out` count.
     """
     with interrupts.held_back() as arrived:
+
+        def interrupted() -> bool:
+            return bool(arrived) or place.is_orphaned()
+
         folder = RunFolder.at(out, plan.name)
         patience = max(plan.timeout or 0, LEAST_PATIENCE_SECONDS)
-        meeting = Meeting(place, None if out is None or out_differs else folder.path, patience, lambda: bool(arrived))
+        meeting = Meeting(place, None if out is None or out_differs else folder.path, patience, interrupted)
         meeting.me.terms = terms
         if isinstance(problem, UsageError):
             meeting.me.refusal = str(problem)
@@ -66,7 +70,7 @@ def join(
         if decision.plan is None:
             raise UsageError(decision.refusal)
         folder, plan = RunFolder(Path(decision.folder)), decision.plan
-        crew = Crew(folder, plan, place.rank, lambda: bool(arrived))
+        crew = Crew(folder, plan, place.rank, interrupted)
         with crew.pulsing():
             if decision.obstacle is None:
                 crew.supervise(partial(start, folder, plan, place.rank), fail_fast and partial(fail_fast, folder, plan))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rig.errors import UsageError
+from rig.journal.records import MAX_RANKS
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,12 @@ class Place:
     """This node's torchrun, which outlives a restart."""
     own_gpus: bool = False
     """Slurm may hide the other tasks' GPUs from this one."""
+    parent: int | None = None
+    """Under torchrun, the process that started this one."""
+
+    def is_orphaned(self) -> bool:
+        """SIGKILL and SIGUSR1 end torchrun and leave its workers running."""
+        return self.parent not in (None, os.getppid())
 
 
 def find(variables: Mapping[str, str] = os.environ) -> Place | None:
@@ -40,6 +47,8 @@ def find(variables: Mapping[str, str] = os.environ) -> Place | None:
             return None
     else:
         return None
+    if place.ranks > MAX_RANKS:
+        raise UsageError(f"{place.launcher} started {place.ranks:,} ranks, and the rig follows at most {MAX_RANKS:,}.")
     if place.rank >= place.ranks:
         raise UsageError(f"the environment makes this process rank {place.rank} of only {place.ranks}.")
     return place
@@ -60,6 +69,7 @@ def _under_torchrun(variables: Mapping[str, str]) -> Place:
         launch=" ".join(variables.get(name, "") for name in ("TORCHELASTIC_RUN_ID", "MASTER_PORT", "SLURM_JOB_ID")),
         address=variables.get("MASTER_ADDR", ""),
         agent=agent if "TORCHELASTIC_RUN_ID" in variables else None,
+        parent=os.getppid() if "TORCHELASTIC_RUN_ID" in variables else None,
     )
 
 

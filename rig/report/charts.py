@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import count, groupby
 
 from rig.report import marks
 from rig.report.model import HeatMap
@@ -88,7 +88,7 @@ def legend(heat_map: HeatMap) -> dict[str, str]:
 def ticks(columns: int, stride: int) -> list[tuple[int, float]]:
     """A few round steps, each with the middle of its column as a percentage."""
     steps = columns * stride
-    gap = next(size * 10**power for power in range(20) for size in (1, 2, 5) if steps <= 12 * size * 10**power)
+    gap = next(size * 10**power for power in count() for size in (1, 2, 5) if steps <= 12 * size * 10**power)
     return [(step, round((step + 0.5) / steps * 100, 2)) for step in range(0, steps, gap)]
 
 

@@ -1,11 +1,15 @@
 """A run's result. These classes are also the format of `report.json`."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from rig.errors import RunFailed
 
 FORMAT = 1
+
+_Step = Annotated[int, Meta(ge=0, lt=2**53)]
 
 Severity = Literal["error", "warning", "note"]
 Verdict = Literal["pass", "fail", "incomplete"]
@@ -73,7 +77,7 @@ class Attempt:
 class HeatMap:
     """How the ranks compared, by tensor and step. `rig.report.marks` says what each character means."""
 
-    stride: int = 1
+    stride: Annotated[int, Meta(ge=1, lt=2**53)] = 1
     """Steps to a column, which shows the worst of them."""
     rows: dict[str, str] = field(default_factory=dict)
     omitted: int = 0
@@ -91,7 +95,7 @@ class Report:
     checks: dict[str, CheckResult] = field(default_factory=dict)
     expect: list[str] = field(default_factory=list)
     run: RunSummary
-    losses: dict[int, list[tuple[int, float | None]]] = field(default_factory=dict, repr=False)
+    losses: dict[int, list[tuple[_Step, float | None]]] = field(default_factory=dict, repr=False)
     """Each rank's (step, loss), thinned evenly on long runs. `None` is a loss that was not finite."""
     heat_map: HeatMap | None = field(default=None, repr=False)
     earlier: list[Attempt] = field(default_factory=list)

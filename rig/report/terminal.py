@@ -133,7 +133,7 @@ def _findings(report: Report) -> Iterator[Text]:
 
 
 def _finding(report: Report, finding: Finding, alike: Sequence[Finding]) -> Text:
-    text = Text.assemble((f"{finding.severity} {finding.code}", _STYLES[finding.severity]))
+    text = Text.assemble((printable(f"{finding.severity} {finding.code}"), _STYLES[finding.severity]))
     text.append(printable(f"   {place(report, finding)}").rstrip())
     lines = printable(finding.message).splitlines()
     if len(lines) > _MOST_LINES:

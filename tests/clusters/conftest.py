@@ -9,14 +9,23 @@ from pathlib import Path
 
 import pytest
 
-from tests.clusters.needs import need
+from tests.clusters.needs import need, wait_until
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = ROOT / "slurm/test_cluster.sh"
 
 
 @dataclass
+class Job:
+    id: str
+    states: list[str]  # one for each task of an array
+    log: str
+
+
+@dataclass
 class Cluster:
+    """Nodes n1 and n2, with 4 CPUs and 2 fake GPUs each. Commands run on the login node, with this Python on PATH."""
+
     home: Path
 
     def start(self, *command, cwd, **variables):
@@ -34,6 +43,15 @@ class Cluster:
         process = self.start(*command, cwd=cwd, **variables)
         out, err = process.communicate()
         return subprocess.CompletedProcess(command, process.returncode, out, err)
+
+    def batch(self, *arguments, cwd, **variables):
+        """Run `sbatch ARGUMENTS` and wait for the end. The log is rig-JOB.log, as the files in slurm/ name it."""
+        submitted = self.run("sbatch", "--parsable", *arguments, cwd=cwd, **variables)
+        assert submitted.returncode == 0, submitted.stderr
+        job = submitted.stdout.strip()
+        wait_until(lambda: self.is_done_with(job), 300)
+        logs = [*cwd.glob(f"rig-{job}.log"), *sorted(cwd.glob(f"rig-{job}_*.log"))]
+        return Job(job, self.states(job), "".join(log.read_text() for log in logs))
 
     def states(self, job):
         return self.run("squeue", "-h", "-r", "-t", "all", "-j", job, "-o", "%T").stdout.split()

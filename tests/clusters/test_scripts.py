@@ -5,18 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.clusters.needs import wait_until
 from tests.clusters.workloads import TARGET
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(400)]
 
 ROOT = Path(__file__).parents[2]
-
-
-def submit(cluster, folder, *arguments):
-    job = cluster.run("sbatch", "--parsable", *arguments, "device=virtual", "steps=4", cwd=folder).stdout.strip()
-    wait_until(lambda: cluster.is_done_with(job), 300)
-    return job
+SHORT = ["device=virtual", "steps=4"]
 
 
 def read(folder):
@@ -28,10 +22,9 @@ def read(folder):
     [("multi_node.sbatch", "pass", "COMPLETED"), ("multi_node_torchrun.sbatch", "drift", "FAILED")],
 )
 def test_two_nodes_of_two_ranks(script, act, state, cluster, tmp_path):
-    job = submit(cluster, tmp_path, ROOT / "slurm" / script, TARGET, f"+workload.act={act}")
-    log = (tmp_path / f"rig-{job}.log").read_text()
-    assert cluster.states(job) == [state], log
-    assert log.count("ddp x 4  2 nodes") == 1
+    job = cluster.batch(ROOT / "slurm" / script, TARGET, f"+workload.act={act}", *SHORT, cwd=tmp_path)
+    assert job.states == [state], job.log
+    assert job.log.count("ddp x 4  2 nodes") == 1
     assert sorted(path.read_text() for path in tmp_path.glob("*.host")) == ["n1", "n1", "n2", "n2"]
     (out,) = (tmp_path / "outputs").iterdir()
     errors = [(each["code"], each["ranks"]) for each in read(out)["findings"] if each["severity"] == "error"]
@@ -39,18 +32,19 @@ def test_two_nodes_of_two_ranks(script, act, state, cluster, tmp_path):
 
 
 def test_the_array_over_scenarios(cluster, tmp_path):
-    job = submit(cluster, tmp_path, "--array=2", ROOT / "slurm/scenarios.sbatch")
-    done = cluster.run("rig", "report", f"outputs/scenarios-{job}", cwd=tmp_path)
-    assert (cluster.states(job), done.returncode) == (["COMPLETED"], 3)
-    outcomes = {cell["folder"]: cell["outcome"] for cell in read(tmp_path / f"outputs/scenarios-{job}")["cells"]}
+    job = cluster.batch("--array=2", ROOT / "slurm/scenarios.sbatch", *SHORT, cwd=tmp_path)
+    out = tmp_path / f"outputs/scenarios-{job.id}"
+    assert (job.states, cluster.run("rig", "report", out).returncode) == (["COMPLETED"], 3)
+    outcomes = {cell["folder"]: cell["outcome"] for cell in read(out)["cells"]}
     assert outcomes == {"dlrm_ddp": "incomplete", "gcn_ddp": "incomplete", "spmm_dp_attribute": "reproduced"}
 
 
 def test_one_node_agrees_on_one_fresh_folder(cluster, tmp_path):
-    arguments = ["+scenario=rank_drift", "expect=[]", "steps=2", "out=runs/${now:%f}", "--config-dir", "."]
+    arguments = [TARGET, "+workload.act=listen", "out=runs/${now:%f}", "--config-dir", ".", *SHORT]
     done = cluster.run(ROOT / "launch/one_node.sh", *arguments, cwd=tmp_path)
-    assert (done.returncode, done.stdout.count("PASS  rank_drift  ddp x 2")) == (0, 1), done.stderr
-    assert [path.name for path in tmp_path.iterdir()] == ["runs"]
+    assert (done.returncode, done.stdout.count("PASS  tests.clusters.workloads.Scripted  ddp x 2")) == (0, 1), done
+    assert (tmp_path / "listening").read_text() == "127.0.0.1"
+    assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["runs"]
     assert [read(out)["verdict"] for out in (tmp_path / "runs").iterdir()] == ["pass"]
 
 
@@ -63,3 +57,13 @@ def test_several_nodes_keep_an_elastic_restart_apart(cluster, tmp_path):
     assert any("In attempt 0: " in each["message"] and "hiccuped" in each["message"] for each in report["findings"])
     logs = [(tmp_path / f"out/attempt-{attempt}/rank-1/output.log").read_text() for attempt in (0, 1)]
     assert ["hiccuped" in log for log in logs] == [True, False]
+
+
+def test_a_killed_torchrun_leaves_no_rank_behind(cluster, tmp_path):
+    """SIGUSR1, which clusters send ahead of a time limit, kills torchrun without a word to its workers."""
+    launch = ["torchrun", "--nproc-per-node", "2", "-m", "rig", TARGET, "+workload.act=orphaned", "timeout=600"]
+    done = cluster.run(*launch, "out=out", *SHORT, cwd=tmp_path)  # returns once the last holder of its pipes has ended
+    report = read(tmp_path / "out")
+    assert (report["verdict"], report["final"], report["findings"][0]["code"]) == ("incomplete", True, "run.killed")
+    assert done.returncode != 0
+    assert cluster.run("pgrep", "-f", "act=orphaned").stdout == ""

@@ -1,5 +1,6 @@
 """A workload that does at step 2 what a test tells it to, and leaves notes."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -11,6 +12,12 @@ import psutil
 from tests.toys import Toy, my_rank
 
 TARGET = "workload._target_=tests.clusters.workloads.Scripted"
+
+
+def torchrun():
+    names = ("torchrun", "torch.distributed.run")
+    above = psutil.Process().parents()[:3]  # the fork server, the supervisor, and what started that
+    return next((each for each in above if any(Path(word).name in names for word in each.cmdline()[:4])), None)
 
 
 class Scripted(Toy):
@@ -30,10 +37,16 @@ class Scripted(Toy):
             while not (self.notes / "hang-0.host").exists():
                 time.sleep(0.05)
         elif self.act == "listen":
-            agent = next(each for each in psutil.Process().parents() if "torch.distributed.run" in each.cmdline())
-            sockets = [one for each in (agent, *agent.children(recursive=True)) for one in each.net_connections()]
+            top = torchrun() or psutil.Process().parent().parent()  # the launcher, above the fork server
+            sockets = []
+            for process in (top, *top.children(recursive=True)):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    sockets += process.net_connections()
             addresses = {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN}
-            (self.notes / "listening").write_text(" ".join(addresses))
+            (self.notes / "listening").write_text(" ".join(sorted(addresses)))
+        elif last and self.act == "orphaned":
+            torchrun().send_signal(signal.SIGUSR1)
+            time.sleep(600)
         elif last and self.act == "drift":
             self.net.head.bias.grad.add_(1)
         elif last and self.act == "crash_once" and not again:

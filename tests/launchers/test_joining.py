@@ -1,5 +1,7 @@
 """Supervisors that meet in one folder. Threads stand for the launch's processes, and short programs for its ranks."""
 
+import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -7,14 +9,15 @@ from dataclasses import replace
 
 import msgspec
 import pytest
+from torch.distributed import TCPStore
 
 import rig
 from rig.config.compose import compose
 from rig.journal.folder import RunFolder
 from rig.journal.records import Ending, Plan
-from rig.launchers import crew, joined, joining, outside, verdicts
+from rig.launchers import crew, interrupts, joined, joining, outside, verdicts
 from rig.launchers.outside import Place
-from rig.training import devices
+from rig.training import devices, rendezvous
 from rig.training.assignment import Assignment
 from tests.clusters.workloads import Scripted
 
@@ -148,10 +151,37 @@ def test_what_conflicts_with_a_launch(arguments, words, command):
     assert (done.returncode, words in done.stderr) == (2, True), done.stderr
 
 
-def test_launcher_torchrun_takes_an_instance_and_listens_only_on_loopback(run, tmp_path):
-    report = run(Scripted("listen", tmp_path), launcher="torchrun")
+@pytest.mark.parametrize(("launcher", "device"), [("local", "cpu"), ("local", "virtual"), ("torchrun", "virtual")])
+def test_a_run_on_one_machine_listens_only_on_loopback(launcher, device, run, tmp_path):
+    report = run(Scripted("listen", tmp_path), launcher=launcher, device=device)
     assert (report.verdict, report.run.world_size) == ("pass", 2), str(report)
-    assert set((tmp_path / "listening").read_text().split()) <= {"127.0.0.1", "::1"}
+    assert set((tmp_path / "listening").read_text().split()) - {"::1"} == {"127.0.0.1"}
+
+
+def test_a_rank_refuses_the_store_of_another_run(tmp_path):
+    config, folder = compose(["+scenario=spmm_ddp"]), RunFolder(tmp_path)
+    folder.attempt(0).mkdir()
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    other = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    other.set("run", "theirs/0")
+    folder.rendezvous(0).write_text(f"127.0.0.1 {port}")
+    assert rendezvous.store(Assignment(config, {}, "cpu", folder, "theirs", 0, rank=1, nodes=2)).check(["run"])
+    with pytest.raises(ConnectionError, match="belongs to another run"):
+        rendezvous.store(Assignment(config, {}, "cpu", folder, "ours", 0, rank=1, nodes=2))
+
+
+def test_a_time_limits_second_sigterm_is_held_back_too():
+    with interrupts.held_back() as arrived:
+        signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGTERM)
+    assert arrived == [signal.SIGTERM] * 2
+
+
+@pytest.mark.parametrize(("ranks", "words"), [(2000, "at most 1,024"), (10**12, "at most 65,536")])
+def test_an_absurd_launch_is_refused(ranks, words, command, tmp_path):
+    done = command("+scenario=dlrm_ddp", **TORCHRUN | {"WORLD_SIZE": str(ranks)})
+    assert (done.returncode, words in done.stderr, list(tmp_path.iterdir())) == (2, True, []), done.stderr
 
 
 def test_a_requeued_job_does_not_wash_out_wrong_training(run, tmp_path, monkeypatch):
