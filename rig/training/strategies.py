@@ -26,6 +26,13 @@ class Seat:
     def ranks(self) -> int:
         return self.world_size if self.strategy == "ddp" else 1
 
+    @property
+    def gpus(self) -> list[int]:
+        """The devices that this process trains on."""
+        if self.device.type != "cuda":
+            return []
+        return list(range(self.world_size)) if self.strategy == "dp" else [self.device.index]
+
 
 _seats: list[Seat] = []
 

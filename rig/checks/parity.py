@@ -1,0 +1,110 @@
+"""From the same state, does a step give the gradients and the update that one process computes?"""
+
+import math
+
+from rig.checks.check import Check
+from rig.checks.ledger import Draft, Ledger
+from rig.checks.ranks import RankState
+from rig.journal.measurements import Compared, Difference
+from rig.journal.reader import Step
+from rig.journal.records import Plan
+from rig.report.wording import numbered
+
+_AGAINST = {
+    "shard replay": "the mean of the ranks' own, replayed in one process",
+    "global batch": "one process's on the global batch",
+    "optimizer replay": "one process's from the same gradient and state",
+    "exact twin": "plain indexing in float64",
+}
+_SHARDING = {"dropped": "lack samples of", "repeated": "repeat samples of"}
+
+
+class ParityCheck(Check):
+    family = "parity"
+
+    def __init__(self, plan: Plan, ranks: dict[int, RankState], ledger: Ledger) -> None:
+        super().__init__(plan, ranks, ledger)
+        self._own: list[Draft] = []
+        self._any_gradient = False
+
+    def see(self, step: Step) -> None:
+        for rank, compared in step.of(Compared):
+            self._any_gradient |= compared.reference != "optimizer replay" and any(
+                not each.what.endswith("output") for each in compared.differences
+            )
+            self.count(compared.tensors)
+            for difference in compared.differences:
+                if difference.exceeds:
+                    draft = self._draft(compared, difference)
+                    draft.cause = self._own[0] if self._own else None
+                    if self.found(draft, rank, compared) is draft:
+                        self._own.append(draft)
+
+    def finish(self) -> None:
+        if not self.plan.parity:
+            self.skip("any step", "it is switched off")
+        elif self.ledger.compared[self.family] and not self._any_gradient:
+            self.skip("the gradients", "they were all zero, or no reference applied")
+            self.ledger.spoilt.add(self.family)
+        if self._own:
+            first = self._own[0]
+            earlier = (draft for draft in self.ledger.drafts if draft not in self._own and _may_cause(draft, first))
+            first.cause = next(earlier, None)
+
+    def _draft(self, compared: Compared, difference: Difference) -> Draft:
+        code, case = self._classify(compared, difference)
+        against = _AGAINST[compared.reference]
+        if compared.reference == "shard replay" and self.plan.ranks == 1:
+            against = "a replay of the same step without the wrapper"
+        subject = f"The {difference.what}" + (f" of {difference.tensor}" if difference.tensor else "")
+        if compared.reference == "exact twin" and difference.tensor:
+            subject = f"The {difference.what} ({difference.tensor})"
+        lines = [
+            f"{subject} differs from {against}: "
+            f"relative error {difference.error:.2g}, threshold {difference.threshold:.2g}.",
+            *self._details(difference),
+        ]
+        if compared.sharding:
+            lines.append(f"The ranks' batches {_SHARDING[compared.sharding]} batch(step, 0, 1).")
+        everyone = list(range(self.plan.world_size))
+        return Draft(code, "\n".join(lines), difference.tensor, everyone, where=difference.where, case=case)
+
+    def _classify(self, compared: Compared, difference: Difference) -> tuple[str, str | None]:
+        if compared.reference == "exact twin":
+            long_sum = difference.dtype in ("bfloat16", "float16") and difference.terms > 32
+            return ("parity.saturated-sum" if long_sum else "parity.wrong-kernel"), None
+        if compared.reference == "shard replay":
+            return "parity.replay-differs", "With a communication hook" if compared.hooked else None
+        if compared.reference == "optimizer replay":
+            return "parity.update-differs", None
+        if compared.sharding:
+            return "parity.wrong-shards", None
+        return "parity.global-batch-differs", "If the loss is a sum" if self._is(difference, -1) else None
+
+    def _details(self, difference: Difference) -> list[str]:
+        details = []
+        if difference.worst is not None:
+            found, exact = difference.worst
+            terms = f", a sum of {difference.terms:,} terms in {difference.dtype}" if difference.terms > 1 else ""
+            details.append(f"Row {difference.rows[0]} has {found:.6g} where {exact:.6g} belongs{terms}.")
+        elif difference.scale is not None:
+            digits = 2 if abs(difference.scale - 1) >= 0.0095 else 5
+            hint = ", the world size: summed, not averaged" if self._is(difference, 1) else ""
+            hint = ", one over the world size: divided once too often" if self._is(difference, -1) else hint
+            details.append(f"It is {difference.scale:.{digits}f} x the reference{hint}.")
+        if difference.lost_rows:
+            details.append(f"It is zero in {numbered('row', difference.lost_rows)}, where the reference is not.")
+        if difference.rows:
+            details.append(f"Worst rows: {', '.join(map(str, difference.rows))}.")
+        return details
+
+    def _is(self, difference: Difference, power: int) -> bool:
+        """Whether the fitted scale is this power of the world size."""
+        world = self.plan.world_size
+        return world > 1 and math.isclose(difference.scale or 0, world**power, rel_tol=0.02)
+
+
+def _may_cause(draft: Draft, mismatch: Draft) -> bool:
+    """An error that came no later. A wrong kernel needs no other cause."""
+    independent = mismatch.code in ("parity.wrong-kernel", "parity.saturated-sum")
+    return not independent and draft.root.level == "error" and (draft.step or 0) <= (mismatch.step or 0)

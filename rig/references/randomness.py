@@ -1,0 +1,95 @@
+"""What a step can draw from or count with outside its own objects: shared generators, and the user's globals."""
+
+import pickle
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+import numpy
+import torch
+
+from rig import virtual
+from rig.hooks import frames
+
+GENERATORS = (torch._C.Generator, numpy.random.Generator, numpy.random.RandomState, random.Random)
+
+
+@dataclass(frozen=True)
+class State:
+    generators: dict[Any, bytes]
+    numbers: dict[tuple[int, str], float]
+
+
+class Surroundings:
+    def __init__(self, gpus: Sequence[int], classes: Iterable[type]) -> None:
+        functions = (each for kind in classes for base in kind.__mro__ for each in vars(base).values())
+        homes = (each for each in functions if isinstance(each, FunctionType))
+        own = {id(each.__globals__): each.__globals__ for each in homes if frames.owner(each.__code__.co_filename) == "user"}
+        self._gpus, self._globals = gpus, list(own.values())
+
+    def read(self) -> State:
+        generators = {key: _read(each) for key, each in self._generators().items()}
+        return State(generators, {key: value for key, value in self._variables() if type(value) in (int, float, bool)})
+
+    def write(self, state: State) -> None:
+        for key, generator in self._generators().items():
+            if key in state.generators:
+                _write(generator, state.generators[key])
+        for (home, name), value in state.numbers.items():
+            if home < len(self._globals):
+                self._globals[home][name] = value
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        state = self.read()
+        try:
+            yield
+        finally:
+            self.write(state)
+
+    def _variables(self) -> Iterator[tuple[tuple[int, str], Any]]:
+        for index, names in enumerate(self._globals):
+            yield from (((index, name), value) for name, value in names.items())
+
+    def _generators(self) -> dict[Any, Any]:
+        shared = {"python": random, "numpy": numpy.random, "cpu": torch.default_generator}
+        gpus = {place: torch.cuda.default_generators[index] for place, index in enumerate(self._gpus)}
+        return {**shared, **gpus, **{key: value for key, value in self._variables() if isinstance(value, GENERATORS)}}
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def read_gpu(index: int) -> bytes:
+    return _read(torch.cuda.default_generators[index])
+
+
+def write_gpu(index: int, state: bytes) -> None:
+    _write(torch.cuda.default_generators[index], state)
+
+
+def _read(generator: Any) -> bytes:
+    if isinstance(generator, torch._C.Generator):
+        with virtual.suspended():
+            return generator.get_state().numpy().tobytes()
+    if isinstance(generator, numpy.random.Generator):
+        return pickle.dumps(generator.bit_generator.state)
+    if isinstance(generator, random.SystemRandom):
+        return b""
+    return pickle.dumps(generator.getstate() if hasattr(generator, "getstate") else generator.get_state())
+
+
+def _write(generator: Any, state: bytes) -> None:
+    if isinstance(generator, torch._C.Generator):
+        with virtual.suspended():
+            generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, numpy.random.Generator):
+        generator.bit_generator.state = pickle.loads(state)
+    elif state:
+        (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(pickle.loads(state))

@@ -1,0 +1,174 @@
+"""Stands around each step on every rank: keeps the state before it, and has rank 0 compute the references after."""
+
+import gc
+import pickle
+import sys
+import time
+import traceback
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from rig import virtual
+from rig.hooks.copies import Snapshot
+from rig.hooks.observer import Observer
+from rig.hooks.recorder import paused
+from rig.references.hearing import Evidence, Hearing
+from rig.references.patience import Patience, TookTooLong
+from rig.references.randomness import Surroundings
+from rig.references.replay import SMALL, NotApplicable, Replay
+from rig.references.testimony import Testimony, gradient_prints
+from rig.references.trace import Trace, Update
+from rig.training.setup import Setup, Training
+
+_WORKING = "computing the references"
+
+
+class Referee:
+    def __init__(
+        self,
+        setup: Setup,
+        training: Training,
+        observer: Observer,
+        surroundings: Surroundings,
+        group: dist.ProcessGroup | None,
+        wrapping_hooks: Collection[int],
+    ) -> None:
+        """`wrapping_hooks` are the gradient hooks that `wrap` added. They are under test, so references lack them."""
+        self._setup, self._training, self._observer, self._recorder = setup, training, observer, observer.recorder
+        self._surroundings, self._group, self._wrapping_hooks = surroundings, group, wrapping_hooks
+        self._judges, self._several = setup.seat.rank == 0, setup.seat.ranks > 1
+        self._alone = None if group is None else dist.new_group([0], backend="gloo")
+        self._patience = Patience(setup.config.timeout, lambda: self._recorder.phase(_WORKING)) if self._judges else None
+        self._given_up = False
+
+    @contextmanager
+    def watching(self, step: int) -> Iterator[None]:
+        told, trace = Testimony(self._surroundings.read()), Trace({})
+        snapshot: Snapshot | None = None
+        with self._guarded(0.0):
+            snapshot = self._before(told)
+            trace = self._trace(told)
+        began = time.monotonic()
+        with trace.following():
+            yield
+        took, told.losses = time.monotonic() - began, trace.losses
+        testimonies = self._gather(told)
+        if self._judges and snapshot is not None:
+            self._recorder.phase(_WORKING)
+            with self._guarded(took * self._setup.seat.world_size), self._surroundings.kept(), self._shielded():
+                self._judge(step, Evidence(self._training, snapshot, trace, testimonies))
+            large, snapshot.tensors = snapshot.nbytes > SMALL, []
+            if large:
+                gc.collect()  # a copy in a reference cycle would still be there when the next one is made
+
+    def close(self) -> None:
+        if self._patience is not None:
+            self._patience.close()
+
+    def _before(self, told: Testimony) -> Snapshot | None:
+        if self._given_up:
+            return None
+        training = self._training
+        training.name_tensors(self._observer.models.holdings())
+        try:
+            snapshot = Snapshot(training, self._wrapping_hooks)
+        except Exception as error:
+            raise NotApplicable(f"the workload, the model or an optimizer cannot be copied: {error}") from None
+        if self._several:
+            told.describe_start(training, snapshot)
+        if not self._judges:
+            return None
+        states = (state for each in training.optimizers for state in getattr(each, "state", {}).values())
+        changing = [*training.trained.values(), *(value for state in states if isinstance(state, dict) for value in state.values())]
+        snapshot.keep({id(each) for each in changing})
+        return snapshot
+
+    def _trace(self, told: Testimony) -> Trace:
+        trained = self._training.trained
+        trace = Trace(trained, copying=self._judges and not self._given_up)
+
+        def after_backward() -> None:
+            if self._several and not trace.updates:
+                told.backward = gradient_prints(trained, list(trained))
+
+        def before_update(optimizer: Optimizer, update: Update) -> None:
+            told.joined |= self._recorder.joining
+            if self._several:
+                told.applied |= gradient_prints(trained, [name for name in update.gradients if name not in told.applied])
+
+        trace.on_backward, trace.on_update = after_backward, before_update
+        return trace
+
+    def _gather(self, told: Testimony) -> list[Testimony]:
+        if not self._several:
+            return [told]
+        self._recorder.phase("waiting for the other ranks to end the step")
+        with paused(), virtual.suspended():
+            if not self._judges:
+                payload = torch.frombuffer(bytearray(pickle.dumps(told)), dtype=torch.uint8)
+                dist.send(torch.tensor([len(payload)], device="cpu"), 0, self._group)
+                dist.send(payload, 0, self._group)
+                return []
+            return [told, *map(self._receive, range(1, self._setup.seat.ranks))]
+
+    def _receive(self, rank: int) -> Testimony:
+        dist.recv(size := torch.tensor([0], device="cpu"), rank, self._group)
+        dist.recv(payload := torch.empty(int(size), dtype=torch.uint8, device="cpu"), rank, self._group)
+        told: Testimony = pickle.loads(payload.numpy().tobytes())
+        return told
+
+    def _judge(self, step: int, evidence: Evidence) -> None:
+        if any(told.joined for told in evidence.testimonies):
+            raise NotApplicable("under Join the ranks make different numbers of updates")
+        if not evidence.trace.applied:
+            self._recorder.unchecked("parity", "some steps", "no optimizer of torch's made an update in them")
+            return
+        for wrapper in evidence.snapshot.wrappers:
+            if isinstance(wrapper, DistributedDataParallel) and wrapper.process_group.size() != self._setup.seat.ranks:
+                raise NotApplicable("DDP runs on a part of the ranks")
+        states = [told.surroundings for told in evidence.testimonies]
+        replay = Replay(self._setup, step, evidence.snapshot, self._surroundings, states, self._alone)
+        Hearing(self._setup, self._recorder, evidence, replay).hold()
+
+    @contextmanager
+    def _shielded(self) -> Iterator[None]:
+        """A copy can reach the run's own model and optimizers through a global. It must not train them."""
+        training = self._training
+
+        def refuse(optimizer: Optimizer, *_: Any) -> None:
+            if any(optimizer is own for own in training.optimizers):
+                raise RuntimeError("it reaches the run's own optimizer through a global")
+
+        def stop(gradient: Any) -> None:
+            raise RuntimeError("it reaches the run's own model through a global")
+
+        with virtual.suspended():
+            handles = [each.register_hook(stop) for each in training.trained.values() if each.requires_grad]
+        handles.append(register_optimizer_step_pre_hook(refuse))
+        try:
+            yield
+        finally:
+            for handle in handles:
+                handle.remove()
+
+    @contextmanager
+    def _guarded(self, expected: float) -> Iterator[None]:
+        """Nothing that goes wrong in a reference reaches the training."""
+        try:
+            with paused(), self._patience.lasting(expected) if self._patience else nullcontext():
+                yield
+        except NotApplicable as reason:
+            self._recorder.unchecked("parity", "the references", str(reason))
+        except TookTooLong:
+            self._given_up = True
+            self._recorder.unchecked("parity", "the remaining steps", "a reference did not end")
+        except Exception as error:
+            traceback.print_exc(file=sys.stderr)
+            self._recorder.unchecked("parity", "some steps", f"a reference failed with {type(error).__name__}: {error}")

@@ -1,0 +1,54 @@
+"""What each rank tells rank 0 about a step. It holds no tensor."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import xxhash
+from torch import Tensor
+
+from rig import virtual
+from rig.hooks.copies import Snapshot
+from rig.hooks.holdings import Holdings, is_readable, keeps_statistics
+from rig.references.randomness import State
+from rig.sparse.fingerprints import fingerprint
+from rig.sparse.layouts import coalesced, parts
+from rig.training.setup import Training
+
+_GLANCE = 1 << 14  # entries of a tensor that are read to tell whether the ranks hold the same
+
+
+@dataclass
+class Testimony:
+    surroundings: State
+    state: str = ""  # a digest of the workload, the model and the optimizers before the step
+    holdings: dict[str, str] = field(default_factory=dict)
+    carried: dict[str, str] = field(default_factory=dict)  # gradients that earlier steps left
+    losses: list[float] = field(default_factory=list)
+    backward: dict[str, str] = field(default_factory=dict)
+    applied: dict[str, str] = field(default_factory=dict)
+    joined: bool = False
+
+    def describe_start(self, training: Training, snapshot: Snapshot) -> None:
+        with virtual.suspended():
+            glances = {id(tensor): _glance(tensor) for tensor in snapshot.tensors}
+            self.state = xxhash.xxh3_64_hexdigest(snapshot.structure + "".join(glances.values()).encode())
+            for held in Holdings().add(training.model):
+                if not keeps_statistics(held.module, held.name):
+                    self.holdings[held.name] = glances.get(id(held.tensor), "")
+            self.carried = {name: glances.get(id(tensor.grad), "") for name, tensor in training.trained.items()}
+
+
+def gradient_prints(trained: dict[str, Tensor], names: Sequence[str]) -> dict[str, str]:
+    with virtual.suspended():
+        gradients = {name: trained[name].grad for name in names}
+        return {name: fingerprint(coalesced(each)) if each is not None and is_readable(each) else "" for name, each in gradients.items()}
+
+
+def disputed(testimonies: Sequence[Testimony], part: Callable[[Testimony], dict[str, str]]) -> list[str]:
+    """The names on which the ranks do not all agree."""
+    told = [part(each) for each in testimonies]
+    return [name for name in {key: None for each in told for key in each} if len({each.get(name) for each in told}) > 1]
+
+
+def _glance(tensor: Tensor) -> str:
+    return fingerprint(*(part.reshape(-1)[:: max(1, part.numel() // _GLANCE)] for part in parts(tensor)))

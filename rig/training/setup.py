@@ -1,0 +1,112 @@
+"""From a Workload to a model, optimizers and batches that are ready to train."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from rig.config.schema import Config
+from rig.hooks.holdings import Holdings
+from rig.references.randomness import seed_everything
+from rig.training import strategies
+from rig.training.batches import moved
+from rig.training.strategies import Seat
+from rig.training.workload import Workload
+
+T = TypeVar("T")
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass
+class Training:
+    """All that a step reads and changes. A reference works on a copy of it."""
+
+    workload: Workload
+    model: nn.Module
+    wrapped: nn.Module
+    optimizers: list[Optimizer]
+    schedulers: list[LRScheduler]
+    trained: dict[str, Tensor] = field(default_factory=dict)
+
+    def name_tensors(self, known: Holdings) -> None:
+        """Find what the optimizers train, under the names that findings use."""
+        groups = [group for optimizer in self.optimizers for group in getattr(optimizer, "param_groups", ())]
+        tensors = {id(tensor): tensor for group in groups for tensor in group["params"]}
+        strangers = (f"tensor#{number}" for number in range(len(tensors)))
+        names = [known.tensors[key].name if key in known.tensors else next(strangers) for key in tensors]
+        self.trained = dict(zip(names, tensors.values(), strict=True))
+
+    def step(self, batch: Any) -> Any:
+        return self.workload.train_step(self.wrapped, self.optimizers, batch)
+
+
+class UnderAutocast:
+    """Takes the place of `loss` on the instance, so that a `train_step` of the user's gets it, and backward does not."""
+
+    def __init__(self, loss: Callable[..., Tensor], device: str, dtype: torch.dtype) -> None:
+        self.loss, self._device, self._dtype = loss, device, dtype
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        with torch.autocast(self._device, self._dtype):
+            return self.loss(*args, **kwargs)
+
+
+class Setup:
+    def __init__(self, config: Config, seat: Seat) -> None:
+        self.config, self.seat = config, seat
+        # fp32 casts nothing, so a model that is built in float64 stays so.
+        self._cast = None if config.autocast or config.dtype == "fp32" else DTYPES[config.dtype]
+
+    def prepare(self, workload: Workload) -> None:
+        if self.config.autocast:
+            loss = UnderAutocast(workload.loss, self.seat.device.type, DTYPES[self.config.dtype])
+            object.__setattr__(workload, "loss", loss)
+
+    def model(self, workload: Workload) -> nn.Module:
+        seed_everything(self.config.seed)
+        model = _require(workload.model(), nn.Module, "model").to(self.seat.device)
+        return model if self._cast is None else model.to(self._cast)
+
+    def optimizers(self, workload: Workload, model: nn.Module) -> Training:
+        optimizers = _several(workload.optimizers(model), Optimizer, "optimizers")
+        schedulers = _several(workload.schedulers(optimizers) or (), LRScheduler, "schedulers")
+        return Training(workload, model, model, optimizers, schedulers)
+
+    def initialise_lazy_layers(self, workload: Workload, model: nn.Module) -> None:
+        """Neither wrapper takes a lazy layer that has not yet seen an input."""
+        if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
+            modes = [(module, module.training) for module in model.modules()]
+            with torch.no_grad():
+                workload.loss(model.eval(), self.batch(workload, 0, self.seat.rank, self.seat.ranks))
+            for module, training in modes:
+                module.training = training
+
+    def wrap(self, training: Training) -> list[nn.DataParallel[Any]]:
+        """Returns the DataParallel wrappers among what the workload made."""
+        training.wrapped = _require(training.workload.wrap(training.model), nn.Module, "wrap")
+        replicated = [module for module in training.wrapped.modules() if isinstance(module, nn.DataParallel)]
+        for wrapper in replicated:
+            strategies.use_scatter(wrapper, training.workload.scatter)
+            if self.config.autocast:
+                strategies.use_autocast_dtype(wrapper, DTYPES[self.config.dtype])
+        return replicated
+
+    def batch(self, workload: Workload, step: int, rank: int, ranks: int, dtype: torch.dtype | None = None) -> Any:
+        return moved(workload.batch(step, rank, ranks), self.seat.device, dtype or self._cast)
+
+
+def _require(value: Any, kind: type[T], method: str) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(f"Workload.{method} returned a {type(value).__name__}, where a {kind.__name__} belongs")
+    return value
+
+
+def _several(value: Any, kind: type[T], method: str) -> list[T]:
+    """Anything with a `step` will do: not every library's optimizers and schedulers derive from torch's."""
+    items = list(value) if isinstance(value, Iterable) else [value]
+    return [item if hasattr(item, "step") else _require(item, kind, method) for item in items]
