@@ -19,6 +19,10 @@ def my_rank():
     return dist.get_rank() if dist.is_initialized() else 0
 
 
+def world_size():
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
 def roots(report):
     """The root causes, as (severity, code, tensor). Every sparse table under DDP has the warning that is left out."""
     return [
@@ -89,3 +93,24 @@ class Toy(rig.Workload):
 class TwoOptimizers(Toy):
     def optimizer(self, model):
         return [torch.optim.SparseAdam(model.table.parameters(), lr=0.01), torch.optim.Adam(model.head.parameters())]
+
+
+class LastDuplicateWins(torch.autograd.Function):
+    """A lookup whose backward pass writes each id's gradient, where it should add it."""
+
+    @staticmethod
+    def forward(ctx, weight, ids):
+        ctx.ids, ctx.shape = ids.flatten(), weight.shape
+        return weight[ids]
+
+    @staticmethod
+    def backward(ctx, gradient):
+        rows, places = ctx.ids.unique(return_inverse=True)
+        order = torch.arange(len(places), device=places.device)
+        last = torch.zeros_like(rows).scatter_reduce(0, places, order, "amax")
+        return torch.sparse_coo_tensor(rows[None], gradient.reshape(-1, ctx.shape[1])[last], ctx.shape), None
+
+
+class DuplicateDroppingTable(nn.Embedding):
+    def forward(self, ids):
+        return LastDuplicateWins.apply(self.weight, ids)

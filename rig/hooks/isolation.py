@@ -11,7 +11,19 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rig.hooks.recorder import replace
 
-_PREFIXES = ("all", "_all", "barrier", "monitored_", "broadcast", "gather", "scatter", "reduce", "_reduce", "send", "recv")
+_PREFIXES = (
+    "all",
+    "_all",
+    "barrier",
+    "monitored_",
+    "broadcast",
+    "gather",
+    "scatter",
+    "reduce",
+    "_reduce",
+    "send",
+    "recv",
+)
 _COLLECTIVES = [name for name in vars(dist.ProcessGroup) if name.startswith(_PREFIXES)]
 
 

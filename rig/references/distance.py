@@ -67,7 +67,9 @@ def compare(actual: Gradients, reference: Gradients, rule: Rule) -> list[Differe
     return differences
 
 
-def measure(name: str, actual: Tensor | None, expected: Tensor | None, bound: float, least_row: float | None) -> Difference:
+def measure(
+    name: str, actual: Tensor | None, expected: Tensor | None, bound: float, least_row: float | None
+) -> Difference:
     gap = plus(actual, expected, -1)
     error, size = norm(gap), norm(expected) or norm(actual) or 1.0
     difference = Difference(tensor=name, error=error / size, threshold=bound / size)

@@ -127,7 +127,9 @@ class Lookup:
 class Product:
     """`alpha * sparse @ dense + beta * added`."""
 
-    def __init__(self, sparse: Tensor, dense: Tensor, added: Tensor | None, alpha: float, beta: float, mean: bool) -> None:
+    def __init__(
+        self, sparse: Tensor, dense: Tensor, added: Tensor | None, alpha: float, beta: float, mean: bool
+    ) -> None:
         indices, values = parts(sparse.detach().double().to_sparse_coo())
         self._rows, self._columns = indices
         self._factors = torch.full_like(values, alpha)[:, None]

@@ -51,9 +51,18 @@ class Hearing:
         self._global_differs = False
         self._results: dict[Reference, Compared] = {}
         run = evidence.training
-        self._hooks = [hook for each in evidence.snapshot.wrappers if isinstance(each, DistributedDataParallel) for hook in communication_hooks(each)]
+        self._hooks = [
+            hook
+            for each in evidence.snapshot.wrappers
+            if isinstance(each, DistributedDataParallel)
+            for hook in communication_hooks(each)
+        ]
         apart = disputed(self._told, lambda told: told.applied)
-        self._names = [name for name in evidence.trace.applied if name not in apart and not matches_any(name, run.workload.rank_local)]
+        self._names = [
+            name
+            for name in evidence.trace.applied
+            if name not in apart and not matches_any(name, run.workload.rank_local)
+        ]
         for name in evidence.trace.applied.keys() - set(self._names) if self._names else ():
             recorder.unchecked("parity", f"the gradient of {name}", "it differs by rank")
         with virtual.suspended():
@@ -149,7 +158,9 @@ class Hearing:
         rule = Rule()
         if self._half:
             eps, sizes = torch.finfo(self._half).eps, self._mean.magnitudes if self._mean else {}
-            rule = Rule(own=0.25, whole=0.05, extra={name: 8 * eps * size for name, size in sizes.items()}, least_row=None)
+            rule = Rule(
+                own=0.25, whole=0.05, extra={name: 8 * eps * size for name, size in sizes.items()}, least_row=None
+            )
 
         def again() -> Gradients:
             trace = self._replay.run(None, self._without_updates).trace
@@ -216,7 +227,9 @@ class Hearing:
     def _kept_world_size(self, copy: Training) -> str | None:
         attributes = [item for owner in (copy.workload, *copy.model.modules()) for item in vars(owner).items()]
         variables = [(name, value) for (_, name), value in self._told[0].surroundings.numbers.items()]
-        kept = (name for name, value in (*attributes, *variables) if type(value) is int and value == self._seat.world_size)
+        kept = (
+            name for name, value in (*attributes, *variables) if type(value) is int and value == self._seat.world_size
+        )
         return next(filter(_WORLD_SIZE.search, kept), None)
 
     def _compare_updates(self, updates: UpdateReplay, made: Pass) -> None:
@@ -232,7 +245,9 @@ class Hearing:
                 raise NotApplicable("`train_step` may change weights by what it computes from its own batch")
         self._results["optimizer replay"] = _compared("optimizer replay", differences)
 
-    def _settled(self, actual: Gradients, reference: Gradients, rule: Rule, again: Callable[[], Gradients]) -> list[Difference]:
+    def _settled(
+        self, actual: Gradients, reference: Gradients, rule: Rule, again: Callable[[], Gradients]
+    ) -> list[Difference]:
         """Compare; where that fails, allow for how much the reference differs from itself."""
         rule = self._with_tolerance(rule)
         with virtual.suspended():
@@ -263,7 +278,9 @@ class Hearing:
             summed = scales and all(math.isclose(scale, len(self._told), rel_tol=0.02) for scale in scales)
             if summed and not self._global_differs and not _exceeds(whole.differences):
                 del results["shard replay"]
-                self._recorder.unchecked("parity", "shard replay", "the ranks sum their gradients, and the step allows for it")
+                self._recorder.unchecked(
+                    "parity", "shard replay", "the ranks sum their gradients, and the step allows for it"
+                )
         for twin in self._twins:
             for what, reason in twin.skipped.items():
                 self._recorder.unchecked("parity", what, reason)

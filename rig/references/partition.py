@@ -44,7 +44,9 @@ def _kind(whole: list[Tensor], shards: list[list[Tensor]]) -> str | None:
         return None
     if not torch.isin(given, wanted).all():
         return "unrelated"
-    if len(whole) == 1 and any(sum(a != b for a, b in zip(whole[0].shape, each.shape, strict=False)) > 1 for each in everything):
+    if len(whole) == 1 and any(
+        sum(a != b for a, b in zip(whole[0].shape, each.shape, strict=False)) > 1 for each in everything
+    ):
         return "unrelated"  # each shard is padded to a length of its own
     if not Counter(given.tolist()) - Counter(wanted.tolist()):
         return "dropped"
@@ -53,7 +55,11 @@ def _kind(whole: list[Tensor], shards: list[list[Tensor]]) -> str | None:
     distinct = len(whole) == 1 and len(set(rows[0])) == len(rows[0])
     repeated = [row for tensor in everything for row in _rows(tensor)]
     if distinct and set(repeated) <= set(rows[0]) and len(repeated) < len(rows[0]) + len(shards):
-        return "repeated" if whole[0].is_floating_point() or whole[0].dim() > 1 or set(repeated) == set(rows[0]) else "familiar"
+        return (
+            "repeated"
+            if whole[0].is_floating_point() or whole[0].dim() > 1 or set(repeated) == set(rows[0])
+            else "familiar"
+        )
     return "familiar"
 
 
@@ -95,4 +101,8 @@ def _members(value: Any) -> list[tuple[str, Any]]:
         return [(f".{key}", item) for key, item in value.items()]
     if is_dataclass(value):
         return [(f".{each.name}", getattr(value, each.name)) for each in fields(value)]
-    return [] if callable(value) and not hasattr(value, "to") else [(f".{key}", item) for key, item in getattr(value, "__dict__", {}).items()]
+    return (
+        []
+        if callable(value) and not hasattr(value, "to")
+        else [(f".{key}", item) for key, item in getattr(value, "__dict__", {}).items()]
+    )

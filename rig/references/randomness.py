@@ -27,7 +27,11 @@ class Surroundings:
     def __init__(self, gpus: Sequence[int], classes: Iterable[type]) -> None:
         functions = (each for kind in classes for base in kind.__mro__ for each in vars(base).values())
         homes = (each for each in functions if isinstance(each, FunctionType))
-        own = {id(each.__globals__): each.__globals__ for each in homes if frames.owner(each.__code__.co_filename) == "user"}
+        own = {
+            id(each.__globals__): each.__globals__
+            for each in homes
+            if frames.owner(each.__code__.co_filename) == "user"
+        }
         self._gpus, self._globals = gpus, list(own.values())
 
     def read(self) -> State:

@@ -45,7 +45,9 @@ class Referee:
         self._surroundings, self._group, self._wrapping_hooks = surroundings, group, wrapping_hooks
         self._judges, self._several = setup.seat.rank == 0, setup.seat.ranks > 1
         self._alone = None if group is None else dist.new_group([0], backend="gloo")
-        self._patience = Patience(setup.config.timeout, lambda: self._recorder.phase(_WORKING)) if self._judges else None
+        self._patience = (
+            Patience(setup.config.timeout, lambda: self._recorder.phase(_WORKING)) if self._judges else None
+        )
         self._given_up = False
 
     @contextmanager
@@ -86,7 +88,10 @@ class Referee:
         if not self._judges:
             return None
         states = (state for each in training.optimizers for state in getattr(each, "state", {}).values())
-        changing = [*training.trained.values(), *(value for state in states if isinstance(state, dict) for value in state.values())]
+        changing = [
+            *training.trained.values(),
+            *(value for state in states if isinstance(state, dict) for value in state.values()),
+        ]
         snapshot.keep({id(each) for each in changing})
         return snapshot
 
@@ -101,7 +106,9 @@ class Referee:
         def before_update(optimizer: Optimizer, update: Update) -> None:
             told.joined |= self._recorder.joining
             if self._several:
-                told.applied |= gradient_prints(trained, [name for name in update.gradients if name not in told.applied])
+                told.applied |= gradient_prints(
+                    trained, [name for name in update.gradients if name not in told.applied]
+                )
 
         trace.on_backward, trace.on_update = after_backward, before_update
         return trace

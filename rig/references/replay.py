@@ -51,7 +51,15 @@ class Pass:
 
 
 class Replay:
-    def __init__(self, setup: Setup, step: int, snapshot: Snapshot, surroundings: Surroundings, states: Sequence[State], alone: dist.ProcessGroup | None) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        step: int,
+        snapshot: Snapshot,
+        surroundings: Surroundings,
+        states: Sequence[State],
+        alone: dist.ProcessGroup | None,
+    ) -> None:
         self._setup, self._step, self._snapshot = setup, step, snapshot
         self._surroundings, self._states, self._alone = surroundings, states, alone
         self.small = snapshot.nbytes <= SMALL
@@ -102,7 +110,9 @@ class Replay:
         if last:
             gc.collect()  # while an earlier copy lives, writing to a table would copy it again
         try:
-            copy = self._snapshot.open(stand_ins.unwrapped if rank is None else stand_ins.chunked, group, conditions.dtype, last)
+            copy = self._snapshot.open(
+                stand_ins.unwrapped if rank is None else stand_ins.chunked, group, conditions.dtype, last
+            )
             made = Pass(copy, Trace(copy.trained))
             if conditions.evaluating:
                 copy.model.eval(), copy.wrapped.eval()
@@ -129,9 +139,7 @@ class Replay:
         with ExitStack() as stack:
             replace(stack, F, "batch_norm", batch_norm)
             yield
-        if self._surroundings.read().generators != before:
-            made.quirks["random numbers"] = None
-        elif any(issubclass(kind, GENERATORS) for kind in self._snapshot.kinds):
+        if self._surroundings.read().generators != before or any(issubclass(kind, GENERATORS) for kind in self._snapshot.kinds):
             made.quirks["random numbers"] = None
 
 

@@ -67,6 +67,7 @@ def rule(mean: Average, dtypes: dict[str, torch.dtype], ranks: int, loosely: tor
 def reproduces(mean: Average, testimonies: Sequence[Testimony]) -> bool:
     """Whether the replay's losses are those that the ranks had."""
     return all(
-        len(own) == len(told.losses) and all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(own, told.losses, strict=True))
+        len(own) == len(told.losses)
+        and all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(own, told.losses, strict=True))
         for own, told in zip(mean.losses, testimonies, strict=True)
     )

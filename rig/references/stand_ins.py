@@ -82,7 +82,9 @@ def _as_replica(model: nn.Module, home: int, device: int) -> Iterator[None]:
     """With that device's random numbers, and with buffers and attributes whose changes are lost afterwards."""
     saved = [(module, dict(vars(module))) for module in model.modules()]
     for module, _ in saved:
-        buffers = {name: None if each is None else duplicate(each, lazily=True) for name, each in module._buffers.items()}
+        buffers = {
+            name: None if each is None else duplicate(each, lazily=True) for name, each in module._buffers.items()
+        }
         vars(module)["_buffers"] = buffers
     at_home = randomness.read_gpu(home)
     randomness.write_gpu(home, randomness.read_gpu(device))

@@ -41,7 +41,10 @@ class Testimony:
 def gradient_prints(trained: dict[str, Tensor], names: Sequence[str]) -> dict[str, str]:
     with virtual.suspended():
         gradients = {name: trained[name].grad for name in names}
-        return {name: fingerprint(coalesced(each)) if each is not None and is_readable(each) else "" for name, each in gradients.items()}
+        return {
+            name: fingerprint(coalesced(each)) if each is not None and is_readable(each) else ""
+            for name, each in gradients.items()
+        }
 
 
 def disputed(testimonies: Sequence[Testimony], part: Callable[[Testimony], dict[str, str]]) -> list[str]:

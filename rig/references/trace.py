@@ -111,7 +111,9 @@ class Trace:
             self._note_update(optimizer)
             return loss
 
-        return (args, {**kwargs, "closure": followed}) if "closure" in kwargs else ((args[0], followed, *args[2:]), kwargs)
+        return (
+            (args, {**kwargs, "closure": followed}) if "closure" in kwargs else ((args[0], followed, *args[2:]), kwargs)
+        )
 
     def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not torch.compiler.is_compiling():
@@ -128,4 +130,7 @@ class Trace:
     def _read(self, names: list[str]) -> Gradients:
         with virtual.suspended():
             gradients = {name: self._trained[name].grad if self._copying else None for name in names}
-            return {name: None if each is None or not is_readable(each) else duplicate(each) for name, each in gradients.items()}
+            return {
+                name: None if each is None or not is_readable(each) else duplicate(each)
+                for name, each in gradients.items()
+            }

@@ -78,7 +78,9 @@ class Twin(TorchFunctionMode):
             with self._guarded(name):
                 given = dict(_LOOKUPS[name].bind(*args, **kwargs).arguments)
                 given.pop("max_norm", None)  # the rows are rescaled by now
-                self._note(operations.of_lookup(given, name == "embedding_bag", output, lambda own: original(**given | own)))
+                self._note(
+                    operations.of_lookup(given, name == "embedding_bag", output, lambda own: original(**given | own))
+                )
             return output
 
         return lookup
@@ -137,4 +139,3 @@ class Twin(TorchFunctionMode):
             self.skipped[f"the exact twin of {name}"] = f"it raised {type(error).__name__}: {error}"
         finally:
             self._busy = busy
-

@@ -27,12 +27,19 @@ class UpdateReplay:
         with virtual.suspended():
             for name, gradient in self._run.applied.items():
                 if gradient is not None and not is_sparse(weight := torch.atleast_1d(trained[name].detach())):
-                    rows = parts(gradient)[0][0].unique() if gradient.is_sparse else torch.arange(len(weight), device=weight.device)
+                    rows = (
+                        parts(gradient)[0][0].unique()
+                        if gradient.is_sparse
+                        else torch.arange(len(weight), device=weight.device)
+                    )
                     self._before[name] = rows, weight[rows]
 
         def substitute(optimizer: Optimizer, own: Update) -> None:
             turn = len(trace.updates) - 1
-            if turn < len(self._run.updates) and (given := self._run.updates[turn]).gradients.keys() == own.gradients.keys():
+            if (
+                turn < len(self._run.updates)
+                and (given := self._run.updates[turn]).gradients.keys() == own.gradients.keys()
+            ):
                 for name, gradient in given.gradients.items():
                     trained[name].grad = None if gradient is None else duplicate(gradient)
                 for group, settings in zip(optimizer.param_groups, given.settings, strict=False):
@@ -77,5 +84,9 @@ def _states(name: str, run: Training, copy: Training) -> Iterator[tuple[str, Ten
     for real, replayed in zip(run.optimizers, copy.optimizers, strict=True):
         expected = getattr(replayed, "state", {}).get(copy.trained[name], {})
         for key, value in getattr(real, "state", {}).get(run.trained[name], {}).items():
-            if isinstance(value, Tensor) and isinstance(other := expected.get(key), Tensor) and value.shape == other.shape:
+            if (
+                isinstance(value, Tensor)
+                and isinstance(other := expected.get(key), Tensor)
+                and value.shape == other.shape
+            ):
                 yield str(key), value, other

@@ -3,7 +3,7 @@
 import pytest
 
 from rig.report.codes import CODES
-from tests.faults import data, gradient, hidden, placement, runs, step  # noqa: F401 (they fill the register)
+from tests.faults import data, gradient, hidden, parity, placement, runs, step  # noqa: F401 (they register cases)
 from tests.faults.cases import CASES
 from tests.toys import roots
 

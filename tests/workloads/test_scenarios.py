@@ -15,6 +15,9 @@ FAULTY = {
     "spmm_ddp_sparse_buffer": {"placement.sparse-buffer"},
     "cat_grad_shape": {"gradient.activation-resized"},
     "rank_drift": {"step.hyperparameters-differ"},
+    "duplicate_indices_bf16": {"parity.saturated-sum"},
+    "unequal_label_counts": {"parity.global-batch-differs"},
+    "sparse_grad_summed": {"parity.replay-differs"},
 }
 
 
@@ -45,7 +48,7 @@ def test_a_healthy_scenario_passes(scenario, tmp_path):
     assert (report.verdict, report.expected, report.exit_code) == ("pass", False, 0), report.findings
     warnings = {finding.code for finding in report.findings if finding.severity == "warning"}
     assert warnings == ({"placement.needs-gloo"} if scenario in SPARSE_GRADIENTS else set())
-    for family in "placement", "gradient", "step":
+    for family in "placement", "gradient", "step", "parity":
         assert report.checks[family].status == "passed"
         assert report.checks[family].compared > 0
 
@@ -100,3 +103,20 @@ def test_a_drifting_learning_rate_names_the_rank_the_step_and_the_setting(reprod
     finding = reproduce("rank_drift", **keys)["step.hyperparameters-differ"]
     assert (list(finding.ranks), finding.step) == ([rank], step)
     assert "lr" in finding.message
+
+
+def test_a_bf16_sum_stops_at_256(reproduce):
+    finding = reproduce("duplicate_indices_bf16", strategy="single", steps=1)["parity.saturated-sum"]
+    assert (finding.step, finding.tensor) == (0, "table.weight")
+    assert "has 256 where 20481 belongs" in finding.message
+
+
+def test_unequal_label_counts_match_the_replay_and_not_the_global_batch(reproduce):
+    assert reproduce("unequal_label_counts", steps=2)["parity.global-batch-differs"].step == 0
+
+
+def test_a_summed_sparse_gradient_is_named_with_its_scale(reproduce):
+    finding = reproduce("sparse_grad_summed", steps=2)["parity.replay-differs"]
+    assert (finding.step, finding.tensor) == (0, "tables.0.weight")
+    for part in "2.00 x the reference, the world size: summed, not averaged", "threshold", "Worst rows":
+        assert part in finding.message

@@ -1,0 +1,90 @@
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tests.faults.cases import fault
+from tests.toys import DuplicateDroppingTable, Net, Toy, world_size
+
+
+@fault("parity.replay-differs", "table.weight", says="1.01 x the reference", strategy="dp")
+@fault("parity.replay-differs", "table.weight", says="1.01 x the reference", strategy="single")
+class ScaledByTheWrapper(Toy):
+    def wrap(self, model):
+        if not self.fixed:
+            model.table.weight.register_hook(lambda gradient: gradient * 1.01)
+        return super().wrap(model)
+
+
+@fault("parity.replay-differs", "table.weight", remedy="With a communication hook", says="3.00 x", world_size=3)
+class SummingHook(Toy):
+    def wrap(self, model):
+        def reduce(state, bucket):
+            gradient = bucket.buffer()
+            if self.fixed or not gradient.is_sparse:
+                gradient.div_(world_size())
+            return dist.all_reduce(gradient, async_op=True).get_future().then(lambda done: done.value()[0])
+
+        wrapped = super().wrap(model)
+        wrapped.register_comm_hook(None, reduce)
+        return wrapped
+
+
+@fault("parity.global-batch-differs", "table.weight", says="global batch")
+@fault("parity.global-batch-differs", "table.weight", dtype="bf16")
+class MeanOverOwnLabels(Toy):
+    def loss(self, model, batch):
+        labelled = batch[1] > 0
+        total, count = ((model(batch[0]) - batch[1]).square() * labelled).sum(), labelled.sum()
+        if not self.fixed:
+            return total / count
+        dist.all_reduce(count)
+        return total / count * dist.get_world_size()
+
+
+@fault("parity.global-batch-differs", "table.weight", says="2.00 x the reference, the world size: summed, not averaged")
+class ReducedAgain(Toy):
+    def after_backward(self):
+        if not self.fixed:
+            dist.all_reduce(self.net.table.weight.grad)
+
+
+@fault("parity.global-batch-differs", "table.weight", remedy="If the loss is a sum", says="0.50 x")
+class SummedLoss(Toy):
+    def loss(self, model, batch):
+        return super().loss(model, batch) * len(batch[1]) / 24 * (world_size() if self.fixed else 1)
+
+
+@fault("parity.wrong-shards", "table.weight", says="lack samples", attributes={"how": "dropped"})
+@fault("parity.wrong-shards", "table.weight", says="repeat samples", attributes={"how": "repeated"})
+class BadShards(Toy):
+    def batch(self, step, rank, world_size):
+        if self.fixed or world_size == 1:
+            return super().batch(step, rank, world_size)
+        if self.how == "repeated":
+            return super().batch(step, 0, world_size)
+        return tuple(part[rank:] for part in super().batch(step, rank, world_size))
+
+
+@fault("parity.wrong-kernel", "table.weight", says="lookup's gradient", strategy="single")
+class DuplicatesDropped(Toy):
+    def model(self):
+        model = Net()
+        model.table = nn.Embedding(30, 4, sparse=True) if self.fixed else DuplicateDroppingTable(30, 4, sparse=True)
+        model.mix = lambda vectors: vectors.mean(1)
+        return model
+
+
+@fault("parity.saturated-sum", "table.weight", says="bfloat16", dtype="bf16", fixed_keys={"autocast": True})
+class OneIdInHalfPrecision(Toy):
+    def batch(self, step, rank, world_size):
+        return torch.zeros(8 // world_size, 500, dtype=torch.long)
+
+    def loss(self, model, batch):
+        return model(batch).float().mean() / 500
+
+
+@fault("parity.update-differs", "table.weight", says="2.00 x")
+class SteppedOnceForEachRank(Toy):
+    def update(self, optimizers):
+        for _ in range(1 if self.fixed else world_size()):
+            super().update(optimizers)
