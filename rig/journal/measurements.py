@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from msgspec import field
+
 from rig.journal.events import Event, Record
 
 Reference = Literal["exact twin", "shard replay", "global batch", "optimizer replay"]
@@ -14,8 +16,8 @@ class Difference(Record, kw_only=True):
     error: float
     threshold: float
     scale: float | None = None  # the factor on the reference that explains nearly all of the error
-    rows: list[int] = []  # the worst first
-    lost_rows: list[int] = []  # zero here, and not in the reference
+    rows: list[int] = field(default_factory=list)  # the worst first
+    lost_rows: list[int] = field(default_factory=list)  # zero here, and not in the reference
     worst: tuple[float, float] | None = None  # the worst entry, and the reference's
     what: str = "gradient"
     terms: int = 0  # how many were summed into the worst row
@@ -32,7 +34,7 @@ class Compared(Event, kw_only=True):
 
     reference: Reference
     tensors: int  # those that were not all zero on both sides
-    differences: list[Difference] = []  # those beyond their thresholds, or else the one that came closest
+    differences: list[Difference] = field(default_factory=list)  # those beyond their thresholds, or else the closest
     sharding: Literal["dropped", "repeated"] | None = None  # what the shards do to samples of the global batch
     hooked: bool = False  # DDP has a communication hook of the user's
 
@@ -47,7 +49,7 @@ class Resumed(Event, kw_only=True):
     """This step was made again by fresh objects that had loaded a checkpoint."""
 
     compared: int
-    lost: list[Lost] = []
+    lost: list[Lost] = field(default_factory=list)
     difference: Difference | None = None
 
 

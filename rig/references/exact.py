@@ -121,7 +121,7 @@ class Lookup:
         positions = torch.arange(len(vectors), device=vectors.device).double()[:, None]
         candidates = torch.where(vectors == largest, positions, torch.inf)
         first = start.scatter_reduce(0, bags, candidates, "amin", include_self=False).gather(0, bags)
-        return (positions == first).double()
+        return positions.eq(first).double()
 
 
 class Product:
@@ -161,5 +161,5 @@ class Product:
         width = gradient.shape[1]
         keys, wanted = indices[0] * width + indices[1], self._rows * width + self._columns
         at = torch.searchsorted(keys, wanted)
-        found = torch.cat([keys, keys.new_full((1,), -1)])[at] == wanted
+        found = torch.cat([keys, keys.new_full((1,), -1)])[at].eq(wanted)
         return (torch.cat([values, values.new_zeros(1)])[at] * found)[:, None]

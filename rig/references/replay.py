@@ -4,7 +4,7 @@ import gc
 import io
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -81,12 +81,15 @@ class Replay:
             if twin is not None and twins is not None:
                 twins.append(twin)
                 steered = trace.on_backward
-                trace.on_backward = lambda: (twin.check_gradients(), steered())  # type: ignore[assignment]
-            with self._noting_quirks(made), twin.catching() if twin else nullcontext(), trace.following():
-                try:
-                    copy.step(batch)
-                except Enough:
-                    pass
+
+                def after_backward() -> None:
+                    twin.check_gradients()
+                    steered()
+
+                trace.on_backward = after_backward
+            catching = twin.catching() if twin else nullcontext()
+            with self._noting_quirks(made), catching, trace.following(), suppress(Enough):
+                copy.step(batch)
             if twin is not None and twin.drew:
                 made.quirks["random numbers"] = None
         return made
@@ -139,7 +142,9 @@ class Replay:
         with ExitStack() as stack:
             replace(stack, F, "batch_norm", batch_norm)
             yield
-        if self._surroundings.read().generators != before or any(issubclass(kind, GENERATORS) for kind in self._snapshot.kinds):
+        if self._surroundings.read().generators != before or any(
+            issubclass(kind, GENERATORS) for kind in self._snapshot.kinds
+        ):
             made.quirks["random numbers"] = None
 
 

@@ -1,9 +1,9 @@
 """What takes a wrapper's place in a reference run, which has one process and one device."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -62,10 +62,8 @@ def unwrapped(kind: type[nn.Module]) -> nn.Module:
 
 
 def chunked(kind: type[nn.Module]) -> nn.Module:
-    return object.__new__(_chunked_class(kind)) if issubclass(kind, nn.DataParallel) else Unwrapped()
-
-
-StandIn = Callable[[type[nn.Module]], nn.Module]
+    replicates = issubclass(kind, nn.DataParallel)
+    return object.__new__(_chunked_class(cast(Any, kind))) if replicates else Unwrapped()
 
 
 @cache

@@ -46,7 +46,7 @@ class Training:
 
 
 class UnderAutocast:
-    """Takes the place of `loss` on the instance, so that a `train_step` of the user's gets it, and backward does not."""
+    """Replaces `loss` on the instance, so that a `train_step` of the user's gets it, and backward does not."""
 
     def __init__(self, loss: Callable[..., Tensor], device: str, dtype: torch.dtype) -> None:
         self.loss, self._device, self._dtype = loss, device, dtype

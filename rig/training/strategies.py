@@ -53,7 +53,9 @@ def wrap(model: nn.Module, batch_dim: int, rank_local: Sequence[str], ddp_option
         return nn.DataParallel(model, device_ids=list(range(seat.world_size)), dim=batch_dim)
     names = [name for name, _ in (*model.named_parameters(), *model.named_buffers())]
     if local := [name for name in names if matches_any(name, rank_local)]:
-        ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *local]
+        # DDP's broadcast knows a top-level parameter as "name", and its reducer as ".name".
+        dotted = [f".{name}" for name in local if "." not in name]
+        ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *local, *dotted]
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
     device_ids = None if seat.device.type == "cpu" else [seat.device.index]
     return DistributedDataParallel(model, **{"device_ids": device_ids, "dim": batch_dim, **ddp_options})
