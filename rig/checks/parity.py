@@ -18,6 +18,14 @@ _AGAINST = {
 }
 _SHARDING = {"dropped": "lack samples of", "repeated": "repeat samples of"}
 
+# The warnings of other families that each finding confirms.
+_HINTS = {
+    "parity.replay-differs": ("reduction.not-the-mean",),
+    "parity.global-batch-differs": ("reduction.not-the-mean",),
+    "parity.wrong-shards": ("data.same-samples",),
+    "parity.update-differs": ("step.updated-twice",),
+}
+
 
 class ParityCheck(Check):
     family = "parity"
@@ -52,6 +60,10 @@ class ParityCheck(Check):
             first = self._own[0]
             earlier = (draft for draft in self.ledger.drafts if draft not in self._own and _may_cause(draft, first))
             first.cause = next(earlier, None)
+        for own in self._own:
+            for hint in self.ledger.find(*_HINTS.get(own.code, ())):
+                if hint.level == "warning" and hint.cause is None:
+                    hint.cause = own
 
     def _draft(self, compared: Compared, difference: Difference) -> Draft:
         code, case = self._classify(compared, difference)

@@ -63,6 +63,16 @@ def communication_hooks(wrapper: DistributedDataParallel) -> list[Callable[..., 
     return [hook for hook, _ in wrapper._comm_hooks]
 
 
+def left_reduction_open(module: nn.Module) -> bool:
+    """Whether this is a DDP whose latest backward pass missed a parameter."""
+    try:
+        if isinstance(module, DistributedDataParallel) and hasattr(module, "reducer"):
+            module._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
 class Snapshot:
     """An object and all that it reaches, as they are now. It refers to the original tensors until `keep` is called."""
 

@@ -220,9 +220,20 @@ class Hearing:
             return sharding
         if quirks:
             raise NotApplicable(_because_of(quirks))
+        if self._divides_by_a_constant(made):
+            raise NotApplicable(f"one process divides its gradients by {len(self._told)} too, as if it had peers")
         if name := self._kept_world_size(made.copy):
             raise NotApplicable(f"`{name}` keeps the world size from before the step")
         return None
+
+    def _divides_by_a_constant(self, made: Pass) -> bool:
+        """Whether a reduction by hand has the world size written into it."""
+        if self._evidence.snapshot.wrappers or len(self._told) == 1:
+            return False
+        with virtual.suspended():
+            raw, applied = widened(made.trace.backward, self._names), widened(made.trace.applied, self._names)
+            undone = {name: distance.plus(None, each, len(self._told)) for name, each in applied.items()}
+            return not any(_exceeds(distance.compare(each, raw, Rule())) for each in (undone, self._applied))
 
     def _kept_world_size(self, copy: Training) -> str | None:
         attributes = [item for owner in (copy.workload, *copy.model.modules()) for item in vars(owner).items()]

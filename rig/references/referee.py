@@ -1,7 +1,6 @@
 """Stands around each step on every rank: keeps the state before it, and has rank 0 compute the references after."""
 
 import gc
-import pickle
 import sys
 import time
 import traceback
@@ -9,21 +8,20 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rig import virtual
-from rig.hooks.copies import Snapshot
+from rig.hooks.copies import Snapshot, left_reduction_open
 from rig.hooks.observer import Observer
 from rig.hooks.recorder import paused
 from rig.references.hearing import Evidence, Hearing
 from rig.references.patience import Patience, TookTooLong
 from rig.references.randomness import Surroundings
 from rig.references.replay import SMALL, NotApplicable, Replay
-from rig.references.testimony import Testimony, gradient_prints
+from rig.references.testimony import Post, Testimony, gradient_prints
 from rig.references.trace import Trace, Update
 from rig.training.setup import Setup, Training
 
@@ -42,8 +40,9 @@ class Referee:
     ) -> None:
         """`wrapping_hooks` are the gradient hooks that `wrap` added. They are under test, so references lack them."""
         self._setup, self._training, self._observer, self._recorder = setup, training, observer, observer.recorder
-        self._surroundings, self._group, self._wrapping_hooks = surroundings, group, wrapping_hooks
+        self._surroundings, self._wrapping_hooks = surroundings, wrapping_hooks
         self._judges, self._several = setup.seat.rank == 0, setup.seat.ranks > 1
+        self._post = Post(group) if group is not None and self._several else None
         self._alone = None if group is None else dist.new_group([0], backend="gloo")
         self._patience = (
             Patience(setup.config.timeout, lambda: self._recorder.phase(_WORKING)) if self._judges else None
@@ -62,7 +61,7 @@ class Referee:
             yield
         took, told.losses = time.monotonic() - began, trace.losses
         testimonies = self._gather(told)
-        if self._judges and snapshot is not None:
+        if testimonies is not None and snapshot is not None:
             self._recorder.phase(_WORKING)
             with self._guarded(took * self._setup.seat.world_size), self._surroundings.kept(), self._shielded():
                 self._judge(step, Evidence(self._training, snapshot, trace, testimonies))
@@ -113,23 +112,19 @@ class Referee:
         trace.on_backward, trace.on_update = after_backward, before_update
         return trace
 
-    def _gather(self, told: Testimony) -> list[Testimony]:
-        if not self._several:
+    def _gather(self, told: Testimony) -> list[Testimony] | None:
+        if self._post is None:
             return [told]
+        if not self._judges:
+            self._post.send(told)
+            return None
+        # The other ranks are stuck in that reduction, and torch will say why as this rank goes on.
+        if any(map(left_reduction_open, self._training.wrapped.modules())):
+            self._recorder.unchecked("parity", "some steps", "DDP did not finish its reduction in them")
+            self._post.skip()
+            return None
         self._recorder.phase("waiting for the other ranks to end the step")
-        with paused(), virtual.suspended():
-            if not self._judges:
-                payload = torch.frombuffer(bytearray(pickle.dumps(told)), dtype=torch.uint8)
-                dist.send(torch.tensor([len(payload)], device="cpu"), 0, self._group)
-                dist.send(payload, 0, self._group)
-                return []
-            return [told, *map(self._receive, range(1, self._setup.seat.ranks))]
-
-    def _receive(self, rank: int) -> Testimony:
-        dist.recv(size := torch.tensor([0], device="cpu"), rank, self._group)
-        dist.recv(payload := torch.empty(int(size), dtype=torch.uint8, device="cpu"), rank, self._group)
-        told: Testimony = pickle.loads(payload.numpy().tobytes())
-        return told
+        return [told, *self._post.receive()]
 
     def _judge(self, step: int, evidence: Evidence) -> None:
         if any(told.joined for told in evidence.testimonies):

@@ -1,14 +1,18 @@
 """What each rank tells rank 0 about a step. It holds no tensor."""
 
+import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import torch
+import torch.distributed as dist
 import xxhash
 from torch import Tensor
 
 from rig import virtual
 from rig.hooks.copies import Snapshot
 from rig.hooks.holdings import Holdings, is_readable, keeps_statistics
+from rig.hooks.recorder import paused
 from rig.references.randomness import State
 from rig.sparse.fingerprints import fingerprint
 from rig.sparse.layouts import coalesced, parts
@@ -36,6 +40,42 @@ class Testimony:
                 if not keeps_statistics(held.module, held.name):
                     self.holdings[held.name] = glances.get(id(held.tensor), "")
             self.carried = {name: glances.get(id(tensor.grad), "") for name, tensor in training.trained.items()}
+
+
+class Post:
+    """Carries testimonies to rank 0. A sender goes on at once, as it would in a run without references."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group, self._unread = group, 0
+        self._under_way: list[tuple[Tensor, dist.Work | None]] = []
+
+    def send(self, told: Testimony) -> None:
+        with paused(), virtual.suspended():
+            payload = torch.frombuffer(bytearray(pickle.dumps(told)), dtype=torch.uint8)
+            earlier, pieces = self._under_way, (torch.tensor([len(payload)], device="cpu"), payload)
+            self._under_way = [(part, dist.isend(part, 0, self._group)) for part in pieces]
+            _wait(earlier)
+
+    def skip(self) -> None:
+        self._unread += 1
+
+    def receive(self) -> list[Testimony]:
+        """Those of the other ranks, for this step."""
+        with paused(), virtual.suspended():
+            rounds, self._unread = self._unread + 1, 0
+            return [[self._receive(rank) for _ in range(rounds)][-1] for rank in range(1, self._group.size())]
+
+    def _receive(self, rank: int) -> Testimony:
+        dist.recv(size := torch.tensor([0], device="cpu"), rank, self._group)
+        dist.recv(payload := torch.empty(int(size), dtype=torch.uint8, device="cpu"), rank, self._group)
+        told: Testimony = pickle.loads(payload.numpy().tobytes())
+        return told
+
+
+def _wait(sent: list[tuple[Tensor, dist.Work | None]]) -> None:
+    for _, work in sent:
+        if work is not None:
+            work.wait()
 
 
 def gradient_prints(trained: dict[str, Tensor], names: Sequence[str]) -> dict[str, str]:

@@ -137,8 +137,14 @@ class SometimesUnusedLayer(Toy):
 
 @fault("gradient.sparse-unused", "extra.weight", attributes={"find": True}, strategy="ddp")
 @fault("gradient.sparse-unused", "extra.weight", attributes={"find": False}, strategy="ddp")
-@fault("gradient.sparse-unused", "extra.weight", severity="warning", attributes={"find": False}, strategy="dp")
+@fault("gradient.sparse-unused", "extra.weight", attributes={"find": False, "rank": 0}, strategy="ddp")
+# The branch is taken by chunk, so parity would rightly add that one GPU trains otherwise.
+@fault(
+    "gradient.sparse-unused", "extra.weight", severity="warning", attributes={"find": False}, strategy="dp", parity=False
+)
 class SkippedTable(Toy):
+    rank = 1
+
     def model(self):
         return BranchNet(nn.Embedding(30, 4, sparse=True))
 
@@ -149,7 +155,7 @@ class SkippedTable(Toy):
         ids, target = batch
         use = torch.ones(len(ids), dtype=torch.bool)
         if self.step == 1 and not self.fixed:
-            use[0 if my_rank() == 1 else 12 :] = False
+            use[0 if my_rank() == self.rank else 12 :] = False
         return nn.functional.mse_loss(model(ids, use), target)
 
 

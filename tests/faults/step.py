@@ -16,7 +16,7 @@ class LocalScale(Toy):
 
     def after_backward(self):
         if self.fixed:
-            dist.all_reduce(self.scale)
+            dist.all_reduce(self.scale.div_(dist.get_world_size()))
         self.net.table.weight.grad.mul_(self.scale)
 
 
