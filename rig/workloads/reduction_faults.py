@@ -1,7 +1,5 @@
 """Faults in how the ranks' gradients are combined. Each leaves all ranks bit-identical."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -54,7 +52,7 @@ class SparseGradSummed(Dlrm):
         return wrapped
 
 
-def _reduce(state: None, bucket: Any) -> torch.futures.Future[Tensor]:
+def _reduce(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:  # type: ignore[name-defined]
     gradient = bucket.buffer()
     if not gradient.is_sparse:
         gradient.div_(dist.get_world_size())

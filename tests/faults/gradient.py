@@ -140,7 +140,12 @@ class SometimesUnusedLayer(Toy):
 @fault("gradient.sparse-unused", "extra.weight", attributes={"find": False, "rank": 0}, strategy="ddp")
 # The branch is taken by chunk, so parity would rightly add that one GPU trains otherwise.
 @fault(
-    "gradient.sparse-unused", "extra.weight", severity="warning", attributes={"find": False}, strategy="dp", parity=False
+    "gradient.sparse-unused",
+    "extra.weight",
+    severity="warning",
+    attributes={"find": False},
+    strategy="dp",
+    parity=False,
 )
 class SkippedTable(Toy):
     rank = 1

@@ -61,7 +61,7 @@ def test_the_seed_decides_the_run(run):
 
 
 def test_a_long_run_keeps_few_losses_with_both_ends(run):
-    steps = [step for step, _ in run(Toy(), strategy="single", device="cpu", steps=1203).losses[0]]
+    steps = [step for step, _ in run(Toy(), strategy="single", device="cpu", steps=1203, parity=False).losses[0]]
     assert steps == [*range(0, 1203, 2)]
 
 
