@@ -3,13 +3,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint docs install
+.PHONY: demo test test-gpu lint docs install
 
 demo: install
 	$(BIN)/python -m rig +scenario=spmm_dp
 
 test: install
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# Without a GPU every test marked `gpu` would be skipped, and that must not look like a pass.
+test-gpu: install
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"test-gpu: torch {torch.__version__} finds no GPU.")'
+	$(BIN)/python -m pytest tests/gpu -rfEs $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -60,13 +60,14 @@ for number in range({tests}):
     setattr(TestDDP, f"test_{{number}}", TestDDP.check)
 """
 _SCRIPT = """
+import os
 import torch.distributed as dist
 from body import train
 
 dist.init_process_group("gloo")
 train(dist.get_rank(), 2)
 dist.barrier()
-dist.destroy_process_group()
+os._exit(0)  # gloo's threads can abort in the interpreter's teardown, which also takes time
 """
 # torchrun's store listens on every address, so it gets a network of its own.
 _ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]

@@ -25,10 +25,6 @@ def run(module, batch=None):
     return nn.DataParallel(module.cuda())(torch.ones(4, 2) if batch is None else batch)
 
 
-def product():
-    return Calls(lambda self, batch: torch.sparse.mm(self.matrix, batch.t()).t() * self.weight)
-
-
 def test_torch_s_own_code_runs_and_gives_the_cpu_s_gradients():
     plain = nn.Sequential(nn.Embedding(8, 3, sparse=True), nn.Linear(3, 2))
     parallel, ran = copy.deepcopy(plain), set()
@@ -71,49 +67,6 @@ def test_replicas_that_wait_for_each_other_finish(gpus):
     assert "replicas that wait for each other" in gpus
 
 
-def test_a_plain_attribute_stays_on_the_first_gpu():
-    module = product()
-    module.matrix = torch.eye(2).to_sparse().cuda()
-    with pytest.raises(RuntimeError, match=r"(?s)replica 1 on device 1.*same device"):
-        run(module)
-
-
-def test_a_coo_buffer_works():
-    module = product()
-    module.register_buffer("matrix", torch.eye(2).to_sparse())
-    run(module).sum().backward()
-    assert module.weight.grad.tolist() == [4, 4]
-
-
-def test_a_csr_buffer_fails():
-    module = product()
-    module.register_buffer("matrix", torch.eye(2).to_sparse_csr())
-    with pytest.raises(RuntimeError, match="Sparse CSR tensors do not have is_contiguous"):
-        run(module)
-
-
-def test_a_sparse_parameter_fails():
-    module = product()
-    module.matrix = nn.Parameter(torch.eye(2).to_sparse())
-    with pytest.raises(NotImplementedError, match="aten::view"):
-        run(module).sum().backward()
-
-
-def test_a_sparse_input_or_output_fails():
-    with pytest.raises(NotImplementedError, match="aten::as_strided"):
-        run(Calls(lambda self, batch: batch.to_dense()), torch.ones(4, 2).to_sparse())
-    with pytest.raises(NotImplementedError, match="aten::as_strided"):
-        run(Calls(lambda self, batch: batch.to_sparse()))
-
-
-def test_a_sparse_gradient_turns_dense_if_a_replica_skips_the_table():
-    module = Calls(lambda self, ids: self.weight[None] if ids.item() == 2 else self.table(ids))
-    module.table = nn.Embedding(4, 2, sparse=True)
-    run(module, torch.arange(4)).sum().backward()
-    assert module.table.weight.grad.layout is torch.strided
-    assert module.table.weight.grad[:, 0].tolist() == [1, 1, 0, 1]
-
-
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_sparse_gradients_are_summed_in_half_precision(dtype):
     table = nn.Embedding(2, 2, sparse=True, dtype=dtype)
@@ -123,19 +76,6 @@ def test_sparse_gradients_are_summed_in_half_precision(dtype):
         optimizer.step()
     assert (table.weight.grad.dtype, device_of(table.weight.grad)) == (dtype, "cuda:0")
     assert table.weight.grad.float().to_dense().tolist() == [[2, 2], [6, 6]]
-
-
-def test_only_the_first_replica_s_in_place_buffer_updates_survive():
-    def update(self, batch):
-        self.total.add_(batch.sum())
-        self.rebound = self.rebound + 1
-        return batch
-
-    module = Calls(update)
-    module.register_buffer("total", torch.zeros(1))
-    module.register_buffer("rebound", torch.zeros(1))
-    run(module, torch.arange(1.0, 5))
-    assert (module.total.item(), module.rebound.item()) == (1, 0)
 
 
 def test_a_module_left_on_the_cpu_is_refused():

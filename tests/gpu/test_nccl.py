@@ -1,0 +1,72 @@
+"""What NCCL takes and refuses: with one rank, and with one on each of two GPUs."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import rig
+
+NO_SPARSE = "NCCL does not support all_reduce with sparse tensors"
+
+pytestmark = pytest.mark.distributed(
+    world_size=[1, 2], device=["virtual", pytest.param("cuda", marks=pytest.mark.gpu)], backend="nccl"
+)
+
+
+def train(rank, device, *, sparse, group=None):
+    model = nn.Sequential(nn.Embedding(4, 2, sparse=sparse), nn.Linear(2, 1)).to(device)
+    ddp, optimizer = DDP(model, [device], process_group=group), torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(2):
+        optimizer.zero_grad()
+        ddp(torch.tensor([rank, 2 + step], device=device)).square().sum().backward()
+        optimizer.step()
+    return model
+
+
+@pytest.mark.distributed(checks=True)
+def test_dense_gradients_train_and_pass_the_checks(rank, device):
+    model = train(rank, device, sparse=False)
+    rig.assert_placement(model, device)
+    rig.assert_same_across_ranks(model)
+
+
+def test_sparse_gradients_need_a_gloo_group(rank, device):
+    rig.assert_same_across_ranks(train(rank, device, sparse=True, group=dist.new_group(backend="gloo")))
+    with pytest.raises(RuntimeError, match=NO_SPARSE):
+        train(rank, device, sparse=True)
+
+
+def test_what_it_refuses(device):
+    ones = torch.ones(2, 2, device=device)
+    for message, call in {
+        "No backend type associated with device type cpu": lambda: dist.all_reduce(ones.cpu()),
+        NO_SPARSE: lambda: dist.all_reduce(ones.to_sparse()),
+        "must be CUDA and dense": lambda: dist.broadcast(ones.to_sparse(), 0),
+        "must be contiguous": lambda: dist.all_reduce(ones[:, 0]),
+        "data type.*Short": lambda: dist.all_reduce(ones.short()),
+        "Cannot use ReduceOp.BOR with NCCL": lambda: dist.all_reduce(ones.long(), dist.ReduceOp.BOR),
+        "Cannot use ReduceOp.AVG with boolean inputs": lambda: dist.all_reduce(ones.bool(), dist.ReduceOp.AVG),
+        "only implemented for GLOO": dist.monitored_barrier,
+        "does not support recvAnysource": lambda: dist.recv(ones),
+    }.items():
+        with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
+            call()
+
+
+def test_what_it_takes(rank, world_size, device):
+    def own(size=1):
+        return torch.full((size,), rank + 1.0, device=device)
+
+    everyone, total = [each + 1 for each in range(world_size)], sum(range(world_size + 1))
+    dist.all_reduce(mean := own(), dist.ReduceOp.AVG)
+    dist.all_gather_into_tensor(gathered := own(world_size), own())
+    dist.reduce_scatter_tensor(share := own(), own(world_size))
+    dist.all_to_all_single(exchanged := own(world_size), own(world_size))
+    dist.all_to_all(listed := [own() for _ in everyone], [own() for _ in everyone])
+    dist.all_gather(uneven := [own(size) for size in everyone], own(rank + 1))
+    results = [mean, gathered, share, exchanged, torch.cat(listed), torch.cat(uneven)]
+    rig.assert_placement(results, device)
+    ragged = [size for size in everyone for _ in range(size)]
+    assert [each.tolist() for each in results] == [[total / world_size], everyone, [total], everyone, everyone, ragged]
