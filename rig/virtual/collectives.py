@@ -6,11 +6,10 @@ import re
 import socket
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch._ops import OpOverload
 
+from rig.virtual import nccl
 from rig.virtual.errors import NotEmulated
 from rig.virtual.state import note, process
 from rig.virtual.tags import CPU, adopt, on_gpu, tag_of, tensors_in
@@ -41,17 +40,19 @@ def run(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     # C++ makes its own tensors, which have no tag, for the model's device.
     device = next((tag for tag in tags if tag is not None), None)
     group = _group_in(args)
-    nccl = group is not None and device != CPU and group.backends.get("cuda") == "nccl"
+    on_nccl = group is not None and device != CPU and group.backends.get("cuda") == "nccl"
     if group is not None:
         _check_device_types(group, tags)
-        if nccl:
-            _check_nccl(group, name, tensors, device)
+        if on_nccl:
+            nccl.check(name, args, tensors)
+            if device is not None and device not in group.claimed and process.count > 1:
+                _claim(group, device)
         elif on_gpu(device) and name.startswith(("send", "recv")):
             note("send and recv of GPU tensors on gloo", "worked here, but gloo takes only CPU tensors for them")
     try:
-        result = op(*args, **kwargs)
+        result = nccl.gather_unevenly(*args) if on_nccl and nccl.is_uneven_gather(name, args) else op(*args, **kwargs)
     except (RuntimeError, ValueError) as error:
-        if nccl and _GLOO_LIMIT.search(str(error)):
+        if on_nccl and _GLOO_LIMIT.search(str(error)):
             raise NotEmulated(f"virtual GPUs run NCCL on gloo, which cannot do this {name}: {error}") from error
         raise
     if device is not None:
@@ -67,7 +68,7 @@ def _group_in(args: Any) -> Group | None:
     for value in args:
         if isinstance(value, str) and value in groups:
             return groups[value]
-        if isinstance(value, torch.ScriptObject) and value._type().name() == "ProcessGroup":  # type: ignore[attr-defined]
+        if nccl.is_boxed(value, "ProcessGroup"):
             return groups.get(dist.ProcessGroup.unbox(value).group_name)
     return None
 
@@ -78,23 +79,6 @@ def _check_device_types(group: Group, tags: list[int | None]) -> None:
         raise RuntimeError(f"No backend type associated with device type {kind}")
     if len(kinds) > 1:
         raise RuntimeError("Expected all tensors of a collective to be on one device type, but found cuda and cpu")
-
-
-def _check_nccl(group: Group, name: str, tensors: list[Tensor], device: int | None) -> None:
-    if any(tensor.layout is not torch.strided for tensor in tensors):
-        if name == "allreduce_":
-            raise RuntimeError(
-                "NCCL does not support all_reduce with sparse tensors. Please use dense tensors instead."
-            )
-        raise ValueError("Tensors must be CUDA and dense")
-    if name in ("allreduce_", "broadcast_") and not all(map(_has_no_gaps, tensors)):
-        raise ValueError("Tensors must be contiguous")
-    if device is not None and device not in group.claimed and process.count > 1:
-        _claim(group, device)
-
-
-def _has_no_gaps(tensor: Tensor) -> bool:
-    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
 
 
 def _claim(group: Group, device: int) -> None:

@@ -45,6 +45,7 @@ def test_what_it_refuses(device):
         NO_SPARSE: lambda: dist.all_reduce(ones.to_sparse()),
         "must be CUDA and dense": lambda: dist.broadcast(ones.to_sparse(), 0),
         "must be contiguous": lambda: dist.all_reduce(ones[:, 0]),
+        "be contiguous": lambda: dist.broadcast(ones.t(), 0),
         "data type.*Short": lambda: dist.all_reduce(ones.short()),
         "Cannot use ReduceOp.BOR with NCCL": lambda: dist.all_reduce(ones.long(), dist.ReduceOp.BOR),
         "Cannot use ReduceOp.AVG with boolean inputs": lambda: dist.all_reduce(ones.bool(), dist.ReduceOp.AVG),
@@ -55,6 +56,7 @@ def test_what_it_refuses(device):
             call()
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_what_it_takes(rank, world_size, device):
     def own(size=1):
         return torch.full((size,), rank + 1.0, device=device)
@@ -66,6 +68,7 @@ def test_what_it_takes(rank, world_size, device):
     dist.all_to_all_single(exchanged := own(world_size), own(world_size))
     dist.all_to_all(listed := [own() for _ in everyone], [own() for _ in everyone])
     dist.all_gather(uneven := [own(size) for size in everyone], own(rank + 1))
+    dist.all_reduce(torch.ones(2, 2, 2, 2, device=device).to(memory_format=torch.channels_last))
     results = [mean, gathered, share, exchanged, torch.cat(listed), torch.cat(uneven)]
     rig.assert_placement(results, device)
     ragged = [size for size in everyone for _ in range(size)]

@@ -86,13 +86,6 @@ def test_an_nccl_group_beside_a_gloo_world(start):
     assert (dist.get_backend(), refusals()) == ("gloo", [None, None, None])
 
 
-def test_nccl_takes_a_transposed_tensor_but_none_with_gaps(start):
-    start("nccl")
-    dist.all_reduce(torch.ones(2, 3).cuda().t())
-    with pytest.raises(ValueError, match="contiguous"):
-        dist.all_reduce(torch.ones(2, 3).cuda()[:, 0])
-
-
 def test_fsdp_is_refused_by_name(start):
     from torch.distributed.fsdp import fully_shard
 

@@ -1,0 +1,65 @@
+"""Where NCCL differs from gloo, on which it runs here. The refusals are those of torch's ProcessGroupNCCL.cpp."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rig.virtual.errors import NotEmulated
+
+_MISSING_DTYPES = {torch.int16: "Short", torch.uint16: "UInt16", torch.uint32: "UInt32", torch.uint64: "UInt64"}
+_NEED_CONTIGUOUS = ("allreduce_", "broadcast_", "reduce_", "_allgather_base_")
+_REDUCTIONS = {number.value: name for name, number in dist.ReduceOp.RedOpType.__members__.items()}
+
+
+def check(name: str, args: Any, tensors: list[Tensor]) -> None:
+    """Raise what NCCL would for the c10d operator `name`."""
+    if name == "recv_any_source_":
+        raise NotImplementedError("ProcessGroupNCCL does not support recvAnysource")
+    if any(tensor.layout is not torch.strided for tensor in tensors):
+        if name == "allreduce_":
+            raise RuntimeError(
+                "NCCL does not support all_reduce with sparse tensors. Please use dense tensors instead."
+            )
+        raise ValueError("Tensors must be CUDA and dense")
+    if name in _NEED_CONTIGUOUS and not all(map(_is_contiguous, tensors)):
+        raise ValueError("Tensors must be contiguous")
+    if name in ("send", "recv_") and not all(map(_has_no_gaps, tensors)):
+        raise ValueError("Tensors for P2P must be non-overlapping and dense")
+    dtypes = {tensor.dtype for tensor in tensors}
+    for dtype in dtypes & _MISSING_DTYPES.keys():
+        raise TypeError(f"Input tensor data type is not supported for NCCL process group: {_MISSING_DTYPES[dtype]}")
+    reduction = next((_REDUCTIONS[value.op()] for value in args if is_boxed(value, "ReduceOp")), None)
+    if reduction in ("BAND", "BOR", "BXOR"):
+        raise ValueError(f"Cannot use ReduceOp.{reduction} with NCCL")
+    if reduction == "AVG" and torch.bool in dtypes:
+        raise TypeError("Cannot use ReduceOp.AVG with boolean inputs")
+    if reduction == "PREMUL_SUM":
+        raise NotEmulated("virtual GPUs run NCCL on gloo, which has no ReduceOp.PREMUL_SUM")
+
+
+def is_uneven_gather(name: str, args: Any) -> bool:
+    return name == "allgather_" and len({tensor.shape for tensor in args[0][0]}) > 1
+
+
+def gather_unevenly(outputs: list[list[Tensor]], inputs: list[Tensor], group: Any, *_: Any) -> Any:
+    """Gloo wants equal sizes. NCCL takes any, by one broadcast from each rank."""
+    outputs[0][dist.ProcessGroup.unbox(group).rank()].copy_(inputs[0])
+    for root, tensor in enumerate(outputs[0]):
+        _, work = torch.ops.c10d.broadcast_([tensor], group, root, 0)
+        dist.Work.unbox(work).wait()
+    return outputs, work
+
+
+def is_boxed(value: object, kind: str) -> bool:
+    return isinstance(value, torch.ScriptObject) and value._type().name() == kind  # type: ignore[attr-defined]
+
+
+def _is_contiguous(tensor: Tensor) -> bool:
+    formats = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
+    return any(tensor.is_contiguous(memory_format=each) for each in formats)
+
+
+def _has_no_gaps(tensor: Tensor) -> bool:
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
