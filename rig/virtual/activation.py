@@ -17,6 +17,7 @@ from rig.virtual import (
     legacy,
     optimizers,
     process_groups,
+    profilers,
     runtime,
     storages,
     streams,
@@ -32,7 +33,7 @@ MAX_GPUS = 127  # torch.device keeps its index in a signed byte
 
 _PARTS = (
     *(runtime, streams, generators, legacy, storages, functions, backward),
-    *(threads, data_parallel, optimizers, process_groups, compiler),
+    *(threads, data_parallel, optimizers, process_groups, compiler, profilers),
 )
 _entering = threading.RLock()
 _current: list[Patches] = []
@@ -96,6 +97,8 @@ def _activate(count: int, on_note: OnNote | None) -> Patches:
 
 def _inherit(count: int) -> None:
     """Keep the parent's GPUs for the life of a spawned process, or until it enters ``virtual_gpus`` itself."""
+    if process.count:  # an import hook came first
+        return
     self_test()
     _activate(count, None)
     process.inherited = True

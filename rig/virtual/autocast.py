@@ -36,9 +36,15 @@ def as_on_cuda(function: Any) -> Iterator[None]:
             )
     before = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
     _set_cpu_flags(enabled, torch.get_autocast_dtype("cuda"))
+    # An LSTM picks oneDNN while it is still in float32, and most CPUs then lack that kernel in 16 bits.
+    avoid_onednn = enabled and function is torch.lstm and torch._C._get_mkldnn_enabled()
+    if avoid_onednn:
+        torch._C._set_mkldnn_enabled(False)
     try:
         yield
     finally:
+        if avoid_onednn:
+            torch._C._set_mkldnn_enabled(True)
         _set_cpu_flags(*before)
 
 

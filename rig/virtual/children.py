@@ -1,5 +1,6 @@
 """Processes that multiprocessing spawns, as ``mp.spawn`` does, get the same GPUs. Forked ones simply keep them."""
 
+import importlib
 import multiprocessing.spawn
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,8 @@ def install(patches: Patches, activate: Callable[[int], None]) -> None:
         data = original(name)
         data["virtual_gpus"] = (
             CallOnArrival(multiprocessing.spawn.prepare, {"sys_path": data["sys_path"]}),
+            # A hook on this import may use rig.virtual, which must then not be half imported.
+            CallOnArrival(importlib.import_module, "torch"),
             CallOnArrival(activate, process.count),
         )
         return data

@@ -91,8 +91,7 @@ def explain_failure(op: OpOverload, error: RuntimeError) -> Exception | None:
         name, family = missing.groups()
         if name in BACKENDS and f"{family}CUDA" not in BACKENDS[name]:
             return NotImplementedError(f"Could not run 'aten::{name}' with arguments from the '{family}CUDA' backend.")
-        user = ", which SyncBatchNorm uses," if name.startswith("batch_norm_") else ""
-        return NotEmulated(f"virtual GPUs cannot run {name}{user} because it has no CPU kernel. It needs a real GPU.")
+        return NotEmulated(f"virtual GPUs cannot run {name} because it has no CPU kernel. It needs a real GPU.")
     if _CPU_LIMIT.search(message):
         return NotEmulated(f"virtual GPUs cannot run {op.name()}: the CPU's kernel refuses, CUDA's may not: {message}")
     return None

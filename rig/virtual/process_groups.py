@@ -2,6 +2,7 @@
 
 import datetime
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -64,12 +65,28 @@ def _bucket_buffer(original: Callable[..., torch.Tensor], bucket: Any) -> torch.
     return buffer
 
 
+def _check_hook(original: Callable[..., None], *args: Any) -> None:
+    with Patches() as patches:  # the bfloat16 hooks ask for a CUDA build
+        patches.set(torch.version, "cuda", torch.version.cuda or "12.0")
+        original(*args)
+
+
+class _NcclOptions:
+    """They tune speed alone, and are dropped as the group is made."""
+
+    def __init__(self, is_high_priority_stream: bool = False) -> None:
+        self.is_high_priority_stream, self.config = is_high_priority_stream, types.SimpleNamespace()
+
+
 def install(patches: Patches) -> None:
     patches.callback(groups.clear)
     patches.wrap(c10d, "_new_process_group_helper", _create_group)
     patches.wrap(c10d, "_get_object_coll_device", _object_device)
     patches.wrap(dist.ProcessGroup, "barrier", _barrier)
     patches.wrap(torch._C._distributed_c10d.GradBucket, "buffer", _bucket_buffer)
+    patches.wrap(torch.nn.parallel.DistributedDataParallel, "_check_comm_hook", _check_hook)
+    if not hasattr(dist, "ProcessGroupNCCL"):
+        patches.set(dist, "ProcessGroupNCCL", type("ProcessGroupNCCL", (), {"Options": _NcclOptions}), create=True)
     patches.replace(c10d, "is_nccl_available", lambda: True)
     patches.replace(torch.cuda.nccl, "version", lambda: (2, 27, 0))  # torch logs it with every failed collective
     patches.set(c10d, "default_pg_nccl_timeout", datetime.timedelta(minutes=10))

@@ -110,6 +110,12 @@ def _get_rng_state(device: Any = "cuda") -> torch.Tensor:
     return torch.cuda.default_generators[_index(device)].get_state()
 
 
+def _keep_plain_attention(original: Callable[[bool], None], enabled: bool) -> None:
+    if not enabled:
+        note("the choice of attention kernels", "is not kept to: whether CUDA has one that fits is not found")
+    original(True)
+
+
 def install(patches: Patches) -> None:
     patches.replace_present(torch.cuda, _BOTH)
     patches.replace_present(torch.accelerator, _BOTH)
@@ -127,5 +133,6 @@ def install(patches: Patches) -> None:
     patches.replace(torch._C, "_accelerator_maybeExchangeDevice", _exchange_device)
     patches.replace_present(torch.cuda.nvtx, dict.fromkeys(["range_push", "range_pop", "mark"], _nothing))
     patches.replace(torch.cuda.CUDAGraph, "__new__", _refusal("CUDA graphs"))
+    patches.wrap(torch._C, "_set_sdp_use_math", _keep_plain_attention)
     # RNNs would hand their weights to cuDNN to be flattened.
     patches.replace(torch.backends.cudnn, "is_acceptable", lambda tensor: False)

@@ -41,7 +41,11 @@ def test_the_constructor_refuses_sparse_buffers_and_parameters():
     coo.register_buffer("matrix", torch.eye(2).to_sparse())
     csr.register_buffer("matrix", torch.eye(2).to_sparse_csr())
     learned.matrix = nn.Parameter(torch.eye(2).to_sparse())
-    for net, message in ((coo, "No support for sparse tensors"), (csr, "do not have is_contiguous"), (learned, "parse")):
+    for net, message in (
+        (coo, "No support for sparse tensors"),
+        (csr, "do not have is_contiguous"),
+        (learned, "parse"),
+    ):
         with pytest.raises(RuntimeError, match=message):
             DDP(net.cuda())
 

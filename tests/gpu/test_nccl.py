@@ -1,5 +1,7 @@
 """What NCCL takes and refuses: with one rank, and with one on each of two GPUs."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -73,3 +75,25 @@ def test_what_it_takes(rank, world_size, device):
     rig.assert_placement(results, device)
     ragged = [size for size in everyone for _ in range(size)]
     assert [each.tolist() for each in results] == [[total / world_size], everyone, [total], everyone, everyone, ragged]
+
+
+@pytest.mark.parametrize("affine", [True, False])
+def test_sync_batch_norm_is_batch_norm_of_the_global_batch(rank, world_size, device, affine):
+    torch.manual_seed(0)
+    plain = nn.BatchNorm1d(3, affine=affine)
+    for parameter in plain.parameters():
+        nn.init.normal_(parameter)
+    synced = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain)).to(device)
+    whole, weights = (torch.randn(5, 3, 2) * 3 + 1).requires_grad_(), torch.randn(5, 3, 2)
+    own = whole.detach()[rank::world_size].to(device).requires_grad_()
+    expected, actual = plain(whole), synced(own)
+    (expected * weights).sum().backward()
+    (actual * weights[rank::world_size].to(device)).sum().backward()
+    for parameter in synced.parameters():
+        dist.all_reduce(parameter.grad)
+    rig.assert_placement([actual, own.grad, synced], device)
+    rig.assert_close(
+        [actual, own.grad, synced, *(each.grad for each in synced.parameters())],
+        [expected[rank::world_size], whole.grad[rank::world_size], plain, *(each.grad for each in plain.parameters())],
+        rtol=1e-4,
+    )

@@ -12,11 +12,6 @@ SCENARIOS = sorted(file.name.removesuffix(".yaml") for file in (files("rig") / "
 SAMPLE = ["spmm_dp_attribute", "dlrm_ddp"]
 
 
-@pytest.fixture(params=SCENARIOS)
-def scenario(request):
-    return request.param
-
-
 def shipped(scenario):
     return from_keywords({"scenario": scenario}, has_workload=False)
 
@@ -44,6 +39,7 @@ def test_as_shipped(run, kind, scenario):
     assert (report.exit_code, causes(report), report.emulated) == (0, set(config.expect), kind == "virtual"), report
 
 
+@pytest.mark.parametrize("scenario", SCENARIOS)
 def test_on_one_gpu(run, kind, scenario):
     """Most faults need a second rank or replica, so they may be gone. No other may appear."""
     require(kind, 1)

@@ -118,8 +118,8 @@ def test_a_cpu_only_kernel_still_runs_on_the_cpu():
 
 
 def test_a_limit_of_the_cpu_is_not_blamed_on_the_program():
-    with pytest.raises(NotEmulated, match="SyncBatchNorm"):
-        torch.batch_norm_stats(on(0, 2, 2), 1e-5)
+    with pytest.raises(NotEmulated, match="_fused_dropout because it has no CPU kernel"):
+        torch._fused_dropout(on(0, 2, 2), 0.5)
     with pytest.raises(NotEmulated, match="not implemented on the CPU"):
         torch.linalg.lu(on(0, 2, 2), pivot=False)
     with pytest.raises(NotEmulated, match="DLPack"):

@@ -117,12 +117,14 @@ def train(rank, *, sparse=False, group=None, hook=None, steps=3, **options):
 
 
 @two_nccl_ranks
-@pytest.mark.parametrize("case", ["plain", "views", "hook", "join", "sparse over gloo"])
+@pytest.mark.parametrize("case", ["plain", "views", "hook", "bf16 hook", "options", "join", "sparse over gloo"])
 def test_ddp_trains_on_each_rank_s_gpu(rank, case):
     options = {
         "plain": {},
         "views": {"gradient_as_bucket_view": True, "find_unused_parameters": True},
         "hook": {"hook": default_hooks.fp16_compress_hook},
+        "bf16 hook": {"hook": default_hooks.bf16_compress_hook},
+        "options": {"group": dist.new_group(pg_options=dist.ProcessGroupNCCL.Options(is_high_priority_stream=True))},
         "join": {"hook": default_hooks.allreduce_hook, "steps": 1 + 3 * rank},
         "sparse over gloo": {"sparse": True, "group": dist.new_group(backend="gloo")},
     }
@@ -152,9 +154,3 @@ def test_two_nccl_ranks_cannot_share_a_gpu(rank):
     if rank == 1:
         with pytest.raises(Exception, match="Duplicate GPU detected : rank 1 and rank 0"):
             dist.recv(tensor, 0, group)
-
-
-@two_nccl_ranks
-def test_sync_batch_norm_is_refused_by_name():
-    with pytest.raises(NotEmulated, match="SyncBatchNorm"):
-        nn.SyncBatchNorm(2).cuda()(torch.ones(2, 2).cuda())

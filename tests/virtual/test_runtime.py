@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.nn import attention
 from torch.utils.data import DataLoader
 
 from rig.virtual import device_of, virtual_gpus
@@ -149,3 +150,28 @@ def test_compiled_code_runs_eagerly_and_is_still_checked(gpus):
     with pytest.raises(RuntimeError, match="same device"):
         model(torch.ones(2))
     assert "torch.compile" in gpus
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_an_lstm_trains_under_autocast(gpus, dtype):
+    lstm = nn.LSTM(2, 2).cuda(1)
+    with torch.autocast("cuda", dtype):
+        lstm(torch.ones(3, 1, 2, device=1))[0].sum().backward()
+    assert device_of(lstm.weight_hh_l0.grad) == "cuda:1"
+    assert torch.backends.mkldnn.enabled
+
+
+def test_attention_runs_whichever_kernel_is_asked_for(gpus):
+    with attention.sdpa_kernel(attention.SDPBackend.EFFICIENT_ATTENTION):
+        assert nn.functional.scaled_dot_product_attention(*[torch.ones(1, 1, 2, 2).cuda()] * 3).sum() == 4
+    assert "the choice of attention kernels" in gpus
+
+
+def test_profilers_record_the_cpu_alone(gpus, capfd):
+    with torch.cuda.profiler.profile(), torch.autograd.profiler.emit_nvtx():
+        torch.cuda.memory._record_memory_history()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
+        torch.ones(2).cuda().cos()
+    assert "aten::cos" in profile.key_averages().table(sort_by="cuda_time_total", row_limit=-1)
+    assert "Failed to record" not in capfd.readouterr().err
+    assert "profiling" in gpus
