@@ -81,15 +81,15 @@ def _position(rank: Rank, cause: Cause | None, explained: bool) -> str:
     if error is not None and not rank.died:
         if not error.raised:
             return "skipped the test"
-        state = "was left waiting for a rank that had gone" if error.lost_peer else "failed too"
+        state = "left waiting for a rank that had gone" if error.lost_peer else "failed too"
         return state if explained else f"{state}\n{stacks.trimmed(error.stack)}"
     if rank.died and rank.ending is not None:
-        state = _death(rank.ending.status)
+        state = _death(rank.ending.status).removeprefix("was ")
     elif rank.has_reported("teardown"):
         return "finished the test"
     else:
-        state = "was stopped here"
-    return f"{state}\n{stacks.trimmed(_read(rank.files.stack)) or '  (it left no stack)'}"
+        state = "stopped here"
+    return f"{state}\n{stacks.trimmed(_read(rank.files.stack)) or '  (no stack)'}"
 
 
 def output(rank: Rank) -> list[tuple[str, str]]:

@@ -57,7 +57,7 @@ def test_a_peer_that_never_notices_is_stopped(session):
         def test_it(rank): dist.barrier(); sys.exit(3) if rank else time.sleep(600)
         """).values()
     assert "SystemExit: 3" in report.longreprtext
-    assert "rank 0: was stopped here" in dict(report.sections)["Ranks"]
+    assert "rank 0: stopped here" in dict(report.sections)["Ranks"]
 
 
 @pytest.mark.parametrize("limit", ["timeout(2)", "timeout(2, method='thread')", "distributed(timeout=2)"])
