@@ -8,7 +8,7 @@ from rig.config.schema import Config, Slurm
 from rig.config.sweep import Variant
 from rig.journal.folder import RunFolder
 from rig.launchers import plans
-from rig.launchers.slurm import jobs, submitting, waiting
+from rig.launchers.slurm import submitting, waiting
 from rig.launchers.sweeps import manifest, merging, running, vetting
 from rig.launchers.sweeps.manifest import Cell, SweepFolder
 from rig.report.model import Report
@@ -28,8 +28,7 @@ def run(variants: Sequence[Variant]) -> int:
     vetting.vet(variants, progress=output.wants_progress())
     with sweep.opened(wanted) as stored:
         submitting.require_ended(sweep)
-        if cells := [cell for cell in stored.cells if not sweep.has_verdict(cell)]:
-            jobs.forget(sweep)
+        cells = [cell for cell in stored.cells if not sweep.has_verdict(cell)]
         if kept := len(stored.cells) - len(cells):
             output.say(f"Keeping the verdicts of {count(kept, 'cell')}.")
         numbers = {cell.folder: number for number, cell in enumerate(cells, start=1)}

@@ -54,6 +54,8 @@ def _is_group(key: str, value: object, library: Library) -> bool:
 
 
 def _parse_one(argument: str, library: Library) -> tuple[Override, Any]:
+    if argument.encode(errors="replace").decode() != argument:
+        raise UsageError(f"the override {argument!a} is not UTF-8. Rename what it names, or link to it.")
     key, equals, text = argument.partition("=")
     if not key.strip("+~") or not (equals or argument.startswith("~")):
         scenario = nearest(argument, library.names("scenario"))

@@ -1,7 +1,7 @@
 """Expands `--multirun` overrides, in Hydra's own grammar, into one validated config for each combination."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, product
 from pathlib import Path
@@ -72,7 +72,7 @@ def _values(argument: str, library: Library) -> list[str] | None:
         return None
     if key in ("out", "launcher", "slurm"):
         raise UsageError(f"{argument}: {key} cannot be swept, since all cells share it.")
-    values = list(islice(_spelt(override, library), MAX_CELLS + 1))
+    values = _spelt(override, library)
     if not values:
         raise UsageError(f"{argument} has no values, so the sweep would run nothing.")
     if len(values) > MAX_CELLS:
@@ -80,7 +80,7 @@ def _values(argument: str, library: Library) -> list[str] | None:
     return values
 
 
-def _spelt(override: Override, library: Library) -> Iterable[str]:
+def _spelt(override: Override, library: Library) -> list[str]:
     key, sweep = override.key_or_group, override._value
     if isinstance(sweep, Glob):
         if not (names := library.names(key)):
@@ -91,7 +91,11 @@ def _spelt(override: Override, library: Library) -> Iterable[str]:
     if not isinstance(sweep, ChoiceSweep | RangeSweep):
         raise UsageError(f"{override.input_line}: an interval has no end of values. Use range() or a list.")
     # Without shuffle(), so that the same command line gives the same cells again.
-    return replace(override, _value=replace(sweep, shuffle=False)).sweep_string_iterator()
+    in_order = replace(override, _value=replace(sweep, shuffle=False))
+    try:
+        return list(islice(in_order.sweep_string_iterator(), MAX_CELLS + 1))
+    except (ValueError, ArithmeticError, HydraException):
+        raise UsageError(f"{override.input_line}: range() takes finite numbers, and a step that is not 0.") from None
 
 
 def _require_one_launcher(variants: Sequence[Variant]) -> None:

@@ -185,6 +185,8 @@ def _sbatch_options(key: str, value: object) -> dict[str, str | bool]:
             raise UsageError(f"{key}.{given} has a key of its own. Set slurm.{name.replace('-', '_')}.")
         if name in _RIGS_OWN_OPTIONS:
             raise UsageError(f"{key}.{given}: the rig must decide sbatch's --{name} itself. Leave it out.")
+        if name == "job-name" and "," in str(setting):
+            raise UsageError(f"{key}.{given}: squeue cannot find a job whose name has a comma. Choose another name.")
         if setting is not None and setting is not False:
             options[name] = setting is True or _text(f"{key}.{given}", setting)
     return options

@@ -1,5 +1,6 @@
 """The names of everything in a run's folder."""
 
+import json
 import os
 import secrets
 import signal
@@ -55,7 +56,10 @@ class RunFolder:
         if out is None:
             stem = "".join(c if c.isalnum() or c in "._-" else "_" for c in name)[:60]
             out = Path("outputs", f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{stem}_{secrets.token_hex(3)}")
-        return cls(Path(out).expanduser().absolute())
+        path = Path(out).expanduser().absolute()
+        if str(path).encode(errors="replace").decode() != str(path):
+            raise UsageError(f"out: the path {str(path)!a} is not UTF-8, so a report cannot name it. Choose another.")
+        return cls(path)
 
     @property
     def plan(self) -> Path:
@@ -123,7 +127,11 @@ class RunFolder:
 
 
 def encode(record: object) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(record), indent=1) + b"\n"
+    try:
+        content = msgspec.json.encode(record)
+    except UnicodeEncodeError:  # an argument or a file's name in another encoding
+        content = json.dumps(msgspec.to_builtins(record), ensure_ascii=False).encode(errors="replace")
+    return msgspec.json.format(content, indent=1) + b"\n"
 
 
 def write_atomically(path: Path, content: bytes) -> None:

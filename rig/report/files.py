@@ -5,8 +5,8 @@ from pathlib import Path
 
 from rig.errors import UsageError
 from rig.journal.folder import RunFolder, encode, write_atomically
-from rig.report import junit, page
-from rig.report.summary import Summary
+from rig.report import junit, page, storage
+from rig.report.summary import FORMAT, Merged, Summary, is_summary
 
 
 def write(summary: Summary, destination: Path) -> Path:
@@ -15,6 +15,8 @@ def write(summary: Summary, destination: Path) -> Path:
     at_home = os.path.realpath(destination) == os.path.realpath(summary.path)
     if not at_home and os.path.lexists(folder.plan):
         raise UsageError(f"--to: {destination} holds another run. Choose another folder.")
+    if not (summary.alone and at_home):
+        _require_not_newer(folder.report)
     destination.mkdir(parents=True, exist_ok=True)
     if not summary.alone:
         write_atomically(folder.report, encode(summary.as_json()))
@@ -23,3 +25,8 @@ def write(summary: Summary, destination: Path) -> Path:
     write_atomically(folder.junit, junit.render(summary))
     write_atomically(folder.page, page.render(summary).encode())
     return folder.page
+
+
+def _require_not_newer(path: Path) -> None:
+    if is_summary(path):
+        storage.load(path, Merged, FORMAT, "a merged report")

@@ -11,6 +11,10 @@ from rig.report.model import FORMAT, Report
 T = TypeVar("T")
 
 
+class NewerFormat(UsageError):
+    """A later release wrote the file, so this one must neither read nor replace it."""
+
+
 class _Versioned(msgspec.Struct):
     format: int
 
@@ -20,7 +24,8 @@ def load(path: Path, kind: type[T], newest: int, what: str) -> T:
     try:
         content = path.read_bytes()
         if not 1 <= (found := msgspec.json.decode(content, type=_Versioned).format) <= newest:
-            raise UsageError(f"{path} is {what} of format {found}; this release reads up to format {newest}.")
+            refusal = NewerFormat if found > newest else UsageError
+            raise refusal(f"{path} is {what} of format {found}; this release reads up to format {newest}.")
         return msgspec.json.decode(content, type=kind)
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None

@@ -92,13 +92,13 @@ class Summary:
 _KEYS_OF_A_CELL = ("verdict", "exit_code", "expected", "emulated", "final", "run", "findings", "checks")
 
 
-class _Merged(msgspec.Struct):
+class Merged(msgspec.Struct):
     cells: msgspec.Raw
 
 
 def is_summary(path: Path) -> bool:
     try:
-        msgspec.json.decode(path.read_bytes(), type=_Merged)
-    except (OSError, ValueError, msgspec.DecodeError):
+        msgspec.json.decode(path.read_bytes(), type=Merged)
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError):
         return False
     return True

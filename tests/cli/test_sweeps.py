@@ -55,6 +55,14 @@ def test_a_clock_in_out_and_a_time_limit_in_a_file(tmp_path):
         ("seed=range(1000000000000)", "limit of 10,000"),
         ("seed=shuffle(range(1000000000000))", "limit of 10,000"),
         ("seed=range(1000) steps=range(1,1001)", "1,000,000 cells, and the limit is 10,000"),
+        ("seed=sort(range(1000000000000))", "limit of 10,000"),
+        ("timeout=range(1,2,1e-12)", "limit of 10,000"),
+        ("world_size=2,1000000000", "from 1 to 1024"),
+        ("seed=range(0,9,0)", "step"),
+        ("timeout=range(1,9,0.0)", "step"),
+        ("slurm.options.job-name=a,b", "has a comma"),
+        ("timeout=range(1,nan)", "finite"),
+        ("description=caf\udce9", "not UTF-8"),
         ("seed=range(0)", "no values"),
         ("seed=interval(0,1)", "Use range()"),
         ("seed=glob(*)", "no group"),
@@ -106,6 +114,7 @@ def test_an_interrupt_ends_the_sweep_and_a_running_one_is_not_entered(command, t
             assert (looked.code, "has not ended" in looked.out, "in 3 steps" in looked.out) == (3, True, True)
             assert (live / "report.json").read_bytes() == stored
             assert "still running" in command(*sweep).err
+            assert outcomes() == ["incomplete", "incomplete"]
         finally:
             launcher.send_signal(signal.SIGTERM)
     assert (launcher.returncode, outcomes()) == (3, ["incomplete", "incomplete"])
@@ -163,14 +172,24 @@ def test_the_log_gives_the_reason_once_slurm_has_forgotten(command, tmp_path):
     result = command("report", "out")
     assert (result.code, outcomes()) == (3, ["pass", "incomplete"])
     assert "reached its time limit" in result.out
+    assert "Raise `slurm.time`" in Path("out/report.html").read_text()
 
 
-@pytest.mark.parametrize("name", ["sweep.json", "slurm/jobs.json"])
-def test_a_newer_format_is_refused_by_name(name, command):
-    shutil.copytree(ROOT / "tests/samples/sweep-format-1", "out")
-    Path("out", name).write_text('{"format": 2}')
-    result = command("report", "out")
-    assert (result.code, "of format 2" in result.err) == (2, True)
+def test_the_merged_report_keeps_its_keys(command):
+    sample = ROOT / "tests/samples/sweep-format-1"
+    assert command("report", sample, "--to", "out").code == 3
+    old, new = (json.loads((folder / "report.json").read_text()) for folder in (sample, Path("out")))
+    assert {key: new[key] for key in old if key != "cells"} | {"cells": old["cells"]} == old
+    assert old["cells"][0].keys() <= new["cells"][0].keys()
+
+
+def test_an_older_manifest_that_lacks_a_key_means_its_default(command):
+    sweep = ["-m", "+scenario=spmm_dp", *DRY]
+    command(*sweep)
+    path = Path("out/sweep.json")
+    path.write_text(path.read_text().replace("seed: 0\\n", ""))
+    assert ("seed" in path.read_text(), command(*sweep).code) == (False, 0)
+    assert "has seed=0, and this one seed=1" in command(*sweep, "seed=1").err
 
 
 def test_the_manuals_sweeps_are_valid():

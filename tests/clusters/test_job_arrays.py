@@ -96,10 +96,13 @@ def test_a_job_that_was_given_gpus_and_finds_none(cluster, tmp_path):
     assert "Slurm gave this job GPUs" in report["findings"][0]["message"]
 
 
-def test_a_failing_set_up_line_leaves_no_pass(cluster, tmp_path):
-    slurm = ["launcher=slurm", "slurm.wait=true", "slurm.setup=test -e /absent || no-such-module load"]
-    done = cluster.run("rig", "+scenario=spmm_single", "device=cpu", *slurm, cwd=tmp_path)
+def test_a_terminal_shows_the_wait_and_a_failing_set_up_line_leaves_no_pass(cluster, tmp_path):
+    slurm = ["launcher=slurm", "slurm.wait=true", "slurm.setup=sleep 2; no-such-module load"]
+    terminal = ["python", "-c", "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))"]
+    run = ["rig", "+scenario=spmm_single", "device=cpu", *slurm]
+    done = cluster.run(*terminal, *run, cwd=tmp_path, TERM="xterm", COLUMNS="500")
     assert done.returncode == 3
+    assert re.search(r"cell .*1/1", done.stdout)
     assert "left no result" in done.stdout
     assert "no-such-module: command not found" in done.stdout
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from rig.journal.reader import tail
 from rig.launchers.slurm import jobs
 from rig.launchers.sweeps.manifest import SweepFolder
-from rig.report.codes import CODES
 from rig.report.model import Finding, Report
 from rig.training.assignment import CannotStart
 
@@ -21,6 +20,8 @@ _STATES = {
     "BOOT_FAIL": "lost a node",
     "PREEMPTED": "was preempted",
 }
+_AGAIN = "Submit the same command again, with the same `out`: only the cells without a verdict will run."
+_FIRST = {"TIMEOUT": "Raise `slurm.time`. ", "OUT_OF_MEMORY": "Raise `slurm.mem`. "}
 # What slurmstepd writes to the job's log, which outlasts squeue's memory.
 _NOTICE = re.compile(r"\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT \S+ (?:DUE TO (.*?) )?\*\*\*|(oom[-_]kill)")
 _NOTICES = {"": "CANCELLED", "TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "NODE FAILURE": "NODE_FAIL"}
@@ -46,11 +47,13 @@ def explain(sweep: SweepFolder, reports: Mapping[int, Report]) -> dict[int, Repo
             continue
         if not jobs.has_ended(state := states.get(cell)):
             message = f"{_LEAD}{task} is {str(state).lower()}."
-            explained[cell] = replace(_with_reason(report, "run.evidence-missing", message), final=False)
+            waiting = _with_reason(report, "run.evidence-missing", message, "Wait for it to end.")
+            explained[cell] = replace(waiting, final=False)
             continue
         log = jobs.log(sweep, task)
         text = tail(log, 1 << 14).decode(errors="replace").strip()
-        if how := _STATES.get(state or "") or _STATES.get(_noticed(text)):
+        ended = state if state and state in _STATES else _noticed(text)
+        if how := _STATES.get(ended):
             code = "run.killed"
         elif report.final or cell not in states:
             continue
@@ -60,7 +63,8 @@ def explain(sweep: SweepFolder, reports: Mapping[int, Report]) -> dict[int, Repo
             ending = "".join(f"\n{line}" for line in text.splitlines()[-3:])
             code, how = "run.evidence-missing", f"ended and left no result. See {log}.{ending}"
         message = f"{_LEAD}{task} {how}" + "." * (code == "run.killed")
-        explained[cell] = replace(_with_reason(report, code, message), final=report.final or cell in states)
+        explanation = _with_reason(report, code, message, _FIRST.get(ended, "") + _AGAIN)
+        explained[cell] = replace(explanation, final=report.final or cell in states)
     return explained
 
 
@@ -72,10 +76,10 @@ def _noticed(log: str) -> str:
     return "OUT_OF_MEMORY" if notices[-1][1] else _NOTICES.get(notices[-1][0].partition(",")[0], "")
 
 
-def _with_reason(report: Report, code: str, message: str) -> Report:
+def _with_reason(report: Report, code: str, message: str, fix: str) -> Report:
     """The reason comes before the gaps in the evidence, which follow from it, and after any fault."""
     number = max((finding.id for finding in report.findings), default=0) + 1
-    reason = Finding(id=number, code=code, severity="warning", message=message, fix=CODES[code].fix_for(None))
+    reason = Finding(id=number, code=code, severity="warning", message=message, fix=fix)
     gaps = {each.id for each in report.findings if each.code in ("run.killed", "run.evidence-missing")}
     findings = [
         replace(each, caused_by=number) if each.id in gaps or each.caused_by in gaps else each

@@ -2,8 +2,9 @@
 
 import os
 from pathlib import Path
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from rig.journal.folder import encode, write_atomically
 from rig.launchers.slurm import commands
@@ -16,9 +17,12 @@ LOG_PATTERN = "%A_%a.log"
 # A state that is not known counts as still going.
 _ENDED = ("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED")
 
+_JobId = Annotated[str, Meta(pattern=r"^[0-9]{1,20}$")]
+_Name = Annotated[str, Meta(pattern=r"^[^\x00]+$")]
+
 
 class Array(Struct, kw_only=True):
-    job: str
+    job: _JobId
     cells: list[int]  # by task
 
 
@@ -26,10 +30,10 @@ class Submission(Struct, kw_only=True):
     """The latest: it covers every cell that had no verdict then."""
 
     format: int = FORMAT
-    name: str
-    cluster: str | None = None
+    name: _Name
+    cluster: _Name | None = None
     arrays: list[Array] = []
-    report_job: str | None = None
+    report_job: _JobId | None = None
 
     @property
     def tasks(self) -> dict[int, str]:

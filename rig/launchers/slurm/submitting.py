@@ -1,6 +1,5 @@
 """Submits a sweep's open cells: one job array for each shape, and a report job that follows them."""
 
-import os
 import shutil
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from rig.config.sweep import Variant
 from rig.errors import UsageError
 from rig.launchers.slurm import commands, jobs, scripts
 from rig.launchers.slurm.shapes import Options, Shape, report_options
-from rig.launchers.sweeps import manifest, vetting
+from rig.launchers.sweeps import manifest, merging, vetting
 from rig.launchers.sweeps.manifest import SweepFolder
 from rig.report.wording import count
 from rig.training.assignment import CannotStart
@@ -68,10 +67,8 @@ def submit(sweep: SweepFolder, variants: Sequence[Variant], *, alone: bool, prog
         options = common | {"output": f"{logs}/report.log"} | report_options(slurm)
         closing = Batch(sweep.slurm / "report.sbatch", options, [])
         _write(closing.script, scripts.for_report(closing.options, slurm.setup, sweep.path))
-        for cell in (stored.cells[index] for cells in by_shape.values() for index in cells):
-            if not (slurm.dry_run and os.path.lexists(sweep.cell(cell).report)):
-                sweep.mark_waiting(cell)
         if not slurm.dry_run:
+            merging.begin(sweep, (stored.cells[index] for cells in by_shape.values() for index in cells))
             _send(sweep, outcome, closing, in_turn=slurm.throttle is not None)
         return outcome
 

@@ -7,18 +7,20 @@ import os
 import re
 import secrets
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import yaml
 from msgspec import Struct
 
-from rig.config.schema import Config
+from rig.config.schema import KEYS, Config
+from rig.config.validation import validate
 from rig.errors import UsageError
 from rig.journal.folder import RunFolder, encode, write_atomically
 from rig.launchers import plans, verdicts
 from rig.report import storage
+from rig.report.wording import count
 
 if TYPE_CHECKING:
     from rig.config.sweep import Variant
@@ -27,6 +29,7 @@ FORMAT = 1
 ALONE = "."  # the folder of a single run that was submitted to Slurm
 
 _OF_THE_SWEEP = ("launcher", "slurm", "out")  # these may change when a sweep is run again
+_CELL_FOLDER = re.compile(r"\d{1,9}-[\w.=-]{0,200}", re.ASCII)
 
 
 class Cell(Struct, kw_only=True):
@@ -79,15 +82,23 @@ class SweepFolder:
 
     def config(self, cell: Cell) -> Config:
         """As it was composed when the sweep began, whatever has happened to the files since."""
-        values = yaml.load(cell.values, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        return Config(**values, out=str(self.cell(cell).path), scenario=cell.scenario, overrides=tuple(cell.overrides))
+        try:
+            values = yaml.load(cell.values, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+            if not isinstance(values, dict) or not values.keys() <= set(KEYS):
+                raise ValueError("they are not the keys of a run")
+            config = validate(Config().values() | values, explicit=())  # a key that a later release adds has a default
+            if "_target_" not in config.workload:
+                raise ValueError("they name no workload")
+        except (yaml.YAMLError, ValueError) as error:
+            raise self._damaged(f"the values of {cell.folder} are wrong: {' '.join(str(error).split())}") from None
+        return replace(config, out=str(self.cell(cell).path), scenario=cell.scenario, overrides=tuple(cell.overrides))
 
     def load(self) -> Manifest:
         manifest = storage.load(self.manifest, Manifest, FORMAT, "a sweep's manifest")
-        if not manifest.cells or any("/" in cell.folder or cell.folder in ("", "..") for cell in manifest.cells):
-            raise UsageError(
-                f"{self.manifest} is not a sweep's manifest: it must list cells, each in a folder beside it."
-            )
+        folders = [cell.folder for cell in manifest.cells]
+        apart = len(set(folders)) == len(folders) and all(map(_CELL_FOLDER.fullmatch, folders))
+        if not folders or not (apart or folders == [ALONE]):
+            raise self._damaged("it must list cells, each in a folder of its own beside it")
         return manifest
 
     def require_fit(self, wanted: Manifest) -> Manifest | None:
@@ -99,7 +110,7 @@ class SweepFolder:
                     raise UsageError(f"out: the sweep would overwrite {path}. Choose another folder.")
             return None
         stored = self.load()
-        if difference := _difference(stored, wanted):
+        if difference := self._difference(stored, wanted):
             raise UsageError(f"out: {self.path} holds a different sweep: {difference}. Choose another folder.")
         return stored
 
@@ -143,20 +154,24 @@ class SweepFolder:
     def has_verdict(self, cell: Cell) -> bool:
         try:
             report = storage.load_report(self.cell(cell).report)
+        except storage.NewerFormat:
+            raise
         except UsageError:
             return False
         return report.final and report.verdict != "incomplete"
 
+    def _difference(self, stored: Manifest, wanted: Manifest) -> str | None:
+        if len(stored.cells) != len(wanted.cells):
+            return f"it has {count(len(stored.cells), 'cell')}, and this one {len(wanted.cells):,}"
+        for old, new in zip(stored.cells, wanted.cells, strict=True):
+            if old.values != new.values:
+                before, now = self.config(old).values(), self.config(new).values()
+                for key in (key for key in KEYS if key not in _OF_THE_SWEEP):
+                    if yaml.safe_dump(before[key]) != yaml.safe_dump(now[key]):  # NaN is not equal to itself
+                        return f"its cell {old.folder} has {key}={before[key]}, and this one {key}={now[key]}"
+            if old.folder != new.folder:
+                return f"it has the cell {old.folder} in place of {new.folder}"
+        return None
 
-def _difference(stored: Manifest, wanted: Manifest) -> str | None:
-    if len(stored.cells) != len(wanted.cells):
-        return f"it has {len(stored.cells)} cells, and this one {len(wanted.cells)}"
-    for old, new in zip(stored.cells, wanted.cells, strict=True):
-        if old.values != new.values:
-            before, now = yaml.safe_load(old.values), yaml.safe_load(new.values)
-            # A key that a later release adds is no difference.
-            for key in (key for key in before if yaml.safe_dump(before[key]) != yaml.safe_dump(now.get(key))):
-                return f"its cell {old.folder} has {key}={before[key]}, and this one {key}={now.get(key)}"
-        if old.folder != new.folder:
-            return f"it has the cell {old.folder} in place of {new.folder}"
-    return None
+    def _damaged(self, reason: str) -> UsageError:
+        return UsageError(f"{self.manifest} is not a sweep's manifest: {reason.rstrip('.')}.")

@@ -1,7 +1,7 @@
 """Reads whatever a folder holds, a run, a sweep or a heap of runs, into one summary."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,8 +9,9 @@ from rig.errors import UsageError
 from rig.journal.folder import RunFolder
 from rig.journal.records import Plan
 from rig.launchers import plans, verdicts
-from rig.launchers.slurm import endings
+from rig.launchers.slurm import endings, jobs
 from rig.launchers.sweeps.manifest import ALONE, Cell, SweepFolder
+from rig.report import files
 from rig.report.model import Report
 from rig.report.summary import Entry, Summary, is_summary
 
@@ -41,6 +42,14 @@ def of_sweep(sweep: SweepFolder, *, settle: bool) -> Summary:
             verdicts.store(folder, report)
     entries = [Entry(cell.folder, cell.settings, reports[index]) for index, cell in enumerate(cells)]
     return Summary(sweep.path, entries, alone=cells[0].folder == ALONE)
+
+
+def begin(sweep: SweepFolder, cells: Iterable[Cell]) -> None:
+    """Make these cells wait for their turn. The merged report is incomplete from now on, whatever it said before."""
+    for cell in cells:
+        sweep.mark_waiting(cell)
+    jobs.forget(sweep)
+    files.write(of_sweep(sweep, settle=False), sweep.path)
 
 
 def _may_replace(folder: RunFolder) -> bool:

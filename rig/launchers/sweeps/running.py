@@ -8,6 +8,7 @@ from rig.config.schema import Launcher
 from rig.errors import UsageError
 from rig.launchers import interrupts, outside, plans, verdicts
 from rig.launchers.launch import launch
+from rig.launchers.sweeps import merging
 from rig.launchers.sweeps.manifest import Cell, SweepFolder
 from rig.report.model import Report
 
@@ -16,8 +17,8 @@ def run_all(
     sweep: SweepFolder, cells: list[Cell], launcher: Launcher, ended: Callable[[Cell, Report], None], progress: bool
 ) -> None:
     with interrupts.held_back() as arrived:
-        for cell in cells:
-            sweep.mark_waiting(cell)
+        if cells:
+            merging.begin(sweep, cells)
         for cell in cells:
             if arrived:
                 return
