@@ -10,6 +10,7 @@ from typing import cast
 
 from rig.journal.folder import RunFolder, encode, read_shared, write_atomically
 from rig.journal.records import Cause, Ending, Plan
+from rig.launchers.stopwatch import Stopwatch
 from rig.launchers.supervisor import GRACE_SECONDS, Lookout, Process, Rank, Supervisor
 
 LOST_SECONDS = 30.0  # without a pulse, after which a supervisor counts as killed
@@ -24,6 +25,7 @@ class Crew:
         self._folders = [folder.rank(plan.attempt, each) for each in range(plan.ranks)]
         self._supervisor = Supervisor(plan.run_id, None, interrupted)
         self._heard: dict[int, tuple[bytes, float]] = {}
+        self._stopwatch = Stopwatch()
         self._others = set(range(1, plan.ranks)) if rank == 0 else set()  # those that have not ended
         self._pause = min(0.25, max(0.03, plan.ranks / 500))
 
@@ -118,7 +120,7 @@ class Crew:
 
     def _silence(self, rank: int) -> float:
         """By this node's clock, since clocks differ."""
-        pulse, now = read_shared(self._folders[rank].pulse), time.monotonic()
+        pulse, now = read_shared(self._folders[rank].pulse), self._stopwatch.read()
         if rank not in self._heard or self._heard[rank][0] != pulse:
             self._heard[rank] = pulse, now
         return now - self._heard[rank][1]

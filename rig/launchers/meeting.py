@@ -22,6 +22,7 @@ from rig.errors import UsageError
 from rig.journal.folder import encode, read_shared, write_atomically
 from rig.journal.records import Plan
 from rig.launchers.outside import Place
+from rig.launchers.stopwatch import Stopwatch
 from rig.report.wording import numbered
 from rig.training.assignment import CannotStart
 
@@ -104,11 +105,11 @@ class Meeting:
                 folder.rmdir()
 
     def _waiting(self, whom: Callable[[], str]) -> Iterator[None]:
-        began, told = time.monotonic(), False
+        stopwatch, told = Stopwatch(), False
         advice = f"Every node must see the same {self._room.parent}: set `out` to a folder on a shared file system."
         while True:
             yield
-            waited = time.monotonic() - began
+            waited = stopwatch.read()
             if self._interrupted():
                 raise CannotStart(f"It was interrupted while it waited for {whom()}.")
             if waited > self._patience:

@@ -12,6 +12,7 @@ import psutil
 
 from rig.journal.folder import STACK_SIGNAL, RankFolder, encode, write_atomically
 from rig.journal.records import Cause, Ending
+from rig.launchers.stopwatch import Stopwatch
 
 POLL_SECONDS = 0.01
 GRACE_SECONDS = 1.0  # for the peers of a failed rank to write down errors of their own
@@ -41,17 +42,18 @@ class Lookout:
         self.journals: list[Path] = []
         self._timeout, self._fail_fast = timeout, fail_fast
         self._written = -1
-        self._last_event = self._last_asked = time.monotonic()
+        self._stopwatch = Stopwatch()
+        self._last_event = self._last_asked = 0.0
 
     def look(self, on_progress: Callable[[], None]) -> Cause | None:
-        now = time.monotonic()
+        now = self._stopwatch.read()
         if (size := sum(map(_size, self.journals))) != self._written:
             self._written, self._last_event = size, now
             on_progress()
         if self._fail_fast is not None and now - self._last_asked >= _ASK_SECONDS:
             if self._fail_fast():
                 return "fail-fast"
-            self._last_asked = time.monotonic()
+            self._last_asked = self._stopwatch.read()
         return "stall" if self._timeout is not None and now - self._last_event > self._timeout else None
 
 

@@ -13,6 +13,7 @@ from rig.errors import UsageError
 from rig.journal.reader import tail
 from rig.launchers import environment, forking
 from rig.launchers.jobs import Job
+from rig.launchers.stopwatch import Stopwatch
 from rig.launchers.supervisor import POLL_SECONDS
 from rig.training.assignment import CannotStart, Clearance
 
@@ -27,10 +28,10 @@ def clear(config: Config, workload: dict[str, Any] | bytes, argv: Sequence[str],
         arguments = (config, workload, gpus or config.world_size, answer)
         job = Job.of("rig.training.rank:try_out", *arguments, log=log, argv=argv, environment=variables)
         child = forking.server().start(job)
-        deadline = time.monotonic() + (patience := max(config.timeout, _LEAST_SECONDS))
+        stopwatch, patience = Stopwatch(), max(config.timeout, _LEAST_SECONDS)
         try:
             while (status := child.poll()) is None:
-                if time.monotonic() > deadline:
+                if stopwatch.read() > patience:
                     raise CannotStart(f"Loading the workload took more than {patience:g} s.")
                 time.sleep(POLL_SECONDS / 2)
         finally:

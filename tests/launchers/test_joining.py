@@ -1,9 +1,11 @@
 """Supervisors that meet in one folder. Threads stand for the launch's processes, and short programs for its ranks."""
 
+import json
 import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -62,6 +64,16 @@ def test_a_failed_rank_a_stall_and_fail_fast_each_stop_all(tmp_path):
     assert causes(tmp_path / "a") == ["peer", "peer", "itself"]
     assert causes(tmp_path / "b")[1:] == ["stall", "stall"]
     assert causes(tmp_path / "c") == ["fail-fast"] * 2
+
+
+def test_a_job_that_stood_suspended_has_neither_stalled_nor_lost_a_node(tmp_path, monkeypatch):
+    """To a process that is resumed, the clock has jumped. Here it does so by an hour, once both ranks run."""
+    clock, mark = time.monotonic, tmp_path / "running"
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + 3600 * mark.exists())
+    program = f"import time; time.sleep(0.5); open({str(mark)!r}, 'w'); time.sleep(1)"
+    launch(tmp_path / "out", [program] * 2, plan=msgspec.structs.replace(PLAN, timeout=60))
+    endings = [json.loads(path.read_text()) for path in tmp_path.glob("out/attempt-0/rank-*/ending.json")]
+    assert [(each["cause"], each["status"]) for each in endings] == [("itself", 0)] * 2
 
 
 def test_a_restart_is_a_new_attempt_and_another_launch_is_refused(tmp_path):

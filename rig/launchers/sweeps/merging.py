@@ -11,7 +11,7 @@ from rig.journal.records import Plan
 from rig.launchers import plans, verdicts
 from rig.launchers.slurm import endings, jobs
 from rig.launchers.sweeps.manifest import ALONE, Cell, SweepFolder
-from rig.report import files
+from rig.report import files, storage
 from rig.report.model import Report
 from rig.report.summary import Entry, Summary, is_summary
 
@@ -65,6 +65,8 @@ def _of_cell(sweep: SweepFolder, cell: Cell) -> Report:
     folder = sweep.cell(cell)
     try:
         return verdicts.current(folder)
+    except storage.NewerFormat:
+        raise
     except UsageError as error:
         reason = str(error) if _is_run(folder.path) else "The run left no result."
         return verdicts.pending(folder, plans.plan(sweep.config(cell)), reason)

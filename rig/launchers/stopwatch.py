@@ -1,0 +1,22 @@
+"""Time as a process that waits for others lives it."""
+
+import time
+
+_LONGEST_PAUSE_SECONDS = 1.0
+
+
+class Stopwatch:
+    """Leaves out the time in which this process stood suspended, as those it waits for then did too.
+
+    Slurm suspends whole jobs to share or preempt nodes. The stopwatch must be read several times a second.
+    """
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        self._wall, self._work = time.monotonic(), time.process_time()
+
+    def read(self) -> float:
+        wall, work = time.monotonic(), time.process_time()
+        self._seconds += min(wall - self._wall, work - self._work + _LONGEST_PAUSE_SECONDS)
+        self._wall, self._work = wall, work
+        return self._seconds
