@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from rig.report.model import Finding, Report
     from rig.testing.assertions import assert_close, assert_placement, assert_same_across_ranks
     from rig.training.workload import Workload
+    from rig.watching import watch
 
 __all__ = [
     "Finding",
@@ -23,6 +24,7 @@ __all__ = [
     "assert_placement",
     "assert_same_across_ranks",
     "run",
+    "watch",
 ]
 
 # Loaded on first use, so that `import rig` imports neither torch nor Hydra.
@@ -36,6 +38,7 @@ _HOMES = {
     "assert_placement": "rig.testing.assertions",
     "assert_same_across_ranks": "rig.testing.assertions",
     "run": "rig.api",
+    "watch": "rig.watching",
 }
 
 

@@ -11,15 +11,25 @@ from rig.journal.events import Crashed, Raised
 
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe.*gloo|gloo.*(Broken pipe|Connection refused|[Rr]ead error)"
-    r"|remote process exited|NCCL communicator was aborted",
+    r"|remote process exited|NCCL communicator was aborted|Application timeout caused pair closure",
     re.DOTALL,
 )
+_TIMED_OUT = re.compile(r"Timed out waiting \d+ms for (send|recv) operation|Watchdog caught collective operation time")
+_WORKER_KILLED = re.compile(r"DataLoader worker .* is killed by signal: (Killed|Terminated|Interrupt|Hangup)")
 _MISSING_ON_CPU = re.compile(r"not implemented for '(Half|BFloat16)'|computation on CPU is not implemented|with MKL")
 
 
 def lost_peer(crash: Crashed) -> bool:
     """Whether a rank only failed because another had gone."""
     return all(error.type != "ConnectionResetError" and _LOST_PEER.search(error.message) for error in crash.errors)
+
+
+def timed_out(crash: Crashed) -> bool:
+    return all(_TIMED_OUT.search(error.message) for error in crash.errors)
+
+
+def interrupted(crash: Crashed) -> bool:
+    return all(error.type == "KeyboardInterrupt" or _WORKER_KILLED.match(error.message) for error in crash.errors)
 
 
 def judge_crash(rank: int, ranks: dict[int, RankState], crash: Crashed, ledger: Ledger) -> None:

@@ -7,17 +7,20 @@ from importlib.util import find_spec
 from rig.checks import policy
 from rig.checks.check import Check
 from rig.checks.ledger import Draft, Ledger
+from rig.checks.one_rank import OneRankCheck
 from rig.checks.ranks import RankState
-from rig.checks.run import Remains, RunCheck
+from rig.checks.run import RunCheck
+from rig.checks.summary import summarise
+from rig.checks.whereabouts import Remains, read_idle
 from rig.errors import UsageError
 from rig.journal import reader, records
 from rig.journal.events import Loss
 from rig.journal.folder import RankFolder, RunFolder
 from rig.journal.reader import Journal, Step
-from rig.journal.records import Ending, Plan
+from rig.journal.records import WATCH, Ending, Plan
 from rig.report import storage
 from rig.report.codes import CODES, FAMILIES
-from rig.report.model import CheckResult, Finding, Report, RunSummary, Verdict
+from rig.report.model import CheckResult, Finding, Report, Verdict
 
 # Each family's check is the class `FamilyCheck` of the module `rig.checks.family`.
 CHECKS: list[type[Check]] = [
@@ -32,25 +35,30 @@ _SEVERITIES = ("error", "warning", "note")
 def judge(folder: RunFolder, plan: Plan, attempt: int = 0) -> Report:
     folders = {rank: folder.rank(attempt, rank) for rank in range(plan.ranks)}
     journals = [Journal(each.journal, plan.run_id, rank) for rank, each in folders.items()]
-    judgement = Judgement(plan)
+    judgement = Judgement(plan, folder)
     judgement.see(reader.steps(journals))
     remains = {journal.rank: _remains(folders[journal.rank], journal, journals[0]) for journal in journals}
-    return judgement.report(folder, remains)
+    return judgement.report(remains)
 
 
 def without_evidence(folder: RunFolder, plan: Plan, code: str, message: str) -> Report:
     """The report of a run that has not ended, or could not be judged."""
-    judgement = Judgement(plan)
+    judgement = Judgement(plan, folder)
     judgement.ledger.add(Draft(code, message))
-    return judgement.report(folder, {})
+    return judgement.report({})
 
 
 class Judgement:
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self.ledger = plan, Ledger()
+    def __init__(self, plan: Plan, folder: RunFolder) -> None:
+        self._plan, self._folder, self.ledger = plan, folder, Ledger()
         self._ranks = {rank: RankState() for rank in range(plan.ranks)}
         self._run = RunCheck(plan, self._ranks, self.ledger)
-        self._checks = [*(check(plan, self._ranks, self.ledger) for check in CHECKS), self._run]
+        checks = {check.family: check(plan, self._ranks, self.ledger) for check in CHECKS}
+        if plan.strategy == WATCH:  # a script has no references
+            checks["parity"] = OneRankCheck(plan, self._ranks, self.ledger, folder)
+        self._checks = [*checks.values(), self._run]
+        for family in checks if plan.every > 1 else ():
+            self.ledger.skip(family, "the steps in between", f"one step in {plan.every} was checked")
         self._losses: dict[int, list[tuple[int, float | None]]] = {}
         self._stride = 1
 
@@ -63,7 +71,7 @@ class Judgement:
                 check.see(step)
             self._keep_losses(step)
 
-    def report(self, folder: RunFolder, remains: dict[int, Remains]) -> Report:
+    def report(self, remains: dict[int, Remains]) -> Report:
         plan, states = self._plan, self._ranks.values()
         for check in self._checks if remains else ():
             check.finish()
@@ -72,20 +80,6 @@ class Judgement:
         faults = {each.code for each in findings if each.severity == "error" and each.caused_by is None}
         undecided = any(CODES[each.code].no_verdict for each in findings)
         verdict: Verdict = "fail" if faults else "incomplete" if undecided else "pass"
-        summary = RunSummary(
-            id=plan.run_id,
-            name=plan.name,
-            strategy=plan.strategy,
-            world_size=plan.world_size,
-            device=plan.device,
-            dtype=plan.dtype,
-            autocast=plan.autocast,
-            backend=next((state.backend for state in states if state.backend), None),
-            torch=next((state.started.torch for state in states if state.started), None),
-            steps=max((state.step + 1 for state in states if state.step is not None), default=0),
-            command=plan.command,
-            out=str(folder.path),
-        )
         return Report(
             verdict=verdict,
             expected=bool(faults) and faults == set(plan.expect) and not undecided,
@@ -93,7 +87,7 @@ class Judgement:
             findings=findings,
             checks={check.family: self._result(check.family, findings) for check in self._checks},
             expect=plan.expect,
-            run=summary,
+            run=summarise(plan, list(states), self._folder),
             losses=self._losses,
         )
 
@@ -166,4 +160,4 @@ def _remains(folder: RankFolder, journal: Journal, first: Journal) -> Remains:
         problem, ending = f"the record of its end is that of run {ending.run_id}", None
     output = reader.tail(folder.log, 1000).decode(errors="replace").strip().splitlines()
     stack = reader.tail(folder.stack, 1 << 16).decode(errors="replace")
-    return Remains(ending, problem, stack, output[-1].strip() if output else "")
+    return Remains(ending, problem, stack, output[-1].strip() if output else "", read_idle(folder))

@@ -50,8 +50,8 @@ class PlacementCheck(Check):
             message = "DataParallel never ran two replicas: the loss did not call it, or the batch made one share."
             self.ledger.add(Draft("run.nothing-compared", message, case="With strategy dp or ddp"))
             self.ledger.spoilt.add(self.family)
-        if self.plan.device == "cpu":
-            self.skip("devices", "with device=cpu, every tensor is on the one device")
+        if {tensor.device for state in self.ranks.values() for tensor in state.tensors.values()} == {"cpu"}:
+            self.skip("devices", "every tensor is on the CPU")
 
     def _check_devices(self, rank: int, inspected: Inspected) -> None:
         state = self.ranks[rank]

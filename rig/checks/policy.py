@@ -8,6 +8,7 @@ from rig.errors import UsageError
 from rig.journal.records import Plan
 from rig.patterns import matches, matches_any
 from rig.report.codes import CODES
+from rig.report.model import Severity
 
 
 def validate(expect: Iterable[str], silence: Iterable[str], promote: Iterable[str]) -> None:
@@ -22,13 +23,28 @@ def validate(expect: Iterable[str], silence: Iterable[str], promote: Iterable[st
 
 def apply(plan: Plan, drafts: Iterable[Draft]) -> Iterator[Draft]:
     """The findings that remain. Errors, and reasons for having no verdict, are not the user's to change."""
-    for draft in drafts:
-        if draft.level == "warning" and not CODES[draft.root.code].no_verdict:
-            if _named(draft, plan.silence):
-                continue
-            if plan.strict or _named(draft, plan.promote):
-                draft.severity = "error"
-        yield draft
+    levels = {draft: _level(plan, draft) for draft in drafts}
+    for draft, level in levels.items():
+        while draft.cause is not None and levels.get(draft.cause) is None:
+            draft.cause = draft.cause.cause
+        if level == "error" and draft.level != "error" and levels.get(draft.root) != "error":
+            draft.cause = None  # or the verdict, which goes by root causes, would miss it
+        if level is not None:
+            draft.severity = level
+            yield draft
+
+
+def has_error(plan: Plan, drafts: Iterable[Draft]) -> bool:
+    return any(_level(plan, draft) == "error" for draft in drafts)
+
+
+def _level(plan: Plan, draft: Draft) -> Severity | None:
+    """`None`: it is silenced."""
+    if draft.level != "warning" or CODES[draft.root.code].no_verdict or draft.code == "run.stall":
+        return draft.level
+    if _named(draft, plan.silence):
+        return None
+    return "error" if plan.strict or _named(draft, plan.promote) else "warning"
 
 
 def _named(draft: Draft, entries: Iterable[str]) -> bool:

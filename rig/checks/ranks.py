@@ -28,8 +28,10 @@ class RankState:
     crash: events.Crashed | None = None
     step: int | None = None  # None: training has not begun
     activity: str = "start-up"
+    autocast: str | None = None
     joined: bool = False  # it has made updates inside Join
     finished: bool = False
+    last_event: float = 0.0  # its time; a crash is no progress
 
     @property
     def device(self) -> str | None:
@@ -40,6 +42,8 @@ class RankState:
         return self.started is not None and self.started.emulated
 
     def see(self, event: Event) -> None:
+        if not isinstance(event, events.Crashed):
+            self.last_event = max(self.last_event, event.time)
         match event:
             case events.Started():
                 self.started = event
@@ -55,6 +59,8 @@ class RankState:
                 self.replicated = event
             case events.Updating():
                 self.updating, self.joined = event, self.joined or event.in_join
+            case events.Fed():
+                self.autocast = event.autocast or self.autocast
             case events.Updated():
                 self.updating = None
             case events.Crashed():

@@ -21,6 +21,9 @@ class Clock:
         self._backward_since = False
         self._due = False
 
+    def restart(self) -> None:
+        self._stepped, self._backward_since, self._due = weakref.WeakSet(), False, False
+
     def expect(self, optimizer: Optimizer) -> None:
         self._awaited.add(optimizer)
 

@@ -71,7 +71,8 @@ class DataParallelHooks:
         self._models.adopt(wrapper)
         names = self._models.holdings().tensors
         carried = [names[id(tensor)].name for tensor in (*wrapper.parameters(), *wrapper.buffers())]
-        self._recorder.tell(Wrapping(wrapper="DataParallel", carried=carried, where=frames.caller()))
+        devices = len(wrapper.device_ids)
+        self._recorder.tell(Wrapping(wrapper="DataParallel", carried=carried, devices=devices, where=frames.caller()))
         if len(set(wrapper.device_ids)) < 2:
             reason = "DataParallel has one device, where a misplaced tensor cannot show"
             self._recorder.unchecked("placement", "tensors on replicas", reason)

@@ -15,14 +15,14 @@ import xxhash
 from msgspec import Struct
 from torch import Tensor
 
-from rig.journal.events import Sketch
+from rig.journal.events import Sketch, algorithm
 from rig.sparse import fingerprints, invariants, layouts, sketches
 
 T = TypeVar("T")
 
 
 class Meter:
-    algorithm = fingerprints.ALGORITHM
+    algorithm = algorithm(on_gpus=False)
     waiting = False  # whether any placeholder has no value yet
 
     def read(self, tensor: Tensor) -> Any:
@@ -73,7 +73,7 @@ class _Placeholder:
 
 
 class DeviceMeter(Meter):
-    algorithm = fingerprints.DEVICE_ALGORITHM
+    algorithm = algorithm(on_gpus=True)
 
     def __init__(self) -> None:
         self._unread: list[tuple[Tensor, list[int]]] = []  # as int64, each with the list that will take its numbers

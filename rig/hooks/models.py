@@ -91,9 +91,11 @@ class Models:
     def is_root(self, module: nn.Module) -> bool:
         return any(reference() is module for reference, _ in self._roots)
 
-    def forget_journal(self) -> None:
-        """A new journal needs the inventory again."""
+    def restart(self) -> None:
+        """A new journal needs the inventory again, and its rank's peers know nothing of earlier updates."""
         self._journaled = []
+        self.history.clear()
+        self.discover()
 
     def journal(self, holdings: Holdings) -> None:
         """Write the inventory, if it has changed."""

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -26,6 +26,10 @@ from rig.journal.events import Crashed, Event, Finished
 from rig.sparse.layouts import layout_name
 
 
+class _Installable(Protocol):
+    def install(self, stack: ExitStack) -> None: ...
+
+
 class Observer:
     def __init__(
         self,
@@ -39,7 +43,7 @@ class Observer:
         """`in_script` is for code that is not the rig's loop: the hooks then count the steps themselves."""
         self.recorder = recorder = Recorder(write, meter or Meter(), every, sketches)
         self.models = models = Models(recorder)
-        clock = Clock(recorder, running=in_script)
+        self._clock = clock = Clock(recorder, running=in_script)
         ddp, inputs = DDPHooks(recorder, models, clock), InputHooks(recorder, models)
         reductions = ReductionHooks(recorder, models, ddp)
         self._finals = Finals(recorder, models, in_script)
@@ -50,7 +54,8 @@ class Observer:
         self._optimizers = OptimizerHooks(recorder, models, clock, reader)
         data_parallel = DataParallelHooks(recorder, models, self._forward)
         tensors = TensorHooks(recorder, data_parallel.name_module)
-        self._groups = (models, self._forward, self._backward, ddp, data_parallel, inputs, self._optimizers, tensors)
+        self._groups: list[_Installable] = [models, self._forward, self._backward, ddp, data_parallel, inputs]
+        self._groups += [reductions, self._optimizers, tensors]
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -66,6 +71,12 @@ class Observer:
             self.recorder.unchecked(family, "the inside of compiled regions", "hooks there would break the graph")
         warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
         return original(*args, **kwargs)
+
+    def restart(self) -> None:
+        """Go on as if nothing had been seen, in a process that has become another rank."""
+        self.recorder.restart()
+        self.models.restart()
+        self._clock.restart()
 
     def journal_final(self) -> None:
         """Read every weight in full."""

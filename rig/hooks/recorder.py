@@ -13,6 +13,7 @@ import torch
 from rig import virtual
 from rig.hooks.meter import Meter
 from rig.journal.events import Event, Phase, Unchecked
+from rig.patching import forget_own_frames, replace
 
 _HEARTBEAT_SECONDS = 0.2
 _MOST_HELD_BACK = 256
@@ -95,6 +96,10 @@ class Recorder:
         for listener in self._step_listeners:
             listener()
 
+    def restart(self) -> None:
+        self._held_back, self._said, self._origin = [], set(), 0
+        self.begin_step(0)
+
     def sample_from_here(self) -> None:
         """The ranks are level again, whatever their counts of steps, and must sample the same ones."""
         self._origin, self.sampled = self.step, True
@@ -140,18 +145,14 @@ def around(stack: ExitStack, owner: Any, name: str) -> Callable[[Callable[..., A
 
         @wraps(original)
         def hooked(*args: Any, **kwargs: Any) -> Any:
-            if is_off():
+            if torch.compiler.is_compiling():
                 return original(*args, **kwargs)
-            return hook(original, *args, **kwargs)
+            try:
+                return original(*args, **kwargs) if _pauses else hook(original, *args, **kwargs)
+            except BaseException as error:
+                forget_own_frames(error)
+                raise
 
         replace(stack, owner, name, hooked)
 
     return install
-
-
-def replace(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
-    if name in vars(owner):
-        stack.callback(setattr, owner, name, vars(owner)[name])
-    else:
-        stack.callback(delattr, owner, name)
-    setattr(owner, name, value)

@@ -1,15 +1,18 @@
 """Sketches each gradient before and after the ranks combine it."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from rig.hooks.ddp import DDPHooks
 from rig.hooks.holdings import dtype_name, is_readable
 from rig.hooks.models import Models
-from rig.hooks.recorder import Recorder
+from rig.hooks.recorder import Recorder, around
 from rig.journal.events import Reduced, Reduction, Sketch
 from rig.sparse.layouts import is_sparse, most_repeats, parts
 from rig.sparse.sketches import PROJECTIONS
@@ -23,6 +26,17 @@ class ReductionHooks:
         self._handles: list[RemovableHandle] = []
         self._local: dict[str, tuple[Sketch, int]] = {}  # with the most repeats of a row
         self._reached: set[str] = set()
+
+    def install(self, stack: ExitStack) -> None:
+        for name in ("clip_grad_norm_", "clip_grad_value_"):
+            around(stack, nn.utils, name)(self._clip)
+
+    def _clip(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Clipping follows a reduction by hand, and would be taken for a part of it."""
+        if self._local:
+            with self._recorder.observing("gradients before clipping", "reduction"):
+                self.before_update(self._models.trainables())
+        return original(*args, **kwargs)
 
     def before_backward(self, trainables: dict[str, Tensor]) -> None:
         """Hooks are added for this pass alone, so they come after the user's, and unfrozen parameters get one too."""

@@ -12,8 +12,9 @@ from torch.jit import _builtins
 from rig.hooks import frames
 from rig.hooks.forward import journal_violation
 from rig.hooks.holdings import is_readable
-from rig.hooks.recorder import Recorder, around, is_off, replace
+from rig.hooks.recorder import Recorder, around, is_off
 from rig.journal.events import InvalidSparse, Resized
+from rig.patching import replace
 
 _CONSTRUCTORS = [f"sparse_{kind}_tensor" for kind in ("coo", "csr", "csc", "bsr", "bsc", "compressed")]
 

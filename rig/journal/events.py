@@ -10,6 +10,11 @@ MAKING_THE_BATCH = "making the batch"  # the phase with which a step of the rig'
 Sketch = list[float | None]  # projections, then the norm; None: not finite
 
 
+def algorithm(on_gpus: bool) -> str:
+    """How a journal's fingerprints are made. Only those of one algorithm can be compared."""
+    return "multiply-mix-64" if on_gpus else "xxh3-64"
+
+
 class Record(Struct, kw_only=True, omit_defaults=True):
     pass
 
@@ -99,6 +104,7 @@ class Wrapping(Event, kw_only=True):
     carried: list[str]  # the parameters and buffers that it copies
     frozen: list[str] = []  # the parameters whose gradients DDP will not reduce, even if they get any
     ranks: tuple[int, ...] = ()
+    devices: int = 0  # DataParallel's
     backend: str | None = None
     where: str | None = None
 
@@ -319,6 +325,7 @@ class Idle(Record, kw_only=True):
     """What a rank that has had no event for a while is doing. It lies beside the journal, since it is no progress."""
 
     format: int
-    since: float
+    since: float  # the time of its last event
+    seconds: float
     stack: str
     collective: Collective | None = None  # the oldest that is pending, or else the latest

@@ -37,6 +37,21 @@ class RankFolder:
         return self.path / "ending.json"
 
     @property
+    def process(self) -> Path:
+        """The id of a rank that a watched script started itself."""
+        return self.path / "process"
+
+    @property
+    def status(self) -> Path:
+        """And the exit status that it is about to end with."""
+        return self.path / "status"
+
+    @property
+    def left(self) -> Path:
+        """After an interrupt: this rank has ended, and waits for others that may be saving a checkpoint."""
+        return self.path / "left"
+
+    @property
     def idle(self) -> Path:
         return self.path / "idle.json"
 
@@ -48,6 +63,8 @@ class RankFolder:
 
 @dataclass(frozen=True)
 class RunFolder:
+    REFERENCE = "reference"
+
     path: Path
 
     @classmethod
@@ -101,9 +118,22 @@ class RunFolder:
     def rank(self, attempt: int, rank: int) -> RankFolder:
         return RankFolder(self.attempt(attempt) / f"rank-{rank}")
 
+    def script(self, attempt: int) -> RankFolder:
+        """For a watched script's first process, as long as that is no rank."""
+        return RankFolder(self.attempt(attempt) / "script")
+
+    def ranks(self, attempt: int) -> Path:
+        """A link whose text is the number of ranks that a watched script has started."""
+        return self.attempt(attempt) / "ranks"
+
+    @property
+    def reference(self) -> "RunFolder":
+        """The one-rank run of `rig watch --parity`."""
+        return RunFolder(self.path / self.REFERENCE)
+
     def require_free(self) -> None:
         """Refuse a folder in which a run would overwrite anything. Unrelated files may stay."""
-        if any(os.path.lexists(path) for path in (self.plan, self.report, self.attempt(0))):
+        if any(os.path.lexists(path) for path in (self.plan, self.report, self.attempt(0), self.reference.plan)):
             raise self._taken()
         if os.path.lexists(self.config):
             raise UsageError(f"out: a run would overwrite {self.config}. Choose another folder.")

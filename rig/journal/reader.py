@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -24,6 +25,9 @@ _KINDS = {
 }
 _DECODER = msgspec.json.Decoder(reduce(or_, _KINDS))
 _UNREADABLE = (ValueError, RecursionError, msgspec.DecodeError)
+_FINISHED = b'{"kind":"finished"'
+_BLOCK_BYTES = 1 << 16
+_FOLLOW_SECONDS = 0.1
 _STEP = re.compile(rb'\n\{"kind":"\w+","step":(\d+)')
 
 
@@ -32,19 +36,22 @@ class _Versioned(msgspec.Struct):
 
 
 class Journal:
-    """One rank's events, up to the first that cannot be trusted. `problem` then says why."""
+    """One rank's events, up to the first that cannot be trusted. `problem` then says why.
 
-    def __init__(self, path: Path, run_id: str, rank: int) -> None:
-        self.path, self.run_id, self.rank = path, run_id, rank
+    With `until`, it is followed as it grows, to the rank's end or until that is set.
+    """
+
+    def __init__(self, path: Path, run_id: str, rank: int, until: threading.Event | None = None) -> None:
+        self.path, self.run_id, self.rank, self._until = path, run_id, rank, until
         self.problem: str | None = None
         self.algorithm: str | None = None
 
     def __iter__(self) -> Iterator[Event]:
         try:
-            with self.path.open("rb") as file:
-                self.problem = self._read_header(file.readline())
-                if self.problem is None:
-                    yield from self._read_events(file)
+            lines = _lines(self.path) if self._until is None else _growing_lines(self.path, self._until)
+            self.problem = self._read_header(next(lines, b""))
+            if self.problem is None:
+                yield from self._read_events(lines)
         except OSError as error:
             self.problem = f"its journal cannot be read: {error.strerror}"
 
@@ -74,6 +81,30 @@ class Journal:
                 return
             step = event.step
             yield event
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    """The file is open only for a block at a time, since a job can have more ranks than a process has descriptors."""
+    position = 0
+    while block := _block(path, position):
+        position += sum(map(len, block))
+        yield from block
+
+
+def _growing_lines(path: Path, until: threading.Event) -> Iterator[bytes]:
+    position = 0
+    while True:
+        block = [line for line in (_block(path, position) if path.exists() else ()) if line.endswith(b"\n")]
+        position += sum(map(len, block))
+        yield from block
+        if (block and block[-1].startswith(_FINISHED)) or (not block and until.wait(_FOLLOW_SECONDS)):
+            return
+
+
+def _block(path: Path, position: int) -> list[bytes]:
+    with path.open("rb") as file:
+        file.seek(position)
+        return file.readlines(_BLOCK_BYTES)
 
 
 @dataclass(frozen=True)
@@ -150,3 +181,7 @@ def latest_step(path: Path) -> int:
     """Roughly where a journal that is still being written stands."""
     found = _STEP.findall(tail(path, 1 << 16))
     return int(found[-1]) if found else 0
+
+
+def has_finished(path: Path) -> bool:
+    return b"\n" + _FINISHED in tail(path, 200)

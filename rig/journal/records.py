@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 FORMAT = 1
+WATCH = "watch"  # the strategy of a script's run, which is the script's own business
 MAX_RANKS = 65_536
 _MAX_ATTEMPTS = 10_000
 
@@ -31,6 +32,8 @@ class Plan(Struct, kw_only=True):
     parity: bool = False
     tolerance: float | None = None
     attempt: Annotated[int, Meta(ge=0, le=_MAX_ATTEMPTS)] = 0  # the latest; the other fields describe it
+    every: int = 1  # a watched script is checked at every so many steps
+    warn_after: float | None = None  # seconds without an event, after which a watched script's stall is reported
     nodes: int = 1
     agents: list[str] = []  # the torchrun agents that have taken part, by which a restart is recognised
     job: str | None = None  # the Slurm job, and how often it had been requeued
@@ -55,3 +58,4 @@ class Ending(Struct, kw_only=True):
     cause: Cause
     status: int  # the exit status, or minus the signal's number
     time: float
+    parent: bool = False  # it is the end of the process that started the ranks, which had all ended well

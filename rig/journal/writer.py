@@ -18,6 +18,7 @@ class JournalWriter:
         self._lock = threading.RLock()
         self._owner = os.getpid()
         self._broken = False
+        self._step = 0
         self.write(header)
 
     def write(self, event: Event | Header) -> None:
@@ -25,6 +26,8 @@ class JournalWriter:
         if self._broken or os.getpid() != self._owner:  # a forked data loader inherits the hooks
             return
         with self._lock:
+            if isinstance(event, Event):  # another thread's event may come after the step has moved on
+                event.step = self._step = max(self._step, event.step)
             line = self._encoder.encode(event) + b"\n"
             try:
                 self._broken = self._file.write(line) != len(line)

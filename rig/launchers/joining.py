@@ -36,12 +36,14 @@ def join(
     problem: UsageError | CannotStart | None = None,
     terms: str = "",
     out_differs: bool = False,
+    gives_up: Callable[[], bool] | None = None,
 ) -> Report:
     """Called by every process of the launch, and returns the same report in each.
 
     Rank 0's `plan` counts, with `run_id`, `ranks`, `attempt` and `nodes` filled in. `start` gets it with the folder
     and this process's rank. `announce`, `fail_fast` and `on_claim` are called on rank 0 alone. `problem` is why this
     process cannot take part, and `terms` must be the same in all. `out_differs` lets rank 0's `out` count.
+    `gives_up` says when to end the rank, if not at the first interrupt.
     """
     with interrupts.held_back() as arrived:
 
@@ -70,7 +72,7 @@ def join(
         if decision.plan is None:
             raise UsageError(decision.refusal)
         folder, plan = RunFolder(Path(decision.folder)), decision.plan
-        crew = Crew(folder, plan, place.rank, interrupted)
+        crew = Crew(folder, plan, place.rank, (lambda: gives_up() or place.is_orphaned()) if gives_up else interrupted)
         with crew.pulsing():
             if decision.obstacle is None:
                 crew.supervise(partial(start, folder, plan, place.rank), fail_fast and partial(fail_fast, folder, plan))

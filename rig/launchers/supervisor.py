@@ -11,6 +11,7 @@ from typing import Protocol
 import psutil
 
 from rig.journal.folder import STACK_SIGNAL, RankFolder, encode, write_atomically
+from rig.journal.reader import has_finished
 from rig.journal.records import Cause, Ending
 from rig.launchers.stopwatch import Stopwatch
 
@@ -47,7 +48,7 @@ class Lookout:
 
     def look(self, on_progress: Callable[[], None]) -> Cause | None:
         now = self._stopwatch.read()
-        if (size := sum(map(_size, self.journals))) != self._written:
+        if (size := sum(map(size_of, self.journals))) != self._written:
             self._written, self._last_event = size, now
             on_progress()
         if self._fail_fast is not None and now - self._last_asked >= _ASK_SECONDS:
@@ -99,12 +100,12 @@ class Supervisor:
         self.collect()
         suspended = [rank for rank in self._running if _is_suspended(rank.process)]
         # Until a rank has made its journal, it has no handler and the signal would end it.
-        asked = [rank for rank in self._running if rank not in suspended and _size(rank.folder.journal)]
+        asked = [rank for rank in self._running if rank not in suspended and size_of(rank.folder.journal)]
         for rank in asked:
             rank.process.send_signal(STACK_SIGNAL)
         deadline = time.monotonic() + _STACK_SECONDS
         while asked and time.monotonic() < deadline:
-            asked = [rank for rank in asked if not _size(rank.folder.stack)]
+            asked = [rank for rank in asked if not size_of(rank.folder.stack)]
             time.sleep(2 * POLL_SECONDS)
         stopped_at = time.time()
         # All are frozen before any is killed, so that none lives to blame a lost connection.
@@ -125,7 +126,8 @@ class Supervisor:
         for rank, status in ended:
             self._running.remove(rank)
             self._record(rank, "itself", status, time.time())
-        return any(status for _, status in ended)
+        # gloo can abort as a healthy process exits.
+        return any(status and not (status == -signal.SIGABRT and has_finished(r.folder.journal)) for r, status in ended)
 
     def _record(self, rank: Rank, cause: Cause, status: int, at: float) -> None:
         with contextlib.suppress(OSError):  # without the record, the run cannot pass
@@ -133,7 +135,7 @@ class Supervisor:
             write_atomically(rank.folder.ending, encode(ending))
 
 
-def _size(path: Path) -> int:
+def size_of(path: Path) -> int:
     try:
         return path.stat().st_size
     except OSError:

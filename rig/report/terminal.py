@@ -33,17 +33,18 @@ _MOST_SKIPPED = 2
 _LONGEST_LINE = 600
 
 
-def show(report: Report) -> None:
-    show_text(render(report))
+def show(report: Report, stderr: bool = False) -> None:
+    show_text(render(report), stderr)
 
 
-def show_text(text: Text) -> None:
-    console = Console(highlight=False)
+def show_text(text: Text, stderr: bool = False) -> None:
+    console = Console(highlight=False, stderr=stderr)
     if console.is_terminal:
         for line in text.split(allow_blank=True):
             _print_hanging(console, line)
     else:
-        print(text.plain.encode(console.encoding, "backslashreplace").decode(console.encoding), flush=True)
+        plain = text.plain.encode(console.encoding, "backslashreplace").decode(console.encoding)
+        print(plain, file=console.file, flush=True)
 
 
 def render(report: Report) -> Text:

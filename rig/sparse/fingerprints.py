@@ -8,9 +8,6 @@ from torch import Tensor
 
 from rig.sparse.layouts import parts
 
-ALGORITHM = "xxh3-64"
-DEVICE_ALGORITHM = "multiply-mix-64"
-
 _WIDTH = 1024  # words that are multiplied and summed before mixing
 _CHUNK = 1 << 25  # bytes widened at a time
 _ODD = -0x61C8864680B583EB  # 2**64 over the golden ratio, as a signed number

@@ -11,6 +11,7 @@ from tests.toys import roots
 NOT_A_CHANGE_TO_THE_MODEL = {
     "run.collective-mismatch",
     "step.lost-on-resume",
+    "run.aborted-at-exit",
     "run.crash",
     "run.raised",
     "run.died",

@@ -1,0 +1,145 @@
+"""Does a watched script get the gradients on many ranks that it got on one?"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from rig.checks import sketches
+from rig.checks.check import Check
+from rig.checks.ledger import Draft, Ledger
+from rig.checks.ranks import RankState
+from rig.checks.sketches import Vector
+from rig.checks.updates import Update, updates_of
+from rig.errors import UsageError
+from rig.journal import reader, records
+from rig.journal.events import Fed
+from rig.journal.folder import RunFolder
+from rig.journal.reader import Step
+from rig.journal.records import Plan
+from rig.report import storage
+
+_SAME_WEIGHTS = 1e-5  # of a tensor's norm; the two runs round differently, and drift apart
+_OF_THE_TENSOR = 1e-3  # ten times the rule for identical weights, for that drift
+_OF_THE_WHOLE = 1e-4  # of the largest whole gradient so far: near a minimum, a gradient is mostly rounding
+_ROUNDINGS = 16
+
+
+class OneRankCheck(Check):
+    """It only warns: in-batch negatives and summed losses differ by design."""
+
+    family = "parity"
+
+    def __init__(self, plan: Plan, ranks: dict[int, RankState], ledger: Ledger, folder: RunFolder) -> None:
+        super().__init__(plan, ranks, ledger)
+        self._reference: Iterator[Step] | None = self._open(folder.reference) if plan.parity else None
+        self._largest = 0.0
+        if not plan.parity:
+            self.skip("the gradients of one rank", "`rig watch --parity` compares them")
+
+    def see(self, step: Step) -> None:
+        if self._reference is None or not (updates := updates_of(step)):
+            return
+        alone = next((each for each in self._reference if each.number >= step.number), None)
+        theirs = updates_of(alone) if alone is not None and alone.number == step.number else {}
+        if alone is None or not theirs:
+            self._stop(step, f"the one-rank run made no such update; see {RunFolder.REFERENCE}/report.json")
+            return
+        pairs = [(by_rank, theirs[name][0][0]) for name, by_rank in updates.items() if name in theirs]
+        fed = [[each for each in events if isinstance(each, Fed)] for events in step.events.values()]
+        if reason := _obstacle(pairs, fed, [each for _, each in alone.of(Fed)]):
+            self._stop(step, reason)
+            return
+        self._compare(pairs, next((each.autocast for own in fed for each in own if each.autocast), None))
+
+    def finish(self) -> None:
+        if self.plan.parity and len(self.ranks) == 1 and not any(each.replicated for each in self.ranks.values()):
+            self.skip("many ranks against one", "this run has one rank too")
+            self.ledger.spoilt.add(self.family)
+
+    def _open(self, folder: RunFolder) -> Iterator[Step] | None:
+        try:
+            plan = storage.load(folder.plan, Plan, records.FORMAT, "a run's plan")
+        except UsageError as error:
+            self.skip("any step", str(error))
+            return None
+        if plan.ranks != 1:
+            self.skip("any step", f"the script started {plan.ranks} ranks again; make it one through --parity-args")
+            return None
+        return reader.steps([reader.Journal(folder.rank(plan.attempt, 0).journal, plan.run_id, 0)])
+
+    def _stop(self, step: Step, reason: str) -> None:
+        self._reference = None
+        if not self.ledger.first("parity.one-rank-differs"):
+            self.skip(f"step {step.number} and later" if self.ledger.compared[self.family] else "any step", reason)
+
+    def _compare(self, pairs: Sequence[tuple[dict[int, list[Update]], Update]], autocast: str | None) -> None:
+        wanted = [_gradient(alone) for _, alone in pairs]
+        self._largest = max(self._largest, math.hypot(*(each.norm for each in wanted if each)))
+        for (by_rank, _), theirs in zip(pairs, wanted, strict=True):
+            rank, (update, *_) = next(iter(by_rank.items()))
+            name, ours = update.before.name, _gradient(update)
+            if len({made[0].before.gradient and made[0].before.gradient.fingerprint for made in by_rank.values()}) > 1:
+                self.skip("gradients that differ by rank", "there is no one gradient to compare")
+            elif ours is not None and theirs is not None:
+                self.count()
+                tensor = self.ranks[rank].tensors.get(name)
+                roundoff = _ROUNDINGS * sketches.roundoff(autocast or (tensor.dtype if tensor else None))
+                tolerance = max(_OF_THE_TENSOR, roundoff) * ours.norm
+                tolerance += max(_OF_THE_WHOLE, roundoff / 10) * self._largest
+                if (error := ours.distance(theirs)) > tolerance:
+                    draft = self._difference(name, ours.multiple_of(theirs, tolerance), error, tolerance)
+                    draft.ranks, draft.where = sorted(by_rank), update.event.where
+                    self.found(draft, rank, update.event)
+
+    def _difference(self, name: str, scale: float | None, error: float, tolerance: float) -> Draft:
+        what = f"off that of the one-rank run by {error:.3g}, where {tolerance:.3g} is rounding"
+        if scale is not None:
+            what = f"{scale:.3g} x that of the one-rank run{sketches.meaning(scale, len(self.ranks))}"
+        cause = self.ledger.first("parity.one-rank-differs", "reduction.not-the-mean")
+        message = f"From the same weights and samples, the gradient of {name} is {what}."
+        return Draft("parity.one-rank-differs", message, name, cause=cause)
+
+
+def _gradient(update: Update) -> Vector | None:
+    return Vector.of(update.before.gradient.sketch) if update.before.gradient else None
+
+
+def _obstacle(
+    pairs: Sequence[tuple[dict[int, list[Update]], Update]], fed: list[list[Fed]], alone: list[Fed]
+) -> str | None:
+    """Why the two runs' gradients need not be equal."""
+    everything = [each for own in fed for each in own]
+    if not pairs:
+        return "the two runs name their parameters differently"
+    if any(each.random for each in everything):
+        return "the forward pass draws random numbers; turn dropout off for this check"
+    if any(each.batch_statistics for each in everything):
+        return "batch statistics differ with the batch size; put BatchNorm in eval mode for this check"
+    if not _same_samples(fed, alone):
+        return (
+            "the two runs did not see the same samples; give the one-rank run the global batch size through "
+            "--parity-args, and shuffle with the same seed at every world size"
+        )
+    for by_rank, theirs in pairs:
+        ours, wanted = (Vector.of(each.before.sketch) for each in (next(iter(by_rank.values()))[0], theirs))
+        if ours and wanted and ours.distance(wanted) > _SAME_WEIGHTS * wanted.norm:
+            if theirs.event.step == 0:
+                return f"the two runs start from different {theirs.before.name}; seed before building the model"
+            return f"the two runs' {theirs.before.name} has drifted apart, as healthy runs do"
+    return None
+
+
+def _same_samples(fed: list[list[Fed]], alone: list[Fed]) -> bool:
+    """Each input is either dealt out among the ranks or, as a whole graph is, given to all of them."""
+
+    def totals(events: list[Fed]) -> dict[str, int]:
+        sums: dict[str, int] = {}
+        for event in events:
+            for name, value in (event.rows | ({} if event.ids is None else {"ids": event.ids})).items():
+                sums[name] = (sums.get(name, 0) + value) % 2**64
+        return sums
+
+    wanted, shares = totals(alone), list(map(totals, fed))
+    dealt = {name for name, total in totals([each for own in fed for each in own]).items() if total == wanted.get(name)}
+    whole = {name for name, total in wanted.items() if all(share.get(name) == total for share in shares)}
+    # Offsets and padding differ with the batch, so the ids that were looked up may speak for all inputs.
+    return "ids" in dealt or (bool(wanted) and dealt | whole >= wanted.keys())

@@ -1,0 +1,44 @@
+"""What was run: as planned, or for a watched script, as observed."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rig.checks.ranks import RankState
+from rig.journal.folder import RunFolder
+from rig.journal.records import WATCH, Plan
+from rig.report.model import RunSummary
+
+_DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float64": "fp64"}
+
+
+def summarise(plan: Plan, states: Sequence[RankState], folder: RunFolder) -> RunSummary:
+    summary = RunSummary(
+        id=plan.run_id,
+        name=plan.name,
+        strategy=plan.strategy,
+        world_size=plan.world_size,
+        device=plan.device,
+        dtype=plan.dtype,
+        autocast=plan.autocast,
+        backend=next((state.backend for state in states if state.backend), None),
+        torch=next((state.started.torch for state in states if state.started and state.started.torch), None),
+        steps=max((state.step + 1 for state in states if state.step is not None), default=0),
+        command=plan.command,
+        out=str(folder.path),
+    )
+    return _as_observed(summary, states) if plan.strategy == WATCH and states else summary
+
+
+def _as_observed(summary: RunSummary, states: Sequence[RankState]) -> RunSummary:
+    first = states[0]
+    parameters = [tensor for tensor in first.tensors.values() if tensor.role == "parameter"]
+    if first.groups:
+        summary = replace(summary, strategy="ddp")
+    elif len(states) == 1 and first.wrapping:
+        summary = replace(summary, strategy="dp", world_size=max(1, first.wrapping.devices))
+    elif len(states) == 1:
+        summary = replace(summary, strategy="single")
+    on_gpus = any(tensor.device.startswith("cuda") for tensor in parameters)
+    dtype = first.autocast or next((tensor.dtype for tensor in parameters), "")
+    device = summary.device or ("cuda" if on_gpus else "cpu")
+    return replace(summary, device=device, dtype=_DTYPES.get(dtype, dtype), autocast=first.autocast is not None)

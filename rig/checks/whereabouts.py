@@ -1,0 +1,164 @@
+"""Where each rank stood when a run stopped, and who was waiting for whom."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+from rig.checks.ranks import RankState
+from rig.errors import UsageError
+from rig.journal.events import FORMAT, Collective, Idle, Raised
+from rig.journal.folder import RankFolder
+from rig.journal.records import Ending
+from rig.report import storage
+from rig.report.wording import numbered
+
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_NOT_THE_USERS = re.compile(
+    r"/torch/|/rig/(?!workloads/)|/lib/python[\d.]+t?/(?!(site|dist)-packages/)|^<(frozen|virtual|string)"
+)
+_PLUMBING = re.compile(r"/rig/(?!workloads/)|^<(frozen|virtual|string)")
+_SHOWN_FRAMES = 4
+
+
+@dataclass(frozen=True)
+class Remains:
+    """What a rank left beside its events."""
+
+    ending: Ending | None
+    problem: str | None = None  # why its evidence cannot be trusted
+    stack: str = ""  # faulthandler's, which ends with the main thread
+    last_output: str = ""
+    idle: Idle | None = None
+
+    @property
+    def frames(self) -> list[tuple[str, str, str]]:
+        """File, line and function, innermost first."""
+        main = self.stack.rpartition("(most recent call first):")[2]
+        return _FRAME.findall(main) or _FRAME.findall(self.idle.stack if self.idle else "")
+
+    @property
+    def place(self) -> str | None:
+        """`file:line` of the innermost user code. A library's counts only where there is none."""
+        own = [frame for frame in self.frames if not _NOT_THE_USERS.search(frame[0])]
+        return next((_located(frame) for frame in sorted(own, key=lambda frame: "-packages/" in frame[0])), None)
+
+    @property
+    def pending(self) -> Collective | None:
+        collective = self.idle and self.idle.collective
+        return collective if collective and collective.pending else None
+
+    def inside(self, *functions: str) -> bool:
+        return any("/torch/" in path and function in functions for path, _, function in self.frames)
+
+
+def read_idle(folder: RankFolder) -> Idle | None:
+    try:
+        return storage.load(folder.idle, Idle, FORMAT, "the record of a quiet rank")
+    except UsageError:
+        return None
+
+
+class Whereabouts:
+    def __init__(self, ranks: dict[int, RankState], remains: dict[int, Remains]) -> None:
+        self._ranks, self._remains = ranks, remains
+
+    def standstill(self) -> float:
+        """For how many seconds, at the least, no rank had a new event."""
+        looked = [left.idle.since + left.idle.seconds for left in self._remains.values() if left.idle]
+        return max(looked) - max(state.last_event for state in self._ranks.values()) if looked else 0.0
+
+    def position(self, rank: int) -> str:
+        state = self._ranks[rank]
+        if state.finished:
+            return "after finishing"
+        return f"{'before training' if state.step is None else f'at step {state.step}'} (last event: {state.activity})"
+
+    def describe(self) -> str:
+        """A sentence on who waits for whom, if any rank waits, then each rank's position and stack."""
+        alike: dict[str, list[int]] = defaultdict(list)
+        for rank, left in self._remains.items():
+            place = left.place or next((error.where for error in self._errors(rank)), None)
+            line = self.position(rank) + (f", in {place}" if place else "")
+            line += f", waiting in {_named(left.pending)}" if left.pending else ""
+            alike[line + (f"\n  {_stack(left)}" if left.frames else "")].append(rank)
+        lines = [f"{numbered('rank', ranks)}: {position}" for position, ranks in alike.items()]
+        return "\n".join(filter(None, [self._who_waits(), *lines]))
+
+    def holding_up(self, stalled: list[int]) -> list[int]:
+        """The ranks that the others wait for: those in no collective, or else those that got least far."""
+
+        def progress(rank: int) -> tuple[bool, int, bool]:
+            state = self._ranks[rank]
+            waits = state.activity == "backward" or state.activity.startswith("waiting")
+            return self._remains[rank].pending is not None, -1 if state.step is None else state.step, waits
+
+        least = min(map(progress, stalled))
+        return [rank for rank in stalled if progress(rank) == least]
+
+    def _errors(self, rank: int) -> list[Raised]:
+        return crash.errors if (crash := self._ranks[rank].crash) else []
+
+    def _who_waits(self) -> str | None:
+        waiting: dict[str, list[int]] = defaultdict(list)
+        for rank, left in self._remains.items():
+            if left.pending is not None:
+                waiting[f"{left.pending.name}{_occasion(left)}"].append(rank)
+        if not waiting:
+            return None
+        clauses = [f"{_subject(ranks, 'waits', 'wait')} in {what}" for what, ranks in waiting.items()]
+        absent = [rank for rank, left in self._remains.items() if left.pending is None]
+        if absent:
+            ended = all(self._ranks[rank].finished for rank in absent)
+            have, be = ("has", "is") if len(absent) == 1 else ("have", "are")
+            doing = f"{have} finished" if ended else f"{be} in no collective"
+            sentence = f"{' and '.join(clauses)} for {numbered('rank', absent)}, which {doing}"
+        elif len(waiting) > 1:
+            sentence = f"{' while '.join(clauses)}, so they wait for each other"
+        else:
+            sentence = clauses[0]
+        return f"{sentence[0].upper()}{sentence[1:]}{self._reason(len(waiting), absent)}."
+
+    def _reason(self, kinds: int, absent: list[int]) -> str:
+        pending = {rank: left for rank, left in self._remains.items() if left.pending}
+        training = [rank for rank, left in pending.items() if left.inside("backward")]
+        wrapper = [rank for rank, left in pending.items() if left.inside("_pre_forward")]
+        steps = {rank: state.step or 0 for rank, state in self._ranks.items()}
+        behind = [rank for rank in steps if training and steps[rank] < steps[training[0]]]
+        if behind and all(rank in pending or self._ranks[rank].finished for rank in behind):
+            return f": {numbered('rank', behind)} left the training loop first, as with uneven numbers of batches"
+        evaluating = [rank for rank in wrapper if "without gradients" in self._ranks[rank].activity]
+        if wrapper and len(wrapper) < len(steps) and (not absent or evaluating):
+            return f": only {numbered('rank', wrapper)} called the DDP wrapper, as when one rank evaluates through it"
+        if absent:
+            return ""
+        if kinds > 1:
+            return ": the ranks call different collectives"
+        distinct = {repr(left.pending) for left in pending.values()}
+        return ", but not in the same one" if len(distinct) > 1 else ", the same one: the network may have failed"
+
+
+def _subject(ranks: list[int], one: str, several: str) -> str:
+    return f"{numbered('rank', ranks)} {one if len(ranks) == 1 else several}"
+
+
+def _occasion(left: Remains) -> str:
+    if left.inside("backward"):
+        return " during backward"
+    return " as DDP's forward pass begins" if left.inside("_pre_forward") else ""
+
+
+def _named(collective: Collective) -> str:
+    sizes = f" of {', '.join(map(str, collective.sizes))}" if collective.sizes else ""
+    return f"{collective.name}{sizes} (collective {collective.number} of group {collective.group})"
+
+
+def _located(frame: tuple[str, str, str]) -> str:
+    return f"{frame[0].rpartition('/')[2]}:{frame[1]}"
+
+
+def _stack(left: Remains) -> str:
+    """The user's innermost frames, and the innermost of all."""
+    frames = [frame for frame in left.frames if not _PLUMBING.search(frame[0])]
+    own = [frame for frame in frames[1:] if not _NOT_THE_USERS.search(frame[0])]
+    own = [frame for frame in own if "-packages/" not in frame[0]] or own
+    return " > ".join(f"{_located(frame)} {frame[2]}" for frame in reversed([*frames[:1], *own][:_SHOWN_FRAMES]))

@@ -1,0 +1,76 @@
+"""Notices the default process group, and asks torch's Flight Recorder what the rank is waiting for."""
+
+import inspect
+import json
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from typing import Any
+
+import torch
+from torch.distributed import TCPStore, distributed_c10d  # type: ignore[attr-defined]
+
+from rig.hooks.recorder import Recorder, around
+from rig.journal.events import Collective, Connected
+from rig.patching import forget_own_frames, replace
+
+
+def install(stack: ExitStack, recorder: Recorder, on_group: Callable[[int, int], None]) -> None:
+    """`on_group` gets the rank and the number of ranks, even while the hooks are paused."""
+    original = distributed_c10d._new_process_group_helper
+
+    @wraps(original)
+    def create(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        if not given["global_ranks_in_group"] and given["group_rank"] >= 0:
+            on_group(given["group_rank"], given["group_size"])
+            recorder.tell(Connected(backend=str(given["backend"]).replace("undefined", "the default back end")))
+        try:
+            return original(*args, **kwargs)
+        except BaseException as error:
+            forget_own_frames(error)
+            raise
+
+    replace(stack, distributed_c10d, "_new_process_group_helper", create)
+
+
+def serve_store_on(stack: ExitStack, listener: int) -> None:
+    """Left alone, rank 0's store would listen on every interface, on a port that another job could take first."""
+    os.set_inheritable(listener, False)
+    unused = {int(os.environ["MASTER_PORT"]): listener}
+
+    def create(original: Callable[..., Any], hostname: str, port: int, *args: Any, **kwargs: Any) -> Any:
+        if port in unused:  # torch's own store then shares this one's server, which lives until it does
+            _server = TCPStore(
+                hostname,
+                port,
+                is_master=True,
+                wait_for_workers=False,
+                multi_tenant=True,
+                master_listen_fd=unused.pop(port),
+            )
+        return original(hostname, port, *args, **kwargs)
+
+    around(stack, sys.modules["torch.distributed.rendezvous"], "_create_c10d_store")(create)
+
+
+def latest_collective() -> Collective | None:
+    """The oldest collective that is pending, or else the last that ended."""
+    entries = []
+    for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
+        if (dump := getattr(torch._C._distributed_c10d, name, None)) is not None:
+            entries += json.loads(dump(True, False)).get("entries", [])
+    if not entries:
+        return None
+    entries.sort(key=lambda entry: entry["time_created_ns"])
+    pending = [entry for entry in entries if not entry["retired"] and entry["state"] != "completed"]
+    entry = pending[0] if pending else entries[-1]
+    return Collective(
+        name=entry["profiling_name"].partition(":")[2].partition(" ")[0],
+        number=entry["collective_seq_id"],
+        group=str(entry["process_group"][0]),
+        sizes=entry["input_sizes"][:4],
+        pending=bool(pending),
+    )

@@ -1,0 +1,1 @@
+"""Supervises a script that knows nothing of the rig."""

@@ -1,0 +1,139 @@
+"""Watches a part of this very program. A thread supervises, in place of an outside process."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, contextmanager
+from typing import NoReturn
+from unittest import mock
+
+import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from rig.errors import RunFailed
+from rig.journal.folder import STACK_SIGNAL, RunFolder
+from rig.journal.records import Plan
+from rig.launchers import attempts, joining, outside, verdicts
+from rig.launchers.outside import Place
+from rig.launchers.watch.following import Following
+from rig.launchers.watch.request import Request
+from rig.launchers.watch.vigil import Vigil
+from rig.report.model import Report
+from rig.training.script import exits
+from rig.training.script.agent import Agent
+from rig.training.script.order import Order
+
+_LEAVE = os._exit
+
+
+class _ThisProcess:
+    """It ends when the block does. To kill it only marks it, since it has yet to store the verdict."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.status: int | None = None
+
+    def poll(self) -> int | None:
+        return self.status
+
+    def send_signal(self, number: int, /) -> None:
+        if number == STACK_SIGNAL and self.status is None:
+            os.kill(self.pid, number)
+        elif number == signal.SIGKILL and self.status is None:
+            self.status = -number
+
+
+class Inside:
+    def __init__(self, request: Request, announce: Callable[[Report], None]) -> None:
+        self._request, self._announce, self._me = request, announce, _ThisProcess()
+        self._order: Future[Order | None] = Future()
+        self._seated = threading.Event()
+        self.report: Future[Report] = Future()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        threading.Thread(target=self._supervise, name="rig.watch", daemon=True).start()
+        if (order := self._order.result()) is None:  # the ranks could not meet; training goes on unwatched
+            yield
+            return
+        status, agent = 1, None
+        try:
+            with ExitStack() as stack:
+                agent = Agent(order)
+                stack.callback(agent.detach)
+                agent.attach(late=True)
+                self._seated.set()
+                exits.install(stack, agent.end, agent.progress)
+                if order.rank is None:
+                    stack.enter_context(mock.patch.dict(os.environ, order.variables(os.environ)))
+                if self._request.fail_fast:
+                    stack.callback(register_optimizer_step_pre_hook(self._fail_if_stopped).remove)
+                try:
+                    yield
+                except BaseException as error:
+                    status, blamed = exits.outcome(error, error.__context__)
+                    agent.end(status, blamed)
+                    raise
+                agent.end(status := 0, None)
+        finally:
+            self._seated.set()
+            self._me.status = status if self._me.status is None else self._me.status
+            self.report.result()
+
+    def _fail_if_stopped(self, *_: object) -> None:
+        if self._me.status is not None:
+            raise RunFailed(str(self.report.result()))
+
+    def _supervise(self) -> None:
+        try:
+            with closing(Vigil(self._request)) as vigil:
+                report = self._alone(vigil) if (place := _place()) is None else self._joined(place, vigil)
+        except BaseException as error:
+            (self.report if self._order.done() else self._order).set_exception(error)
+            return
+        self.report.set_result(report)
+        if not self._order.done():
+            self._order.set_result(None)
+        elif self._me.status == -signal.SIGKILL and self._request.timeout and _stalled(report):
+            _end_program(report.exit_code)
+
+    def _alone(self, vigil: Vigil) -> Report:
+        folder = RunFolder.at(self._request.out, self._request.name)
+        plan = attempts.begin(folder, self._request.plan())
+        self._start(folder, plan, None)
+        report = verdicts.judged(folder, Following(self._me, folder, plan, []).run(lambda: False, vigil))
+        verdicts.store(folder, report)
+        self._announce(report)
+        return report
+
+    def _joined(self, place: Place, vigil: Vigil) -> Report:
+        out, plan = self._request.out, self._request.plan()
+        plan.world_size = place.ranks
+        return joining.join(place, out, plan, self._start, announce=self._announce, fail_fast=vigil)
+
+    def _start(self, folder: RunFolder, plan: Plan, rank: int | None) -> _ThisProcess:
+        self._order.set_result(self._request.order(folder, plan, rank))
+        self._seated.wait()
+        return self._me
+
+
+def _place() -> Place | None:
+    if (place := outside.find()) is not None or not dist.is_initialized():
+        return place
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    launch = os.environ.get("MASTER_PORT") or str(os.getppid())
+    return Place("the program", rank, ranks, rank, ranks, launch, address=os.environ.get("MASTER_ADDR", ""))
+
+
+def _stalled(report: Report) -> bool:
+    return any(each.code == "run.stall" for each in report.findings)
+
+
+def _end_program(status: int) -> NoReturn:
+    """No exception can reach a thread that is inside a collective."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    _LEAVE(status)

@@ -1,0 +1,78 @@
+"""The processes of a watched script, each as a supervisor wants to see it."""
+
+import contextlib
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+
+import psutil
+
+from rig.journal.folder import RankFolder, read_shared
+from rig.launchers import kinship
+from rig.launchers.supervisor import Process
+from rig.launchers.watch.relay import Relay
+from rig.training.idling import is_running
+from rig.training.script.order import Order
+
+_FATAL = {b"Segmentation fault": signal.SIGSEGV, b"Aborted": signal.SIGABRT, b"Bus error": signal.SIGBUS}
+
+
+class Script:
+    """`python TARGET`, with this process's streams and terminal."""
+
+    def __init__(
+        self, target: Sequence[str], environment: Mapping[str, str], order: Order, folder: RankFolder, relay: Relay
+    ) -> None:
+        self._folder, self._relay, self._waits = folder, relay, order.rank is not None
+        self._passed_on = [0, 0]
+        folder.path.mkdir(parents=True, exist_ok=True)
+        self._child = subprocess.Popen(
+            [sys.executable, *target],
+            env={**environment, **order.variables(environment)},
+            pass_fds=() if order.listener is None else (order.listener,),
+            preexec_fn=kinship.die_with_parent,
+        )
+        self.pid = self._child.pid
+
+    def poll(self) -> int | None:
+        """However an interrupted script leaves, it counts as killed."""
+        for index, numbers in enumerate(self._relay.signals()):
+            for number in numbers[self._passed_on[index] :]:
+                self._child.send_signal(number)
+            self._passed_on[index] = len(numbers)
+        if (status := self._child.poll()) is None or not self._relay.arrived:
+            return status
+        with contextlib.suppress(OSError):
+            self._folder.left.touch()
+        return None if self._waits and not self._relay.all_have_left() else -self._relay.arrived[0]
+
+    def send_signal(self, number: int, /) -> None:
+        self._waits = self._waits and number != signal.SIGKILL
+        self._child.send_signal(number)
+
+
+class Descendant:
+    """A rank that the script started itself. `first` is the script's first process, which may be this one."""
+
+    def __init__(self, folder: RankFolder, pid: int, first: Process) -> None:
+        self._folder, self.pid, self._first = folder, pid, first
+        self._process = None
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._process = psutil.Process(pid)  # it refuses to signal a later process with this id
+
+    def poll(self) -> int | None:
+        is_first = self.pid == self._first.pid
+        status = self._first.poll() if is_first else None if is_running(self.pid) else -signal.SIGKILL
+        if said := read_shared(self._folder.status):
+            return int(said)
+        if status is None or is_first:
+            return status
+        fatal = re.search(rb"Fatal Python error: (.*)", read_shared(self._folder.stack))
+        return -_FATAL.get(fatal[1], signal.SIGILL) if fatal else status
+
+    def send_signal(self, number: int, /) -> None:
+        if self._process is not None and self.pid != self._first.pid:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._process.send_signal(number)

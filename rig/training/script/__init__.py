@@ -1,0 +1,1 @@
+"""What runs inside a watched script's processes. Only `hooking` imports torch, once the script has."""

@@ -1,0 +1,75 @@
+"""Learns how a process ends, and of which exception, however the script leaves."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from multiprocessing.process import BaseProcess
+from types import TracebackType
+from typing import Any, NoReturn
+
+from rig.patching import forget_own_frames, replace
+
+End = Callable[[int, BaseException | None], None]
+
+
+def install(stack: ExitStack, end: End, progress: Callable[[], float]) -> Callable[[], None]:
+    """`end` gets the exit status, and the exception that led to it. Returns what to call as the interpreter exits."""
+    excepthook, leave, leave_at_once = sys.excepthook, sys.exit, os._exit
+    bootstrap = vars(BaseProcess)["_bootstrap"]
+    intended: list[tuple[float, int, BaseException | None]] = []
+
+    def on_exception(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if not hasattr(sys, "ps1"):  # an interactive console goes on
+            end(1, error)
+        excepthook(kind, error, trace)
+
+    def on_exit(code: Any = None, /) -> NoReturn:
+        """Hydra and `mp.spawn` print an exception and then exit. The script may yet catch that and go on."""
+        intended[:] = [(progress(), *outcome(SystemExit(code), sys.exception()))]
+        leave(code)
+
+    def on_exit_at_once(status: int) -> NoReturn:
+        end(*outcome(SystemExit(status), sys.exception()))
+        leave_at_once(status)
+
+    def in_child(process: BaseProcess, *args: Any, **kwargs: Any) -> Any:
+        """A child of multiprocessing catches every exception, and a forked one runs no exit handler."""
+        run = process.run
+
+        def followed() -> None:
+            try:
+                run()
+            except BaseException as error:
+                forget_own_frames(error)
+                end(*outcome(error, error.__context__))
+                raise
+            end(0, None)
+
+        vars(process)["run"] = followed
+        return bootstrap(process, *args, **kwargs)
+
+    def at_exit() -> None:
+        last = getattr(sys, "last_value", None)  # set even if the script has replaced the hook
+        if last is not None and not hasattr(sys, "ps1"):
+            end(1, last)
+        elif intended and intended[0][0] == progress():
+            end(*intended[0][1:])
+        else:
+            end(0, None)
+
+    replace(stack, sys, "excepthook", on_exception)
+    replace(stack, sys, "exit", on_exit)
+    replace(stack, os, "_exit", on_exit_at_once)
+    replace(stack, BaseProcess, "_bootstrap", in_child)
+    return at_exit
+
+
+def outcome(error: BaseException, handled: BaseException | None) -> tuple[int, BaseException | None]:
+    """The status that an exception ends a process with, and the one to blame: for an exit, the one being handled."""
+    if not isinstance(error, SystemExit):
+        return 1, error
+    status = error.code if isinstance(error.code, int) else int(error.code is not None)
+    if isinstance(handled, KeyboardInterrupt):
+        return status, handled
+    return status, handled if status and not isinstance(handled, SystemExit) else None

@@ -1,0 +1,79 @@
+"""`rig.watch`."""
+
+import contextlib
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from types import TracebackType
+
+from rig.errors import UsageError
+from rig.launchers.watch.inside import Inside
+from rig.launchers.watch.request import WARN_AFTER_SECONDS, Request
+from rig.report import terminal
+from rig.report.model import Report
+
+
+class watch:
+    """Check the training inside a `with` block, as `rig watch` checks a script. The keywords are its flags.
+
+    Every rank enters the block. When it ends, the verdict is printed once and stored in `out`, and `report` holds it.
+    """
+
+    def __init__(
+        self,
+        *,
+        out: str | Path | None = None,
+        virtual_gpus: int | None = None,
+        timeout: float | None = None,
+        warn_after: float = WARN_AFTER_SECONDS,
+        every: int = 1,
+        fail_fast: bool = False,
+        strict: bool = False,
+        silence: Iterable[str] = (),
+        promote: Iterable[str] = (),
+        rank_local: Iterable[str] = (),
+    ) -> None:
+        request = Request(
+            name=Path(sys.argv[0]).name if sys.argv and sys.argv[0] else "python",
+            out=out,
+            virtual_gpus=virtual_gpus,
+            timeout=timeout,
+            warn_after=warn_after,
+            every=every,
+            fail_fast=bool(fail_fast),
+            strict=bool(strict),
+            silence=_listed(silence),
+            promote=_listed(promote),
+            rank_local=_listed(rank_local),
+        )
+        request.validate(flags=False)
+        self._inside = Inside(request, _show)
+        self._block = self._inside.watching()
+        self._entered = False
+
+    @property
+    def report(self) -> Report:
+        if not self._inside.report.done():
+            raise UsageError("rig.watch has no report until its `with` block has ended.")
+        return self._inside.report.result()
+
+    def __enter__(self) -> "watch":
+        if self._entered:
+            raise UsageError("a rig.watch serves one `with` block. Make another.")
+        self._entered = True
+        self._block.__enter__()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._block.__exit__(kind, error, trace)
+
+
+def _listed(patterns: Iterable[str]) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(map(str, patterns))
+
+
+def _show(report: Report) -> None:
+    with contextlib.suppress(OSError, ValueError):  # the program may have closed the stream
+        terminal.show(report, stderr=True)
