@@ -1,0 +1,103 @@
+"""Scores `rig watch` on this corpus: python corpus/score.py [NAME ...]. docs/scorecard.md has the rules."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rig.checks.updates import updates_of
+from rig.journal import reader
+from rig.journal.folder import RunFolder
+from rig.launchers import verdicts
+from rig.report.model import Finding
+
+HERE = Path(__file__).parent
+FAULTS: dict[str, dict[str, Any]] = {case["name"]: case for case in json.loads((HERE / "index.json").read_text())}
+HEALTHY = sorted(path.stem for path in (HERE / "healthy").glob("*.py"))
+
+
+@dataclass
+class Outcome:
+    status: int
+    findings: list[Finding]  # errors and warnings
+    weights_differ: bool  # what a plain comparison of the ranks' weights after each update would say
+
+    def __str__(self) -> str:
+        return f"exit {self.status} {[(each.code, each.tensor, each.step) for each in self.findings[:3]]}"
+
+
+def watch(script: Path, flags: list[str], *arguments: str) -> Outcome:
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = shutil.copy(script, Path(scratch, "train.py"))  # so that its name cannot give the fault away
+        folder = RunFolder(Path(scratch, "out"))
+        command = [sys.executable, "-m", "rig", "watch", *flags, "--timeout", "10", "--out", str(folder.path)]
+        status = subprocess.run([*command, copy, *arguments], capture_output=True, check=False).returncode
+        findings = [each for each in verdicts.stored(folder).findings if each.severity != "note"]
+        return Outcome(status, findings, _weights_differ(folder))
+
+
+def faulty(name: str, *arguments: str) -> Outcome:
+    return watch(HERE / "faults" / f"{name}.py", FAULTS[name]["flags"], *arguments)
+
+
+def healthy(name: str) -> Outcome:
+    return watch(HERE / "healthy" / f"{name}.py", ["--nproc-per-node", "2"])
+
+
+def diagnosis(name: str, broken: Outcome, fixed: Outcome) -> Finding | None:
+    """The first finding that the fixed twin lacks, if it names the culprit and comes within a step."""
+    case, usual = FAULTS[name], {(each.code, each.tensor) for each in fixed.findings}
+    new = (each for each in broken.findings if each.code != "run.crash" and (each.code, each.tensor) not in usual)
+    if (first := next(new, None)) is None or broken.status not in ((0, 1) if case["kind"] == "silent" else (1,)):
+        return None
+    on_time = not case["step"] if first.step is None else first.step <= (case["step"] or 0) + 1
+    return first if on_time and (case["culprit"] or "") in (first.tensor or "") else None
+
+
+def _weights_differ(folder: RunFolder) -> bool:
+    plan = verdicts.load_plan(folder)
+    journals = [reader.Journal(folder.rank(plan.attempt, r).journal, plan.run_id, r) for r in range(plan.ranks)]
+    for step in reader.steps(journals):
+        for by_rank in updates_of(step).values():
+            if len({made[-1].after.weights for made in by_rank.values() if made[-1].after}) > 1:
+                return True
+    return False
+
+
+def main(names: list[str]) -> int:
+    if unknown := set(names) - {*FAULTS, *HEALTHY}:
+        sys.exit(f"no such script: {', '.join(sorted(unknown))}")
+    controls: dict[str, Outcome] = {}
+    caught: dict[str, tuple[Finding | None, bool]] = {}
+    for name in (name for name in FAULTS if name in (names or FAULTS)):
+        broken, controls[f"{name} --fixed"] = faulty(name), faulty(name, "--fixed")
+        found = diagnosis(name, broken, controls[f"{name} --fixed"])
+        caught[name] = found, broken.weights_differ
+        said = f"{found.severity} {found.code}" if found else f"MISSED: {broken}"
+        print(f"{name:42}{FAULTS[name]['kind']:8}{said}{'  (weights differ)' * broken.weights_differ}", flush=True)
+    controls |= {name: healthy(name) for name in HEALTHY if name in (names or HEALTHY)}
+    alarms = [name for name, outcome in controls.items() if outcome.status]
+    warned = [name for name, outcome in controls.items() if outcome.findings and not outcome.status]
+    for name in (*alarms, *warned):
+        print(f"{'ALARM' if name in alarms else 'warned'}: {name}: {controls[name]}")
+    for kind in ("silent", "crash", "hang"):
+        results = [result for name, result in caught.items() if FAULTS[name]["kind"] == kind]
+        levels = [found.severity for found, _ in results if found]
+        print(
+            f"{kind}: the rig names {len(levels)} of {len(results)} ({levels.count('warning')} by a warning); "
+            f"a weight comparison notices {sum(differ for _, differ in results)}"
+        )
+    print(
+        f"of {len(controls)} healthy runs, the rig fails {len(alarms)} and warns on {len(warned)}; "
+        f"a weight comparison fails {sum(outcome.weights_differ for outcome in controls.values())}"
+    )
+    holds = all(found for found, _ in caught.values()) and not alarms and len(warned) <= max(1, len(controls) // 10)
+    return 0 if holds else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
