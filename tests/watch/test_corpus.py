@@ -1,0 +1,58 @@
+"""`make corpus` gives every script to the command. Here a few go that way, and most silent ones to `rig.watch`."""
+
+import runpy
+import sys
+
+import pytest
+import torch.distributed as dist
+
+import rig
+from corpus import score
+
+PLAIN = [name for name, case in score.FAULTS.items() if (case["kind"], case["flags"][1:]) == ("silent", ["2"])]
+
+
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [
+        ("per_rank_token_mean", "parity.one-rank-differs"),
+        ("metric_reduced_on_rank0_only", "run.collective-mismatch"),
+        ("dp_attribute_on_first_gpu", "placement.unregistered-tensor"),
+    ],
+)
+def test_through_the_command(name, code):
+    fixed = score.faulty(name, "--fixed")
+    assert (fixed.status, fixed.findings) == (0, [])
+    assert score.diagnosis(name, score.faulty(name), fixed).code == code
+
+
+@pytest.fixture
+def watched(tmp_path, monkeypatch):
+    for name in ("init_process_group", "destroy_process_group"):  # the test has its group already
+        monkeypatch.setattr(dist, name, lambda *_, **__: None)
+
+    def watched(path, *arguments):
+        monkeypatch.setattr(sys, "argv", ["train.py", *arguments])
+        with rig.watch(out=tmp_path / f"out{len(arguments)}") as watch:
+            _kept = runpy.run_path(str(score.HERE / path), run_name="__main__")
+        findings = [each for each in watch.report.findings if each.severity != "note"]
+        return score.Outcome(watch.report.exit_code, findings, weights_differ=False)
+
+    return watched
+
+
+@pytest.mark.distributed(device="cpu")
+@pytest.mark.parametrize("name", PLAIN)
+def test_a_silent_fault_is_named_and_its_twin_passes(name, watched):
+    broken, fixed = watched(f"faults/{name}.py"), watched(f"faults/{name}.py", "--fixed")
+    assert (fixed.status, fixed.findings) == (0, [])
+    assert score.diagnosis(name, broken, fixed), broken
+
+
+@pytest.mark.distributed(device="cpu")
+@pytest.mark.parametrize("name", score.HEALTHY)
+def test_a_tricky_healthy_script_passes(name, watched):
+    outcome = watched(f"healthy/{name}.py")
+    assert outcome.status == 0
+    # One has a head that nobody uses, and one updates a copy of its model by hand.
+    assert {each.code for each in outcome.findings} <= {"gradient.unreached", "step.not-optimized"}

@@ -1,0 +1,114 @@
+"""`with rig.watch()`."""
+
+import copy
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import rig
+from rig.hooks import updates
+from tests.toys import Net, roots
+
+
+def train(model, steps=4, device="cpu", after=lambda step: None):
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(steps):
+        optimizer.zero_grad()
+        ids = torch.arange(12, device=device).view(4, 3) + step % 9 + (dist.get_rank() if dist.is_initialized() else 0)
+        model(ids).square().mean().backward()
+        optimizer.step()
+        after(step)
+
+
+def test_it_finds_a_model_built_before_and_leaves_no_trace(tmp_path, capfd):
+    net, before = Net(), (dict(os.environ), sys.exit, sys.excepthook, torch.autograd.backward)
+    with rig.watch(out=tmp_path) as watch:
+        train(net)
+    assert (watch.report.verdict, watch.report.checks["gradient"].compared) == ("pass", 4 * 3)
+    assert capfd.readouterr().err.startswith("PASS")
+    assert (dict(os.environ), sys.exit, sys.excepthook, torch.autograd.backward) == before
+    with pytest.raises(rig.UsageError, match="holds another run"), rig.watch(out=tmp_path):
+        pytest.fail("the block ran")
+
+
+def test_an_exception_is_explained_and_goes_on_its_way(tmp_path):
+    class Scaled(Net):
+        def __init__(self):
+            super().__init__()
+            self.scale = torch.ones(4).cuda()
+
+        def mix(self, x):
+            return x * self.scale
+
+    with pytest.raises(RuntimeError, match="same device"), rig.watch(out=tmp_path, virtual_gpus=2) as watch:
+        train(nn.DataParallel(Scaled().cuda()), device="cuda")
+    assert roots(watch.report) == [("error", "placement.unregistered-tensor", "scale")]
+
+
+@pytest.mark.parametrize("keys", [{"every": 0}, {"timeout": "1"}, {"out": 3}, {"silence": ["nothing"]}])
+def test_bad_keywords_are_named(keys):
+    with pytest.raises(rig.UsageError, match=next(iter(keys))):
+        rig.watch(**keys)
+
+
+@pytest.mark.distributed(device="cpu")
+def test_fail_fast_raises_on_every_rank(rank, tmp_path):
+    net = Net()
+
+    def drift(step):
+        net.head.bias.data += rank * (step == 2)
+
+    # The rank that stops first takes its connections with it.
+    with pytest.raises((rig.RunFailed, RuntimeError)), rig.watch(out=tmp_path, fail_fast=True) as watch:
+        train(DistributedDataParallel(net), steps=10**9, after=drift)
+    assert roots(watch.report) == [("error", "step.weights-differ", "head.bias")]
+
+
+def test_a_timeout_ends_the_program(tmp_path):
+    program = "import rig, time\nwith rig.watch(out='out', timeout=1):\n    time.sleep(999)"
+    result = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, "run.stall" in result.stderr) == (1, True)
+
+
+def test_a_fault_in_a_hook_costs_a_check_and_not_the_training(tmp_path, monkeypatch):
+    monkeypatch.setattr(updates, "mismatch", lambda *_: 1 / 0)
+    net = Net()
+    train(plain := copy.deepcopy(net))
+    with rig.watch(out=tmp_path) as watch:
+        train(net)
+    assert all(map(torch.equal, net.parameters(), plain.parameters()))
+    assert (watch.report.verdict, watch.report.checks["step"].status) == ("incomplete", "not_checked")
+
+
+def sharded(net):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    return fully_shard(net, mesh=init_device_mesh("cpu", (2,)))
+
+
+def compiled(net):
+    return DistributedDataParallel(torch.compile(net, backend="eager", fullgraph=True))
+
+
+@pytest.mark.distributed(device="cpu")
+@pytest.mark.parametrize(
+    ("wrap", "verdict", "what"),
+    [(sharded, "incomplete", "DTensor parameters"), (compiled, "pass", "the inside of compiled regions")],
+)
+def test_what_is_not_understood_trains_unharmed(wrap, verdict, what, tmp_path):
+    torch.manual_seed(0)
+    net = Net(sparse=False)
+    train(plain := wrap(copy.deepcopy(net)))
+    with rig.watch(out=tmp_path) as watch:
+        train(model := wrap(net))
+    assert all(map(torch.equal, model.parameters(), plain.parameters()))
+    assert watch.report.verdict == verdict
+    assert what in [each.what for each in watch.report.checks["gradient"].skipped]
+    assert "run.rig-failed" not in [each.code for each in watch.report.findings]

@@ -1,0 +1,74 @@
+"""Stalls, --fail-fast and signals. The ranks are forked by the script where that saves importing torch twice."""
+
+import signal
+
+import psutil
+
+from tests.clusters.needs import wait_until
+
+FORKED = ("train.py", "--start", "fork")
+ENDLESS = ("--steps", 10**9, "--do")
+
+
+def test_a_timeout_ends_a_stall_and_says_who_waits_for_whom(watch):
+    watched = watch("--timeout", 6, *FORKED, "--do", "if rank == 1 and step == 2: import time; time.sleep(999)")
+    stall = watched.report.findings[0]
+    assert (watched.outcome, stall.ranks, stall.step) == ((1, [("error", "run.stall", None)]), [1], 2)
+    assert "Rank 0 waits in sparse_all_reduce during backward for rank 1, which is in no collective." in stall.message
+    assert "rank 0: at step 3 (last event: backward), in train.py:" in stall.message
+    assert " train > " in stall.message
+
+
+def test_without_a_timeout_a_stall_is_reported_and_may_pass(start, tmp_path):
+    pause = "while rank == 0 and step == 2 and not os.path.exists('go'): __import__('time').sleep(0.1)"
+    watched = start("--warn-after", 1, *FORKED, "--do", pause)
+    assert any("for rank 0, which is in no collective" in line for line in watched.process.stderr)
+    meanwhile = watched.report
+    assert (meanwhile.verdict, meanwhile.final) == ("incomplete", False)
+    assert ("warning", "run.stall") in [(each.severity, each.code) for each in meanwhile.findings]
+    (tmp_path / "go").touch()
+    assert watched.wait().outcome == (0, [])
+
+
+def test_the_process_groups_own_timeout_is_explained_as_a_stall(watch):
+    lonely = "dist.barrier(group) if rank else __import__('time').sleep(999)"
+    watched = watch(
+        *FORKED, "--do", f"import datetime; group = dist.new_group(timeout=datetime.timedelta(0, 4)); {lonely}"
+    )
+    assert watched.outcome == (1, [("error", "run.stall", None)])
+    assert "Rank 1 waits in barrier for rank 0" in watched.report.findings[0].message
+
+
+def test_fail_fast_ends_an_endless_job(watch):
+    watched = watch("--fail-fast", *FORKED, *ENDLESS, "if rank == 1 and step == 3: net[2].bias.data += 1")
+    assert watched.outcome == (1, [("error", "step.weights-differ", "2.bias")])
+
+
+def test_sigterm_lets_a_slow_rank_save_and_is_no_pass(start, tmp_path):
+    handler = "lambda *_: (rank or (time.sleep(4), open('saved', 'w')), os._exit(0))"
+    do = f"import signal, time; signal.signal(15, {handler}); step == 2 and time.sleep(999)"
+    watched = start("--nproc-per-node", 2, "train.py", "--do", do)
+    watched.await_step(2)
+    wait_until(lambda: len(list(watched.out.glob("*/rank-*/idle.json"))) == 2, 60)
+    listening = [each for process in watched.survivors() for each in process.net_connections()]
+    assert {each.laddr.ip for each in listening if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    watched.process.terminate()
+    assert watched.wait().outcome == (3, [("warning", "run.killed", None)])
+    assert (tmp_path / "saved").exists()
+
+
+def test_ctrl_c_ends_ranks_that_wait_for_each_other(start):
+    watched = start("--nproc-per-node", 2, "train.py", "--do", "if step == 2 and rank: dist.barrier()")
+    watched.await_step(2)
+    wait_until(lambda: len(list(watched.out.glob("*/rank-*/idle.json"))) == 2, 60)
+    watched.process.send_signal(signal.SIGINT)
+    assert watched.wait().outcome == (3, [("warning", "run.killed", None)])
+    assert "so they wait for each other" in watched.report.findings[0].message
+
+
+def test_a_killed_supervisor_leaves_no_process_and_readable_evidence(start, command):
+    watched = start(*FORKED, *ENDLESS, "if rank == 1 and step == 3: net[2].bias.data += 1")
+    watched.await_step(6)
+    watched.process.kill()
+    result = command("report", watched.wait().out)
+    assert (result.returncode, "step.weights-differ" in result.stdout) == (1, True)
