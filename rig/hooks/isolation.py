@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
 
-from rig.hooks.recorder import replace
+from rig.patching import replace
 
 _PREFIXES = (
     "all",

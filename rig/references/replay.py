@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from rig.hooks import isolation
 from rig.hooks.copies import Snapshot
-from rig.hooks.recorder import replace
+from rig.patching import replace
 from rig.references import stand_ins
 from rig.references.randomness import GENERATORS, State, Surroundings
 from rig.references.trace import Trace

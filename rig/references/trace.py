@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from rig import virtual
 from rig.hooks.copies import duplicate
 from rig.hooks.holdings import is_readable
-from rig.hooks.recorder import replace
+from rig.patching import replace
 from rig.sparse.layouts import peak
 
 Gradients = dict[str, Tensor | None]

@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from rig import virtual
 from rig.hooks.holdings import TABLES, Holdings
-from rig.hooks.recorder import replace
 from rig.journal.measurements import Difference
+from rig.patching import replace
 from rig.references import operations
 from rig.references.operations import Call
 
