@@ -66,7 +66,10 @@ def virtual_gpus(count: int, *, on_note: OnNote | None = None) -> Iterator[None]
 @functools.cache
 def self_test() -> None:
     """Raise ``UnsupportedTorch`` unless the emulation works with the installed torch."""
-    with _entering, _activate(2, lambda what, reason: None):
+    with _entering, _activate(2, lambda what, reason: None) as patches:
+        # Called by a hook at the end of `import torch`, this thread still holds the module's lock. A probe's threads
+        # would wait for it for ever, unless torch counts as imported.
+        patches.set(torch.__spec__, "_initializing", False, create=True)
         for claim, probe in PROBES.items():
             problem = f"virtual GPUs do not work with torch {torch.__version__}: it is not true that {claim}"
             try:
