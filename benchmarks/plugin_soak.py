@@ -4,7 +4,6 @@ It fails unless every test passes and no process outlives pytest.
 """
 
 import argparse
-import ctypes
 import sys
 import tempfile
 from pathlib import Path
@@ -12,16 +11,14 @@ from pathlib import Path
 import psutil
 
 from benchmarks.plugin import BODY, WITH_PLUGIN, under_pytest
-
-_PR_SET_CHILD_SUBREAPER = 36
+from rig.launchers import kinship
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tests", type=int, nargs="?", default=500)
     tests = parser.parse_args().tests
-    # Whatever pytest leaves behind becomes a child of this process.
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
+    kinship.adopt_orphans()  # whatever pytest leaves behind becomes a child of this process
     for flags in ((), ("-n", "2")):
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, "body.py").write_text(BODY)

@@ -5,7 +5,6 @@ multiprocessing's own fork server will not do: its children import `__main__` ag
 
 import atexit
 import contextlib
-import ctypes
 import gc
 import importlib
 import os
@@ -17,13 +16,11 @@ import traceback
 from multiprocessing.connection import Connection, wait
 from typing import NoReturn
 
-import psutil
-
+from rig.launchers import kinship
 from rig.launchers.jobs import Job, carrier
 
 # Every optimizer imports torch._dynamo, which takes as long as torch itself.
 _PRELOADED = ("torch", "torch._dynamo", "rig.training.rank")
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def serve(descriptor: int) -> NoReturn:
@@ -43,7 +40,7 @@ def answer_jobs(descriptor: int) -> NoReturn:
     A job that has loaded more than this server may call it too, and so become a server itself.
     """
     client = Connection(descriptor)
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # what a job leaves running becomes ours to end
+    kinship.adopt_orphans()  # what a job leaves running becomes ours to end
     gc.freeze()  # a collection in a child would copy every page that it looks at
     gc.enable()
     woken, waker = socket.socketpair()
@@ -67,7 +64,7 @@ def answer_jobs(descriptor: int) -> NoReturn:
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm sends it twice, and to a server that is ending anyway
         signal.set_wakeup_fd(-1)
-        _end_children()
+        kinship.end_children()
         os._exit(0)
 
 
@@ -106,7 +103,7 @@ def _answer(client: Connection, jobs: set[int], private: tuple[socket.socket, ..
 
 def _detach(server: int) -> None:
     os.setsid()
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    kinship.die_with_parent()
     if os.getppid() != server:
         os._exit(1)
     for number in (signal.SIGCHLD, signal.SIGTERM):
@@ -154,18 +151,5 @@ def _reap(jobs: set[int]) -> list[tuple[int, int]]:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(pid, signal.SIGKILL)  # its data loaders; a group's id is not reused while it has members
     if ended and not jobs:
-        _end_children()
+        kinship.end_children()
     return ended
-
-
-def _end_children() -> None:
-    while children := psutil.Process().children():
-        for child in children:
-            with contextlib.suppress(psutil.NoSuchProcess, ChildProcessError):
-                child.kill()
-                os.waitpid(child.pid, 0)
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)

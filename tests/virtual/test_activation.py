@@ -1,3 +1,4 @@
+import importlib
 import inspect
 import sys
 import threading
@@ -98,6 +99,13 @@ def test_a_note_is_given_once_and_is_a_warning_by_default():
     assert notes == ["GPU memory"]
     with virtual_gpus(1), pytest.warns(UserWarning, match="GPU memory"):
         torch.cuda.memory_allocated()
+
+
+def test_they_can_start_from_a_hook_at_the_end_of_torch_s_import(monkeypatch):
+    self_test.cache_clear()
+    monkeypatch.setattr(torch.__spec__, "_initializing", True, raising=False)
+    with importlib._bootstrap._ModuleLockManager("torch"), virtual_gpus(2):
+        assert device_of(torch.ones(1, device=1)) == "cuda:1"
 
 
 def test_the_self_test_draws_no_random_number():
