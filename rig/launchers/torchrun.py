@@ -1,6 +1,5 @@
 """`launcher=torchrun`: torch's elastic launcher starts a supervisor for each rank, and they join as under any other."""
 
-import ctypes
 import os
 import pickle
 import signal
@@ -16,13 +15,12 @@ from rig.config.schema import Config
 from rig.errors import UsageError
 from rig.journal.folder import RunFolder
 from rig.journal.reader import latest_step, tail
-from rig.launchers import attempts, interrupts, plans, verdicts
+from rig.launchers import attempts, interrupts, kinship, plans, verdicts
 from rig.launchers.jobs import Job
 from rig.launchers.progress import bar
 from rig.report.model import Report
 
 _WORKER = Path(__file__).with_name("torchrun_worker.py")
-_PR_SET_PDEATHSIG = 1
 
 
 def run(
@@ -78,7 +76,7 @@ def _run_agent(ranks: int, scratch: Path, interrupted: Callable[[], bool], updat
             stdout=log,
             stderr=log,
             start_new_session=True,
-            preexec_fn=_ending_with_this_process(),
+            preexec_fn=kinship.die_with_parent,  # its workers notice, and end their ranks
         )
     told = False
     while (status := agent.poll()) is None:
@@ -88,10 +86,3 @@ def _run_agent(ranks: int, scratch: Path, interrupted: Callable[[], bool], updat
         update()
         time.sleep(0.02)
     return status
-
-
-def _ending_with_this_process() -> Callable[[], None] | None:
-    if sys.platform != "linux":
-        return None
-    prctl = ctypes.CDLL(None).prctl
-    return lambda: prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM), 0, 0, 0)
