@@ -2,10 +2,11 @@
 
 import math
 
+from rig.checks import resumes
 from rig.checks.check import Check
 from rig.checks.ledger import Draft, Ledger
 from rig.checks.ranks import RankState
-from rig.journal.measurements import Compared, Difference
+from rig.journal.measurements import Compared, Difference, Resumed
 from rig.journal.reader import Step
 from rig.journal.records import Plan
 from rig.report.wording import numbered
@@ -36,6 +37,10 @@ class ParityCheck(Check):
         self._any_gradient = False
 
     def see(self, step: Step) -> None:
+        for rank, resumed in step.of(Resumed):
+            self.ledger.compared["step"] += resumed.compared
+            for draft in resumes.drafts(resumed):
+                self.found(draft, rank, resumed)
         for rank, compared in step.of(Compared):
             self._any_gradient |= compared.reference != "optimizer replay" and any(
                 not each.what.endswith("output") for each in compared.differences

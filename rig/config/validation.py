@@ -10,6 +10,7 @@ from numbers import Integral, Real
 from typing import Any, get_args
 
 from rig.config import schema
+from rig.config.hunt_case import Case
 from rig.config.schema import Config
 from rig.config.spelling import unknown
 from rig.errors import UsageError
@@ -42,6 +43,11 @@ def validate(values: Mapping[str, Any], explicit: Collection[str]) -> Config:
         raise UsageError(f"resume={config.resume} names a step that steps={config.steps} does not reach.")
     if config.slurm["dry_run"] and config.launcher != "slurm":
         raise UsageError(f"slurm.dry_run=true needs launcher=slurm: launcher={config.launcher} would really run.")
+    if config.hunt_case is not None:
+        if config.hunt:
+            raise UsageError("hunt_case replays one case, and hunt=true looks for one. Drop either.")
+        if (rank := Case.parse(config.hunt_case).rank) is not None and rank >= config.world_size:
+            raise UsageError(f"hunt_case names rank {rank}, which world_size={config.world_size} does not have.")
     return config
 
 

@@ -40,9 +40,12 @@ class Compared(Event, kw_only=True):
 
 
 class Lost(Record, kw_only=True):
+    """Something that a loaded checkpoint did not bring back."""
+
     name: str
-    kind: Literal["parameter", "buffer", "attribute", "optimizer", "scheduler"]
+    kind: Literal["weights", "attribute", "optimizer", "setting", "scheduler", "object", "value"]
     what: str
+    trained: bool = False  # training is sure to depend on it
 
 
 class Resumed(Event, kw_only=True):
@@ -54,6 +57,8 @@ class Resumed(Event, kw_only=True):
 
 
 class Rewritten(Event, kw_only=True):
-    """A hunt's case changed the ids of these lookup modules."""
+    """A hunt's case changed the ids of this lookup module."""
 
-    tables: list[str]
+    table: str
+    bags: bool = False
+    padded: bool = False

@@ -79,6 +79,8 @@ class Hearing:
         twins = None if self._mean else self._twins
         if self._seat.world_size > 1:
             with self._attempt("global batch"):
+                if self._config.hunt_case:
+                    raise NotApplicable("the hunt rewrites each share's ids on its own")
                 self._require_comparable()
                 if self._replay.small:  # one pass serves two references
                     made = self._replay.run(None, updates.steer, twins=twins)
@@ -205,8 +207,6 @@ class Hearing:
 
     def _rule_out_batches(self, made: Pass, quirks: dict[str, None]) -> Any:
         self._rule_out_ranks()
-        if self._config.hunt_case:
-            raise NotApplicable("the hunt rewrites each share's ids on its own")
         if made.trace.repeats or self._evidence.trace.repeats:
             raise NotApplicable("a step makes several updates, each from a part of its batch")
         sharding: partition.Sharding = "partition"

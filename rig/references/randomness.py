@@ -35,7 +35,7 @@ class Surroundings:
         self._gpus, self._globals = gpus, list(own.values())
 
     def read(self) -> State:
-        generators = {key: _read(each) for key, each in self._generators().items()}
+        generators = {key: read_generator(each) for key, each in self._generators().items()}
         return State(generators, {key: value for key, value in self._variables() if type(value) in (int, float, bool)})
 
     def write(self, state: State) -> None:
@@ -71,14 +71,14 @@ def seed_everything(seed: int) -> None:
 
 
 def read_gpu(index: int) -> bytes:
-    return _read(torch.cuda.default_generators[index])
+    return read_generator(torch.cuda.default_generators[index])
 
 
 def write_gpu(index: int, state: bytes) -> None:
     _write(torch.cuda.default_generators[index], state)
 
 
-def _read(generator: Any) -> bytes:
+def read_generator(generator: Any) -> bytes:
     if isinstance(generator, torch._C.Generator):
         with virtual.suspended():
             return generator.get_state().numpy().tobytes()

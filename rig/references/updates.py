@@ -18,7 +18,8 @@ from rig.training.setup import Training
 
 
 class UpdateReplay:
-    def __init__(self, run: Trace, tolerance: float | None) -> None:
+    def __init__(self, run: Trace, tolerance: float | None, settings: bool = True) -> None:
+        self._with_settings = settings
         self._run, self._share = run, 1e-4 if tolerance is None else tolerance
         self._before: dict[str, tuple[Tensor, Tensor]] = {}  # the rows that have a gradient, and what they held
 
@@ -43,7 +44,7 @@ class UpdateReplay:
                 for name, gradient in given.gradients.items():
                     trained[name].grad = None if gradient is None else duplicate(gradient)
                 for group, settings in zip(optimizer.param_groups, given.settings, strict=False):
-                    group.update(settings)
+                    group.update(settings if self._with_settings else {})
 
         trace.on_update = substitute
 

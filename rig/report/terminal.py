@@ -26,6 +26,7 @@ UNITS = {
     "step": "update",
     "data": "step",
     "run": "process",
+    "hunt": "case",
 }
 _MOST_FINDINGS = 6
 _MOST_LINES = 12

@@ -1,7 +1,7 @@
 """The training loop over a Workload."""
 
 import math
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed import Store  # type: ignore[attr-defined]
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from rig.config.hunt_case import Case
 from rig.config.schema import MAX_SEED, Config
 from rig.hooks.copies import gradient_hooks
 from rig.hooks.holdings import TABLES
@@ -18,7 +19,9 @@ from rig.journal.events import MAKING_THE_BATCH, Connected, Loss
 from rig.patterns import matches_any
 from rig.references.randomness import Surroundings, seed_everything
 from rig.references.referee import Referee
+from rig.references.resume import Resume, Unused
 from rig.training import devices
+from rig.training.rewriting import Rewriting
 from rig.training.setup import Setup, Training
 from rig.training.strategies import Seat
 from rig.training.workload import Workload
@@ -29,6 +32,7 @@ class Loop:
         self._workload, self._config, self._seat, self._observer = workload, config, seat, observer
         self._recorder, self._setup = observer.recorder, Setup(config, seat)
         self._own_group: dist.ProcessGroup | None = None
+        self._unused = None if config.resume is None else Unused(workload, config.workload)
         self._setup.prepare(workload)
 
     def run(self, store: Store | None) -> None:
@@ -36,6 +40,7 @@ class Loop:
         model = self._build() if store is None else self._connect_and_build(store)
         self._observer.models.adopt(model)
         setup.initialise_lazy_layers(self._workload, model)
+        watchers = self._rewriting(model)
         self._recorder.phase("building the optimizers")
         training = setup.optimizers(self._workload, model)
         self._recorder.phase("wrapping the model")
@@ -43,15 +48,17 @@ class Loop:
         if not setup.wrap(training) and seat.strategy == "dp":
             self._recorder.unchecked("placement", "tensors on replicas", "`wrap` returned no DataParallel")
         surroundings = Surroundings(seat.gpus, dict.fromkeys(map(type, (self._workload, *model.modules()))))
+        resume = Resume(setup, training, self._observer, surroundings, self._own_group, self._step_unwatched)
         with ExitStack() as stack:
-            watchers: list[Any] = []
             if config.parity:
                 added = gradient_hooks(model.parameters()).keys() - own_hooks.keys()
                 referee = Referee(setup, training, self._observer, surroundings, self._own_group, added)
                 watchers.append(stack.enter_context(closing(referee)))
             seed_everything((config.seed + 1 + seat.rank) % (MAX_SEED + 1))  # so that dropout differs by rank
             for step in range(config.steps):
-                self._step(step, training, watchers)
+                self._recorder.begin_step(step)
+                with resume.around(step, self._unused) if self._unused and step == config.resume else nullcontext():
+                    self._step(step, training, watchers)
         self._observer.journal_final()
         if self._own_group is not None:
             # A rank that left now would break the connections of one that is still receiving.
@@ -59,7 +66,6 @@ class Loop:
             dist.barrier(self._own_group)
 
     def _step(self, step: int, training: Training, watchers: list[Any]) -> None:
-        self._recorder.begin_step(step)
         self._recorder.phase(MAKING_THE_BATCH)
         with ExitStack() as stack:
             for watcher in watchers:
@@ -69,6 +75,18 @@ class Loop:
                 self._recorder.emit(Loss(value=loss if math.isfinite(loss) else None))
         for scheduler in training.schedulers:
             self._advance(scheduler, loss)
+
+    def _step_unwatched(self, step: int, training: Training) -> None:
+        with ExitStack() as stack:
+            for rewriting in self._rewriting(training.model):
+                stack.enter_context(rewriting.watching(step))
+            loss = _number(training.step(self._setup.batch(training.workload, step, self._seat.rank, self._seat.ranks)))
+        for scheduler in training.schedulers:
+            self._advance(scheduler, loss)
+
+    def _rewriting(self, model: nn.Module) -> list[Any]:
+        case = self._config.hunt_case
+        return [] if case is None else [Rewriting(Case.parse(case), model, self._seat, self._recorder)]
 
     def _build(self) -> nn.Module:
         self._recorder.phase("building the model")

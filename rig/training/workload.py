@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from rig.training import checkpoints
 from rig.training.strategies import wrap
 
 
@@ -63,3 +65,15 @@ class Workload(ABC):
         `None` leaves it to torch, which cuts every tensor along `batch_dim` and so breaks ids with offsets.
         """
         return None
+
+    def save(
+        self, model: Any, optimizers: Sequence[Optimizer], schedulers: Sequence[LRScheduler], folder: Path
+    ) -> None:
+        """For `resume`: write a checkpoint of the unwrapped model into an empty folder. Every rank calls it."""
+        checkpoints.save(model, optimizers, schedulers, folder)
+
+    def load(
+        self, model: Any, optimizers: Sequence[Optimizer], schedulers: Sequence[LRScheduler], folder: Path
+    ) -> None:
+        """Restore what `save` wrote. It is called on a fresh workload, with fresh objects, after `wrap`."""
+        checkpoints.load(model, optimizers, schedulers, folder)

@@ -3,7 +3,7 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.faults.cases import fault
-from tests.toys import DuplicateDroppingTable, Net, Toy, world_size
+from tests.toys import DuplicateDroppingTable, Net, Toy, TwoOptimizers, my_rank, world_size
 
 
 @fault("parity.replay-differs", "table.weight", says="1.01 x the reference", strategy="dp")
@@ -88,3 +88,44 @@ class SteppedOnceForEachRank(Toy):
     def update(self, optimizers):
         for _ in range(1 if self.fixed else world_size()):
             super().update(optimizers)
+
+
+class MixingNet(Net):
+    def mix(self, x):
+        return torch.sparse.mm(self.mixer, x.t()).t()
+
+
+@fault("step.lost-on-resume", "mixer", remedy="For a tensor attribute", says="trained", strategy="single", resume=2)
+class TrainedSparseAttribute(Toy):
+    def model(self):
+        model = MixingNet()
+        model.mixer = torch.eye(4).to_sparse().cuda().requires_grad_()
+        return model
+
+    def optimizer(self, model):
+        return torch.optim.SGD([*model.parameters(), model.mixer], lr=0.02)
+
+    def save(self, model, optimizers, schedulers, folder):
+        super().save(model, optimizers, schedulers, folder)
+        torch.save(model.mixer.detach(), folder / "mixer.pt")
+
+    def load(self, model, optimizers, schedulers, folder):
+        super().load(model, optimizers, schedulers, folder)
+        if self.fixed:
+            with torch.no_grad():
+                model.mixer.copy_(torch.load(folder / "mixer.pt"))
+
+
+@fault("step.lost-on-resume", "table.weight", says="SparseAdam's state", resume=2)
+@fault("step.lost-on-resume", "table.weight", says="SparseAdam's state", resume=1, strategy="dp")
+class CheckpointWithOneOptimizer(TwoOptimizers):
+    def save(self, model, optimizers, schedulers, folder):
+        if my_rank() == 0:
+            torch.save([each.state_dict() for each in (model, *optimizers)], folder / "last.pt")
+
+    def load(self, model, optimizers, schedulers, folder):
+        weights, sparse, dense = torch.load(folder / "last.pt", map_location="cpu")
+        model.load_state_dict(weights)
+        optimizers[1].load_state_dict(dense)
+        if self.fixed:
+            optimizers[0].load_state_dict(sparse)

@@ -10,7 +10,6 @@ from tests.toys import roots
 # Their remedies are to read a log, to run again or to mend another finding. tests/launchers covers the codes.
 NOT_A_CHANGE_TO_THE_MODEL = {
     "run.collective-mismatch",
-    "step.lost-on-resume",
     "run.aborted-at-exit",
     "run.crash",
     "run.raised",

@@ -1,0 +1,192 @@
+"""`hunt=true`: an ordinary run, then a short one for each edge case, until one fails."""
+
+import shlex
+import shutil
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from msgspec import structs
+
+from rig.config.compose import to_yaml
+from rig.config.hunt_case import Case
+from rig.config.schema import Config
+from rig.journal.folder import RunFolder, encode, write_atomically
+from rig.journal.measurements import Rewritten
+from rig.journal.reader import Journal
+from rig.journal.records import Plan
+from rig.launchers import attempts, hunt_cases, interrupts, plans, verdicts
+from rig.launchers import progress as bars
+from rig.launchers.launch import launch
+from rig.launchers.plans import Instance
+from rig.report.codes import CODES
+from rig.report.model import CheckResult, Finding, Report, Skipped
+
+_SHRINKING_RUNS = 40
+_SHRINKING_STALLS = 3  # each takes a whole `timeout`
+
+
+class _Interrupted(BaseException):
+    """Hypothesis would take an Exception for a failure to shrink."""
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    report: Report
+    folder: RunFolder
+    tables: list[Rewritten]
+
+    @property
+    def fault(self) -> Finding | None:
+        roots = (each for each in self.report.findings if each.severity == "error" and each.caused_by is None)
+        return next(roots, None)
+
+
+def hunt(config: Config, instance: Instance | None, *, progress: bool, embedded: bool) -> Report:
+    folder = RunFolder.at(config.out, plans.name_of(config, instance))
+    ordinary = replace(config, hunt=False)
+    with interrupts.held_back() as arrived:
+        existed, plan = folder.path.exists(), attempts.begin(folder, plans.plan(config, instance))
+        scratch = folder.attempt(plan.attempt) / "hunt"
+
+        def run(own: Config, name: str) -> _Outcome:
+            out = RunFolder(scratch / name)
+            report = launch(replace(own, out=str(out.path)), instance, progress=False, embedded=embedded)
+            if arrived:
+                raise _Interrupted
+            return _Outcome(report, out, _rewritten(out))
+
+        try:
+            folder.config.write_text(to_yaml(config), encoding="utf-8")
+            report = _adopted(_Hunt(ordinary, run, instance is not None).search(progress), folder, plan)
+        except _Interrupted:
+            report = verdicts.without_verdict(folder, plan, "run.killed", "The hunt was interrupted.")
+        except Exception:
+            if not scratch.exists() and not plan.attempt:  # the input was refused, and the folder must stay free
+                _release(folder, existed)
+            raise
+        shutil.rmtree(scratch, ignore_errors=True)
+        verdicts.store(folder, report)
+    if arrived and embedded:
+        signal.raise_signal(arrived[0])
+    return report
+
+
+class _Hunt:
+    def __init__(self, config: Config, run: Callable[[Config, str], _Outcome], has_instance: bool) -> None:
+        self._config, self._run, self._has_instance = config, run, has_instance
+        self._tried: dict[tuple[Case, int], _Outcome] = {}
+        self._skipped: list[Skipped] = []
+        self._compared = 0
+
+    def search(self, progress: bool) -> _Outcome:
+        """The run that the report is about: the smallest that fails, or else the ordinary one."""
+        config = self._config
+        ordinary = self._run(config, "ordinary")
+        if ordinary.report.verdict != "pass":
+            return self._concluded(ordinary, "the run with ordinary batches did not pass")
+        first = hunt_cases.first(config.seed)
+        if not (tables := self._try(first, first.steps).tables):
+            return self._concluded(ordinary, "the model calls no Embedding or EmbeddingBag module")
+        cases = [first, *hunt_cases.further(tables, config.world_size, config.seed)]
+        with bars.bar("case", len(cases), lambda: len(self._tried), wanted=progress) as update:
+            for case in cases:
+                outcome = self._try(case, case.steps)
+                if outcome.fault is not None:
+                    self._compared += 1
+                    return self._concluded(self._smallest(case, outcome.fault, [each.table for each in tables]))
+                if (unfinished := self._note(case, outcome)) is not None:
+                    return self._concluded(self._labelled(case, case.steps), unfinished)
+                update()
+        return self._concluded(ordinary)
+
+    def _try(self, case: Case, steps: int) -> _Outcome:
+        if (case, steps) not in self._tried:
+            own = replace(self._config, hunt_case=str(case), steps=steps, resume=None)
+            self._tried[case, steps] = self._run(own, f"case-{len(self._tried)}")
+        return self._tried[case, steps]
+
+    def _note(self, case: Case, outcome: _Outcome) -> str | None:
+        """Count a case that did not fail. Returns why the hunt has no verdict, if it has none."""
+        undecided = [each.code for each in outcome.report.findings if CODES[each.code].no_verdict]
+        if undecided:
+            return f"{case} ended with {undecided[0]}"
+        if outcome.tables:
+            self._compared += 1
+        else:
+            self._skipped.append(Skipped(what=str(case), reason="it applies to none of the model's lookups"))
+        return None
+
+    def _smallest(self, found: Case, fault: Finding, tables: list[str]) -> _Outcome:
+        limit = len(self._tried) + (_SHRINKING_STALLS if fault.code == "run.stall" else _SHRINKING_RUNS)
+
+        def fails(case: Case, steps: int) -> bool:
+            if (case, steps) not in self._tried and len(self._tried) >= limit:
+                return False
+            return (own := self._try(case, steps).fault) is not None and own.code == fault.code
+
+        at, steps = fault.step or 0, found.steps
+        alone = replace(found, ids=found.count_at(at))
+        shorter = ((case, n) for case, n in ((alone, 1), (alone, 3), (found, at + 1)) if n <= steps and fails(case, n))
+        found, steps = next(shorter, (found, steps))
+        config = self._config
+        small = hunt_cases.shrunk(found, tables, config.world_size, config.seed, lambda case: fails(case, steps))
+        return self._labelled(small, steps)
+
+    def _labelled(self, case: Case, steps: int) -> _Outcome:
+        outcome = self._try(case, steps)
+        said = f"The hunt's case: {case.describe('replica' if self._config.strategy == 'dp' else 'rank')}."
+        findings = [
+            replace(each, message=f"{said}\n{each.message}") if each is outcome.fault else each
+            for each in outcome.report.findings
+        ]
+        summary = replace(outcome.report.run, command=self._command(case, steps))
+        return replace(outcome, report=replace(outcome.report, findings=findings, run=summary))
+
+    def _command(self, case: Case, steps: int) -> str:
+        config = self._config
+        own: dict[str, object] = {"steps": steps, "hunt_case": str(case)}
+        if config.scenario:  # its file may set these
+            own = {"hunt": False, "resume": None, **own}
+        dropped = ("hunt", "resume", "out", *own)
+        if self._has_instance:
+            keys = {key: value for key, value in config.values().items() if key in config.explicit}
+            keys = {key: value for key, value in keys.items() if key not in dropped}
+            named = {"scenario": config.scenario} if config.scenario else {}
+            return f"rig.run(workload, {', '.join(f'{key}={value!r}' for key, value in (named | keys | own).items())})"
+        kept = [each for each in config.overrides if each.lstrip("+~").partition("=")[0] not in dropped]
+        spelt = {None: "null", False: "false"}
+        added = [f"{key}={value if key in ('steps', 'hunt_case') else spelt[value]}" for key, value in own.items()]
+        return f"python -m rig {shlex.join([*kept, *added])}"
+
+    def _concluded(self, outcome: _Outcome, unchecked: str | None = None) -> _Outcome:
+        skipped = [*self._skipped, *([Skipped(what="the edge cases", reason=unchecked)] if unchecked else [])]
+        result = CheckResult(
+            status="not_checked" if unchecked or not self._compared else "failed" if outcome.fault else "passed",
+            compared=self._compared,
+            skipped=skipped,
+        )
+        return replace(outcome, report=replace(outcome.report, checks={**outcome.report.checks, "hunt": result}))
+
+
+def _rewritten(folder: RunFolder) -> list[Rewritten]:
+    plan = verdicts.load_plan(folder)
+    journals = (Journal(folder.rank(0, rank).journal, plan.run_id, rank) for rank in range(plan.ranks))
+    tables = {event.table: event for journal in journals for event in journal if isinstance(event, Rewritten)}
+    return [tables[name] for name in sorted(tables)]
+
+
+def _adopted(outcome: _Outcome, folder: RunFolder, plan: Plan) -> Report:
+    """Move one run's evidence to where the hunt's report says that it is."""
+    for evidence in outcome.folder.attempt(0).glob("*"):
+        evidence.rename(folder.attempt(plan.attempt) / evidence.name)
+    report, own = outcome.report, verdicts.load_plan(outcome.folder)
+    write_atomically(folder.plan, encode(structs.replace(own, attempt=plan.attempt, requeues=plan.requeues)))
+    return replace(report, run=replace(report.run, out=str(folder.path), attempt=plan.attempt))
+
+
+def _release(folder: RunFolder, existed: bool) -> None:
+    for path in (folder.plan, folder.report, folder.config):
+        path.unlink(missing_ok=True)
+    if not existed:
+        folder.path.rmdir()
