@@ -1,5 +1,6 @@
 """`hunt=true`: an ordinary run, then a short one for each edge case, until one fails."""
 
+import json
 import shlex
 import shutil
 import signal
@@ -95,7 +96,7 @@ class _Hunt:
                 if outcome.fault is not None:
                     self._compared += 1
                     return self._concluded(self._smallest(case, outcome.fault, [each.table for each in tables]))
-                if (unfinished := self._note(case, outcome)) is not None:
+                if (unfinished := self._note(case, outcome, ordinary.report.checks["parity"].skipped)) is not None:
                     return self._concluded(self._labelled(case, case.steps), unfinished)
                 update()
         return self._concluded(ordinary)
@@ -106,13 +107,16 @@ class _Hunt:
             self._tried[case, steps] = self._run(own, f"case-{len(self._tried)}")
         return self._tried[case, steps]
 
-    def _note(self, case: Case, outcome: _Outcome) -> str | None:
+    def _note(self, case: Case, outcome: _Outcome, usual: list[Skipped]) -> str | None:
         """Count a case that did not fail. Returns why the hunt has no verdict, if it has none."""
         undecided = [each.code for each in outcome.report.findings if CODES[each.code].no_verdict]
         if undecided:
             return f"{case} ended with {undecided[0]}"
         if outcome.tables:
             self._compared += 1
+            own = outcome.report.checks["parity"].skipped
+            unusual = (each for each in own if each.what != "global batch" and each not in usual)
+            self._skipped += [replace(each, what=f"{each.what} in the case {case}") for each in unusual]
         else:
             self._skipped.append(Skipped(what=str(case), reason="it applies to none of the model's lookups"))
         return None
@@ -146,8 +150,10 @@ class _Hunt:
     def _command(self, case: Case, steps: int) -> str:
         config = self._config
         own: dict[str, object] = {"steps": steps, "hunt_case": str(case)}
-        if config.scenario:  # its file may set these
-            own = {"hunt": False, "resume": None, **own}
+        if "hunt" not in config.explicit:  # a scenario's file set it
+            own["hunt"] = False
+        if config.resume is not None:
+            own["resume"] = None
         dropped = ("hunt", "resume", "out", *own)
         if self._has_instance:
             keys = {key: value for key, value in config.values().items() if key in config.explicit}
@@ -155,8 +161,7 @@ class _Hunt:
             named = {"scenario": config.scenario} if config.scenario else {}
             return f"rig.run(workload, {', '.join(f'{key}={value!r}' for key, value in (named | keys | own).items())})"
         kept = [each for each in config.overrides if each.lstrip("+~").partition("=")[0] not in dropped]
-        spelt = {None: "null", False: "false"}
-        added = [f"{key}={value if key in ('steps', 'hunt_case') else spelt[value]}" for key, value in own.items()]
+        added = [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in own.items()]
         return f"python -m rig {shlex.join([*kept, *added])}"
 
     def _concluded(self, outcome: _Outcome, unchecked: str | None = None) -> _Outcome:

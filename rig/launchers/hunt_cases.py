@@ -42,7 +42,7 @@ def further(tables: Sequence[Rewritten], shares: int, seed: int) -> Iterator[Cas
 
 def shrunk(case: Case, tables: Sequence[str], shares: int, seed: int, fails: Callable[[Case], bool]) -> Case:
     """The smallest case that Hypothesis finds to fail as `case` does: few ids, one table, one rank, a low row."""
-    strategy = st.builds(
+    strategy: st.SearchStrategy[Case] = st.builds(
         replace,
         st.just(case),
         ids=_towards(case.ids, range(1, case.ids or 65) if case.kind in ("one-id", "count") else ()),

@@ -95,11 +95,11 @@ def _of_attribute(
 
 def _digest(value: Any, depth: int = _DEEPEST) -> Hashable:
     if isinstance(value, Tensor):
-        return fingerprint(coalesced(value)) if is_readable(value) else type(value)
+        return fingerprint(coalesced(value)) if is_readable(value) else type(value).__name__
     if isinstance(value, _PLAIN):
         return pickle.dumps(value) if isinstance(value, float) and value != value else value
     if isinstance(value, dict) and depth:
         return frozenset((_digest(key, 0), _digest(each, depth - 1)) for key, each in value.items())
     if isinstance(value, list | tuple) and depth:
         return tuple(_digest(each, depth - 1) for each in value)
-    return type(value)
+    return type(value).__name__

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import wraps
 from typing import Any
 
 import torch
@@ -88,6 +89,7 @@ class Twin(TorchFunctionMode):
     def _around_module(self, module: Any, original: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """A lookup module with a `forward` of its own, which may have a backward pass of its own."""
 
+        @wraps(original)
         def forward(*args: Any, **kwargs: Any) -> Tensor:
             tracked, output = self._tracked, original(*args, **kwargs)
             if self._busy or self._tracked > tracked or not torch.is_grad_enabled():

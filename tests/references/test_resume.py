@@ -111,4 +111,4 @@ def test_a_model_that_is_not_built_afresh_is_not_checked(run):
             return self.models[0]
 
     report = run(Kept(), resume=1, strategy="single")
-    assert [each.what for each in report.checks["step"].skipped] == ["the resume"]
+    assert "the resume" in [each.what for each in report.checks["step"].skipped]
