@@ -42,9 +42,7 @@ class ParityCheck(Check):
             for draft in resumes.drafts(resumed):
                 self.found(draft, rank, resumed)
         for rank, compared in step.of(Compared):
-            self._any_gradient |= compared.reference != "optimizer replay" and any(
-                not each.what.endswith("output") for each in compared.differences
-            )
+            self._any_gradient |= compared.reference in ("shard replay", "global batch") and compared.tensors > 0
             self.count(compared.tensors)
             for difference in compared.differences:
                 if difference.exceeds:
@@ -59,7 +57,7 @@ class ParityCheck(Check):
         if not self.plan.parity:
             self.skip("any step", "it is switched off")
         elif self.ledger.compared[self.family] and not self._any_gradient:
-            self.skip("the gradients", "they were all zero, or no reference applied")
+            self.skip("the gradients", "they were all zero, or neither shard replay nor the global batch applied")
             self.ledger.spoilt.add(self.family)
         if self._own:
             first = self._own[0]
