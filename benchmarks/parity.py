@@ -48,7 +48,7 @@ class Injecting:
 
     def wrap(self, model):
         wrapped, self.group = super().wrap(model), dist.new_group(backend="gloo")
-        next(model.parameters()).register_hook(self.spoil_gradient)
+        next(each for each in model.parameters() if each.dim() == 2).register_hook(self.spoil_gradient)
         wrapped.register_forward_hook(self.spoil_output)
         return wrapped
 
