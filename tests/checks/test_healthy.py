@@ -230,3 +230,28 @@ def test_passes_without_a_warning(workload, keys, run):
     report = run(workload(), **keys, steps=6)
     assert (report.verdict, [root for root in roots(report) if root[0] != "note"]) == ("pass", []), str(report)
     assert all(report.checks[family].status == "passed" for family in ("placement", "gradient", "step", "run"))
+
+
+def test_a_top_level_parameter_can_be_rank_local(run):
+    class GainPerRank(Toy):
+        rank_local = ("gain",)
+
+        def model(self):
+            model = Net()
+            model.gain = nn.Parameter(torch.ones(4))
+            model.mix = lambda x: x * model.gain
+            return model
+
+    report = run(GainPerRank(), steps=2)
+    assert (report.verdict, roots(report)) == ("pass", []), str(report)
+    assert [each.what for each in report.checks["parity"].skipped][:1] == ["the gradient of gain"]
+
+
+def test_synchronised_batch_norm_is_left_to_the_global_batch(run):
+    class Synchronised(Toy):
+        def model(self):
+            return nn.Sequential(Net().table, nn.SyncBatchNorm(4), nn.Linear(4, 1))
+
+    report = run(Synchronised(), steps=2)
+    assert (report.verdict, [root for root in roots(report) if root[0] != "note"]) == ("pass", []), str(report)
+    assert "shard replay" in [each.what for each in report.checks["parity"].skipped]

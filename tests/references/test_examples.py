@@ -1,0 +1,23 @@
+import pytest
+
+from tests.toys import roots
+
+
+@pytest.mark.parametrize(
+    ("target", "keys"),
+    [
+        ("graph_convolution.KarateGcn", {"resume": 1}),
+        ("knowledge_graph.Triples", {"world_size": 3}),
+        ("sequence_model.Reversal", {"strategy": "dp", "steps": 1}),
+    ],
+)
+def test_a_public_model_passes(target, keys, run):
+    report = run({"_target_": f"examples.{target}"}, **{"steps": 2, **keys})
+    assert (report.verdict, roots(report), report.checks["parity"].status) == ("pass", [], "passed"), str(report)
+    assert {each.what for each in report.checks["parity"].skipped} <= {"the global batch in training mode"}
+
+
+def test_a_models_own_loss_method_goes_round_ddp(run):
+    report = run({"_target_": "examples.knowledge_graph.WithItsOwnLoss"}, steps=1)
+    assert roots(report) == [("error", "step.gradients-differ", "node_emb.weight")]
+    assert report.checks["parity"].status == "not_checked"
