@@ -79,6 +79,7 @@ class Lookup:
         offsets, weights = arguments.get("offsets"), arguments.get("per_sample_weights")
         self._mode = arguments.get("mode", "mean") if bagged else "sum"
         self._by_frequency = bool(arguments.get("scale_grad_by_freq"))
+        self.is_wrong_on_a_cpu = bagged and self._by_frequency  # torch 2.13 divides a row by another's count there
         positions = torch.arange(ids.numel(), device=ids.device)
         if not bagged:
             self._count, bags = ids.numel(), positions

@@ -16,6 +16,7 @@ from rig.hooks.holdings import TABLES, Holdings
 from rig.journal.measurements import Difference
 from rig.patching import replace
 from rig.references import operations
+from rig.references.exact import Lookup
 from rig.references.operations import Call
 
 _LOOKUPS = {name: inspect.signature(getattr(F, name)) for name in ("embedding", "embedding_bag")}
@@ -26,7 +27,7 @@ class Twin(TorchFunctionMode):
     def __init__(self, model: nn.Module, tolerance: float | None) -> None:
         super().__init__()
         self._tolerance, self._holdings = tolerance, Holdings().add(model)
-        self._busy, self._tracked = False, 0
+        self._busy, self._tracked, self._emulated = False, 0, virtual.is_active()
         self._arrived: list[tuple[Call, Tensor]] = []
         self.differences: list[Difference] = []
         self.skipped: dict[str, str] = {}
@@ -119,7 +120,11 @@ class Twin(TorchFunctionMode):
     def _compare_gradient(self, call: Call, key: str, gradient: Tensor | None, upstream: Tensor) -> None:
         exact = call.exact.gradient(key, call.as_rows(upstream))
         found = None if gradient is None else call.operands[key].as_rows(gradient)
-        self._keep(call, call.operands[key].what, exact.against(found, call.dtype, self._tolerance))
+        difference = exact.against(found, call.dtype, self._tolerance)
+        suspect = key == "weight" and isinstance(call.exact, Lookup) and call.exact.is_wrong_on_a_cpu
+        if suspect and self._emulated and difference is not None and difference.exceeds:
+            raise NotImplementedError("torch's CPU kernel for EmbeddingBag, unlike CUDA's, miscounts frequencies")
+        self._keep(call, call.operands[key].what, difference)
 
     def _keep(self, call: Call, what: str, difference: Difference | None) -> None:
         if difference is not None:

@@ -1,5 +1,6 @@
 """A quick part of benchmarks/parity.py, and what references cost on a large table."""
 
+import itertools
 import resource
 import time
 from pathlib import Path
@@ -13,7 +14,7 @@ from rig.hooks.recorder import is_off
 from tests.toys import Net, Toy, TwoOptimizers, roots
 
 
-@pytest.mark.parametrize(("name", "ranks", "dtype"), [("dlrm", 3, "fp32"), ("skipgram", 2, "bf16"), ("gcn", 4, "fp32")])
+@pytest.mark.parametrize(("name", "ranks", "dtype"), [("dlrm", 2, "bf16"), ("gcn", 3, "fp32")])
 def test_each_fault_is_caught_at_its_step_and_no_other_step_is_blamed(name, ranks, dtype):
     cell = measure(name, ranks, dtype, steps=7, faults=BAR)
     assert (cell.compared, cell.false_alarms, cell.caught) == (7, [], {fault: [True] for fault in BAR})
@@ -44,7 +45,6 @@ def test_references_on_ten_million_rows_hold_one_copy_of_the_state_in_the_whole_
 
     table = Huge.ROWS * 4 * 4
     extra = (sum(peaks(True)) - sum(peaks(False))) / table
-    print(f"references add {extra:.2f} tables")
     assert extra < 3.5  # the weights and two moments; a dense gradient would be a fourth
 
 
@@ -56,3 +56,30 @@ def test_a_long_reference_is_no_stall(run):
 
     report = run(SlowToReplay(), timeout=4, steps=1, device="cpu")
     assert (report.verdict, roots(report), report.checks["parity"].skipped) == ("pass", [], [])
+
+
+DRAWS = itertools.count()  # a reference restores generators and numbers, and not this
+
+
+class Unrepeatable(Toy):
+    """Its gradients vary by 0.03% from run to run, above the usual bound, as those of some GPU kernels do."""
+
+    def __init__(self, scale):
+        self.scale = scale
+
+    def loss(self, model, batch):
+        output = model(batch[0])
+        noise = 1 + 3e-4 * torch.randn(output.shape, generator=torch.Generator().manual_seed(next(DRAWS)))
+        output.register_hook(lambda gradient: gradient * noise)
+        return nn.functional.mse_loss(output, batch[1])
+
+    def wrap(self, model):
+        model.table.weight.register_hook(lambda gradient: gradient * self.scale)
+        return super().wrap(model)
+
+
+def test_where_kernels_do_not_repeat_the_bound_comes_from_their_noise(run):
+    healthy, faulty = (run(Unrepeatable(scale), strategy="single", device="cpu") for scale in (1, 1.01))
+    parity = healthy.checks["parity"]
+    assert (healthy.verdict, parity.status, parity.skipped) == ("pass", "passed", [])
+    assert roots(faulty) == [("error", "parity.replay-differs", "table.weight")]

@@ -41,11 +41,11 @@ class DistinctIds(Toy):
 
 
 def test_the_empty_gradient_bug_needs_all_ranks_empty(run):
-    report = run(OldOptimizer(), hunt=True, steps=2)
+    report = run(OldOptimizer(), hunt=True, steps=2, device="cpu")
     assert (report.verdict, report.checks["hunt"].status) == ("fail", "failed")
     assert "all bags empty" in report.findings[0].message
     assert "no entries" in report.findings[0].message
-    assert report.run.command == "rig.run(workload, steps=1, hunt_case='empty')"
+    assert report.run.command == "rig.run(workload, device='cpu', steps=1, hunt_case='empty')"
     out = Path(report.run.out)
     assert json.loads((out / "report.json").read_text())["verdict"] == "fail"
     assert sorted(path.name for path in (out / "attempt-0").iterdir()) == ["rank-0", "rank-1"]
@@ -63,7 +63,7 @@ def test_the_duplicate_bug_shrinks_to_two_ids_and_its_command_replays_it(command
     assert hunted.returncode == 1, hunted.stdout + hunted.stderr
     [again] = [shlex.split(line)[4:] for line in hunted.stdout.splitlines() if line.startswith("again: ")]
     assert again[-2] == "steps=1"
-    assert again[-1] in ("hunt_case=one-id/ids:2", "hunt_case=one-id/ids:1")
+    assert again[-1] in ("hunt_case=one-id/ids:2", "hunt_case=one-id/ids:1")  # one may meet an id of the batch
     replayed = command(*again, **root)
     assert replayed.returncode == 1
     assert "parity.wrong-kernel" in replayed.stdout
@@ -74,7 +74,7 @@ def test_a_healthy_model_survives_every_kind(run):
         def model(self):
             return Net(padding_idx=0)
 
-    report = run(Padded(), hunt=True, steps=2)
+    report = run(Padded(), hunt=True, steps=2, device="cpu")
     assert (report.verdict, roots(report)) == ("pass", []), str(report)
     assert (report.checks["hunt"].status, report.checks["hunt"].compared) == ("passed", 15)
 
@@ -135,11 +135,15 @@ def test_every_kind_keeps_the_outputs_shape(kind, form):
     }[form]
     output, _ = looked_up(Case(kind), nn.Embedding(20, 3, padding_idx=1) if form == "plain" else table, **inputs)
     assert output.shape == (4, 3)
-    assert (not output.any()) == (kind == "padding" or (form != "plain" and kind == "empty") or (form == "no ids" and kind != "count"))
+    assert (not output.any()) == (
+        kind == "padding" or (form != "plain" and kind == "empty") or (form == "no ids" and kind != "count")
+    )
 
 
 def test_the_counts_come_in_turn_and_step_one_is_left_alone():
     ids = torch.arange(12).view(4, 3)
-    seen = [looked_up(Case("count", row=7), nn.EmbeddingBag(20, 3), ids, step=n)[1][0] for n in range(Case("count").steps)]
+    seen = [
+        looked_up(Case("count", row=7), nn.EmbeddingBag(20, 3), ids, step=n)[1][0] for n in range(Case("count").steps)
+    ]
     assert torch.equal(seen.pop(1), ids)
     assert [each.tolist() for each in seen] == [[7] * count for count in COUNTS]

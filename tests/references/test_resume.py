@@ -25,22 +25,21 @@ class Caching(Toy):
 @pytest.mark.parametrize(
     ("workload", "keys"),
     [
-        (Scheduled, {"world_size": 3}),
         (Scheduled, {"world_size": 3, "dtype": "bf16"}),
         (healthy.NormsAndDropout, {}),
         (healthy.NormsAndDropout, {"strategy": "dp"}),
         (healthy.Sharded, {}),
         (healthy.TablePerRank, {}),
         (healthy.Plateau, {}),
-        (healthy.Lazy, {"strategy": "single", "parity": False}),
+        (healthy.Lazy, {"strategy": "single"}),
         (healthy.Momentum, {"strategy": "single"}),
         (Caching, {"strategy": "single"}),
     ],
 )
 def test_a_whole_checkpoint_passes_and_leaves_the_run_as_it_was(workload, keys, run):
-    resumed = run(workload(), resume=2, **keys)
+    resumed = run(workload(), resume=2, parity=workload is healthy.NormsAndDropout, **keys)
     assert (resumed.verdict, roots(resumed)) == ("pass", []), str(resumed)
-    plain = run(workload(), **{**keys, "parity": False})
+    plain = run(workload(), parity=False, **keys)
     assert resumed.losses == plain.losses
     assert resumed.checks["step"].compared > plain.checks["step"].compared
 

@@ -1,6 +1,7 @@
 """The exact twin on each form of lookup and product: it accepts torch's kernels, and refuses a result that is off."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 
 from rig.references.twin import Twin
 from rig.workloads.duplicate_indices import DuplicateIndices
-from tests.toys import LastDuplicateWins, roots, sparse
+from tests.toys import LastDuplicateWins, Net, Toy, roots, sparse
 
 IDS = torch.tensor([1, 2, 2, 0, 5, 2, 7, 0, 0, 1, 9, 2])
 
@@ -23,6 +24,10 @@ def judged(compute, model=None):
         twin.check_gradients()
     assert twin.skipped == {}
     return {each.what: each.exceeds for each in twin.differences}
+
+
+def torch_bag(*args, **kwargs):
+    return F.embedding_bag(*args, **kwargs)  # looked up at the call, as a model's is
 
 
 @pytest.fixture(autouse=True)
@@ -52,17 +57,27 @@ def test_embedding_bag(form, mode):
         offsets = {"rows": None, "offsets": torch.tensor([0, 3, 3, 7]), "last offset": torch.tensor([0, 3, 3, 12])}
         weights = torch.rand(ids.shape, requires_grad=True) if mode == "weighted" else None
         given = {"offsets": offsets[form], "per_sample_weights": weights}
-        for compute in (
-            lambda: table(ids, **given),  # noqa: B023
-            lambda: F.embedding_bag(ids, table.weight, **given, **options),  # noqa: B023
-        ):
+        for compute in partial(table, ids, **given), partial(torch_bag, ids, table.weight, **given, **options):
             assert list(judged(compute, table).values()) == [False] * (2 + (mode == "weighted"))
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean"])
-def test_embedding_bag_scaled_by_frequency(mode):
+def test_embedding_bag_scaled_by_frequency_is_refused_exactly_where_torch_is_wrong(mode):
+    """torch 2.13's CPU kernel is right only where all ids have one count."""
     table = nn.EmbeddingBag(10, 3, mode=mode, scale_grad_by_freq=True)
-    assert list(judged(lambda: table(IDS.view(3, 4)), table).values()) == [False, False]
+    for ids in torch.tensor([[1, 2], [2, 1]]), IDS.view(3, 4):
+        plain = getattr(F.embedding(ids, table.weight, scale_grad_by_freq=True), mode)(1)
+        right, own = (torch.autograd.grad(each.sum(), table.weight)[0] for each in (plain, table(ids)))
+        assert list(judged(partial(table, ids), table).values()) == [False, not torch.allclose(own, right)]
+
+
+def test_that_fault_of_the_cpus_kernel_is_not_blamed_on_emulated_gpus(run):
+    class ByFrequency(Toy):
+        def model(self):
+            return Net(sparse=False, scale_grad_by_freq=True)
+
+    report = run(ByFrequency(), strategy="single", device="virtual", steps=1)
+    assert (report.verdict, roots(report)) == ("pass", [])
 
 
 @pytest.mark.parametrize("layout", ["coo", "csr", "csc"])
