@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.toys import roots
@@ -21,3 +23,11 @@ def test_a_models_own_loss_method_goes_round_ddp(run):
     report = run({"_target_": "examples.knowledge_graph.WithItsOwnLoss"}, steps=1)
     assert roots(report) == [("error", "step.gradients-differ", "node_emb.weight")]
     assert report.checks["parity"].status == "not_checked"
+
+
+def test_the_how_to_pages_workload_passes_and_resumes(run, request, tmp_path, monkeypatch):
+    page = (request.config.rootpath / "docs/check-your-model.md").read_text()
+    (tmp_path / "clicks.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
+    monkeypatch.syspath_prepend(tmp_path)
+    report = run({"_target_": "clicks.Clicks"}, resume=3)
+    assert (report.verdict, report.checks["parity"].status, roots(report)) == ("pass", "passed", [])
