@@ -43,7 +43,7 @@ class Lost(Record, kw_only=True):
     """Something that a loaded checkpoint did not bring back."""
 
     name: str
-    kind: Literal["weights", "attribute", "optimizer", "setting", "scheduler", "object", "value"]
+    kind: Literal["weights", "attribute", "optimizer", "setting", "scheduler", "object", "value", "gradient"]
     what: str
     trained: bool = False  # training is sure to depend on it
 

@@ -67,6 +67,10 @@ def compare(actual: Gradients, reference: Gradients, rule: Rule) -> list[Differe
     return differences
 
 
+def exceeds(differences: Iterable[Difference]) -> bool:
+    return any(each.exceeds for each in differences)
+
+
 def measure(
     name: str, actual: Tensor | None, expected: Tensor | None, bound: float, least_row: float | None
 ) -> Difference:

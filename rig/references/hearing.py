@@ -4,8 +4,7 @@ A reference that agrees needs no more. One that differs is a finding only once t
 """
 
 import math
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,8 +17,8 @@ from rig.hooks.copies import Snapshot, communication_hooks
 from rig.hooks.recorder import Recorder
 from rig.journal.measurements import Compared, Difference, Reference
 from rig.patterns import matches_any
-from rig.references import distance, partition, shards
-from rig.references.distance import HALF, Rule, widened
+from rig.references import distance, excuses, partition, shards
+from rig.references.distance import HALF, Rule, exceeds, widened
 from rig.references.replay import Conditions, Enough, NotApplicable, Pass, Replay, until_update
 from rig.references.testimony import Testimony, disputed
 from rig.references.trace import Gradients, Trace
@@ -27,8 +26,6 @@ from rig.references.twin import Twin
 from rig.references.updates import UpdateReplay
 from rig.training.setup import DTYPES, Setup, Training
 from rig.training.workload import Workload
-
-_WORLD_SIZE = re.compile(r"world|(ranks|replicas|gpus|devices|proc\w*)$|^ws$", re.IGNORECASE)
 
 
 @dataclass
@@ -117,7 +114,7 @@ class Hearing:
             return shards.average(self._replay, self._told, names).gradients
 
         differences = self._settled(self._backward, {name: mean.gradients[name] for name in names}, rule, again)
-        if _exceeds(differences):
+        if exceeds(differences):
             self._rule_out_ranks()
         self._results["shard replay"] = _compared("shard replay", differences, hooked=bool(self._hooks))
 
@@ -154,7 +151,7 @@ class Hearing:
         self._global_differs = True
         with virtual.suspended():
             reference = widened(made.trace.applied, [name for name in self._names if name in made.trace.applied])
-            untouched = not _exceeds(distance.compare(self._applied, self._backward, Rule(1e-6, 0)))
+            untouched = not exceeds(distance.compare(self._applied, self._backward, Rule(1e-6, 0)))
         if not reference:
             raise NotApplicable("one process makes no update at this step")
         rule = Rule()
@@ -170,17 +167,17 @@ class Hearing:
                 return widened(trace.applied, [name for name in reference if name in trace.applied])
 
         differences = self._settled(self._applied, reference, rule, again)
-        differs, quirks = _exceeds(differences), made.quirks | (self._mean.quirks if self._mean else {})
+        differs, quirks = exceeds(differences), made.quirks | (self._mean.quirks if self._mean else {})
         self._global_differs = differs
         if differs and quirks:
-            self._recorder.unchecked("parity", "the global batch in training mode", _because_of(quirks))
+            self._recorder.unchecked("parity", "the global batch in training mode", excuses.because_of(quirks))
         if (differs or self._half) and (calm := self._calmly(differs and bool(quirks))) is not None:
-            if _exceeds(calm[0]) or not differs or untouched or quirks:
+            if exceeds(calm[0]) or not differs or untouched or quirks:
                 differences, quirks = calm
         elif self._half and not differs:
             self._recorder.unchecked("parity", "small differences from the global batch", "half precision hides them")
-        sharding = self._rule_out_batches(made, quirks) if _exceeds(differences) else None
-        self._global_differs &= not _exceeds(differences)
+        sharding = self._rule_out_batches(made, quirks) if exceeds(differences) else None
+        self._global_differs &= not exceeds(differences)
         self._results["global batch"] = _compared("global batch", differences, sharding=sharding)
 
     def _calmly(self, evaluating: bool) -> tuple[list[Difference], dict[str, None]] | None:
@@ -201,7 +198,7 @@ class Hearing:
                 reference = widened(made.trace.backward, self._names)
                 if distance.is_finite(reference) and distance.is_finite(mean.gradients):
                     result = distance.compare(mean.gradients, reference, self._with_tolerance(Rule())), mean.quirks
-                    if not _exceeds(result[0]):
+                    if not exceeds(result[0]):
                         break
         return result
 
@@ -219,35 +216,19 @@ class Hearing:
         if sharding != "partition":
             return sharding
         if quirks:
-            raise NotApplicable(_because_of(quirks))
-        if self._divides_by_a_constant(made):
+            raise NotApplicable(excuses.because_of(quirks))
+        by_hand = not self._evidence.snapshot.wrappers and len(self._told) > 1
+        if by_hand and excuses.divides_by_a_constant(made.trace, self._applied, len(self._told)):
             raise NotApplicable(f"one process divides its gradients by {len(self._told)} too, as if it had peers")
-        if name := self._kept_world_size(made.copy):
+        if name := excuses.kept_world_size(made.copy, self._told[0].surroundings, self._seat.world_size):
             raise NotApplicable(f"`{name}` keeps the world size from before the step")
         return None
-
-    def _divides_by_a_constant(self, made: Pass) -> bool:
-        """Whether a reduction by hand has the world size written into it."""
-        if self._evidence.snapshot.wrappers or len(self._told) == 1:
-            return False
-        with virtual.suspended():
-            raw, applied = widened(made.trace.backward, self._names), widened(made.trace.applied, self._names)
-            undone = {name: distance.plus(None, each, len(self._told)) for name, each in applied.items()}
-            return not any(_exceeds(distance.compare(each, raw, Rule())) for each in (undone, self._applied))
-
-    def _kept_world_size(self, copy: Training) -> str | None:
-        attributes = [item for owner in (copy.workload, *copy.model.modules()) for item in vars(owner).items()]
-        variables = [(name, value) for (_, name), value in self._told[0].surroundings.numbers.items()]
-        kept = (
-            name for name, value in (*attributes, *variables) if type(value) is int and value == self._seat.world_size
-        )
-        return next(filter(_WORLD_SIZE.search, kept), None)
 
     def _compare_updates(self, updates: UpdateReplay, made: Pass) -> None:
         run, trace = self._evidence.training, self._evidence.trace
         with virtual.suspended():
             differences = updates.compare(run, made.copy)
-        if _exceeds(differences):
+        if exceeds(differences):
             scaled = any(issubclass(kind, torch.amp.GradScaler) for kind in self._evidence.snapshot.kinds)
             unsure = self._global_differs or (self._seat.world_size > 1 and "global batch" not in self._results)
             if len(made.trace.updates) != len(trace.updates) and (scaled or made.trace.repeats):
@@ -264,7 +245,7 @@ class Hearing:
         with virtual.suspended():
             if not (distance.is_finite(reference) and distance.is_finite(actual)):
                 raise NotApplicable("a gradient is not finite")
-            if not _exceeds(differences := distance.compare(actual, reference, rule)):
+            if not exceeds(differences := distance.compare(actual, reference, rule)):
                 return differences
         second = again()
         with virtual.suspended():
@@ -287,7 +268,7 @@ class Hearing:
         if (replayed := results.get("shard replay")) and (whole := results.get("global batch")):
             scales = [each.scale or 0 for each in replayed.differences if each.exceeds]
             summed = scales and all(math.isclose(scale, len(self._told), rel_tol=0.02) for scale in scales)
-            if summed and not self._global_differs and not _exceeds(whole.differences):
+            if summed and not self._global_differs and not exceeds(whole.differences):
                 del results["shard replay"]
                 self._recorder.unchecked(
                     "parity", "shard replay", "the ranks sum their gradients, and the step allows for it"
@@ -306,15 +287,6 @@ class Hearing:
             yield
         except NotApplicable as reason:
             self._recorder.unchecked("parity", reference, str(reason))
-
-
-def _exceeds(differences: Sequence[Difference]) -> bool:
-    return any(each.exceeds for each in differences)
-
-
-def _because_of(quirks: dict[str, None]) -> str:
-    names = {"random numbers": "dropout or other random numbers"}
-    return f"{' and '.join(names.get(quirk, quirk) for quirk in quirks)} make it differ from the shards"
 
 
 def _compared(reference: Reference, differences: list[Difference], **details: Any) -> Compared:

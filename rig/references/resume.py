@@ -86,6 +86,7 @@ class Resume:
             self._surroundings.write(state)
             difference = self._repeat(step, fresh, trace)
             after, _ = differing(self._run, fresh, self._setup.seat.rank)
+        before = {key: each for key, each in before.items() if trace.inherits or each.kind != "gradient"}
         self._recorder.emit(Resumed(compared=compared, lost=_lost(before, after, difference), difference=difference))
 
     def _restarted(self, workload: Workload, folder: Path) -> Training:
@@ -120,7 +121,11 @@ class Resume:
         eps = max((torch.finfo(each).eps for each in dtypes if each in HALF), default=None)
         share = config.tolerance if config.tolerance is not None else 4 * eps if eps else Rule.own
         with virtual.suspended():
-            own, wanted = (distance.widened(trace.applied, run.applied) for trace in (made.trace, run))
+            # A step that only accumulates has no update to compare.
+            own, wanted = (
+                distance.widened(trace.applied or trace.backward, run.applied or run.backward)
+                for trace in (made.trace, run)
+            )
             differences = distance.compare(own, wanted, Rule(share, share / 10, least_row=None))
             differences += updates.compare(fresh, self._run) if alike else []
         return next((each for each in differences if each.exceeds), None)
@@ -128,7 +133,7 @@ class Resume:
 
 def _lost(before: dict[str, Lost], after: dict[str, Lost], difference: Difference | None) -> list[Lost]:
     """What the step computes anew, such as a cache, is not lost, unless nothing else explains another step."""
-    lasting = [each for key, each in before.items() if key in after and each.kind != "value"]
+    lasting = [each for key, each in before.items() if key in after and each.kind not in ("value", "gradient")]
     if lasting or difference is None:
         return lasting
     return [each for key, each in before.items() if key in after] or list(before.values())

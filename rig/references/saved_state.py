@@ -46,7 +46,7 @@ def _state(training: Training, rank: int) -> Iterator[tuple[Lost, Hashable]]:
         if id(tensor) not in holdings.tensors:
             yield Lost(name=name, kind="weights", what="its values", trained=True), _digest(tensor)
         if tensor.grad is not None:
-            yield Lost(name=name, kind="value", what="its gradient"), _digest(tensor.grad)
+            yield Lost(name=name, kind="gradient", what="its gradient"), _digest(tensor.grad)
     for optimizer in training.optimizers:
         yield from _of_optimizer(optimizer, names)
     for number, scheduler in enumerate(training.schedulers):

@@ -78,6 +78,22 @@ def test_a_workloads_counter_is_named_only_if_the_step_depends_on_it(run):
     ]
 
 
+def test_a_step_that_only_accumulates_is_compared_too(run):
+    class Accumulating(Counting):
+        def update(self, optimizers):
+            if self.step != 2:
+                super().update(optimizers)
+
+    report = run(Accumulating(True), resume=2, strategy="single", parity=False)
+    assert roots(report) == [("error", "step.lost-on-resume", "workload.seen")]
+
+
+def test_a_checkpoint_in_the_middle_of_an_accumulation_loses_its_gradients(run):
+    report = run(healthy.Accumulation(), resume=1, steps=2, strategy="single", parity=False)
+    assert (report.verdict, report.findings[0].tensor) == ("fail", "table.weight")
+    assert "its gradient" in report.findings[0].message
+
+
 def test_a_statistic_that_training_does_not_read_is_a_warning(run):
     class TallyingNet(Net):
         def mix(self, x):
