@@ -1,0 +1,18 @@
+import json
+from pathlib import Path
+
+import pytest
+
+pytestmark = [pytest.mark.slurm, pytest.mark.timeout(400)]
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_a_watched_script_on_two_nodes(cluster, tmp_path):
+    script = [ROOT / "tests/watch/scripts/train.py", "--do", "if rank == 3 and step == 4: net[2].bias.data += 1"]
+    job = cluster.batch(ROOT / "slurm/watch.sbatch", "--parity", "--parity-args=--batch 16", *script, cwd=tmp_path)
+    assert (job.states, job.log.count("FAIL  train.py  ddp x 4  2 nodes")) == (["FAILED"], 1), job.log
+    report = json.loads((tmp_path / f"outputs/job-{job.id}/report.json").read_text())
+    first = report["findings"][0]
+    assert (first["code"], first["tensor"], first["ranks"], first["step"]) == ("step.weights-differ", "2.bias", [3], 5)
+    assert report["checks"]["parity"]["compared"] >= 5 * 3
