@@ -1,0 +1,96 @@
+"""The path that the hooks take on real GPUs, which is written in plain torch operations so that it can run here."""
+
+import contextlib
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.overrides import TorchFunctionMode
+
+from rig import virtual
+from rig.hooks.meter import DeviceMeter, Meter
+from rig.hooks.observer import Observer
+from rig.hooks.readings import SWEEP_BYTES
+from rig.journal.events import Reduced, Unchecked, Updated
+from tests.faults import data, gradient, hidden, placement, step  # noqa: F401 (they fill the register)
+from tests.faults.cases import CASES
+from tests.toys import Net, roots
+
+WAITING = {"item", "tolist", "cpu", "numpy", "__bool__", "__int__", "__float__", "__index__", "nonzero", "unique"}
+SILENT = {
+    *("step.weights-differ", "step.gradients-differ", "step.state-differs", "step.untouched-rows", "gradient.stale"),
+    *("gradient.non-finite", "gradient.invalid-sparse", "reduction.not-the-mean", "data.same-samples"),
+    *("placement.operands-differ", "placement.update-lost"),
+}
+
+
+class Waits(TorchFunctionMode):
+    """Notes the size of each tensor on a GPU that the host waits for."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name = getattr(function, "__name__", "")
+        waits = name in WAITING or (name == "coalesce" and not args[0].is_coalesced())
+        if waits and virtual.device_of(args[0]) != "cpu":
+            self.sizes.append(args[0].numel())
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.distributed(device="virtual", world_size=[1, 2])
+def test_one_wait_a_step_and_no_table_on_the_host(rank, device, monkeypatch):
+    # The hooks usually see through virtual GPUs. Here they must keep to their rules.
+    monkeypatch.setattr(virtual, "suspended", contextlib.nullcontext)
+    events, steps = [], 5
+    with Observer(events.append, DeviceMeter(), in_script=True).installed():
+        net = Net(rows=SWEEP_BYTES // 4).to(device)
+        model = torch.nn.parallel.DistributedDataParallel(net)
+        optimizers = [torch.optim.SGD(net.table.parameters()), torch.optim.SGD(net.head.parameters())]
+        waits = Waits()
+        for number in range(2 + steps):
+            model.zero_grad()
+            with waits if number >= 2 else contextlib.nullcontext():
+                model(torch.tensor([[number, rank, 7]], device=device)).sum().backward()
+                for optimizer in optimizers:
+                    optimizer.step()
+    assert not [event for event in events if isinstance(event, Unchecked)]
+    assert len(waits.sizes) == steps
+    assert max(waits.sizes) < 200
+    assert sum(isinstance(event, Updated) for event in events) == 2 * (1 + steps)
+    assert any(isinstance(event, Reduced) for event in events) == (torch.distributed.get_world_size() > 1)
+
+
+@pytest.mark.parametrize("case", {c.code: c for c in CASES if c.code in SILENT}.values(), ids=lambda case: case.code)
+def test_it_finds_the_same_faults(case, run, monkeypatch):
+    monkeypatch.setenv("RIG_METER", "device")
+    report = run(case.build(fixed=False), **{"device": "virtual", "parity": False, **case.keys})
+    assert roots(report) == [(case.severity, case.code, case.tensor)], str(report)
+    assert "multiply-mix-64" in Path(report.run.out, "attempt-0/rank-0/journal.jsonl").read_text()
+
+
+@given(st.lists(st.integers(-1, 6), max_size=8), st.booleans(), st.data())
+def test_both_meters_read_the_same(rows, coalesced, data):
+    draw = st.lists(st.sampled_from([0.0, -0.0, 1.0, -3.0, float("inf"), float("nan")]), min_size=16, max_size=16)
+    before, after = (torch.tensor(data.draw(draw)).view(8, 2) for _ in range(2))
+    rows = torch.tensor(rows, dtype=torch.int64)
+    sparse = torch.sparse_coo_tensor(rows[None], after[: len(rows)], (6, 2), is_coalesced=coalesced, check_invariants=False)
+
+    def readings(meter):
+        values = [meter.peak(sparse), meter.peak(after), meter.all_finite(after), meter.violation(sparse)]
+        return meter.settle([*values, meter.most_repeats(sparse), meter.first_changed_row(before, after, rows)])
+
+    assert readings(Meter()) == readings(DeviceMeter())
+
+
+@given(st.integers(1, 5000), st.data(), st.sampled_from([torch.float32, torch.bfloat16, torch.uint8]))
+def test_any_flipped_bit_changes_a_fingerprint(size, data, dtype):
+    tensor = torch.ones(size, dtype=dtype)
+    flipped = tensor.clone()
+    flipped.view(torch.uint8)[data.draw(st.integers(0, tensor.nbytes - 1))] ^= 1 << data.draw(st.integers(0, 7))
+    for meter in (Meter(), DeviceMeter()):
+        same, again, other = meter.settle(list(map(meter.fingerprint, (tensor, tensor.clone(), flipped))))
+        assert same == again != other
