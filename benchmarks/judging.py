@@ -75,8 +75,8 @@ def _lines(events: list[Event], ranks: int) -> bytes:
 def judge(folder: RunFolder) -> tuple[float, int]:
     """CPU seconds, and the most MiB."""
     began = time.process_time()
-    report = verdicts.judged(folder, plan := verdicts.load_plan(folder))
-    assert report.verdict == "pass" and report.checks["reduction"].compared >= plan.ranks // 2, str(report)
+    report = verdicts.judged(folder, verdicts.load_plan(folder))
+    assert (report.verdict, report.checks["reduction"].status) == ("pass", "passed"), str(report)
     return time.process_time() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
 
 

@@ -50,11 +50,15 @@ class ReductionCheck(Check):
         if ranks == 1 or len(local) < ranks or len(reduced) < ranks:
             return  # a gradient that is not finite is for another family, or for GradScaler
         wanted, got = sketches.mean(local), reduced[0]
-        relative = sketches.roundoff(first.dtype) * (6 + ranks + max(each.repeats for each in gradients) / 2)
+        repeats = max(1, *(each.repeats for each in gradients))
+        relative = sketches.roundoff(first.dtype) * (6 + ranks + repeats / 2)
         if relative > _MOST_TOLERANCE:
             self.skip(first.name, f"so many repeats of a row cannot be summed reliably in {first.dtype}")
             return
         tolerance = max(relative, _LEAST_TOLERANCE) * max(wanted.norm, got.norm)
+        if first.dtype not in ("bfloat16", "float16"):
+            # Rounding goes by the terms' magnitudes, whose sum can be this much more than the norm of the entries.
+            tolerance = max(tolerance, relative * wanted.norm * math.sqrt(repeats))
         tolerance += 4 * ranks * _HALF_UNDERFLOW * math.sqrt(max(first.size, 0)) * (first.dtype == "float16")
         if any(got.distance(other) > tolerance for other in reduced[1:]):
             if event.by != "hand":

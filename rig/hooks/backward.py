@@ -23,10 +23,18 @@ class BackwardHooks:
         self._recorder, self._models, self._clock = recorder, models, clock
         self._inputs, self._reductions = inputs, reductions
         self._running = False
+        self._unscaled: tuple[int, torch.Tensor] | None = None  # under the id of the loss that GradScaler made of it
         self.ungraded: list[str] = []  # trainable parameters without a gradient after the last pass
 
     def install(self, stack: ExitStack) -> None:
         around(stack, torch.autograd, "backward")(self._backward)
+        around(stack, torch.amp.GradScaler, "scale")(self._scale)
+
+    def _scale(self, original: Callable[..., Any], scaler: object, outputs: Any) -> Any:
+        scaled = original(scaler, outputs)
+        if isinstance(outputs, torch.Tensor) and outputs.dim() == 0:
+            self._unscaled = id(scaled), outputs.detach()
+        return scaled
 
     def _backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if self._running:  # checkpointing and torch function modes call it again
@@ -54,8 +62,10 @@ class BackwardHooks:
         self._recorder.heartbeat("the code after backward")
 
     def _journal_loss(self, root: object) -> None:
-        """The rig's own loop is handed the loss. A script's is what it calls backward on, with any scale."""
+        """The rig's own loop is handed the loss. A script's is what it calls backward on."""
         root = root[0] if isinstance(root, tuple | list) and len(root) == 1 else root
+        unscaled, self._unscaled = self._unscaled, None
+        root = unscaled[1] if unscaled and unscaled[0] == id(root) else root
         wanted = self._clock.running and self._recorder.sampled
         if wanted and isinstance(root, torch.Tensor) and root.dim() == 0 and is_readable(root):
             self._recorder.emit(Loss(value=self._recorder.meter.number(root)))

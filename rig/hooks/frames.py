@@ -46,11 +46,15 @@ def innermost_own(frames: Sequence[FrameType]) -> int | None:
 
 
 def location(frame: FrameType, line: int | None = None) -> str:
-    return f"{Path(frame.f_code.co_filename).name}:{line or frame.f_lineno}"
+    return f"{frame.f_code.co_filename.rpartition('/')[2]}:{line or frame.f_lineno}"
 
 
 def caller() -> str | None:
     """`file:line` of the user's code that led here."""
-    frames = list(stack())
+    frames = []
+    for frame in stack():
+        if owner(frame.f_code.co_filename) == "user":
+            return location(frame)
+        frames.append(frame)
     index = innermost_own(frames)
     return None if index is None else location(frames[index])

@@ -18,6 +18,8 @@ Role = Literal["parameter", "buffer", "attribute", "other"]
 
 TABLES = (nn.Embedding, nn.EmbeddingBag)
 _BOOKKEEPING = frozenset(vars(nn.Module())) | {"_former_parameters"}
+_SCALARS = (int, float, str, type(None))
+_WRAPPERS = (nn.DataParallel, DistributedDataParallel)
 _DEEPEST = 4
 _LONGEST = 1024  # items looked at in one container, which may be a whole vocabulary
 
@@ -99,7 +101,7 @@ class Holdings:
             if child is not None:
                 self._add_module(child, f"{prefix}{name}.", registered)
         for name, value in vars(module).items():
-            if name not in _BOOKKEEPING and not isinstance(value, int | float | str | None):
+            if name not in _BOOKKEEPING and not isinstance(value, _SCALARS):
                 self._loose.append((prefix + name, module, value))
 
     def _add_tensor(self, name: str, tensor: Tensor, role: Role, module: nn.Module) -> Held:
@@ -118,8 +120,7 @@ def _is_leaf(tensor: Tensor) -> bool:
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:
     """The module inside DataParallel, DDP or `torch.compile`; `None` if this is no wrapper."""
-    wrapper = isinstance(module, nn.DataParallel | DistributedDataParallel)
-    return module._modules.get("module" if wrapper else "_orig_mod")
+    return module._modules.get("module" if isinstance(module, _WRAPPERS) else "_orig_mod")
 
 
 def contents(value: Any, name: str, depth: int = _DEEPEST) -> Iterator[tuple[str, Tensor | nn.Module]]:
@@ -152,9 +153,11 @@ def dtype_name(tensor: Tensor) -> str:
 
 def is_readable(tensor: Tensor) -> bool:
     """False for a tensor with no plain data of its own: lazy, meta, nested, quantised, DTensor and the like."""
+    kind = type(tensor)
+    plain = kind is Tensor or kind is nn.Parameter
     return (
-        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-        and not (nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+        (plain or (kind.__torch_dispatch__ is Tensor.__torch_dispatch__ and not nn.parameter.is_lazy(tensor)))
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
         and (tensor.layout is torch.strided or is_sparse(tensor))
     )
 

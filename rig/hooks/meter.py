@@ -5,6 +5,7 @@ device, hands out placeholders, and fetches them all in one transfer. Hooks ther
 returns: they pass it to `derive`.
 """
 
+import cmath
 import math
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -16,13 +17,15 @@ from msgspec import Struct
 from torch import Tensor
 
 from rig.journal.events import Sketch, algorithm
-from rig.sparse import fingerprints, invariants, layouts, sketches
+from rig.sparse import fingerprints, host, invariants, layouts, sketches
+from rig.sparse.layouts import is_sparse
 
 T = TypeVar("T")
 
 
 class Meter:
     algorithm = algorithm(on_gpus=False)
+    deferred = False
     waiting = False  # whether any placeholder has no value yet
 
     def read(self, tensor: Tensor) -> Any:
@@ -44,24 +47,49 @@ class Meter:
         return self.fingerprint(tensor), tensor.is_sparse and tensor.is_coalesced()
 
     def violation(self, tensor: Tensor) -> str | None:
+        if tensor.is_sparse and tensor.sparse_dim() == 1 and (indices := self._array(tensor._indices())) is not None:
+            whole = indices.shape[1] == tensor._values().shape[0]
+            if whole and host.are_valid_rows(indices[0], tensor.shape[0], tensor.is_coalesced()):
+                return None
         return invariants.violation(tensor)
 
     def canonical(self, tensor: Tensor, problem: str | None) -> Tensor:
         """The form in which ranks compare a tensor. Coalescing one with a `problem` could crash."""
-        return tensor.detach() if problem else layouts.coalesced(tensor)
+        return tensor if problem or not tensor.is_sparse else layouts.coalesced(tensor)
 
     def number(self, scalar: Tensor) -> float | None:
         """`None` if it is not finite."""
         return self.derive(_finite, self.read(scalar.real))
 
     def peak(self, tensor: Tensor) -> float | None:
-        return self.number(layouts.peak(tensor))
+        values = self._array(tensor)
+        return self.number(layouts.peak(tensor)) if values is None else _finite(host.peak(values))
 
     def all_finite(self, *tensors: Tensor) -> bool:
+        # One pass will do, unless finite values overflow in their sum.
+        if not self.deferred and all(not is_sparse(each) and cmath.isfinite(each.sum().item()) for each in tensors):
+            return True
         return self.derive(lambda peaks: None not in peaks, list(map(self.peak, tensors)))
 
     def sketch(self, tensor: Tensor) -> Sketch:
-        return self.derive(lambda values: list(map(_finite, values)), self.read(sketches.sketch(tensor)))
+        return self.derive(_with_norm, self.read(sketches.sketch(tensor)))
+
+    def most_repeats(self, tensor: Tensor) -> int:
+        indices = self._array(tensor._indices())
+        return self.read(layouts.most_repeats(tensor)) if indices is None else host.most_repeats(indices[0])
+
+    def first_changed_row(self, before: Tensor, after: Tensor, exempt: Tensor) -> int | None:
+        """`exempt` may name rows that the tensors do not have."""
+        old, new, rows = self._array(before), self._array(after), self._array(exempt)
+        if old is not None and new is not None and rows is not None:
+            return host.first_changed_row(old, new, rows)
+        # One entry more at each end takes those rows.
+        changed = torch.nn.functional.pad(fingerprints.changed_rows(before, after), (1, 1))
+        changed.index_fill_(0, (exempt + 1).clamp(0, len(before) + 1), False)
+        return self.derive(lambda at: at - 1 if at else None, self.read(changed.view(torch.uint8).argmax()))
+
+    def _array(self, tensor: Tensor) -> host.Array | None:
+        return None if self.deferred else host.array(tensor)
 
 
 class _Placeholder:
@@ -74,6 +102,7 @@ class _Placeholder:
 
 class DeviceMeter(Meter):
     algorithm = algorithm(on_gpus=True)
+    deferred = True
 
     def __init__(self) -> None:
         self._unread: list[tuple[Tensor, list[int]]] = []  # as int64, each with the list that will take its numbers
@@ -146,3 +175,7 @@ class DeviceMeter(Meter):
 
 def _finite(number: float) -> float | None:
     return float(number) if math.isfinite(number) else None
+
+
+def _with_norm(sums: list[float]) -> Sketch:
+    return [*map(_finite, sums[:-1]), _finite(math.sqrt(sums[-1]))]

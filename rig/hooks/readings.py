@@ -2,15 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from types import NoneType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rig import virtual
 from rig.hooks.holdings import dtype_name, is_readable
 from rig.hooks.meter import Meter
-from rig.sparse.fingerprints import changed_rows
 from rig.sparse.layouts import is_sparse
 
 SWEEP_BYTES = 1 << 20
@@ -39,7 +38,7 @@ class Rows:
         return cls(touched, slice(start, start + height), period)
 
     def swept(self, tensor: Tensor) -> Tensor:
-        return tensor.detach() if self.window is None else tensor.detach()[self.window]
+        return tensor if self.window is None else tensor.detach()[self.window]
 
     def beyond_sweep(self, tensor: Tensor) -> list[Tensor]:
         if self.window is None or self.touched is None:
@@ -48,13 +47,10 @@ class Rows:
 
     def first_strayed(self, before: Tensor, parameter: Tensor, meter: Meter) -> list[int]:
         """The first swept row that changed without a gradient, if any did."""
+        assert self.touched is not None
         start = self.window.start if self.window else 0
-        # One entry more at each end takes the touched rows that are outside the window.
-        changed = torch.nn.functional.pad(changed_rows(before, self.swept(parameter)), (1, 1))
-        if self.touched is not None:
-            changed.index_fill_(0, (self.touched - start + 1).clamp(0, len(before) + 1), False)
-        first = meter.read(changed.view(torch.uint8).argmax())
-        return meter.derive(lambda at: [start + at - 1] if at else [], first)
+        first = meter.first_changed_row(before, self.swept(parameter), self.touched - start if start else self.touched)
+        return meter.derive(lambda at: [] if at is None else [start + at], first)
 
 
 EVERY_ROW = Rows(None, None)
@@ -66,8 +62,8 @@ def mismatch(parameter: Tensor, gradient: Tensor) -> str | None:
     # `grad_dtype` is how newer versions of torch allow another dtype.
     if gradient.dtype != parameter.dtype and getattr(parameter, "grad_dtype", parameter.dtype) == parameter.dtype:
         return f"dtype {dtype_name(gradient)} against {dtype_name(parameter)}"
-    if (device := virtual.device_of(gradient)) != (home := virtual.device_of(parameter)):
-        return f"device {device} against {home}"
+    if _apart(gradient, parameter):
+        return f"device {virtual.device_of(gradient)} against {virtual.device_of(parameter)}"
     return None
 
 
@@ -93,9 +89,13 @@ def _marked(meter: Meter, *tensors: Tensor) -> str:
 
 def setting(value: Any, meter: Meter) -> str:
     """A hyperparameter or a counter, exactly. Other objects go by their type, since a repr can hold an address."""
-    if isinstance(value, bool | str | None):
+    if type(value) in (float, int):
+        return _number(value)
+    if isinstance(value, (bool, str, NoneType)):
         return repr(value)
     if isinstance(value, Tensor):
+        if type(value) is Tensor and value.is_cpu and not value.dim():  # a step count
+            return _number(value.item())
         if not is_readable(value):
             return type(value).__name__
         return meter.derive(_number, meter.read(value.reshape(()))) if value.numel() == 1 else _marked(meter, value)
@@ -112,8 +112,12 @@ def _number(value: Any) -> str:
 
 def misplaced_state(state: dict[Any, Any], parameter: Tensor) -> dict[str, str]:
     """Scalars are exempt: torch keeps step counts on the CPU."""
-    tensors = {key: value for key, value in state.items() if isinstance(value, Tensor) and value.dim()}
-    if not tensors:
-        return {}
-    home = virtual.device_of(parameter)
-    return {str(key): device for key, value in tensors.items() if (device := virtual.device_of(value)) != home}
+    return {
+        str(key): virtual.device_of(value)
+        for key, value in state.items()
+        if isinstance(value, Tensor) and value.dim() and _apart(value, parameter)
+    }
+
+
+def _apart(one: Tensor, other: Tensor) -> bool:
+    return virtual.device_of(one) != virtual.device_of(other) if virtual.is_active() else one.device != other.device

@@ -59,7 +59,7 @@ class Recorder:
     def flush(self) -> None:
         held_back, self._held_back = self._held_back, []
         events = [event for event, _, _ in held_back]
-        if type(self.meter) is not Meter:
+        if self.meter.deferred:
             unsettled, events = events, []
             with self.observing("values from the device", "step", "gradient", "placement"):
                 events = self.meter.settle(unsettled)

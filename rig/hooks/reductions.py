@@ -14,7 +14,7 @@ from rig.hooks.holdings import dtype_name, is_readable
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around
 from rig.journal.events import Reduced, Reduction, Sketch
-from rig.sparse.layouts import is_sparse, most_repeats, parts
+from rig.sparse.layouts import is_sparse, parts
 from rig.sparse.sketches import PROJECTIONS
 
 _NOTHING: Sketch = [0.0] * (PROJECTIONS + 1)
@@ -99,7 +99,7 @@ class ReductionHooks:
         if gradient is None:
             self._local[name] = (_NOTHING, 1)
         elif can_sketch(gradient):
-            repeats = meter.read(most_repeats(gradient)) if gradient.is_sparse and not gradient.is_coalesced() else 1
+            repeats = meter.most_repeats(gradient) if gradient.is_sparse and not gradient.is_coalesced() else 1
             self._local[name] = (meter.sketch(gradient), repeats)
 
     def _pair(self, parameters: "dict[str, Tensor | None] | dict[str, Tensor]") -> list[Reduction]:

@@ -15,8 +15,8 @@ def algorithm(on_gpus: bool) -> str:
     return "multiply-mix-64" if on_gpus else "xxh3-64"
 
 
-class Record(Struct, kw_only=True, omit_defaults=True):
-    pass
+class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
+    """None is part of a cycle, and the collector would spend more time on them than the reader does."""
 
 
 class Header(Record, kw_only=True):

@@ -80,7 +80,7 @@ class Supervisor:
         self._running.append(rank)
         self._lookout.journals.append(rank.folder.journal)
 
-    def watch(self, on_progress: Callable[[], None]) -> Cause:
+    def watch(self, on_progress: Callable[[], None], pause: float = POLL_SECONDS) -> Cause:
         """Return when all ranks have ended or the rest must be stopped, with the reason for stopping them."""
         failed_at = None
         while self._running:
@@ -92,7 +92,7 @@ class Supervisor:
                 return cause
             if failed_at is not None and time.monotonic() - failed_at > GRACE_SECONDS:
                 return "peer"
-            time.sleep(POLL_SECONDS)
+            time.sleep(pause)
         return "itself"
 
     def stop(self, cause: Cause, frozen_seconds: float = 0.0) -> None:

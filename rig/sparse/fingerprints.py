@@ -1,6 +1,6 @@
 """Short digests that differ when any bit differs. `torch.hash_tensor` is none: it ignores order."""
 
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 import xxhash
@@ -17,17 +17,22 @@ def fingerprint(*tensors: Tensor) -> str:
     """A digest of the tensors' layouts, shapes, dtypes and stored bits. Strides and devices do not count."""
     digest = xxhash.xxh3_64()
     for tensor in tensors:
-        digest.update(outline(tensor))
-        for part in parts(tensor):
+        digest.update(_outline(layout := tensor.layout, tensor.dtype, tensor.shape))
+        for part in (tensor,) if layout is torch.strided else parts(tensor):
             try:
                 digest.update(part.numpy().data)
-            except (TypeError, ValueError, BufferError, RuntimeError):  # not contiguous, not on the CPU, or bf16
+            except (TypeError, ValueError, BufferError, RuntimeError):  # not contiguous, not on the CPU, bf16
                 digest.update(_bytes(part).cpu().numpy().data)
     return digest.hexdigest()
 
 
 def outline(tensor: Tensor) -> bytes:
-    return f"{tensor.layout}{tensor.dtype}{tensor.shape}".encode()
+    return _outline(tensor.layout, tensor.dtype, tensor.shape)
+
+
+@lru_cache(maxsize=4096)
+def _outline(layout: torch.layout, dtype: torch.dtype, shape: torch.Size) -> bytes:
+    return f"{layout}{dtype}{shape}".encode()
 
 
 def words_on_device(tensor: Tensor) -> list[Tensor]:

@@ -26,7 +26,7 @@ def is_sparse(tensor: Tensor) -> bool:
 
 def parts(tensor: Tensor) -> tuple[Tensor, ...]:
     """The dense tensors that hold a tensor's data, as stored: its indices, if any, then its values."""
-    tensor = tensor.detach()
+    tensor = tensor.detach() if tensor.requires_grad else tensor
     if tensor.layout is torch.sparse_coo:
         return tensor._indices(), tensor._values()
     if tensor.layout in BY_ROW:
@@ -38,8 +38,8 @@ def parts(tensor: Tensor) -> tuple[Tensor, ...]:
 
 def coalesced(tensor: Tensor) -> Tensor:
     """The tensor with sorted, distinct indices. Only COO can lack them, and the original stays as it is."""
-    tensor = tensor.detach()
-    return tensor.coalesce() if tensor.layout is torch.sparse_coo else tensor
+    tensor = tensor.detach() if torch.is_grad_enabled() else tensor
+    return tensor.coalesce() if tensor.is_sparse else tensor
 
 
 def peak(tensor: Tensor) -> Tensor:

@@ -6,42 +6,39 @@ import torch
 from torch import Tensor
 
 PROJECTIONS = 4  # one cannot tell a dropped row from rounding
-_PRIMES = (4093, 4099)
+_BITS = 12
 _LONGEST_CACHED = 1 << 16
 _CHUNK = 1 << 22  # elements converted at a time
 
 
 def sketch(tensor: Tensor) -> Tensor:
-    """`PROJECTIONS` pseudo-random projections of a dense or COO tensor, then the norm of its stored values.
+    """`PROJECTIONS` pseudo-random projections of a dense or COO tensor, then the sum of its stored values' squares.
 
     Each projection is about as large as the norm. It is computed on the tensor's device, and waits for nothing.
     """
-    tensor = tensor.detach()
+    tensor = tensor.detach() if tensor.requires_grad else tensor
     if tensor.is_sparse:
         if tensor.sparse_dim() != 1:
             raise ValueError("only a COO tensor that is sparse in its rows alone can be sketched")
         values, by_row = tensor._values(), _weights(tensor._indices()[0], 0)
     else:
         values = tensor if tensor.dim() else tensor[None]
-        by_row = _leading_weights(len(values), 0, values.device)
+        by_row = _leading_weights(values.shape[0], 0, values.device)
     if values.numel() == 0:
         return torch.zeros(PROJECTIONS + 1, device=values.device)
-    values = (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values).reshape(len(values), -1)
+    values = (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values).reshape(values.shape[0], -1)
     dtype = torch.float32 if values.dtype != torch.float64 and _is_exact(values.device) else torch.float64
-    by_column, by_row = _leading_weights(values.shape[1], 1, values.device).to(dtype), by_row.to(dtype)
-    height = len(values) if values.dtype == dtype else max(1, _CHUNK // values.shape[1])
-    chunks = [values] if height >= len(values) else values.split(height)
-    totals = [
-        _sums(chunk.to(dtype), by_row[i * height : (i + 1) * height], by_column) for i, chunk in enumerate(chunks)
-    ]
-    total = totals[0] if len(totals) == 1 else torch.stack(totals).sum(0)
-    total[-1].sqrt_()
-    return total
+    by_column = _leading_weights(values.shape[1], 1, values.device)
+    if values.dtype == dtype == torch.float32:
+        return _sums(values, by_row, by_column)
+    height = max(1, _CHUNK // values.shape[1])
+    chunks = zip(values.split(height), by_row.to(dtype).split(height), strict=True)
+    return torch.stack([_sums(chunk.to(dtype), rows, by_column.to(dtype)) for chunk, rows in chunks]).sum(0)
 
 
 def _sums(values: Tensor, by_row: Tensor, by_column: Tensor) -> Tensor:
     flat = values.reshape(-1)
-    return torch.cat([((by_row.t() @ values) * by_column.t()).sum(1), torch.dot(flat, flat)[None]])
+    return torch.cat([by_row.t().mm(values).mm(by_column).diagonal(), flat.dot(flat).view(1)])
 
 
 def _is_exact(device: torch.device) -> bool:
@@ -62,14 +59,15 @@ def _cached_weights(length: int, axis: int, device: torch.device) -> Tensor:
 
 
 def _weights(indices: Tensor, axis: int) -> Tensor:
-    """From two short tables of coprime lengths, so that no table grows with the tensor."""
-    first, second = _tables(axis, indices.device)
-    return first.index_select(0, indices % _PRIMES[0]) * second.index_select(0, indices % _PRIMES[1])
+    """From two short tables, one for the low bits and one for the rest, so that no table grows with the tensor."""
+    low, high = _tables(axis, indices.device)
+    mask, rest = (1 << _BITS) - 1, indices >> _BITS
+    return low.index_select(0, indices & mask).mul_(high.index_select(0, (rest ^ (rest >> _BITS)) & mask))
 
 
 @cache
 def _tables(axis: int, device: torch.device) -> tuple[Tensor, ...]:
     """Magnitudes near 1 with random signs, so that no entry can hide behind a small weight."""
     generator = torch.Generator().manual_seed(axis)
-    draws = (torch.rand(n, PROJECTIONS, generator=generator, dtype=torch.float32, device="cpu") - 0.5 for n in _PRIMES)
+    draws = torch.rand(2, 1 << _BITS, PROJECTIONS, generator=generator, dtype=torch.float32, device="cpu") - 0.5
     return tuple(torch.copysign(0.75 + draw.abs(), draw).to(device) for draw in draws)

@@ -73,11 +73,13 @@ def test_it_finds_the_same_faults(case, run, monkeypatch):
 
 
 @given(st.lists(st.integers(-1, 6), max_size=8), st.booleans(), st.data())
-def test_both_meters_read_the_same(rows, coalesced, data):
+def test_both_meters_read_the_same(rows, coalesced, drawn):
     draw = st.lists(st.sampled_from([0.0, -0.0, 1.0, -3.0, float("inf"), float("nan")]), min_size=16, max_size=16)
-    before, after = (torch.tensor(data.draw(draw)).view(8, 2) for _ in range(2))
+    before, after = (torch.tensor(drawn.draw(draw)).view(8, 2) for _ in range(2))
     rows = torch.tensor(rows, dtype=torch.int64)
-    sparse = torch.sparse_coo_tensor(rows[None], after[: len(rows)], (6, 2), is_coalesced=coalesced, check_invariants=False)
+    sparse = torch.sparse_coo_tensor(
+        rows[None], after[: len(rows)], (6, 2), is_coalesced=coalesced, check_invariants=False
+    )
 
     def readings(meter):
         values = [meter.peak(sparse), meter.peak(after), meter.all_finite(after), meter.violation(sparse)]
@@ -87,10 +89,10 @@ def test_both_meters_read_the_same(rows, coalesced, data):
 
 
 @given(st.integers(1, 5000), st.data(), st.sampled_from([torch.float32, torch.bfloat16, torch.uint8]))
-def test_any_flipped_bit_changes_a_fingerprint(size, data, dtype):
+def test_any_flipped_bit_changes_a_fingerprint(size, drawn, dtype):
     tensor = torch.ones(size, dtype=dtype)
     flipped = tensor.clone()
-    flipped.view(torch.uint8)[data.draw(st.integers(0, tensor.nbytes - 1))] ^= 1 << data.draw(st.integers(0, 7))
+    flipped.view(torch.uint8)[drawn.draw(st.integers(0, tensor.nbytes - 1))] ^= 1 << drawn.draw(st.integers(0, 7))
     for meter in (Meter(), DeviceMeter()):
         same, again, other = meter.settle(list(map(meter.fingerprint, (tensor, tensor.clone(), flipped))))
         assert same == again != other

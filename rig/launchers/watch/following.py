@@ -18,7 +18,7 @@ from rig.launchers.watch.processes import Descendant
 from rig.report import storage
 from rig.report.codes import CODES
 
-_POLL_SECONDS = 0.05
+POLL_SECONDS = 0.05  # the supervisor shares its cores with the training
 _TERMINATED = (-signal.SIGTERM, -signal.SIGKILL)
 
 
@@ -63,7 +63,7 @@ class Following:
                     return "peer"
             elif cause := lookout.look(lambda: None):
                 return cause
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
 
     def _discover(self, lookout: Lookout) -> None:
         with contextlib.suppress(OSError):
@@ -91,11 +91,14 @@ class Following:
         return self._store(last)
 
     def _excuse_peers(self, endings: dict[RankFolder, Ending]) -> None:
-        """`mp.spawn` and Lightning kill the other ranks when one fails."""
-        if any(each.status and each.status not in _TERMINATED for each in endings.values()):
-            for folder, ending in endings.items():
-                if ending.cause == "itself" and ending.status in _TERMINATED:
+        """`mp.spawn` and Lightning kill the other ranks when one fails. A signal to the script ends all."""
+        failed, first = any(each.status not in (0, *_TERMINATED) for each in endings.values()), _ending(self._script)
+        for folder, ending in endings.items():
+            if ending.cause == "itself" and ending.status in _TERMINATED:
+                if failed:
                     write_atomically(folder.ending, encode(replace(ending, cause="peer")))
+                elif first is not None and -first.status in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+                    write_atomically(folder.ending, encode(replace(ending, status=first.status)))
 
     def _only_evaluated(self, launch: Plan) -> bool:
         findings = judge.judge(self._folder, launch, launch.attempt).findings

@@ -17,7 +17,7 @@ from rig.launchers import attempts, joining, kinship, outside, verdicts
 from rig.launchers.outside import Place
 from rig.launchers.supervisor import Rank, Supervisor
 from rig.launchers.watch import variables
-from rig.launchers.watch.following import Following
+from rig.launchers.watch.following import POLL_SECONDS, Following
 from rig.launchers.watch.processes import Script
 from rig.launchers.watch.relay import Relay, relaying
 from rig.launchers.watch.request import Request
@@ -72,7 +72,7 @@ def _start_ranks(
                 order = request.order(folder, plan, rank, None if rank else listener.fileno())
                 given = variables.as_torchrun(environment, plan, rank, listener.getsockname()[1])
                 supervisor.add(Rank(Script(_target(request), given, order, own, relay), own))
-        cause = supervisor.watch(lambda: None)
+        cause = supervisor.watch(lambda: None, POLL_SECONDS)
     finally:
         supervisor.stop(cause)
 
