@@ -33,6 +33,8 @@ _SEVERITIES = ("error", "warning", "note")
 
 
 def judge(folder: RunFolder, plan: Plan, attempt: int = 0) -> Report:
+    if not plan.ranks:  # as for a watched script that has yet to start them
+        return without_evidence(folder, plan, "run.evidence-missing", "No rank has begun to train.")
     folders = {rank: folder.rank(attempt, rank) for rank in range(plan.ranks)}
     journals = [Journal(each.journal, plan.run_id, rank) for rank, each in folders.items()]
     judgement = Judgement(plan, folder)

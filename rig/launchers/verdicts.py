@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import resource
 from dataclasses import replace
 
@@ -13,12 +14,11 @@ from rig.journal.records import Plan
 from rig.report import storage
 from rig.report.codes import CODES
 from rig.report.model import Attempt, Finding, Report
+from rig.training.assignment import CannotStart
 
 
 def judged(folder: RunFolder, plan: Plan) -> Report:
     """The report of the plan's attempt, with its heat map and with what earlier attempts found."""
-    if not plan.ranks:  # as for a watched script that has yet to start them
-        return without_verdict(folder, plan, "run.evidence-missing", "No rank has begun to train.")
     _allow_open_files(plan.ranks + 256)
     report = _excusing_lost_peers(judge.judge(folder, plan, plan.attempt), folder, plan)
     return _completed(replace(report, heat_map=heat_map.draw(folder, plan, report.findings)), folder, plan)
@@ -51,7 +51,14 @@ def stored(folder: RunFolder) -> Report:
 
 
 def store(folder: RunFolder, report: Report) -> None:
-    write_atomically(folder.report, encode(report))
+    """On a full disk, any verdict but a pass can still be shown."""
+    try:
+        write_atomically(folder.report, encode(report))
+    except OSError as error:
+        problem = f"{folder.report} cannot be written: {error.strerror}"
+        if report.verdict == "pass":
+            raise CannotStart(f"{problem}, so there is no verdict.") from None
+        print(f"rig: {problem}.", file=sys.stderr)
 
 
 def load_plan(folder: RunFolder) -> Plan:
