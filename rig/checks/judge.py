@@ -1,15 +1,19 @@
 """From a run's folder to its report."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from importlib import import_module
-from importlib.util import find_spec
 
 from rig.checks import policy
 from rig.checks.check import Check
+from rig.checks.data import DataCheck
+from rig.checks.gradient import GradientCheck
 from rig.checks.ledger import Draft, Ledger
 from rig.checks.one_rank import OneRankCheck
+from rig.checks.parity import ParityCheck
+from rig.checks.placement import PlacementCheck
 from rig.checks.ranks import RankState
+from rig.checks.reduction import ReductionCheck
 from rig.checks.run import RunCheck
+from rig.checks.step import StepCheck
 from rig.checks.summary import summarise
 from rig.checks.whereabouts import Remains, read_idle
 from rig.errors import UsageError
@@ -19,15 +23,10 @@ from rig.journal.folder import RankFolder, RunFolder
 from rig.journal.reader import Journal, Step
 from rig.journal.records import WATCH, Ending, Plan
 from rig.report import storage
-from rig.report.codes import CODES, FAMILIES
+from rig.report.codes import CODES
 from rig.report.model import CheckResult, Finding, Report, Verdict
 
-# Each family's check is the class `FamilyCheck` of the module `rig.checks.family`.
-CHECKS: list[type[Check]] = [
-    getattr(import_module(f"rig.checks.{family}"), f"{family.title()}Check")
-    for family in FAMILIES
-    if family != "run" and find_spec(f"rig.checks.{family}")
-]
+CHECKS: tuple[type[Check], ...] = (PlacementCheck, GradientCheck, ReductionCheck, StepCheck, DataCheck, ParityCheck)
 _MOST_LOSSES = 1000
 _SEVERITIES = ("error", "warning", "note")
 

@@ -52,8 +52,6 @@ class ParityCheck(Check):
                         self._own.append(draft)
 
     def finish(self) -> None:
-        if self.plan.strategy == "watch":  # a script has no references; a one-rank run stands in for them
-            return
         if not self.plan.parity:
             self.skip("any step", "it is switched off")
         elif self.ledger.compared[self.family] and not self._any_gradient:

@@ -1,9 +1,7 @@
 """A run's report: at its start, at its end, and for whoever looks in between."""
 
-import contextlib
 import os
 import sys
-import resource
 from dataclasses import replace
 
 from rig.checks import heat_map, judge
@@ -19,7 +17,6 @@ from rig.training.assignment import CannotStart
 
 def judged(folder: RunFolder, plan: Plan) -> Report:
     """The report of the plan's attempt, with its heat map and with what earlier attempts found."""
-    _allow_open_files(plan.ranks + 256)
     report = _excusing_lost_peers(judge.judge(folder, plan, plan.attempt), folder, plan)
     return _completed(replace(report, heat_map=heat_map.draw(folder, plan, report.findings)), folder, plan)
 
@@ -63,15 +60,6 @@ def store(folder: RunFolder, report: Report) -> None:
 
 def load_plan(folder: RunFolder) -> Plan:
     return storage.load(folder.plan, Plan, records.FORMAT, "a run's plan")
-
-
-def _allow_open_files(number: int) -> None:
-    """All journals are read side by side, and the usual soft limit is 1,024 files."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft != resource.RLIM_INFINITY and soft < number:
-        with contextlib.suppress(ValueError, OSError):
-            wanted = number if hard == resource.RLIM_INFINITY else min(number, hard)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _excusing_lost_peers(report: Report, folder: RunFolder, plan: Plan) -> Report:

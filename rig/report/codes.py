@@ -38,9 +38,9 @@ class Code:
 def _load() -> dict[str, Code]:
     codes = {}
     for family in FAMILIES:
-        if (file := files("rig.report") / "catalogue" / f"{family}.toml").is_file():
-            for name, entry in tomllib.loads(file.read_text(encoding="utf-8")).items():
-                codes[f"{family}.{name}"] = Code(f"{family}.{name}", **entry)
+        file = files("rig.report") / "catalogue" / f"{family}.toml"
+        for name, entry in tomllib.loads(file.read_text(encoding="utf-8")).items():
+            codes[f"{family}.{name}"] = Code(f"{family}.{name}", **entry)
     return codes
 
 
