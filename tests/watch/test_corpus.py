@@ -8,6 +8,9 @@ import torch.distributed as dist
 
 import rig
 from corpus import score
+from rig.journal.folder import RunFolder
+from rig.launchers import verdicts
+from tests.toys import roots
 
 PLAIN = [name for name, case in score.FAULTS.items() if (case["kind"], case["flags"][1:]) == ("silent", ["2"])]
 
@@ -56,3 +59,10 @@ def test_a_tricky_healthy_script_passes(name, watched):
     assert outcome.status == 0
     # One has a head that nobody uses, and one updates a copy of its model by hand.
     assert {each.code for each in outcome.findings} <= {"gradient.unreached", "step.not-optimized"}
+
+
+@pytest.mark.distributed(device="cpu")
+def test_a_crash_on_the_cpu_is_blamed_on_no_device(watched, tmp_path):
+    with pytest.raises(RuntimeError, match="Expected dim 0 size 12"):
+        watched("faults/node_features_split_before_spmm.py")
+    assert roots(verdicts.stored(RunFolder(tmp_path / "out0"))) == [("error", "placement.split-operand", "adj")]

@@ -1,6 +1,7 @@
 """All that is known about one exception."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -29,9 +30,10 @@ class Scene:
         return self.within("_engine_run_backward")
 
     @property
-    def home(self) -> str | None:
-        """The device of the replica or rank that raised."""
-        return self.error.device or self.state.device
+    def home(self) -> str:
+        """The device of the replica or rank that raised. A script does not say, so it is where most weights are."""
+        weights = Counter(each.device for each in self.tensors if (each.role, each.layout) == ("parameter", "dense"))
+        return self.error.device or self.state.device or max(weights, key=weights.__getitem__, default="cpu")
 
     @property
     def ddp_ranks(self) -> int:
