@@ -82,6 +82,7 @@ class Cell:
     false_alarms: list[str]
     caught: dict[object, list[bool]]
     closest: float  # the largest healthy error, as a share of its threshold
+    misses: list[str]  # of the bar's faults, each with how far it moved the gradient
 
     @property
     def smallest_scale(self):
@@ -109,7 +110,14 @@ def measure(name, ranks, dtype, steps, faults, seed=0):
     wrong += [each.code for each in report.findings if each.severity != "note" and each.step not in planned]
     caught = {fault: [step in alarms for step, own in planned.items() if own == fault] for fault in faults}
     shares = (each.error / each.threshold for event in healthy for each in event.differences if each.threshold)
-    return Cell(sum(event.reference == "shard replay" for event in healthy), wrong, caught, max(shares))
+    replays = {event.step: event.differences for event in results if event.reference == "shard replay"}
+    misses = [
+        f"missed {fault} at step {step}: error {each.error:.1e}, threshold {each.threshold:.1e}"
+        for step, fault in sorted(planned.items())
+        if fault in BAR and step not in alarms
+        for each in replays.get(step, ())
+    ]
+    return Cell(len(replays.keys() - planned.keys()), wrong, caught, max(shares), misses)
 
 
 def main():
@@ -131,8 +139,10 @@ def main():
         smallest = "none" if cell.smallest_scale is None else f"{cell.smallest_scale:.2%}"
         figures = f"{ranks:>5} {cell.compared:>8} {len(cell.false_alarms):>6} {cell.closest:>7.2f} {hits}    {smallest}"
         print(f"{name:<18} {dtype:<5} {figures}", *cell.false_alarms[:5], flush=True)
-        missed = not all(all(cell.caught[fault]) for fault in BAR)
-        failed |= bool(cell.false_alarms) or (missed and (dtype == "fp32" or ranks == 2))
+        failed |= bool(cell.false_alarms)
+        if (dtype == "fp32" or ranks == 2) and not all(all(cell.caught[fault]) for fault in BAR):
+            print(*(f"  {each}" for each in cell.misses), sep="\n", flush=True)
+            failed = True
     return int(failed)
 
 

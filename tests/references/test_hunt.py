@@ -69,7 +69,6 @@ def test_the_duplicate_bug_shrinks_to_two_ids_and_its_command_replays_it(command
     assert "parity.wrong-kernel" in replayed.stdout
 
 
-@pytest.mark.xfail(reason="the reduction check's bound is too tight where thousands of duplicates cancel")
 def test_a_healthy_model_survives_every_kind(run):
     class Padded(TwoOptimizers):
         def model(self):
