@@ -46,6 +46,8 @@ def assert_close(
             problems.append((name, found))
     if problems:
         raise AssertionError(_message(f"Not close{_here()}:", problems))
+    if actual is not None and all(leaf.value is None for leaf in mine.values()):
+        raise _nothing_to_compare("assert_close")
 
 
 def assert_same_across_ranks(
@@ -69,11 +71,12 @@ def assert_same_across_ranks(
     standard = Standard(rtol, atol, equal_nan=True)
     own = {name: leaf.value for name, leaf in _kept(leaves(value), ignore) if leaf.role != "statistic"}
     digests = _gathered({name: _digest(name, leaf) for name, leaf in own.items()}, group)
-    if not (names := list(dict.fromkeys(name for each in digests.values() for name in each))):
-        raise UsageError("assert_same_across_ranks was given nothing to compare.")
+    names = list(dict.fromkeys(name for each in digests.values() for name in each))
     problems = [(name, found) for name in names for found in _disagreements(name, own, digests, standard, group)]
     if problems:
         raise AssertionError(_message("The ranks disagree:", problems))
+    if not names or (value is not None and all(leaf is None for leaf in own.values())):
+        raise _nothing_to_compare("assert_same_across_ranks")
 
 
 def assert_placement(
@@ -120,6 +123,12 @@ def _disagreements(
         sides = f"on {numbered('rank', peers)}", f"on {numbered('rank', majority)}"
         found = difference(mine, reference[0], sides, standard)
     yield from filter(None, _gathered(found, group).values())
+
+
+def _nothing_to_compare(assertion: str) -> UsageError:
+    return UsageError(
+        f"{assertion} was given nothing to compare: no value, or only None, as gradients are after zero_grad()."
+    )
 
 
 def _digest(name: str, value: Any) -> str:

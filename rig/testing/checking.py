@@ -4,6 +4,7 @@ from rig.checks import judge as judging
 from rig.journal.folder import encode, write_atomically
 from rig.journal.records import Plan
 from rig.report.model import Report
+from rig.testing.outcome import Cause, Weight
 from rig.testing.ranks import Ranks
 
 
@@ -27,3 +28,20 @@ def judge(name: str, ranks: Ranks) -> Report:
     report = judging.judge(order.folder, plan)
     write_atomically(order.folder.report, encode(report))
     return report
+
+
+def fails(report: Report, cause: Cause | None) -> bool:
+    """Whether the report is the test's failure, in place of what the ranks said."""
+    if cause is None or cause.weight is Weight.UNEXPECTED_PASS:
+        return report.exit_code != 0
+    # To the `run` check a skip is a crash. What the others had found by then stands.
+    found = {each.code for each in report.findings if each.severity == "error" and each.caused_by is None}
+    return cause.weight is Weight.SKIP and any(not code.startswith("run.") for code in found - set(report.expect))
+
+
+def excuses(report: Report, cause: Cause | None, ranks: Ranks) -> bool:
+    """Whether the body crashed of the fault that `expect` names, and of nothing that the checks did not see."""
+    if cause is None or cause.weight in (Weight.UNEXPECTED_PASS, Weight.SKIP) or not report.expected:
+        return False
+    errors = (each for rank in ranks.all for each in rank.reports if each.when == "call" and each.raised)
+    return all(each.journaled for each in errors)

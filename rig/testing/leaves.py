@@ -1,6 +1,6 @@
 """Takes apart what an assertion is given, into tensors and plain values under the names that a user would use."""
 
-from collections.abc import Iterator, Mapping, Sequence, Set, ValuesView
+from collections.abc import ItemsView, Iterator, Mapping, Sequence, Set, ValuesView
 from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum
 from typing import Any, Literal
@@ -46,7 +46,9 @@ class _Walk:
         self._names: dict[int, str] = {}  # an optimizer that follows its model borrows the model's names
 
     def through(self, value: Any, name: str, role: Role = "value") -> Iterator[tuple[str, Leaf]]:
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        if isinstance(value, ItemsView):  # a set, but one whose `==` fails on tensors
+            yield from self.through(dict(value), name, role)
+        elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
             yield name, Leaf(torch.from_numpy(np.array(value, order="C")), role)
         elif isinstance(value, (Tensor, int, float, complex, *_PLAIN)):
             yield name, Leaf(value, role)

@@ -73,6 +73,7 @@ class Reported(Struct, tag=True):
     error: str = ""
     stack: str = ""
     lost_peer: bool = False
+    journaled: bool = False  # the checks saw the error; subtests and unittest catch theirs before
     subtest: bool = False
     exits: bool = False  # by `pytest.exit`
 

@@ -61,6 +61,7 @@ class Runner:
         self._order, self._config = order, config
         self._outbox = order.files(order.rank).messages.open("ab", buffering=0)
         self._error: BaseException | None = None
+        self._journaled: BaseException | None = None
         self._checks = ExitStack()
         self._devices = ExitStack()  # never closed: that takes time, and the process ends with the test
         self.failed = False
@@ -82,7 +83,11 @@ class Runner:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
         with self._checks:
-            return (yield)
+            try:
+                return (yield)
+            except BaseException as error:
+                self._journaled = error
+                raise
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
@@ -145,6 +150,7 @@ class Runner:
         message = Reported(str(report.when), kept, report.stop or time.time(), subtest=subtest, exits=exits)
         if (error := self._error) is not None and error.__traceback__ is not None:
             message.error = "".join(traceback.format_exception_only(error)).strip()
+            message.journaled = error is self._journaled
             message.stack = stacks.of_traceback(error.__traceback__)
             message.lost_peer = isinstance(error, RuntimeError) and lost_peer(Crashed(errors=[errors.outline(error)]))
         self.failed |= message.raised

@@ -53,13 +53,12 @@ class StandIn:
         self._follow(ranks)
         report = checking.judge(self._item.nodeid, ranks) if ranks.order.options.checked else None
         cause = outcome.first_cause(ranks, ("call",))
-        if report is not None and (cause is None or cause.weight is Weight.UNEXPECTED_PASS):
-            if report.exit_code:
-                self._failed = True
-                pytest.fail(str(report), pytrace=False)
-        elif report is not None and report.expected:
+        if report is not None and checking.fails(report, cause):
             self._failed = True
-            return  # the body crashed of the fault that `expect` names
+            pytest.fail(str(report), pytrace=False)
+        if report is not None and checking.excuses(report, cause, ranks):
+            self._failed = True
+            return
         if report is not None and report.findings and (cause is None or cause.weight is not Weight.SKIP):
             self._sections.append(("The rig's report", str(report)))
         self._conclude(ranks, "call")

@@ -53,6 +53,8 @@ def test_close_refuses(actual, expected, said):
 
 
 def test_close_accepts():
+    rig.assert_close(None, None)
+    rig.assert_close({"a": torch.ones(2), "b": None}.items(), {"a": torch.ones(2), "b": None}.items())
     rig.assert_close([torch.tensor(0.1), np.ones(2), "a"], (0.1, torch.ones(2).double(), "a"))
     rig.assert_close(torch.ones(1), torch.ones(1).half(), check_dtype=False)
     rig.assert_close(torch.tensor(float("nan")), float("nan"), equal_nan=True)
@@ -64,6 +66,8 @@ def test_bad_arguments():
     for call in (
         lambda: rig.assert_close(object(), 1),
         lambda: rig.assert_close(1, 1, rtol=-1),
+        lambda: rig.assert_close([None, None], [None, None]),
+        lambda: rig.assert_close(nn.ReLU(), nn.Tanh()),
         lambda: rig.assert_close(torch.ones(1, device="meta"), torch.ones(1)),
         lambda: rig.assert_same_across_ranks(torch.ones(1)),
         lambda: rig.assert_placement([]),
@@ -101,8 +105,10 @@ def test_same_across_ranks(rank, device):
     if rank:
         same(model, group=group)
         assert "is 2 on rank 2 and 1 on rank 1" in complaint(same, rank, group=group)
-    with pytest.raises(rig.UsageError, match="nothing to compare"):
-        same(iter([]))
+    model.zero_grad()
+    for nothing in (iter([]), [each.grad for each in model.parameters()]):
+        with pytest.raises(rig.UsageError, match="nothing to compare"):
+            same(nothing)
 
 
 @pytest.mark.distributed(device="virtual")

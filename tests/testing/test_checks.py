@@ -1,6 +1,8 @@
 """`checks=` in the marker."""
 
 MODULE = """
+    import unittest
+
     def train(rank, device, lr=0.1, **options):
         model = torch.nn.Embedding(6, 2, sparse=True, **options).to(device)
         ddp, optimizer = torch.nn.parallel.DistributedDataParallel(model), torch.optim.SGD(model.parameters(), lr)
@@ -26,16 +28,29 @@ MODULE = """
     @checked
     def test_own_assertion(rank, device): train(rank, device); assert rank == 0
     @checked
-    def test_skips(): pytest.skip()
+    def test_skips(rank, device): train(rank, device); rank and pytest.skip(); train(rank, device)
+    @checked
+    def test_skips_too_late(rank, device): train(rank, device, lr=0.1 + rank); rank and pytest.skip()
+    @pytest.mark.distributed(checks={"expect": ["run.crash"]})
+    def test_crash_expected(rank, device): train(rank, device); {0: 0}[rank]; dist.barrier()
+    @pytest.mark.distributed(checks={"expect": ["step.hyperparameters-differ"]})
+    class TestCaught(unittest.TestCase):
+        def test_it(self): train(dist.get_rank(), "cuda", lr=0.1 + dist.get_rank()); self.fail("my own")
+    @pytest.mark.distributed(checks={"expect": ["step.hyperparameters-differ"]})
+    def test_subtest(rank, device, subtests):
+        train(rank, device, lr=0.1 + rank)
+        with subtests.test(): pytest.fail("my own")
 """
 
 
 def test_an_error_finding_or_an_empty_check_fails_the_test(session):
     reports = session(MODULE)
     passed = [name for name, report in reports.items() if report.passed]
-    assert passed == ["test_healthy", "test_drift_unchecked", "test_drift_expected"]
+    assert passed == ["test_healthy", "test_drift_unchecked", "test_drift_expected", "test_crash_expected"]
     assert "error step.hyperparameters-differ" in reports["test_drift"].longreprtext
     assert "run.nothing-compared" in reports["test_idle"].longreprtext
     assert "assert 1 == 0" in reports["test_own_assertion"].longreprtext
     assert reports["test_expected_in_vain"].failed
     assert reports["test_skips"].skipped
+    assert "error step.hyperparameters-differ" in reports["test_skips_too_late"].longreprtext
+    assert all("my own" in reports[name].longreprtext for name in ("TestCaught::test_it", "test_subtest"))
