@@ -18,6 +18,7 @@ Shows a run, a sweep, or all runs in the folders under DIR, and exits with the v
 A run that has not ended is judged from its journals as they stand.
 
 Writes report.html and junit.xml, and for several runs a merged report.json, into DIR or else into FOLDER.
+A file of such a name that the rig did not write is left alone.
 """
 
 
@@ -38,8 +39,10 @@ def main(arguments: list[str]) -> int:
 def present(summary: Summary, destination: Path) -> int:
     try:
         page = files.write(summary, destination)
-    except OSError as error:
-        message = f"cannot write to {destination}: {error.strerror}. Name another folder with `rig report --to`."
+    except (OSError, files.InTheWay) as error:
+        message = str(error)
+        if isinstance(error, OSError):
+            message = f"cannot write to {destination}: {error.strerror}. Name another folder with `rig report --to`."
         if destination != summary.path:
             raise UsageError(message) from None
         output.complain(f"rig: {message}")  # somebody else's folder can still be read

@@ -87,6 +87,11 @@ class RunFolder:
         return self.path / "report.json"
 
     @property
+    def manifest(self) -> Path:
+        """Only in a sweep's folder, and in that of a run that was submitted to Slurm."""
+        return self.path / "sweep.json"
+
+    @property
     def config(self) -> Path:
         return self.path / "config.yaml"
 

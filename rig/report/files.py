@@ -7,26 +7,66 @@ from rig.errors import UsageError
 from rig.journal.folder import RunFolder, encode, write_atomically
 from rig.report import junit, page, storage
 from rig.report.summary import FORMAT, Merged, Summary, is_summary
+from rig.report.wording import SIGNATURE
+
+_HEAD_BYTES = 300
+
+
+class InTheWay(UsageError):
+    """A file that the rig did not write has the name of one of its own."""
 
 
 def write(summary: Summary, destination: Path) -> Path:
     """Returns the page. A run's own report.json belongs to its launcher, and is never touched."""
     folder = RunFolder(destination)
     at_home = os.path.realpath(destination) == os.path.realpath(summary.path)
-    if not at_home and os.path.lexists(folder.plan):
-        raise UsageError(f"--to: {destination} holds another run. Choose another folder.")
+    if not at_home:
+        _require_no_other_run(folder)
+        require_room(destination)
     if not (summary.alone and at_home):
-        _require_not_newer(folder.report)
+        _require_own_report(folder.report)
     destination.mkdir(parents=True, exist_ok=True)
     if not summary.alone:
         write_atomically(folder.report, encode(summary.as_json()))
     elif not at_home:
         write_atomically(folder.report, encode(summary.entries[0].report))
+    require_room(destination)  # only now, so that a sweep never keeps a stale verdict
     write_atomically(folder.junit, junit.render(summary))
     write_atomically(folder.page, page.render(summary).encode())
     return folder.page
 
 
-def _require_not_newer(path: Path) -> None:
-    if is_summary(path):
-        storage.load(path, Merged, FORMAT, "a merged report")
+def require_room(destination: Path) -> None:
+    """Other tools call their files report.html and junit.xml too."""
+    folder = RunFolder(destination)
+    for path in (folder.page, folder.junit):
+        if os.path.lexists(path) and not _is_signed(path):
+            raise _in_the_way(path)
+
+
+def _is_signed(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return SIGNATURE.encode() in file.read(_HEAD_BYTES)
+
+
+def _require_no_other_run(folder: RunFolder) -> None:
+    if os.path.lexists(folder.plan) or os.path.lexists(folder.manifest):
+        raise UsageError(f"--to: {folder.path} holds another run. Choose another folder.")
+
+
+def _require_own_report(path: Path) -> None:
+    try:
+        if is_summary(path):
+            storage.load(path, Merged, FORMAT, "a merged report")
+        elif os.path.lexists(path) and not os.path.lexists(RunFolder(path.parent).manifest):  # else ours, but damaged
+            storage.load_report(path)
+    except storage.NewerFormat:
+        raise
+    except UsageError:
+        raise _in_the_way(path) from None
+
+
+def _in_the_way(path: Path) -> InTheWay:
+    return InTheWay(f"the rig did not write {path}, and will not overwrite it. Move it, or choose another folder.")

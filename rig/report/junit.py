@@ -4,6 +4,7 @@ from xml.etree import ElementTree
 
 from rig.report.summary import Summary
 from rig.report.terminal import layout, printable
+from rig.report.wording import SIGNATURE
 
 # A run without a verdict is an error, since CI systems show a skipped test as green.
 _ELEMENTS = {"fail": "failure", "not reproduced": "failure", "incomplete": "error"}
@@ -14,6 +15,7 @@ def render(summary: Summary) -> bytes:
     totals = {"tests": len(kinds), "failures": kinds.count("failure"), "errors": kinds.count("error"), "skipped": 0}
     attributes = {name: str(number) for name, number in totals.items()}
     root = ElementTree.Element("testsuites", attributes)
+    root.append(ElementTree.Comment(f" {SIGNATURE} "))
     suite = ElementTree.SubElement(root, "testsuite", {"name": "rig", **attributes})
     for entry, kind in zip(summary.entries, kinds, strict=True):
         report = entry.report

@@ -17,6 +17,7 @@ def render(summary: Summary) -> str:
     template = _templates().get_template("page.html")
     return template.render(
         summary=summary,
+        signature=wording.SIGNATURE,
         opened=troubled[:_MOST_OPEN] or range(_MOST_OPEN if len(summary.entries) <= _MOST_OPEN else 0),
         points=max(40, _POINTS_ON_A_PAGE // len(summary.entries)),
     )

@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from itertools import groupby
 
+# Near the top of report.html and junit.xml. A later release must find the same words there.
+SIGNATURE = "Written by sparse-rig, which may replace this file."
+
 
 def count(number: int, noun: str) -> str:
     plural = noun + ("es" if noun.endswith(("s", "ch")) else "s")

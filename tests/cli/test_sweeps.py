@@ -121,6 +121,20 @@ def test_an_interrupt_ends_the_sweep_and_a_running_one_is_not_entered(command, t
     assert not Path("pass-0.host").exists()
 
 
+def test_a_sweep_does_not_start_over_somebody_elses_page(command, tmp_path):
+    Path("report.html").write_text("mine")
+    result = command("-m", "+scenario=spmm_ddp", "out=.")
+    assert (result.code, [path.read_text() for path in tmp_path.iterdir()]) == (2, ["mine"])
+    assert "out: the rig did not write" in result.err
+
+
+def test_a_login_node_needs_no_gpu_and_a_single_run_is_no_sweep(command):
+    run = ["+scenario=spmm_ddp", "device=cuda", "world_size=64", "launcher=slurm", "slurm.dry_run=true", "out=out"]
+    assert command(*run).code == 0
+    assert "a different run: it has seed=0, and this one seed=1" in command(*run, "seed=1").err
+    assert "only one of the two has --multirun" in command("-m", *run).err
+
+
 def test_a_cell_is_composed_once(command, tmp_path):
     (file := tmp_path / "conf/scenario/mine.yaml").parent.mkdir(parents=True)
     file.write_text("workload: {_target_: a.B, sizes: {1: .inf}, raw: '\\${kept}', word: 'no'}\nsteps: 3")

@@ -108,6 +108,43 @@ def test_a_damaged_report_is_no_pass(tmp_path, drifted):
     assert ElementTree.parse(tmp_path / "junit.xml").find("testsuite/testcase/error") is not None
 
 
+def test_runs_in_deeper_folders_are_not_overlooked(tmp_path, drifted):
+    put(tmp_path / "good", drifted)
+    put(tmp_path / "monday/array/bad", replace(drifted, expect=[], expected=False))
+    for empty in ("monday/array/absent", "logs/old", "tuesday/damaged"):
+        (tmp_path / empty).mkdir(parents=True)
+    (tmp_path / "tuesday/damaged/run.json").write_text("{")
+    (tmp_path / "monday/up").symlink_to(tmp_path)
+    assert main(["report", str(tmp_path)]) == 1
+    assert {
+        cell["folder"]: cell["outcome"] for cell in json.loads((tmp_path / "report.json").read_text())["cells"]
+    } == {
+        "good": "reproduced",
+        "monday/array/absent": "incomplete",
+        "monday/array/bad": "fail",
+        "tuesday/damaged": "incomplete",
+    }
+
+
+@pytest.mark.parametrize("name", ["report.html", "junit.xml", "report.json", "sweep.json"])
+def test_somebody_elses_file_is_not_overwritten(name, tmp_path, capsys):
+    for _ in range(2):  # its own files are
+        assert main(["report", str(SAMPLE), "--to", str(tmp_path / "own")]) == 0
+    (theirs := tmp_path / "to" / name).parent.mkdir()
+    theirs.write_text('{"mine": 1}')
+    assert main(["report", str(SAMPLE), "--to", str(theirs.parent)]) == 2
+    assert str(theirs.parent) in capsys.readouterr().err
+    assert [path.read_text() for path in theirs.parent.iterdir()] == ['{"mine": 1}']
+
+
+def test_a_file_in_the_way_does_not_hide_the_verdict(heap, capsys):
+    (heap / "junit.xml").write_text("<testsuites/>")
+    assert main(["report", str(heap)]) == 1
+    assert f"did not write {heap / 'junit.xml'}" in capsys.readouterr().err
+    assert (heap / "junit.xml").read_text() == "<testsuites/>"
+    assert json.loads((heap / "report.json").read_text())["verdict"] == "fail"
+
+
 def test_a_single_run_gets_the_page_and_keeps_its_files(tmp_path):
     assert main(["report", str(SAMPLE), "--to", str(tmp_path / "to")]) == 0
     assert sorted(path.name for path in (tmp_path / "to").iterdir()) == ["junit.xml", "report.html", "report.json"]

@@ -13,7 +13,12 @@ def main(action: str, path: str, index: str = "0") -> int:
     sweep = SweepFolder(Path(path))
     if action == "report":
         summary = merging.of_sweep(sweep, settle=True)
-        terminal.show_text(matrix.render(summary, files.write(summary, sweep.path)))
+        try:
+            page = files.write(summary, sweep.path)
+        except files.InTheWay as error:
+            print(f"rig: {error}", file=sys.stderr)
+            page = None
+        terminal.show_text(matrix.render(summary, page))
         return summary.exit_code
     cell = sweep.load().cells[int(index)]
     if action == "clear":

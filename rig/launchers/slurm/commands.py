@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from rig.errors import UsageError
 from rig.training.assignment import CannotStart
@@ -12,6 +13,11 @@ from rig.training.assignment import CannotStart
 DEFAULT_ARRAY_SIZE = 1001
 _PATIENCE_SECONDS = 120
 _UNREACHABLE = ("Unable to contact slurm controller", "Socket timed out", "Zero Bytes were transmitted")
+# Reasons for which a job stays pending until somebody acts.
+_STUCK = re.compile(
+    r"NeverSatisfied|held|PerJob|PerNode|BadConstraints|Invalid|NotAllowed|Partition(Time|Node|Config|Down|Inactive)",
+    re.IGNORECASE,
+)
 _SETTINGS = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")
 
 
@@ -41,12 +47,22 @@ def scancel(jobs: Sequence[str], cluster: str | None) -> None:
         _run("scancel", *_on(cluster), *jobs)
 
 
-def states(name: str, cluster: str | None) -> dict[str, str]:
+class State(NamedTuple):
+    name: str
+    obstacle: str | None = None
+    """Slurm's reason, if the job will not start by itself."""
+
+
+def states(name: str, cluster: str | None) -> dict[str, State]:
     """By JOB_TASK, for as long as Slurm remembers. Asked by name, since an id that it forgot would be an error."""
-    done = _run("squeue", *_on(cluster), "--noheader", "--array", "--all", "-t", "all", "-n", name, "-o", "%F_%K %T")
+    everything = ("--noheader", "--array", "--all", "-t", "all")
+    done = _run("squeue", *_on(cluster), *everything, "-n", name, "-o", "%F_%K %T %r")
     if done.returncode:
         raise CannotStart(f"squeue failed: {' '.join(done.stderr.split())}")
-    return dict(re.findall(r"^\s*(\d+_\S+) (\w+)", done.stdout, re.MULTILINE))
+    return {
+        task: State(state, reason.strip() if state == "PENDING" and _STUCK.search(reason) else None)
+        for task, state, reason in re.findall(r"^\s*(\d+_\S+) (\w+)(.*)", done.stdout, re.MULTILINE)
+    }
 
 
 def largest_array() -> int:

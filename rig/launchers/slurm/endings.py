@@ -45,14 +45,16 @@ def explain(sweep: SweepFolder, reports: Mapping[int, Report]) -> dict[int, Repo
     for cell, task in submission.tasks.items():
         if (report := unexplained.get(cell)) is None:
             continue
-        if not jobs.has_ended(state := states.get(cell)):
-            message = f"{_LEAD}{task} is {str(state).lower()}."
-            waiting = _with_reason(report, "run.evidence-missing", message, "Wait for it to end.")
+        if (state := states.get(cell)) and not jobs.has_ended(state):
+            message, fix = f"{_LEAD}{task} is {state.name.lower()}.", "Wait for it to end."
+            if state.obstacle:
+                message, fix = obstacle(task, state.obstacle), f"Mend it with `scontrol`, or `scancel` it. {_AGAIN}"
+            waiting = _with_reason(report, "run.evidence-missing", message, fix)
             explained[cell] = replace(waiting, final=False)
             continue
         log = jobs.log(sweep, task)
         text = tail(log, 1 << 14).decode(errors="replace").strip()
-        ended = state if state and state in _STATES else _noticed(text)
+        ended = state.name if state and state.name in _STATES else _noticed(text)
         if how := _STATES.get(ended):
             code = "run.killed"
         elif report.final or cell not in states:
@@ -66,6 +68,10 @@ def explain(sweep: SweepFolder, reports: Mapping[int, Report]) -> dict[int, Repo
         explanation = _with_reason(report, code, message, _FIRST.get(ended, "") + _AGAIN)
         explained[cell] = replace(explanation, final=report.final or cell in states)
     return explained
+
+
+def obstacle(task: str, reason: str) -> str:
+    return f"{_LEAD}{task} is pending, and will not start by itself: {reason}."
 
 
 def _noticed(log: str) -> str:

@@ -44,14 +44,14 @@ class Submission(Struct, kw_only=True):
     def jobs(self) -> list[str]:
         return [*(array.job for array in self.arrays), *filter(None, [self.report_job])]
 
-    def states(self) -> dict[int, str | None]:
+    def states(self) -> dict[int, commands.State | None]:
         """By cell. None: Slurm has forgotten the task."""
         known = commands.states(self.name, self.cluster)
         return {cell: known.get(task) for cell, task in self.tasks.items()}
 
 
-def has_ended(state: str | None) -> bool:
-    return state is None or state in (*_ENDED, "TIMEOUT", "REVOKED")
+def has_ended(state: commands.State | None) -> bool:
+    return state is None or state.name in (*_ENDED, "TIMEOUT", "REVOKED")
 
 
 def log(sweep: SweepFolder, task: str) -> Path:

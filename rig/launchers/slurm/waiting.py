@@ -1,5 +1,6 @@
 """Waits for submitted cells."""
 
+import sys
 import time
 
 from rig.config.schema import Config
@@ -8,7 +9,7 @@ from rig.errors import UsageError
 from rig.journal.folder import RunFolder
 from rig.launchers import plans
 from rig.launchers.progress import bar
-from rig.launchers.slurm import jobs, submitting
+from rig.launchers.slurm import endings, jobs, submitting
 from rig.launchers.sweeps import merging
 from rig.launchers.sweeps.manifest import SweepFolder
 from rig.report.model import Report
@@ -19,16 +20,24 @@ _PATIENCE_SECONDS = 600.0  # with a controller that does not answer
 
 
 def wait(submission: jobs.Submission, *, progress: bool) -> None:
-    total, done = len(submission.tasks), 0
+    """A job that is held or over a limit is waited for too, since somebody may mend it. That is said once."""
+    tasks, total, done = submission.tasks, len(submission.tasks), 0
+    told: set[str] = set()
     began = answered = time.monotonic()
     with bar("cell", total, lambda: done, wanted=progress) as update:
         while done < total:
             time.sleep(min(_LONGEST_PAUSE_SECONDS, 0.5 + (time.monotonic() - began) / 20))
             try:
-                done, answered = sum(map(jobs.has_ended, submission.states().values())), time.monotonic()
+                states = submission.states()
             except CannotStart:
                 if time.monotonic() - answered > _PATIENCE_SECONDS:
                     raise
+                continue
+            done, answered = sum(map(jobs.has_ended, states.values())), time.monotonic()
+            for cell, state in states.items():
+                if state and state.obstacle and state.obstacle not in told:
+                    told.add(state.obstacle)
+                    print(f"rig: {endings.obstacle(tasks[cell], state.obstacle)}", file=sys.stderr, flush=True)
             update()
 
 

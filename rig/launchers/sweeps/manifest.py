@@ -19,7 +19,7 @@ from rig.config.validation import validate
 from rig.errors import UsageError
 from rig.journal.folder import RunFolder, encode, write_atomically
 from rig.launchers import plans, verdicts
-from rig.report import storage
+from rig.report import files, storage
 from rig.report.wording import count
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class SweepFolder:
 
     @property
     def manifest(self) -> Path:
-        return self.path / "sweep.json"
+        return RunFolder(self.path).manifest
 
     @property
     def slurm(self) -> Path:
@@ -103,6 +103,10 @@ class SweepFolder:
 
     def require_fit(self, wanted: Manifest) -> Manifest | None:
         """The manifest of the same sweep, if it has been here before. Anything else that is here is refused."""
+        try:
+            files.require_room(self.path)
+        except files.InTheWay as error:
+            raise UsageError(f"out: {error}") from None
         if not os.path.lexists(self.manifest):
             RunFolder(self.path).require_free()
             for cell in wanted.cells:
@@ -111,7 +115,8 @@ class SweepFolder:
             return None
         stored = self.load()
         if difference := self._difference(stored, wanted):
-            raise UsageError(f"out: {self.path} holds a different sweep: {difference}. Choose another folder.")
+            what = "run" if stored.cells[0].folder == ALONE else "sweep"
+            raise UsageError(f"out: {self.path} holds a different {what}: {difference}. Choose another folder.")
         return stored
 
     @contextlib.contextmanager
@@ -164,11 +169,14 @@ class SweepFolder:
         if len(stored.cells) != len(wanted.cells):
             return f"it has {count(len(stored.cells), 'cell')}, and this one {len(wanted.cells):,}"
         for old, new in zip(stored.cells, wanted.cells, strict=True):
+            subject = "it" if old.folder == ALONE else f"its cell {old.folder}"
             if old.values != new.values:
                 before, now = self.config(old).values(), self.config(new).values()
                 for key in (key for key in KEYS if key not in _OF_THE_SWEEP):
                     if yaml.safe_dump(before[key]) != yaml.safe_dump(now[key]):  # NaN is not equal to itself
-                        return f"its cell {old.folder} has {key}={before[key]}, and this one {key}={now[key]}"
+                        return f"{subject} has {key}={before[key]}, and this one {key}={now[key]}"
+            if old.folder != new.folder and ALONE in (old.folder, new.folder):
+                return "only one of the two has --multirun"
             if old.folder != new.folder:
                 return f"it has the cell {old.folder} in place of {new.folder}"
         return None

@@ -15,6 +15,8 @@ from rig.report import files, storage
 from rig.report.model import Report
 from rig.report.summary import Entry, Summary, is_summary
 
+_DEEPEST = 6  # so that naming a home folder by mistake does not read a whole disk
+
 
 def read(path: Path) -> Summary:
     """Nothing is written."""
@@ -24,9 +26,7 @@ def read(path: Path) -> Summary:
         return of_sweep(SweepFolder(path), settle=False)
     if _is_run(path):
         return Summary(path, [Entry(ALONE, {}, verdicts.current(RunFolder(path)))], alone=True)
-    children = [child for child in sorted(path.iterdir()) if child.is_dir() and not child.name.startswith(".")]
-    entries = [entry for child in children for entry in _of_child(child)]
-    if not any(entry.report.run.id for entry in entries):
+    if not (entries := _of_heap(path, (path.resolve(),))):
         raise UsageError(f"{path} holds no run and no sweep. Name the `out` of one, or the folder above several.")
     return Summary(path, entries)
 
@@ -72,18 +72,31 @@ def _of_cell(sweep: SweepFolder, cell: Cell) -> Report:
         return verdicts.pending(folder, plans.plan(sweep.config(cell)), reason)
 
 
-def _of_child(path: Path) -> Iterator[Entry]:
+def _of_heap(path: Path, trail: tuple[Path, ...]) -> list[Entry]:
+    """Nothing, unless a run is somewhere below. `trail` holds this folder and those above, which a link may name."""
+    children = [child for child in sorted(path.iterdir()) if child.is_dir() and not child.name.startswith(".")]
+    entries = [entry for child in children if child.resolve() not in trail for entry in _of_child(child, trail)]
+    # A folder whose runs are all damaged counts too; one of some other program's empty folders does not.
+    runs = any(entry.report.run.id for entry in entries)
+    begun = len(trail) > 1 and any(os.path.lexists(RunFolder(child).plan) for child in children)
+    return entries if runs or begun else []
+
+
+def _of_child(path: Path, trail: tuple[Path, ...]) -> Iterator[Entry]:
     """An empty folder stands for a run that was expected and never began."""
+    below: list[Entry] = []
     try:
         if os.path.lexists(SweepFolder(path).manifest):
-            for entry in of_sweep(SweepFolder(path), settle=False).entries:
-                yield replace(entry, folder=str(Path(path.name, entry.folder)))
+            below = of_sweep(SweepFolder(path), settle=False).entries
         elif _is_run(path):
             yield Entry(path.name, {}, verdicts.current(RunFolder(path)))
         elif all(each.name.startswith(".meeting-") for each in path.iterdir()):
             yield _unknown(path, "The run left no result.")
+        elif len(trail) < _DEEPEST:
+            below = _of_heap(path, (*trail, path.resolve()))
     except (UsageError, OSError) as error:
         yield _unknown(path, str(error))
+    yield from (replace(entry, folder=str(Path(path.name, entry.folder))) for entry in below)
 
 
 def _unknown(path: Path, reason: str) -> Entry:
