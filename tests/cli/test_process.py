@@ -1,13 +1,15 @@
 """The exit code and the imports, as the shell that starts the rig sees them."""
 
-import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from rig.errors import UsageError
+
+SWEEP = Path(__file__).parents[1] / "samples/sweep-format-1"
 
 
 def test_commands_that_need_no_tensor_import_no_torch():
@@ -24,20 +26,16 @@ for line in ["--help", "--version", "list", "explain run.crash", "+scenario=spmm
     ]
 
 
-@pytest.mark.parametrize(
-    ("arguments", "code"),
-    [("list", 0), ("+scenario=spmm_dp_attribute expect=[] steps=1 out=run", 1)],
-)
+@pytest.mark.parametrize(("arguments", "code"), [(["list"], 0), (["report", SWEEP, "--to", "."], 3)])
 def test_a_closed_pipe_does_not_change_the_exit_code(tmp_path, arguments, code):
+    """For a run, see test_a_stopped_launcher_takes_its_ranks_with_it."""
     reader, writer = os.pipe()
     os.close(reader)
     with os.fdopen(writer, "wb") as closed:
         result = subprocess.run(
-            [sys.executable, "-m", "rig", *arguments.split()], stdout=closed, stderr=subprocess.PIPE, cwd=tmp_path
+            [sys.executable, "-m", "rig", *arguments], stdout=closed, stderr=subprocess.PIPE, cwd=tmp_path
         )
     assert (result.returncode, result.stderr) == (code, b"")
-    if code:
-        assert json.loads((tmp_path / "run/report.json").read_text())["verdict"] == "fail"
 
 
 @pytest.mark.parametrize(

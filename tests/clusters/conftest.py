@@ -49,15 +49,15 @@ class Cluster:
         submitted = self.run("sbatch", "--parsable", *arguments, cwd=cwd, **variables)
         assert submitted.returncode == 0, submitted.stderr
         job = submitted.stdout.strip()
-        wait_until(lambda: self.is_done_with(job), 300)
+        self.wait_for(job)
         logs = [*cwd.glob(f"rig-{job}.log"), *sorted(cwd.glob(f"rig-{job}_*.log"))]
         return Job(job, self.states(job), "".join(log.read_text() for log in logs))
 
     def states(self, job):
         return self.run("squeue", "-h", "-r", "-t", "all", "-j", job, "-o", "%T").stdout.split()
 
-    def is_done_with(self, job):
-        return not self.run("squeue", "-h", "-j", job).stdout.strip()
+    def wait_for(self, job):
+        wait_until(lambda: not self.run("squeue", "-h", "-j", job).stdout.strip(), 300, pause=1)
 
 
 @pytest.fixture(scope="session")
@@ -68,6 +68,6 @@ def cluster(tmp_path_factory):
     private = subprocess.run(["unshare", "--net", "--pid", "--fork", "true"], capture_output=True).returncode == 0
     need(os.geteuid() == 0 and private, "the test cluster needs root, for its private namespaces")
     home = tmp_path_factory.mktemp("slurm")
-    subprocess.run([SCRIPT, "start", home], check=True, env={**os.environ, "TEST_CLUSTER_EXTRA": "MaxArraySize=4"})
+    subprocess.run([SCRIPT, "start", home], check=True, env={**os.environ, "TEST_CLUSTER_EXTRA": "MaxArraySize=3"})
     yield Cluster(home)
     subprocess.run([SCRIPT, "stop", home], check=True)

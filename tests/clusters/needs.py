@@ -14,8 +14,8 @@ def need(present, reason):
     pytest.skip(reason)
 
 
-def wait_until(condition, seconds=150):
+def wait_until(condition, seconds=150, pause=0.2):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.2)
+        time.sleep(pause)

@@ -1,4 +1,4 @@
-"""`launcher=slurm` on a real cluster of two nodes, whose MaxArraySize is 4."""
+"""`launcher=slurm` on a real cluster of two nodes, whose MaxArraySize is 3."""
 
 import json
 import re
@@ -12,12 +12,12 @@ from tests.clusters.workloads import TARGET
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(400)]
 
 AWKWARD = 'a b "c" $(touch injected) `touch injected` #d \\e\nf'
-ACTS = ["overlap", "hang", "hang_once", "drift", "killed"]
+ACTS = ["overlap", "hang", "hang_once", "killed"]
 
 
 @pytest.fixture(scope="module")
 def sweep(cluster, tmp_path_factory):
-    """Five cells on both nodes each. One is cancelled and one requeued, as they run."""
+    """Four cells on both nodes each. The first drifts. One is cancelled and one requeued, as they run."""
     home = tmp_path_factory.mktemp("arrays") / "it's 100%j $(here)"
     home.mkdir()
     out = home / "out"
@@ -40,7 +40,7 @@ def sweep(cluster, tmp_path_factory):
     wait_until(lambda: cluster.states(f"{first}_2") == ["PENDING"])
     cluster.run("scontrol", "update", "job", f"{first}_2", "StartTime=now")
     stdout, stderr = waiter.communicate()
-    wait_until(lambda: cluster.is_done_with(jobs["report_job"]))
+    cluster.wait_for(jobs["report_job"])
     cells = dict(zip(ACTS, json.loads((out / "report.json").read_text())["cells"], strict=True))
     return SimpleNamespace(**locals())
 
@@ -48,18 +48,18 @@ def sweep(cluster, tmp_path_factory):
 def test_an_array_with_passing_failing_and_cancelled_cells(sweep, cluster):
     """One test, so that parallel test processes do not each run the sweep."""
     cells = sweep.cells
-    assert [cell["outcome"] for cell in cells.values()] == ["pass", "incomplete", "pass", "fail", "incomplete"]
+    assert [cell["outcome"] for cell in cells.values()] == ["fail", "incomplete", "pass", "incomplete"]
     assert (sweep.waiter.returncode, sweep.stderr) == (1, "")
-    assert [array["cells"] for array in sweep.jobs["arrays"]] == [[0, 1, 2, 3], [4]]
-    states = [cluster.states(f"{sweep.first}_{task}") for task in range(4)]
-    assert states == [["COMPLETED"], ["CANCELLED"], ["COMPLETED"], ["FAILED"]]
-    assert "FAIL  5 runs" in (sweep.out / "slurm/report.log").read_text()
+    assert [array["cells"] for array in sweep.jobs["arrays"]] == [[0, 1, 2], [3]]
+    states = [cluster.states(f"{sweep.first}_{task}") for task in range(3)]
+    assert states == [["FAILED"], ["CANCELLED"], ["COMPLETED"]]
+    assert "FAIL  4 runs" in (sweep.out / "slurm/report.log").read_text()
     assert cells["hang"]["findings"][0]["message"] == f"Slurm job {sweep.first}_1 was cancelled."
     assert f"Slurm job {sweep.first}_1 was cancelled" in sweep.stdout
 
-    # The passing cell went on only once the hanging one had reached its step, with rank 0 on the same node.
+    # The first cell went on only once the hanging one had reached its step, with rank 0 on the same node.
     assert {(sweep.home / f"{act}-0.host").read_text() for act in ("overlap", "hang")} == {"n1"}
-    assert cells["overlap"]["run"]["nodes"] == 2
+    assert (cells["overlap"]["run"]["nodes"], cells["overlap"]["findings"][0]["code"]) == (2, "step.gradients-differ")
 
     assert (sweep.home / "killed-1.host").read_text() == "n2"
     assert [cells["killed"]["findings"][0][key] for key in ("code", "ranks", "step")] == ["run.killed", [1], 2]
@@ -78,18 +78,20 @@ def test_an_array_with_passing_failing_and_cancelled_cells(sweep, cluster):
     assert "Slurm still has" in sweep.twice.stderr
     again = cluster.run(*sweep.arguments, "slurm.options.hold=true", cwd=sweep.home)
     jobs = json.loads((sweep.out / "slurm/jobs.json").read_text())
-    assert (again.returncode, [array["cells"] for array in jobs["arrays"]]) == (0, [[1, 4]])
+    assert (again.returncode, [array["cells"] for array in jobs["arrays"]]) == (0, [[1, 3]])
     assert f"Submitted job {jobs['arrays'][0]['job']}: 2 cells" in again.stdout
-    assert "is pending" in cluster.run("rig", "report", "out", cwd=sweep.home).stdout
+    shown = cluster.run("rig", "report", "out", cwd=sweep.home).stdout
+    assert "is pending, and will not start by itself: JobHeld" in shown
     cluster.run("scancel", jobs["arrays"][0]["job"])
-    wait_until(lambda: cluster.is_done_with(jobs["report_job"]))
-    for cell in (1, 4):
+    cluster.wait_for(jobs["report_job"])
+    for cell in (1, 3):
         finding = json.loads((sweep.out / "report.json").read_text())["cells"][cell]["findings"][0]
         assert (finding["code"], "cancelled" in finding["message"]) == ("run.killed", True)
 
 
 def test_a_job_that_was_given_gpus_and_finds_none(cluster, tmp_path):
-    call = "import rig; print(rig.run(scenario='spmm_dp', world_size=2, launcher='slurm', out='out').exit_code)"
+    keys = "scenario='spmm_dp', world_size=2, launcher='slurm', slurm={'setup': ':'}, out='out'"
+    call = f"import rig; print(rig.run({keys}).exit_code)"
     done = cluster.run("python", "-c", call, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
     report = json.loads((tmp_path / "out/report.json").read_text())
     assert (done.stdout, report["verdict"], report["emulated"]) == ("3\n", "incomplete", False), done.stderr
@@ -105,6 +107,16 @@ def test_a_terminal_shows_the_wait_and_a_failing_set_up_line_leaves_no_pass(clus
     assert re.search(r"cell .*1/1", done.stdout)
     assert "left no result" in done.stdout
     assert "no-such-module: command not found" in done.stdout
+
+
+def test_the_wait_says_why_a_job_does_not_start(cluster, tmp_path):
+    slurm = ["launcher=slurm", "slurm.wait=true", "slurm.setup=exit", "slurm.options.hold=true"]
+    waiter = cluster.start("rig", "+scenario=spmm_single", *slurm, cwd=tmp_path)
+    said = re.match(
+        r"rig: Slurm job (\d+)_0 is pending, and will not start by itself: JobHeld", waiter.stderr.readline()
+    )
+    cluster.run("scancel", said[1])
+    assert (waiter.communicate()[1], waiter.returncode) == ("", 3)
 
 
 def test_a_refused_array_withdraws_the_others(cluster, tmp_path):

@@ -39,13 +39,18 @@ def test_the_array_over_scenarios(cluster, tmp_path):
     assert outcomes == {"dlrm_ddp": "incomplete", "gcn_ddp": "incomplete", "spmm_dp_attribute": "reproduced"}
 
 
-def test_one_node_agrees_on_one_fresh_folder(cluster, tmp_path):
-    arguments = [TARGET, "+workload.act=listen", "out=runs/${now:%f}", "--config-dir", ".", *SHORT]
+def test_one_node_agrees_on_one_fresh_folder_and_a_killed_torchrun_leaves_no_rank(cluster, tmp_path):
+    """SIGUSR1, which clusters send ahead of a time limit, kills torchrun without a word to its workers."""
+    arguments = [TARGET, "+workload.act=orphaned", "timeout=600", "out=runs/${now:%f}", "--config-dir", ".", *SHORT]
+    # It returns once the last holder of its pipes has ended.
     done = cluster.run(ROOT / "launch/one_node.sh", *arguments, cwd=tmp_path)
-    assert (done.returncode, done.stdout.count("PASS  tests.clusters.workloads.Scripted  ddp x 2")) == (0, 1), done
+    assert done.returncode != 0
+    assert done.stdout.count("INCOMPLETE  tests.clusters.workloads.Scripted  ddp x 2") == 1, done
     assert (tmp_path / "listening").read_text() == "127.0.0.1"
     assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["runs"]
-    assert [read(out)["verdict"] for out in (tmp_path / "runs").iterdir()] == ["pass"]
+    (report,) = map(read, (tmp_path / "runs").iterdir())
+    assert (report["verdict"], report["final"], report["findings"][0]["code"]) == ("incomplete", True, "run.killed")
+    assert cluster.run("pgrep", "-f", "act=orphaned").stdout == ""
 
 
 def test_several_nodes_keep_an_elastic_restart_apart(cluster, tmp_path):
@@ -57,13 +62,3 @@ def test_several_nodes_keep_an_elastic_restart_apart(cluster, tmp_path):
     assert any("In attempt 0: " in each["message"] and "hiccuped" in each["message"] for each in report["findings"])
     logs = [(tmp_path / f"out/attempt-{attempt}/rank-1/output.log").read_text() for attempt in (0, 1)]
     assert ["hiccuped" in log for log in logs] == [True, False]
-
-
-def test_a_killed_torchrun_leaves_no_rank_behind(cluster, tmp_path):
-    """SIGUSR1, which clusters send ahead of a time limit, kills torchrun without a word to its workers."""
-    launch = ["torchrun", "--nproc-per-node", "2", "-m", "rig", TARGET, "+workload.act=orphaned", "timeout=600"]
-    done = cluster.run(*launch, "out=out", *SHORT, cwd=tmp_path)  # returns once the last holder of its pipes has ended
-    report = read(tmp_path / "out")
-    assert (report["verdict"], report["final"], report["findings"][0]["code"]) == ("incomplete", True, "run.killed")
-    assert done.returncode != 0
-    assert cluster.run("pgrep", "-f", "act=orphaned").stdout == ""

@@ -36,7 +36,7 @@ class Scripted(Toy):
         elif self.act == "overlap":
             while not (self.notes / "hang-0.host").exists():
                 time.sleep(0.05)
-        elif self.act == "listen":
+        elif self.act in ("listen", "orphaned") and last:
             top = torchrun() or psutil.Process().parent().parent()  # the launcher, above the fork server
             sockets = []
             for process in (top, *top.children(recursive=True)):
@@ -44,10 +44,10 @@ class Scripted(Toy):
                     sockets += process.net_connections()
             addresses = {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN}
             (self.notes / "listening").write_text(" ".join(sorted(addresses)))
-        elif last and self.act == "orphaned":
+        if last and self.act == "orphaned":
             torchrun().send_signal(signal.SIGUSR1)
             time.sleep(600)
-        elif last and self.act == "drift":
+        elif last and self.act in ("drift", "overlap"):
             self.net.head.bias.grad.add_(1)
         elif last and self.act == "crash_once" and not again:
             raise OSError("the disk hiccuped")

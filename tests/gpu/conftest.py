@@ -4,6 +4,11 @@ import pytest
 import torch
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a real GPU")  # before any rank is started
+
+
 @pytest.fixture(params=["virtual", pytest.param("cuda", marks=pytest.mark.gpu)])
 def kind(request):
     return request.param

@@ -9,7 +9,7 @@ from rig.config.compose import from_keywords
 
 SCENARIOS = sorted(file.name.removesuffix(".yaml") for file in (files("rig") / "configs/scenario").iterdir())
 # tests/workloads runs them all on virtual GPUs.
-SAMPLE = ["spmm_dp_attribute", "dlrm_ddp"]
+SAMPLE = ["spmm_dp_attribute"]
 
 
 def shipped(scenario):

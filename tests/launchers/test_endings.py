@@ -93,18 +93,21 @@ def test_a_healthy_run_leaves_nothing_either(run, tmp_path):
     assert living(tmp_path) == []
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_stopped_launcher_takes_its_ranks_with_it(number, tmp_path):
+    """Its reader has left too, which must not change the exit code. The sweeps' tests send SIGTERM."""
     target = ["workload._target_=tests.launchers.test_endings.Troubled", "+workload.fault=sleep"]
     arguments = [sys.executable, "-m", "rig", *target, f"+workload.pids={tmp_path}", f"out={tmp_path / 'out'}"]
 
     def as_in_a_terminal():
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-    with subprocess.Popen(arguments, cwd=ROOT, stdout=subprocess.PIPE, preexec_fn=as_in_a_terminal) as launcher:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(arguments, cwd=ROOT, preexec_fn=as_in_a_terminal, **pipes) as launcher:
+        launcher.stdout.close()
         wait_until(lambda: (tmp_path / "reached").exists() or launcher.poll() is not None)
         launcher.send_signal(number)
-        launcher.communicate()
+        assert launcher.stderr.read() == b""
     wait_until(lambda: not living(tmp_path) and not living(tmp_path, "server"))
     report = json.loads((tmp_path / "out" / "report.json").read_text())
     assert report["verdict"] == "incomplete"

@@ -14,6 +14,7 @@ import pytest
 from torch.distributed import TCPStore
 
 import rig
+from rig.cli.main import main
 from rig.config.compose import compose
 from rig.journal.folder import RunFolder
 from rig.journal.records import Ending, Plan
@@ -149,6 +150,20 @@ def test_the_launch_overrides_a_scenarios_world_size_and_references_follow():
     assert (fitted.world_size, fitted.workload["shards"]) == (8, 8)
 
 
+@pytest.fixture
+def refusal(tmp_path, monkeypatch, capsys):
+    """The message of a command line that is refused under torchrun."""
+
+    def refusal(*arguments, **variables):
+        monkeypatch.chdir(tmp_path)
+        for name, value in (TORCHRUN | variables).items():
+            monkeypatch.setenv(name, value)
+        assert (main(["+scenario=dlrm_ddp", *arguments]), list(tmp_path.iterdir())) == (2, [])
+        return capsys.readouterr().err
+
+    return refusal
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -158,9 +173,8 @@ def test_the_launch_overrides_a_scenarios_world_size_and_references_follow():
         ("--multirun seed=1,2", "without torchrun"),
     ],
 )
-def test_what_conflicts_with_a_launch(arguments, words, command):
-    done = command("+scenario=dlrm_ddp", *arguments.split(), **TORCHRUN)
-    assert (done.returncode, words in done.stderr) == (2, True), done.stderr
+def test_what_conflicts_with_a_launch(arguments, words, refusal):
+    assert words in refusal(*arguments.split())
 
 
 @pytest.mark.parametrize(("launcher", "device"), [("local", "cpu"), ("local", "virtual"), ("torchrun", "virtual")])
@@ -191,9 +205,8 @@ def test_a_time_limits_second_sigterm_is_held_back_too():
 
 
 @pytest.mark.parametrize(("ranks", "words"), [(2000, "at most 1,024"), (10**12, "at most 65,536")])
-def test_an_absurd_launch_is_refused(ranks, words, command, tmp_path):
-    done = command("+scenario=dlrm_ddp", **TORCHRUN | {"WORLD_SIZE": str(ranks)})
-    assert (done.returncode, words in done.stderr, list(tmp_path.iterdir())) == (2, True, []), done.stderr
+def test_an_absurd_launch_is_refused(ranks, words, refusal):
+    assert words in refusal(WORLD_SIZE=str(ranks))
 
 
 def test_a_requeued_job_does_not_wash_out_wrong_training(run, tmp_path, monkeypatch):

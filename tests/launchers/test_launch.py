@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import rig
+from rig.cli.main import main
 from tests.toys import Toy
 
 MODULE = """
@@ -44,10 +45,11 @@ class Mine(rig.Workload):
 """
 
 
-def test_a_class_whose_module_parses_the_command_line(command, tmp_path):
+def test_a_class_whose_module_parses_the_command_line(tmp_path, monkeypatch, capsys):
     (tmp_path / "mine.py").write_text(MODULE)
-    done = command("workload._target_=mine.Mine", "+workload.dim=5", "out=out")
-    assert (done.returncode, done.stderr) == (0, ""), done.stdout
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["rig", "workload._target_=mine.Mine", "+workload.dim=5", "out=out"])
+    assert (main(), capsys.readouterr().err) == (0, "")
     assert "built with 5 3 cuda" in (tmp_path / "out/attempt-0/rank-1/output.log").read_text()
     assert "dim: 5" in (tmp_path / "out/config.yaml").read_text()
 

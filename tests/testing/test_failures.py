@@ -25,69 +25,54 @@ def test_only_the_first_failing_rank_speaks(pytester, write):
     assert not any(noise in text for noise in ("output of 0", "output of 2", "Connection", "gloo"))
 
 
-@pytest.mark.parametrize(
-    ("deed", "headline"),
-    [
-        ("ctypes.string_at(0)", "Rank 1 was ended by SIGSEGV."),
-        ("os._exit(0)", "Rank 1 exited with status 0."),
-        ("os.kill(os.getpid(), 15); time.sleep(60)", "Rank 1 was ended by SIGTERM."),
-    ],
-)
-def test_a_death_fails_that_test_alone_with_each_stack(session, deed, headline):
-    reports = session(f"""
+def test_a_death_fails_that_test_alone_with_each_stack(session):
+    reports = session("""
         import ctypes
         pytestmark = pytest.mark.distributed(device="cpu")
 
-        def culprit(): {deed}
+        def culprit(deed): deed()
         def bystander(): dist.barrier()
-        def test_dies(rank): dist.barrier(); culprit() if rank else bystander()
+        @pytest.mark.parametrize("deed", [
+            lambda: ctypes.string_at(0), lambda: os._exit(0), lambda: (os.kill(os.getpid(), 15), time.sleep(60))
+        ], ids=range(3))
+        def test_dies(rank, deed): dist.barrier(); culprit(deed) if rank else bystander()
+        def test_unnoticed(rank): dist.barrier(); sys.exit(3) if rank else time.sleep(600)
         def test_next(): dist.barrier()
         """)
-    text = reports["test_dies"].longreprtext
-    assert text.startswith(headline)
-    assert "in culprit" in text
-    assert "Connection" not in text
-    assert "in bystander" in text or "in barrier" in text  # on a busy machine it may still be in the first
+    for number, ending in enumerate(["was ended by SIGSEGV", "exited with status 0", "was ended by SIGTERM"]):
+        text = reports[f"test_dies[{number}]"].longreprtext
+        assert text.startswith(f"Rank 1 {ending}.")
+        assert "in culprit" in text
+        assert "Connection" not in text
+        assert "in bystander" in text or "in barrier" in text  # on a busy machine it may still be in the first
+    assert "SystemExit: 3" in reports["test_unnoticed"].longreprtext
+    assert "rank 0: stopped here" in dict(reports["test_unnoticed"].sections)["Ranks"]
     assert reports["test_next"].passed
 
 
-def test_a_peer_that_never_notices_is_stopped(session):
-    (report,) = session("""
-        @pytest.mark.distributed(device="cpu")
-        def test_it(rank): dist.barrier(); sys.exit(3) if rank else time.sleep(600)
-        """).values()
-    assert "SystemExit: 3" in report.longreprtext
-    assert "rank 0: stopped here" in dict(report.sections)["Ranks"]
-
-
-@pytest.mark.parametrize("limit", ["timeout(2)", "timeout(2, method='thread')", "distributed(timeout=2)"])
-def test_a_hang_fails_that_test_alone_with_each_stack(session, limit):
-    reports = session(f"""
+def test_a_hang_fails_that_test_alone_with_each_stack(session):
+    reports = session("""
         pytestmark = pytest.mark.distributed(device="cpu")
+        limits = [pytest.mark.timeout(2), pytest.mark.timeout(2, method="thread"), pytest.mark.distributed(timeout=2)]
 
         def culprit(): time.sleep(600)
-        @pytest.mark.{limit}
-        def test_hangs(rank): culprit() if rank else dist.barrier()
+        @pytest.mark.parametrize("number", [pytest.param(n, marks=limit) for n, limit in enumerate(limits)])
+        def test_hangs(rank, number): culprit() if rank else dist.barrier()
+        def test_never_entered(rank): rank and dist.barrier()
         def test_next(): dist.barrier()
         """)
-    text = reports["test_hangs"].longreprtext
-    assert text.startswith("Timeout: ranks 0, 1 still ran after 2 s.")
-    assert text.index("rank 0:") < text.index("in barrier") < text.index("rank 1:") < text.index("in culprit")
+    for number in range(3):
+        text = reports[f"test_hangs[{number}]"].longreprtext
+        assert text.startswith("Timeout: ranks 0, 1 still ran after 2 s.")
+        assert text.index("rank 0:") < text.index("in barrier") < text.index("rank 1:") < text.index("in culprit")
+    assert reports["test_never_entered"].failed
+    assert "rank 0: finished the test" in dict(reports["test_never_entered"].sections)["Ranks"]
     assert reports["test_next"].passed
 
 
-def test_a_collective_that_a_rank_never_enters_is_no_hang(session):
-    (report,) = session("""
-        @pytest.mark.distributed(device="cpu")
-        def test_it(rank): rank and dist.barrier()
-        """).values()
-    assert report.failed
-    assert "rank 0: finished the test" in dict(report.sections)["Ranks"]
-
-
-def test_ctrl_c_leaves_no_process(pytester, write):
-    write("""
-        import subprocess
+def test_ctrl_c_leaves_no_process(pytester):
+    pytester.makepyfile("""
+        import subprocess, time, pytest
 
         @pytest.mark.distributed(device="cpu")
         def test_it(rank):

@@ -167,18 +167,20 @@ def test_without_capture_ranks_write_to_the_terminal(pytester, write, capfd):
     assert sorted(re.findall(r"live from (\d)", capfd.readouterr().out)) == ["0", "1"]
 
 
-def test_xdist_and_coverage(pytester, write):
+def test_xdist_and_coverage(pytester, monkeypatch):
+    """One worker: `make test` runs this suite's own distributed tests under two."""
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     pytester.makepyfile(
         shard="def of(rank):\n    if rank:\n        return 1\n    return 0\ndef unused():\n    return 2"
     )
-    write("""
-        import shard
+    pytester.makepyfile("""
+        import pytest, shard
 
         @pytest.mark.distributed(device="cpu")
-        @pytest.mark.parametrize("number", range(4))
+        @pytest.mark.parametrize("number", range(2))
         def test_it(rank, number, worker_id): assert shard.of(rank) == rank and worker_id.startswith("gw")
         """)
-    pytester.runpytest_subprocess("-n", "2", "--cov=shard", "--cov-report=json").assert_outcomes(passed=4)
+    pytester.runpytest_subprocess("-n", "1", "--cov=shard", "--cov-report=json").assert_outcomes(passed=2)
     assert json.loads((pytester.path / "coverage.json").read_text())["files"]["shard.py"]["missing_lines"] == [6]
 
 
