@@ -62,6 +62,7 @@ class Agreement:
             self._shared.add(name)
         if not (starts := {rank: update.before.start for rank, update in firsts.items() if update.before.start}):
             return
+        self._started_equal.discard(name)  # an earlier model's
         gradients = [gradient for update in firsts.values() if (gradient := update.before.gradient) and gradient.peak]
         if name not in self._shared:
             self._check.skip(f"{name} across ranks", "it is listed in rank_local")
@@ -94,6 +95,10 @@ class Agreement:
             most = max(counts.values())
             fewer = [rank for rank, made in counts.items() if made < most]
             others = numbered("rank", counts.keys() - set(fewer))
+            past_ddp = not any(update.event.reductions for made in peers.values() for update in made)
+            if past_ddp and step.events.keys().isdisjoint(fewer):
+                self._check.skip("updates outside DDP, across ranks", "the other ranks had ended their training")
+                return
             message = f"{numbered('Rank', fewer)} left out an update of {name} that {others} made."
             self._report(name, [Draft("step.skipped", message, name, fewer)], dict.fromkeys(fewer, event))
 

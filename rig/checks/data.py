@@ -5,7 +5,7 @@ from itertools import groupby
 from rig.checks.check import Check
 from rig.checks.ledger import Draft, Ledger
 from rig.checks.ranks import RankState, dissent
-from rig.journal.events import Fed, Reduced, Shuffled
+from rig.journal.events import Fed, Reduced, Shuffled, Wrapping
 from rig.journal.reader import Step
 from rig.journal.records import Plan
 from rig.report.wording import count, numbered
@@ -20,7 +20,8 @@ class DataCheck(Check):
     def __init__(self, plan: Plan, ranks: dict[int, RankState], ledger: Ledger) -> None:
         super().__init__(plan, ranks, ledger)
         self._first_inputs: list[tuple[Fed, tuple[str, ...]]] = []  # rank 0's, by step
-        self._alike: list[Fed] | None = []  # the first and latest differing steps, while all ranks have had the same
+        # The sets of ranks that have had the same batch at every step, each with two of the batches if they vary.
+        self._alike: dict[tuple[int, ...], list[Fed]] = {tuple(ranks): []}
         self._passes: dict[tuple[int, int], Shuffled] = {}  # by rank and sampler, the latest
 
     def see(self, step: Step) -> None:
@@ -31,39 +32,49 @@ class DataCheck(Check):
         if 0 in fed and len(self._first_inputs) < _FIRST_STEPS:
             self._first_inputs.append((fed[0][0], inputs[0]))
         if len(fed) == len(self.ranks) > 1:
-            self._compare_ranks(step, inputs, fed[0][0])
-        shuffles = list(step.of(Shuffled))
-        for rank, shuffled in shuffles:
-            self._check_epoch(rank, shuffled)
-        self._check_shards(shuffles)
+            self._compare_ranks(step, inputs, fed)
+        for rank, events in step.events.items():
+            for each in events:
+                if isinstance(each, Shuffled):
+                    self._check_epoch(rank, each)
+                elif isinstance(each, Wrapping):  # a new model may well begin with the order that the last one had
+                    self._passes = {key: last for key, last in self._passes.items() if key[0] != rank}
+        self._check_shards(list(step.of(Shuffled)))
 
     def finish(self) -> None:
         if len(self.ranks) == 1:
             self.skip("samples across ranks", "there is one process")
-        if self._alike and len(self._alike) > 1:
-            draft = Draft(
-                "data.same-samples", "At every step, all ranks trained on the same batch.", ranks=list(self.ranks)
-            )
-            self.found(draft, 0, self._alike[0])
+        for ranks, batches in self._alike.items():
+            everyone = len(ranks) == len(self.ranks)
+            # The ranks that hold the parts of one model share their batch by design, and share no DDP.
+            if len(batches) > 1 and (everyone or any({*ranks} <= {*g} for g in self.ranks[ranks[0]].groups.values())):
+                who = "all ranks" if everyone else numbered("rank", ranks)
+                message = f"At every step, {who} trained on the same batch."
+                first = self.ledger.first("data.same-samples")
+                self.found(Draft("data.same-samples", message, ranks=list(ranks), cause=first), ranks[0], batches[0])
         runs = [len(list(run)) for _, run in groupby(inputs for _, inputs in self._first_inputs)][:-1]
         if len(runs) > 1 and min(runs) == max(runs) > 1:
             message = f"Each batch was trained on in {count(runs[0], 'step')} in a row."
             self.found(Draft("data.repeated-batches", message), 0, self._first_inputs[1][0])
 
-    def _compare_ranks(self, step: Step, inputs: dict[int, tuple[str, ...]], first: Fed) -> None:
+    def _compare_ranks(self, step: Step, inputs: dict[int, tuple[str, ...]], fed: dict[int, list[Fed]]) -> None:
         """Equal inputs alone prove nothing: each rank may take its own part of one graph's outputs."""
         local: dict[int, list[object]] = {}
         for rank, reduced in step.of(Reduced):
             local.setdefault(rank, []).extend(tuple(gradient.local) for gradient in reduced.gradients)
-        same_inputs = not dissent(inputs)[1]
-        if same_inputs and len(local) < len(self.ranks):
+        if len(set(inputs.values())) < len(inputs) and len(local) < len(self.ranks):
             return
         self.count()
-        # Dropout makes the gradients of one batch differ, so then the inputs have to do.
-        if not same_inputs or not (first.random or not dissent({rank: tuple(each) for rank, each in local.items()})[1]):
-            self._alike = None
-        elif self._alike is not None and (not self._alike or self._alike[0].inputs != first.inputs):
-            self._alike[1:] = [first]
+        alike, self._alike = self._alike, {}
+        for ranks, batches in alike.items():
+            parts: dict[object, list[int]] = {}
+            for rank in ranks:  # dropout makes the gradients of one batch differ, so then the inputs have to do
+                gradients = None if fed[rank][0].random else tuple(local.get(rank, ()))
+                parts.setdefault((inputs[rank], gradients), []).append(rank)
+            for part in (part for part in parts.values() if len(part) > 1):
+                batch = fed[part[0]][0]
+                new = not batches or batches[0].inputs != batch.inputs
+                self._alike[tuple(part)] = [*batches[:1], batch] if new else batches
 
     def _check_epoch(self, rank: int, shuffled: Shuffled) -> None:
         last = self._passes.get((rank, shuffled.sampler))

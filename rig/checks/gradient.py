@@ -13,6 +13,7 @@ from rig.journal.events import (
     Gradient,
     InvalidSparse,
     Resized,
+    StillScaled,
     TensorInfo,
     Updating,
 )
@@ -42,6 +43,10 @@ class GradientCheck(Check):
             self.found(
                 Draft("gradient.activation-resized", message, resized.module, where=resized.where), rank, resized
             )
+        for rank, scaled in step.of(StillScaled):
+            what = f"The gradient of {scaled.name} was" if scaled.name else "The gradients were"
+            message = f"{what} {scaled.how} while GradScaler's factor of {scaled.scale:g} was still in."
+            self.found(Draft("gradient.still-scaled", message, scaled.name, where=scaled.where), rank, scaled)
         self._check_invariants(list(step.of(InvalidSparse)))
         for rank, updating in step.of(Updating):
             for draft in self._check_update(rank, updating):

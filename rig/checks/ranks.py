@@ -59,6 +59,8 @@ class RankState:
                 self.replicated = event
             case events.Updating():
                 self.updating, self.joined = event, self.joined or event.in_join
+                for name in (each.name for each in event.parameters if each.start is not None):
+                    self.groups.pop(name, None)  # a new model, outside DDP, has the names of one that is gone
             case events.Fed():
                 self.autocast = event.autocast or self.autocast
             case events.Updated():

@@ -29,7 +29,8 @@ class ReductionCheck(Check):
         for rank, event in step.of(Reduced):
             for gradient in event.gradients:
                 group = everyone if event.by == "hand" else self.ranks[rank].groups.get(gradient.name, everyone)
-                records = self._open.setdefault(key := (gradient.name, event.index, group), {})
+                key = gradient.name, step.number if event.by == "hand" else event.index, group
+                records = self._open.setdefault(key, {})
                 records[rank] = (event, gradient)
                 if len(records) == len(group):
                     del self._open[key]

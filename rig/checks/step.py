@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from rig.checks.agreement import Agreement
 from rig.checks.check import Check
 from rig.checks.ledger import Draft, Ledger
+from rig.checks.modes import Modes
 from rig.checks.overflow import NON_FINITE
 from rig.checks.ranks import RankState
 from rig.checks.restores import Restores
@@ -21,7 +22,7 @@ class StepCheck(Check):
 
     def __init__(self, plan: Plan, ranks: dict[int, RankState], ledger: Ledger) -> None:
         super().__init__(plan, ranks, ledger)
-        self._agreement, self._restores = Agreement(self), Restores()
+        self._agreement, self._restores, self._modes = Agreement(self), Restores(), Modes()
         self._finals: dict[str, dict[int, tuple[Final, FinalParameter]]] = defaultdict(dict)
         self._periods: dict[str, int] = {}  # of the tables that are swept
         self._never_finite: set[str] = set()
@@ -36,6 +37,8 @@ class StepCheck(Check):
                         draft.where = draft.where or update.event.where
                         self.found(draft, rank, update.event)
         self._agreement.see(step, updates)
+        for finding in self._modes.see(step):
+            self.found(*finding)
         for rank, final in step.of(Final):
             for parameter in final.parameters:
                 if parameter.weights is not None or rank not in self._finals[parameter.name]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rig.checks.ranks import RankState
 from rig.errors import UsageError
-from rig.journal.events import FORMAT, Collective, Idle, Raised
+from rig.journal.events import FORMAT, MEETING, Collective, Idle, Raised
 from rig.journal.folder import RankFolder
 from rig.journal.records import Ending
 from rig.report import storage
@@ -99,6 +99,10 @@ class Whereabouts:
         return crash.errors if (crash := self._ranks[rank].crash) else []
 
     def _who_waits(self) -> str | None:
+        if meeting := [rank for rank, state in self._ranks.items() if state.activity == MEETING and not state.crash]:
+            late = [rank for rank, state in self._ranks.items() if state.backend is None and rank not in meeting]
+            why = f" for {numbered('rank', late)} to call it" if late else ": check their address and port"
+            return f"{_subject(meeting, 'waits', 'wait').capitalize()} in init_process_group{why}."
         waiting: dict[str, list[int]] = defaultdict(list)
         for rank, left in self._remains.items():
             if left.pending is not None:

@@ -72,10 +72,23 @@ class DDPHooks:
                 given = inspect.signature(original).bind(*args, **kwargs).arguments
                 mesh = given.get("device_mesh")
                 group = given.get("process_group") or (None if mesh is None else mesh.get_group())
+                self._level(group)
                 wrapper = self._describe(given["module"], group, given.get("broadcast_buffers") is not False)
+                for name in wrapper.parameters:
+                    self._models.history[name].sweep = 0
         original(*args, **kwargs)
         if wrapper is not None:
             self._wrappers[args[0]] = wrapper
+
+    def _level(self, group: Any) -> None:
+        """Some ranks may have trained alone before, as in a search for the learning rate."""
+        if not self._clock.running or self._recorder.joining:
+            return
+        self._clock.advance()
+        if dist.get_world_size(group) == dist.get_world_size():
+            self._recorder.sample_from_here()
+            self._recorder.flush()
+            self._recorder.tell(Rejoined())
 
     def _describe(self, module: nn.Module, group: Any, with_buffers: bool, reduced: list[str] | None = None) -> Wrapper:
         self._models.adopt(module)

@@ -4,6 +4,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from types import FrameType
 from typing import Literal
@@ -52,7 +53,8 @@ def location(frame: FrameType, line: int | None = None) -> str:
 def caller() -> str | None:
     """`file:line` of the user's code that led here."""
     frames = []
-    for frame in stack():
+    # This frame in its own list would be a cycle, and keep the user's variables alive until the collector runs.
+    for frame in islice(stack(), 1, None):
         if owner(frame.f_code.co_filename) == "user":
             return location(frame)
         frames.append(frame)

@@ -3,7 +3,7 @@
 import re
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -29,6 +29,9 @@ class InputHooks:
         self._samplers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._sampler_count = 0
         self._passes: dict[int, Shuffled] = {}  # begun, and not yet known to feed training
+        self._evaluated: dict[int, set[int]] = {}  # by id of a model in eval mode: the passes that it was fed by
+        # By a dataset's id and the line that reads it: the dataset, and its latest sampler with that one's number.
+        self._readers: dict[tuple[int, str | None], tuple[weakref.ref[Any], weakref.ref[Any], int]] = {}
         self._clear()
 
     def _clear(self) -> None:
@@ -38,6 +41,7 @@ class InputHooks:
         self._ids: list[Any] = []
         self._random_state: bytes | None = None
         self._batch_statistics = False
+        self._modes: set[bool] = set()  # `training` of the modules that have parameters
         self._autocast: str | None = None
 
     def install(self, stack: ExitStack) -> None:
@@ -50,14 +54,22 @@ class InputHooks:
             if is_root and self._passes and any(parameter.requires_grad for parameter in module.parameters()):
                 self._passes.clear()  # they feed an evaluation
             return
+        if is_root and not module.training:
+            self._evaluated[id(module)] = set(self._passes)
+        elif is_root:  # with no backward pass in between, that was an evaluation, though it recorded gradients
+            for sampler in self._evaluated.pop(id(module), ()):
+                self._passes.pop(sampler, None)
         if not self._recorder.sampled:
             return
+        if is_root or module._parameters:
+            self._modes.add(module.training)
         if isinstance(module, nn.modules.batchnorm._BatchNorm) and not isinstance(module, nn.SyncBatchNorm):
             self._batch_statistics = self._batch_statistics or module.training
         if self._wrapped == id(module):
             self._wrapped = None
         elif (inner := wrapped_by(module)) is not None:
             self._wrapped = id(inner)
+            self._modes.add(inner.training)
             self._take(inputs)
         elif is_root or self._random_state is None:  # a script may call only the parts of its model
             self._take(inputs)
@@ -72,6 +84,7 @@ class InputHooks:
         for shuffled in self._passes.values():
             recorder.emit(shuffled)
         self._passes.clear()
+        self._evaluated.clear()
         if self._fingerprints:
             with recorder.observing("the models' inputs", "data"):
                 recorder.emit(
@@ -79,6 +92,7 @@ class InputHooks:
                         inputs=meter.derive(_combined, self._fingerprints),
                         random=self._random_state != _random_state(),
                         batch_statistics=self._batch_statistics,
+                        eval_mode=self._modes == {False},
                         autocast=self._autocast,
                         rows={name: meter.derive(_total, sums) for name, sums in self._rows.items()},
                         ids=meter.derive(_total, self._ids) if self._ids else None,
@@ -104,14 +118,28 @@ class InputHooks:
         if not getattr(sampler, "shuffle", True):
             return indices
         with self._recorder.observing("a sampler", "data"):
+            where = frames.caller()
             if sampler not in self._samplers:
-                self._samplers[sampler] = self._sampler_count = self._sampler_count + 1
-            event = Shuffled(sampler=self._samplers[sampler], size=len(sampler), head=[], where=frames.caller())
+                self._samplers[sampler] = self._number(sampler, where)
+            event = Shuffled(sampler=self._samplers[sampler], size=len(sampler), head=[], where=where)
             if isinstance(sampler, DistributedSampler):
                 event.shard, event.seed = (sampler.rank, sampler.num_replicas), int(sampler.seed + sampler.epoch)
             self._passes[event.sampler] = event
+            for passes in self._evaluated.values():
+                passes.discard(event.sampler)
             return _noting(indices, event.head)
         return indices
+
+    def _number(self, sampler: Any, where: str | None) -> int:
+        """A sampler that is built anew for each epoch takes the number of the one that it replaces."""
+        self._sampler_count = number = self._sampler_count + 1
+        self._readers = {key: each for key, each in self._readers.items() if each[0]() is not None}
+        dataset = getattr(sampler, "dataset", getattr(sampler, "data_source", None))
+        if (earlier := self._readers.get(key := (id(dataset), where))) and earlier[1]() is None:
+            number = earlier[2]
+        with suppress(TypeError):  # a list has no weak references
+            self._readers[key] = weakref.ref(dataset), weakref.ref(sampler), number
+        return number
 
 
 def _noting(indices: Iterator[int], head: list[int]) -> Iterator[int]:

@@ -23,6 +23,7 @@ class History:
     synced: bool = False  # DDP reduces it
     reached: bool = False
     updates: int = 0
+    read: bool = False  # at one of them
     sweep: int = 0  # updates since the ranks were last known to have made equally many
     applied: bool = False  # an optimizer has applied the present gradient, and nothing has cleared it since
     ever_applied: bool = False

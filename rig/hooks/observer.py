@@ -20,6 +20,7 @@ from rig.hooks.models import Models
 from rig.hooks.optimizers import OptimizerHooks
 from rig.hooks.recorder import Recorder, around
 from rig.hooks.reductions import ReductionHooks
+from rig.hooks.scaling import ScalingHooks
 from rig.hooks.tensors import TensorHooks
 from rig.hooks.updates import UpdateReader
 from rig.journal.events import Crashed, Event, Finished
@@ -55,7 +56,7 @@ class Observer:
         data_parallel = DataParallelHooks(recorder, models, self._forward)
         tensors = TensorHooks(recorder, data_parallel.name_module)
         self._groups: list[_Installable] = [models, self._forward, self._backward, ddp, data_parallel, inputs]
-        self._groups += [reductions, self._optimizers, tensors]
+        self._groups += [reductions, self._optimizers, tensors, ScalingHooks(recorder, models)]
 
     @contextmanager
     def installed(self) -> Iterator[None]:

@@ -3,9 +3,10 @@
 import inspect
 import json
 import os
+import socket
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 from functools import wraps
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from torch.distributed import TCPStore, distributed_c10d  # type: ignore[attr-defined]
 
 from rig.hooks.recorder import Recorder, around
-from rig.journal.events import Collective, Connected
+from rig.journal.events import MEETING, Collective, Connected
 from rig.patching import forget_own_frames, replace
 
 
@@ -24,22 +25,53 @@ def install(stack: ExitStack, recorder: Recorder, on_group: Callable[[int, int],
     @wraps(original)
     def create(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
-        if not given["global_ranks_in_group"] and given["group_rank"] >= 0:
+        if default := (not given["global_ranks_in_group"] and given["group_rank"] >= 0):
             on_group(given["group_rank"], given["group_size"])
             recorder.tell(Connected(backend=str(given["backend"]).replace("undefined", "the default back end")))
+            recorder.phase(MEETING)
         try:
-            return original(*args, **kwargs)
+            created = original(*args, **kwargs)
         except BaseException as error:
             forget_own_frames(error)
             raise
+        if default:
+            recorder.phase("init_process_group")
+        return created
 
     replace(stack, distributed_c10d, "_new_process_group_helper", create)
+    rendezvous = vars(distributed_c10d)["rendezvous"]
+
+    @wraps(rendezvous)
+    def meet(url: str, rank: int = -1, world_size: int = -1, **kwargs: Any) -> Iterator[Any]:
+        """A rank whose peers never come waits here."""
+        try:
+            meetings = rendezvous(url, rank, world_size, **kwargs)
+            if place := _place(url, rank, world_size):
+                on_group(*place)
+            recorder.phase(MEETING)
+            met = next(meetings)
+        except BaseException as error:
+            forget_own_frames(error)
+            raise
+        yield met
+        yield from meetings
+
+    replace(stack, distributed_c10d, "rendezvous", meet)
+
+
+def _place(url: str, rank: int, ranks: int) -> tuple[int, int] | None:
+    if url == "env://":
+        with suppress(KeyError, ValueError):
+            rank = rank if rank >= 0 else int(os.environ["RANK"])
+            ranks = ranks if ranks >= 0 else int(os.environ["WORLD_SIZE"])
+    return (rank, ranks) if 0 <= rank < ranks else None
 
 
 def serve_store_on(stack: ExitStack, listener: int) -> None:
     """Left alone, rank 0's store would listen on every interface, on a port that another job could take first."""
     os.set_inheritable(listener, False)
-    unused = {int(os.environ["MASTER_PORT"]): listener}
+    with socket.socket(fileno=os.dup(listener)) as bound:  # the script may have set another MASTER_PORT by now
+        unused = {bound.getsockname()[1]: listener}
 
     def create(original: Callable[..., Any], hostname: str, port: int, *args: Any, **kwargs: Any) -> Any:
         if port in unused:  # torch's own store then shares this one's server, which lives until it does

@@ -104,7 +104,7 @@ class UpdateReader:
         if entry.rows.touched is not None and _is_lazy(optimizer, optimizer.param_groups[entry.group]):
             entry.before = swept.clone()
         state = optimizer.state.get(parameter, {})
-        first = not history.updates and not history.synced
+        first, history.read = not history.read and not history.synced, True
         return BeforeUpdate(
             name=entry.name,
             group=entry.group,

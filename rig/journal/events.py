@@ -6,6 +6,7 @@ from msgspec import Struct
 
 FORMAT = 1
 MAKING_THE_BATCH = "making the batch"  # the phase with which a step of the rig's own loop begins
+MEETING = "waiting in init_process_group"
 
 Sketch = list[float | None]  # projections, then the norm; None: not finite
 
@@ -88,7 +89,7 @@ class Approximated(Event, kw_only=True):
 
 
 class Rejoined(Event):
-    """The rank has left Join. The ranks may have counted different numbers of steps in it, and are level again."""
+    """The ranks may have counted different numbers of steps, and are level again: they leave Join, or build DDP."""
 
 
 class Inventory(Event, kw_only=True):
@@ -153,6 +154,7 @@ class Fed(Event, kw_only=True):
     inputs: str  # a fingerprint
     random: bool = False  # the forward pass drew random numbers
     batch_statistics: bool = False
+    eval_mode: bool = False  # every module with parameters was in it
     autocast: str | None = None
     # For a comparison with a one-rank run, hashes that add up over rows:
     rows: dict[str, int] = {}  # of each input
@@ -250,6 +252,15 @@ class Overflowed(Event):
     """GradScaler has skipped an update."""
 
 
+class StillScaled(Event, kw_only=True):
+    """Gradients were used while they held GradScaler's factor."""
+
+    how: Literal["clipped", "applied"]
+    name: str | None
+    scale: float
+    where: str | None = None
+
+
 class Buffers(Event, kw_only=True):
     """Fingerprints of the buffers that DDP overwrites with rank 0's, other than normalisation statistics."""
 
@@ -329,3 +340,4 @@ class Idle(Record, kw_only=True):
     seconds: float
     stack: str
     collective: Collective | None = None  # the oldest that is pending, or else the latest
+    waited: float = 0.0  # seconds for which that one has been pending, at the least

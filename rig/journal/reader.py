@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
@@ -154,7 +154,7 @@ class _Cursor:
 
 
 def steps(journals: Sequence[Journal]) -> Iterator[Step]:
-    """A rank that leaves Join early has counted fewer steps. From there on, all go by the highest count."""
+    """A rank that leaves Join early, or trains no model alone, has counted fewer steps. Then all go by the highest."""
     cursors = {journal.rank: _Cursor(journal) for journal in journals}
     while ahead := [(cursor.next.step, cursor) for cursor in cursors.values() if cursor.next is not None]:
         if all(cursor.waits for _, cursor in ahead):
@@ -163,8 +163,17 @@ def steps(journals: Sequence[Journal]) -> Iterator[Step]:
             continue
         number = min(number for number, cursor in ahead if not cursor.waits)
         by_rank = {rank: taken for rank, cursor in cursors.items() if (taken := cursor.take(number))}
+        while _level_at(number, cursors.values()):  # the step goes on
+            for rank, cursor in cursors.items():
+                cursor.rejoin(number)
+                if taken := cursor.take(number):
+                    by_rank.setdefault(rank, []).extend(taken)
         completed = (rank for rank, cursor in cursors.items() if cursor.next is not None or cursor.finished)
         yield Step(number, by_rank, frozenset(completed))
+
+
+def _level_at(number: int, cursors: Iterable[_Cursor]) -> bool:
+    return {(cursor.waits, cursor.next.step) for cursor in cursors if cursor.next is not None} == {(True, number)}
 
 
 def tail(path: Path, size: int) -> bytes:

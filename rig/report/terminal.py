@@ -157,13 +157,15 @@ def _shortened(line: str) -> str:
 
 
 def _checks(report: Report) -> Text:
-    return Text("\n").join(_check(family, result) for family, result in report.checks.items())
+    warnings = Counter(each.code.partition(".")[0] for each in report.findings if each.severity == "warning")
+    return Text("\n").join(_check(family, result, warnings[family]) for family, result in report.checks.items())
 
 
-def _check(family: str, result: CheckResult) -> Text:
-    text = Text.assemble(
-        f"  {printable(family):<10} ", (f"{result.status.replace('_', ' '):<12}", _STYLES[result.status])
-    )
+def _check(family: str, result: CheckResult, warnings: int) -> Text:
+    status, style = result.status.replace("_", " "), _STYLES[result.status]
+    if warnings and result.status == "passed":
+        status, style = f"passed, {count(warnings, 'warning')} ", "yellow"
+    text = Text.assemble(f"  {printable(family):<10} ", (f"{status:<12}", style))
     if result.compared:
         beyond = "beyond " if result.status == "not_checked" else ""
         text.append(f" {beyond}{count(result.compared, UNITS.get(family, 'comparison'))}")

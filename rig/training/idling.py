@@ -60,7 +60,14 @@ class Watchdog:
         if seconds > (_QUIET_SECONDS if written is None else written.seconds * 1.1 + _QUIET_SECONDS):
             stack = _format(sys._current_frames().get(self._thread))
             self._written = Idle(format=FORMAT, since=since, seconds=seconds, stack=stack)
-            self._written.collective = self._collective()
+            self._written.collective = collective = self._collective()
+            if (
+                written is not None
+                and collective is not None
+                and collective.pending
+                and collective == written.collective
+            ):
+                self._written.waited = written.waited + seconds - written.seconds
             write_atomically(self._folder.idle, encode(self._written))
 
 

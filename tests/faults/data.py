@@ -18,6 +18,12 @@ class Unsharded(Toy):
         return super().batch(step, rank if self.fixed else 0, world_size)
 
 
+@fault("data.same-samples", None, says="ranks 0, 2", world_size=3, device="cpu", parity=False)
+class ShardedByLocalRank(Toy):
+    def batch(self, step, rank, world_size):
+        return super().batch(step, rank if self.fixed else rank % 2, world_size)
+
+
 class Sampled(Toy):
     """An epoch is one step."""
 

@@ -255,3 +255,33 @@ class ResumedWithoutSparseAdam(TwoOptimizers):
             for index in (0, 1) if self.fixed else (1,):
                 optimizers[index].load_state_dict(saved[index])
         super().zero(optimizers)
+
+
+@fault("gradient.still-scaled", "table.weight", says="applied", attributes={"clip": False}, steps=2)
+@fault("gradient.still-scaled", None, says="clipped", attributes={"clip": True}, steps=2)
+class NeverUnscaled(TwoOptimizers):
+    def optimizer(self, model):
+        self.scaler = torch.amp.GradScaler("cuda")
+        return super().optimizer(model)
+
+    def train_step(self, model, optimizers, batch):
+        self.zero(optimizers)
+        self.scaler.scale(loss := self.loss(model, batch)).backward()
+        if self.fixed:
+            self.scaler.unscale_(optimizers[1])
+        if self.clip:
+            torch.nn.utils.clip_grad_norm_(self.net.head.parameters(), 1.0)
+        self.scaler.step(optimizers[1])
+        self.scaler.step(optimizers[0]) if self.fixed or self.clip else optimizers[0].step()
+        self.scaler.update()
+        return loss
+
+
+@fault("step.eval-mode", None, says="eval mode", device="cpu")
+class LeftInEvalMode(Toy):
+    def model(self):
+        return torch.nn.Sequential(Net(), torch.nn.Dropout(0.2))
+
+    def after_backward(self):
+        if self.step == 1 and my_rank() == 0:
+            self.net.train(self.fixed)

@@ -2,6 +2,7 @@ import os
 import pty
 import subprocess
 import sys
+from dataclasses import replace
 
 from rig.report.model import CheckResult, Finding, Report, RunSummary
 from rig.report.terminal import show
@@ -32,6 +33,12 @@ def test_a_report_reads_like_a_compiler_error():
         "",
         "details: /o/report.json",
     ]
+
+
+def test_a_family_with_a_warning_has_no_bare_pass():
+    checks = dict.fromkeys(["step", "data"], CheckResult(status="passed", compared=2))
+    report = replace(report_of(finding(1, severity="warning")), checks=checks)
+    assert "  step       passed, 1 warning  2 updates\n  data       passed       2 steps" in str(report)
 
 
 def test_many_findings_fit_one_screen():

@@ -29,6 +29,21 @@ def test_it_sees_what_python_would_show_it(target, watch, tmp_path):
     assert watched.outcome == (3, [("warning", "run.nothing-compared", None)])
 
 
+def test_it_keeps_the_descriptors_that_it_was_given(tmp_path):
+    (tmp_path / "reads.py").write_text("import sys; print(open(sys.argv[1]).read())")
+    line = f"{sys.executable} -m rig watch reads.py <(echo piped)"
+    assert subprocess.run(["bash", "-c", line], cwd=tmp_path, capture_output=True, text=True).stdout.strip() == "piped"
+
+
+def test_a_job_that_it_submits_is_left_alone(watch, tmp_path):
+    (tmp_path / "submits.py").write_text(
+        "import os, subprocess, sys\n"
+        "shows = [sys.executable, '-c', 'import sys; print(sys.exit.__module__ != \"sys\")']\n"
+        "for job in {}, {'SLURM_JOB_ID': 'another'}: subprocess.run(shows, env=os.environ | job)"
+    )
+    assert watch("submits.py").stdout.split() == ["True", "False"]
+
+
 def test_its_traceback_has_no_frame_of_the_rigs(watch, tmp_path):
     (tmp_path / "twice.py").write_text(
         "import torch\nx = torch.ones(1, requires_grad=True).exp()\n" + "x.backward()\n" * 2

@@ -1,9 +1,12 @@
 """`with rig.watch()`."""
 
 import copy
+import gc
 import os
+import signal
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -35,6 +38,41 @@ def test_it_finds_a_model_built_before_and_leaves_no_trace(tmp_path, capfd):
     assert (dict(os.environ), sys.exit, sys.excepthook, torch.autograd.backward) == before
     with pytest.raises(rig.UsageError, match="holds another run"), rig.watch(out=tmp_path):
         pytest.fail("the block ran")
+
+
+@pytest.mark.parametrize("set_inside", [False, True])
+def test_the_programs_own_handler_and_variables_are_kept(set_inside, tmp_path, monkeypatch):
+    caught, before = [], signal.getsignal(signal.SIGUSR2)
+    monkeypatch.setenv("OWN", "before")
+    signal.signal(signal.SIGUSR2, before if set_inside else lambda *_: caught.append(1))
+    try:
+        with rig.watch(out=tmp_path):
+            if set_inside:
+                signal.signal(signal.SIGUSR2, lambda *_: caught.append(1))
+            os.environ["OWN"] = "inside"
+            signal.raise_signal(signal.SIGUSR2)
+        signal.raise_signal(signal.SIGUSR2)
+    finally:
+        signal.signal(signal.SIGUSR2, before)
+    assert (caught, os.environ["OWN"]) == ([1, 1], "inside")
+
+
+def test_what_a_step_used_is_freed_without_the_collector(tmp_path):
+    optimizer = torch.optim.SGD((net := Net()).parameters(), 0.01)
+
+    def step():
+        (output := net(torch.tensor([[1, 2]]))).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return weakref.ref(output)
+
+    with rig.watch(out=tmp_path):
+        gc.disable()
+        try:
+            alive = [step()() is not None for _ in range(3)]
+        finally:
+            gc.enable()
+    assert alive[1:] == [False, False]  # torch's own first step imports, and leaves a cycle
 
 
 def test_an_exception_is_explained_and_goes_on_its_way(tmp_path):

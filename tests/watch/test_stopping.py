@@ -4,6 +4,8 @@ import signal
 
 import psutil
 
+from rig.journal.events import Collective, Idle
+from rig.launchers.watch.relay import is_deadlock
 from tests.clusters.needs import wait_until
 
 FORKED = ("train.py", "--start", "fork")
@@ -37,6 +39,28 @@ def test_the_process_groups_own_timeout_is_explained_as_a_stall(watch):
     )
     assert watched.outcome == (1, [("error", "run.stall", None)])
     assert "Rank 1 waits in barrier for rank 0" in watched.report.findings[0].message
+
+
+def test_a_rank_that_never_comes_is_named(watch, tmp_path):
+    (tmp_path / "alone.py").write_text(
+        "import pathlib, torch.distributed as dist\n"
+        "dist.init_process_group('gloo', pathlib.Path('store').absolute().as_uri(), rank=0, world_size=2)"
+    )
+    watched = watch("--timeout", 4, "alone.py")
+    assert watched.outcome[0] == 1
+    assert "Rank 0 waits in init_process_group for rank 1 to call it." in watched.report.findings[0].message
+
+
+def test_ranks_that_gather_a_checkpoint_after_a_signal_are_in_no_deadlock():
+    def waiting(name, number, waited=9):
+        collective = Collective(name=name, number=number, pending=True)
+        return Idle(format=1, since=0, seconds=10, stack="", collective=collective, waited=waited)
+
+    assert is_deadlock([waiting("barrier", 7), waiting("all_reduce", 7)], 2)
+    assert is_deadlock([waiting("barrier", 7)], 2)
+    assert not is_deadlock([waiting("all_gather", 7)] * 2, 2)
+    assert not is_deadlock([waiting("all_gather", 7, 0), waiting("all_gather", 8, 0)], 2)
+    assert not is_deadlock([waiting("barrier", 7), None], 2)
 
 
 def test_fail_fast_ends_an_endless_job(watch):

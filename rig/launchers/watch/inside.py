@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
 from typing import NoReturn
-from unittest import mock
 
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -40,7 +39,7 @@ class _ThisProcess:
         return self.status
 
     def send_signal(self, number: int, /) -> None:
-        if number == STACK_SIGNAL and self.status is None:
+        if number == STACK_SIGNAL and self.status is None and signal.getsignal(number) == signal.SIG_DFL:
             os.kill(self.pid, number)
         elif number == signal.SIGKILL and self.status is None:
             self.status = -number
@@ -68,7 +67,7 @@ class Inside:
                 self._seated.set()
                 exits.install(stack, agent.end, agent.progress)
                 if order.rank is None:
-                    stack.enter_context(mock.patch.dict(os.environ, order.variables(os.environ)))
+                    stack.enter_context(order.exported())
                 if self._request.fail_fast:
                     stack.callback(register_optimizer_step_pre_hook(self._fail_if_stopped).remove)
                 try:

@@ -1,6 +1,7 @@
 """The processes of a watched script, each as a supervisor wants to see it."""
 
 import contextlib
+import os
 import re
 import signal
 import subprocess
@@ -28,12 +29,16 @@ class Script:
         self._folder, self._relay, self._waits = folder, relay, order.rank is not None
         self._passed_on = [0, 0]
         folder.path.mkdir(parents=True, exist_ok=True)
+        if order.listener is not None:
+            os.set_inheritable(order.listener, True)
         self._child = subprocess.Popen(
             [sys.executable, *target],
             env={**environment, **order.variables(environment)},
-            pass_fds=() if order.listener is None else (order.listener,),
+            close_fds=False,  # the shell's <(...) and MPI hand a script descriptors
             preexec_fn=kinship.die_with_parent,
         )
+        if order.listener is not None:
+            os.set_inheritable(order.listener, False)
         self.pid = self._child.pid
 
     def poll(self) -> int | None:

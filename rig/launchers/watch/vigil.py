@@ -1,33 +1,39 @@
 """Judges a run while it lasts: to stop it at the first error, and to report a stall that nobody asked to end."""
 
+import contextlib
 import sys
 import threading
-import time
 
 from rig.checks import judge, policy
 from rig.journal import reader
 from rig.journal.folder import RunFolder
 from rig.journal.records import Plan
+from rig.launchers.stopwatch import Stopwatch
 from rig.launchers.supervisor import size_of
 from rig.launchers.watch.request import Request
 from rig.report.terminal import printable
 
+_LOOK_SECONDS = 0.25
+
 
 class Vigil:
-    """Call it about once a second. It answers whether to stop the job."""
+    """Call it about once a second. It answers whether to stop the job.
+
+    It judges on threads: that can take minutes, in which signals must be passed on, and its failure must end no job.
+    """
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._followed: set[int] = set()
+        self._attempt: int | None = None
         self._failed, self._closed = threading.Event(), threading.Event()
-        self._written, self._since, self._reported = -1, time.monotonic(), False
 
     def __call__(self, folder: RunFolder, plan: Plan) -> bool:
-        if self._request.fail_fast and plan.ranks and plan.attempt not in self._followed:
-            self._followed.add(plan.attempt)
-            threading.Thread(target=self._follow, args=(folder, plan), daemon=True).start()
-        if self._request.timeout is None and plan.ranks:
-            self._report_stall(folder, plan)
+        if plan.ranks and plan.attempt != self._attempt:
+            self._attempt = plan.attempt
+            if self._request.fail_fast:
+                threading.Thread(target=self._follow, args=(folder, plan), daemon=True).start()
+            if self._request.timeout is None:
+                threading.Thread(target=self._report_stalls, args=(folder, plan), daemon=True).start()
         return self._failed.is_set()
 
     def close(self) -> None:
@@ -43,19 +49,25 @@ class Vigil:
                 self._failed.set()
                 return
 
-    def _report_stall(self, folder: RunFolder, plan: Plan) -> None:
-        written = sum(size_of(folder.rank(plan.attempt, rank).journal) for rank in range(plan.ranks))
-        if written != self._written:
-            if self._reported:
-                _say("the stall has passed.")
-            self._written, self._since, self._reported = written, time.monotonic(), False
-        # By then, the ranks' records of what they are doing are as old as the stall must be.
-        elif not self._reported and time.monotonic() - self._since > self._request.warn_after * 1.1 + 1:
-            self._reported = True
-            findings = judge.judge(folder, plan, plan.attempt).findings
-            stall = next((each.message for each in findings if each.code == "run.stall"), "No rank has a new event.")
-            _say(f"{stall}\nThe job goes on. With --timeout, a stall ends it.")
+    def _report_stalls(self, folder: RunFolder, plan: Plan) -> None:
+        journals = [folder.rank(plan.attempt, rank).journal for rank in range(plan.ranks)]
+        stopwatch, written, since, reported = Stopwatch(), -1, 0.0, False
+        while not self._closed.wait(_LOOK_SECONDS) and plan.attempt == self._attempt:
+            now = stopwatch.read()
+            if (size := sum(map(size_of, journals))) != written:
+                if reported:
+                    self._say("the stall has passed.")
+                written, since, reported = size, now, False
+            # By then, the ranks' records of what they are doing are as old as the stall must be.
+            elif not reported and now - since > self._request.warn_after * 1.1 + 1:
+                if all(map(reader.has_finished, journals)):  # the script that started them does something else now
+                    return
+                reported, findings = True, judge.judge(folder, plan, plan.attempt).findings
+                stalls = (each.message for each in findings if each.code == "run.stall")
+                stall = next(stalls, "No rank has a new event.")
+                self._say(f"{stall}\nThe job goes on. With --timeout, a stall ends it.")
 
-
-def _say(message: str) -> None:
-    print(f"rig: {printable(message)}", file=sys.stderr, flush=True)
+    def _say(self, message: str) -> None:
+        if not self._closed.is_set():
+            with contextlib.suppress(OSError, ValueError):  # the reader may have left
+                print(f"rig: {printable(message)}", file=sys.stderr, flush=True)

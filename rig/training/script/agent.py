@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from rig.training.script.hooking import Hooking
 
 _HEARTBEAT_SECONDS = 0.2
+_TAKEN = "RIG_WATCH_TAKEN"  # the place of the rank that this process descends from
 
 
 class Agent:
@@ -49,6 +50,8 @@ class Agent:
             self._hooking.close()
         self._hooking, self._ended = None, True
         self._seat.release_signals()
+        if self._order.rank is None:
+            os.environ.pop(_TAKEN, None)
 
     def progress(self) -> float:
         """A value that changes as long as training goes on."""
@@ -115,6 +118,8 @@ class Agent:
 
     def _take(self, rank: int, ranks: int) -> None:
         self._seat.take(rank, ranks)
+        if ranks > 1:
+            os.environ[_TAKEN] = f"{rank}/{ranks}"
         self._guard_seat()
 
     def _guard_seat(self) -> None:
@@ -147,6 +152,8 @@ class Agent:
 
 def _place_in_environment() -> tuple[int, int] | None:
     rank, ranks = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
+    if os.environ.get(_TAKEN) == f"{rank}/{ranks}":  # a helper inherits its rank's variables
+        return None
     return (int(rank), int(ranks)) if rank.isdecimal() and ranks.isdecimal() and int(rank) < int(ranks) else None
 
 

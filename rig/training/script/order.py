@@ -1,7 +1,8 @@
 """What a supervisor tells the processes of a watched script, through their environment."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -22,19 +23,42 @@ class Order(msgspec.Struct, kw_only=True, frozen=True):
     virtual_gpus: int = 0
     on_gpus: bool = False
     listener: int | None = None  # the descriptor of a socket that is bound to MASTER_PORT
+    host: str = ""
+    job: str | None = None  # Slurm's
 
     def variables(self, environment: Mapping[str, str]) -> dict[str, str]:
         """What to add to an environment, for a Python that starts in it to follow this order."""
         path = os.pathsep.join(filter(None, [_STARTUP, environment.get("PYTHONPATH")]))
-        return {VARIABLE: msgspec.json.encode(self).decode(), "PYTHONPATH": path}
+        here = msgspec.structs.replace(self, host=os.uname().nodename, job=os.environ.get("SLURM_JOB_ID"))
+        return {VARIABLE: msgspec.json.encode(here).decode(), "PYTHONPATH": path}
+
+    @contextmanager
+    def exported(self) -> Iterator[None]:
+        """For the children of this process. What else is set in the environment meanwhile stays."""
+        outer = os.environ.get(VARIABLE)
+        os.environ.update(self.variables(os.environ))
+        try:
+            yield
+        finally:
+            _withdraw()
+            os.environ.update({} if outer is None else {VARIABLE: outer})
 
 
 def received() -> Order | None:
     if VARIABLE not in os.environ:
         return None
     order = msgspec.json.decode(os.environ[VARIABLE], type=Order)
-    if order.rank is not None:  # what a rank starts is no rank
-        del os.environ[VARIABLE]
-        if rest := os.environ.pop("PYTHONPATH", "").removeprefix(_STARTUP).removeprefix(os.pathsep):
-            os.environ["PYTHONPATH"] = rest
-    return order
+    # sbatch and srun carry the environment to where the supervisor can neither be seen nor see.
+    elsewhere = order.host != os.uname().nodename or os.environ.get("SLURM_JOB_ID") not in (None, order.job)
+    if elsewhere or order.rank is not None:  # what a rank starts is no rank
+        _withdraw()
+    return None if elsewhere else order
+
+
+def _withdraw() -> None:
+    os.environ.pop(VARIABLE, None)
+    entries = os.environ.pop("PYTHONPATH", "").split(os.pathsep)
+    if _STARTUP in entries:
+        entries.remove(_STARTUP)
+    if any(entries):
+        os.environ["PYTHONPATH"] = os.pathsep.join(entries)

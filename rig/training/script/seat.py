@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import itertools
 import os
+import signal
 from typing import TextIO
 
 from rig.journal.events import FORMAT, Event, Header, Phase
@@ -72,7 +73,7 @@ class Seat:
 
     def release_signals(self) -> None:
         if self._stacks is not None:
-            faulthandler.unregister(STACK_SIGNAL)
+            _give_back_signal()
             self._stacks.close()
 
     def _launch_has(self, attempt: int, ranks: int) -> bool:
@@ -91,6 +92,17 @@ class Seat:
         earlier, self._stacks = self._stacks, folder.stack.open("w")
         if os.getpid() != self._order.supervisor and (earlier is not None or not faulthandler.is_enabled()):
             faulthandler.enable(self._stacks)
-        faulthandler.register(STACK_SIGNAL, self._stacks)
+        if callable(signal.getsignal(STACK_SIGNAL)):  # submitit saves a checkpoint on it
+            _give_back_signal()
+        else:
+            faulthandler.register(STACK_SIGNAL, self._stacks)
         if earlier is not None:
             earlier.close()
+
+
+def _give_back_signal() -> None:
+    """faulthandler puts back what it found, even over a handler that the program has set since."""
+    faulthandler.unregister(STACK_SIGNAL)
+    if callable(own := signal.getsignal(STACK_SIGNAL)):
+        with contextlib.suppress(ValueError):  # only the main thread may
+            signal.signal(STACK_SIGNAL, own)

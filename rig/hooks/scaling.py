@@ -1,0 +1,87 @@
+"""Notices gradients that are clipped or applied while they still hold GradScaler's factor."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from rig.hooks import frames
+from rig.hooks.models import Models
+from rig.hooks.recorder import Recorder, around, is_off
+from rig.journal.events import StillScaled
+
+_FAR_BELOW = 16  # a limit that is nearer to the scale has been multiplied by it
+
+
+class ScalingHooks:
+    def __init__(self, recorder: Recorder, models: Models) -> None:
+        self._recorder, self._models = recorder, models
+        self._loss: Callable[[], Tensor | None] = lambda: None  # the latest that was scaled
+        self._scaler: Callable[[], GradScaler | None] = lambda: None
+        self._scaled: dict[int, str] = {}  # by id, the parameters whose gradients hold the factor
+        self._untouched = False  # none has been unscaled since backward
+        self._said: set[str] = set()
+
+    def install(self, stack: ExitStack) -> None:
+        around(stack, GradScaler, "scale")(self._scale)
+        around(stack, torch.autograd, "backward")(self._backward)
+        for name in ("unscale_", "step"):
+            around(stack, GradScaler, name)(self._unscale)
+        for name in ("clip_grad_norm_", "clip_grad_value_"):
+            around(stack, nn.utils, name)(self._clip)
+        stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
+
+    def _scale(self, original: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
+        scaled = original(scaler, outputs)
+        if isinstance(scaled, Tensor) and scaled is not outputs:
+            self._loss, self._scaler = weakref.ref(scaled), weakref.ref(scaler)
+        return scaled
+
+    def _backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        self._scaled = {}
+        if args and args[0] is self._loss():
+            with self._recorder.observing("scaled gradients", "gradient"):
+                trainables, history = self._models.trainables(), self._models.history
+                self._scaled = {id(each): name for name, each in trainables.items() if history[name].added_to}
+                self._untouched = True
+
+    def _unscale(
+        self, original: Callable[..., Any], scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._untouched = False
+        with self._recorder.observing("scaled gradients", "gradient"):
+            for parameter in _parameters(optimizer):
+                self._scaled.pop(id(parameter), None)
+        return original(scaler, optimizer, *args, **kwargs)
+
+    def _clip(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        limit = args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value"))
+        if self._scaled and self._untouched and isinstance(limit, int | float):
+            self._journal("clipped", None, max(1, limit * _FAR_BELOW))
+        return original(*args, **kwargs)
+
+    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
+        if is_off() or not self._scaled:
+            return
+        given = (each for each in _parameters(optimizer) if each.grad is not None)
+        if name := next((self._scaled[id(each)] for each in given if id(each) in self._scaled), None):
+            self._journal("applied", name, 1)
+
+    def _journal(self, how: Literal["clipped", "applied"], name: str | None, harmless: float) -> None:
+        """Once, since reading the scale waits for the GPU."""
+        if how not in self._said and (scaler := self._scaler()) is not None:
+            with self._recorder.observing("scaled gradients", "gradient"):
+                if (scale := scaler.get_scale()) > harmless:
+                    self._said.add(how)
+                    self._recorder.emit(StillScaled(how=how, name=name, scale=scale, where=frames.caller()))
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
