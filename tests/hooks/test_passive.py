@@ -90,6 +90,7 @@ def test_names_have_no_wrapper_prefix_and_second_models_do_not_clash():
     assert names[4] == "ModuleDict#2.net.table.weight"
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_still_builds_sparse_tensors():
     def build(indices, values):
         return torch.sparse_coo_tensor(indices, values, [2]).to_dense()
