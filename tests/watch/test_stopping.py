@@ -32,6 +32,13 @@ def test_without_a_timeout_a_stall_is_reported_and_may_pass(start, tmp_path):
     assert watched.wait().outcome == (0, [])
 
 
+def test_a_stall_that_nobody_can_be_told_of_ends_no_job(start, tmp_path):
+    watched = start("--warn-after", 0.1, "train.py", "--out", "saved", "--do", "step or __import__('time').sleep(3)")
+    watched.process.stderr.close()
+    watched.process.wait()
+    assert (watched.outcome, (tmp_path / "saved").exists()) == ((0, []), True)
+
+
 def test_the_process_groups_own_timeout_is_explained_as_a_stall(watch):
     lonely = "dist.barrier(group) if rank else __import__('time').sleep(999)"
     watched = watch(

@@ -35,6 +35,22 @@ def test_a_parent_that_fails_after_its_ranks_is_no_pass(watch, tmp_path):
     assert "first process exited with status 1" in watched.report.findings[0].message
 
 
+def test_a_helper_of_a_rank_that_crashes_is_no_rank(watch):
+    variables = "os.environ | {'RANK': str(rank), 'WORLD_SIZE': '2'}"
+    helper = f"step or __import__('subprocess').run([sys.executable, '-c', 'import absent'], env={variables})"
+    watched = watch("train.py", "--start", "fork", "--do", helper)
+    assert (watched.outcome, "ModuleNotFoundError" in watched.stderr) == ((0, []), True)
+
+
+def test_a_script_may_change_the_port_before_it_imports_torch(watch, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(
+        "import os; port = os.environ.pop('MASTER_PORT')\n"
+        f"import torch; os.environ['MASTER_PORT'] = port\n{script.read_text()}"
+    )
+    assert watch("--nproc-per-node", 1, "train.py").outcome == (0, [])
+
+
 def test_one_process_with_every_third_step_checked(watch):
     report = watch("--every", 3, "train.py").report
     assert (report.verdict, report.run.strategy, report.checks["gradient"].compared) == ("pass", "single", 2 * 3)
