@@ -9,7 +9,7 @@ from rig.checks.check import Check
 from rig.checks.ledger import Draft
 from rig.checks.ranks import dissent
 from rig.checks.updates import Update
-from rig.journal.events import Event, Final, FinalParameter
+from rig.journal.events import Event, Final, FinalParameter, Parted
 from rig.journal.reader import Step
 from rig.patterns import matches_any
 from rig.report.wording import numbered
@@ -24,10 +24,15 @@ class Agreement:
         self._first_of_step: dict[str, Draft] = {}  # by code
         self._started_equal: set[str] = set()  # of the parameters outside DDP
         self._compared: set[str] = set()
+        self._parted: set[str] = set()
         self._shared: set[str] = set()  # updated, and not listed in rank_local
 
     def see(self, step: Step, updates: dict[str, dict[int, list[Update]]]) -> None:
         self._first_of_step.clear()
+        for _, parted in step.of(Parted):
+            self._parted.update(parted.names)
+            self._check.skip("agreement across ranks", "local SGD lets them differ between its averagings")
+        updates = {name: by_rank for name, by_rank in updates.items() if name not in self._parted}
         for name, by_rank in updates.items() if len(self._ranks) > 1 else ():
             self._note_start(name, {rank: made[0] for rank, made in by_rank.items()})
             for peers in self._peers(name, by_rank):
@@ -41,11 +46,11 @@ class Agreement:
         self._first_of_step.clear()
         for name, by_rank in finals.items():
             read = {rank: each for rank, (_, each) in by_rank.items() if each.weights is not None}
-            for peers in self._peers(name, read):
+            for peers in () if name in self._parted else self._peers(name, read):
                 if len(peers) > 1 and len({each.turn for each in peers.values()}) == 1:
                     events = {rank: event for rank, (event, _) in by_rank.items()}
                     self._report(name, differences.between_finals(name, peers, self._ranks[min(peers)]), events)
-        if not self._compared:
+        if not self._compared and not self._parted:
             why = "there is one process" if len(self._ranks) == 1 else "no update was made on two ranks that share it"
             self._check.skip("agreement across ranks", why)
         adrift = {draft.tensor for draft in self._ledger.find("step.unsynchronised")}

@@ -18,7 +18,7 @@ from rig.hooks.clock import Clock
 from rig.hooks.holdings import is_readable, keeps_statistics
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around
-from rig.journal.events import Buffers, Rejoined, Wrapping
+from rig.journal.events import Buffers, Parted, Rejoined, Wrapping
 
 
 @dataclass
@@ -31,6 +31,7 @@ class Wrapper:
     allows_unused: bool = False
     hooked: bool = False
     lossy: str | None = None  # the name of a communication hook that does not aim at the exact mean
+    parted: bool = False
     armed: bool = False  # the next backward pass through it will reduce
     awaited: set[str] = field(default_factory=set)  # the parameters that no pass has reached since it was armed
     reductions: int = 0
@@ -141,6 +142,9 @@ class DDPHooks:
             name, home = getattr(hook, "__name__", ""), getattr(hook, "__module__", None) or ""
             wrapper.hooked = not (home.startswith("torch.") and name == "allreduce_hook")
             wrapper.lossy = name if wrapper.hooked and home.startswith("torch.") else None
+            if wrapper.lossy == "post_localSGD_hook" and not wrapper.parted:
+                wrapper.parted = True
+                self._recorder.tell(Parted(names=wrapper.parameters))
 
     def _take_in_latecomers(self) -> None:
         """A parameter that is added to a wrapped model is meant to be kept in step, though DDP will not do it."""

@@ -110,6 +110,12 @@ class Wrapping(Event, kw_only=True):
     where: str | None = None
 
 
+class Parted(Event, kw_only=True):
+    """torch's local SGD lets these parameters of DDP's differ by rank."""
+
+    names: list[str]
+
+
 class Inspected(Event, kw_only=True):
     """The models as a step's first forward pass found them."""
 

@@ -10,8 +10,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
-from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook, powerSGD_hook
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import SGD, Adam, SparseAdam
 
@@ -152,6 +153,14 @@ def fp16_compression(net):
     net.table.sparse = False
     (model := DDP(net)).register_comm_hook(None, default_hooks.fp16_compress_hook)
     train(model, SGD(net.parameters(), 0.01))
+
+
+@pattern
+def local_sgd(net):
+    net.table.sparse = False
+    state = post_localSGD_hook.PostLocalSGDState(None, None, start_localSGD_iter=2, post_local_gradient_allreduce=False)
+    (model := DDP(net)).register_comm_hook(state, post_localSGD_hook.post_localSGD_hook)
+    train(model, PostLocalSGDOptimizer(SGD(net.parameters(), 0.01), PeriodicModelAverager(period=3, warmup_steps=2)))
 
 
 @pattern
