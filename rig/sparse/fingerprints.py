@@ -6,6 +6,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from rig.sparse import host
 from rig.sparse.layouts import parts
 
 _WIDTH = 1024  # words that are multiplied and summed before mixing
@@ -19,9 +20,9 @@ def fingerprint(*tensors: Tensor) -> str:
     for tensor in tensors:
         digest.update(_outline(layout := tensor.layout, tensor.dtype, tensor.shape))
         for part in (tensor,) if layout is torch.strided else parts(tensor):
-            try:
-                digest.update(part.numpy().data)
-            except (TypeError, ValueError, BufferError, RuntimeError):  # not contiguous, not on the CPU, bf16
+            if (stored := host.memory(part)) is not None:
+                digest.update(stored)
+            elif part.numel():
                 digest.update(_bytes(part).cpu().numpy().data)
     return digest.hexdigest()
 

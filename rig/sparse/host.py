@@ -3,6 +3,7 @@
 Each has a twin in plain torch operations, for GPUs and for the dtypes that numpy lacks.
 """
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,29 @@ from torch import Tensor
 
 Array = np.ndarray[Any, Any]
 
-_PLAIN = (torch.float32, torch.float64, torch.int64, torch.int32)
+_PLAIN = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64, torch.int32: np.int32}
+_READ_ONLY = 0x100
+_memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+
+
+def memory(tensor: Tensor) -> memoryview | None:
+    """A dense tensor's bytes, if they lie in order on the CPU. The view does not keep the tensor alive.
+
+    `Tensor.numpy` would not do: after it, torch refuses for ever to resize the tensor's storage.
+    """
+    if not tensor.is_cpu or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        return None
+    return _memory_at(address, tensor.nbytes, _READ_ONLY) if (address := tensor.data_ptr()) else None
 
 
 def array(tensor: Tensor) -> Array | None:
-    """The values of a dense or COO tensor, without a copy, if numpy reads them quickly."""
-    if tensor.dtype not in _PLAIN or not tensor.is_cpu:
+    """The values of a dense or COO tensor, if numpy reads them quickly. It is a view of their `memory`."""
+    values = tensor._values() if tensor.is_sparse else tensor
+    if values.layout is not torch.strided or values.dtype not in _PLAIN or (stored := memory(values)) is None:
         return None
-    try:
-        return (tensor._values() if tensor.is_sparse else tensor).numpy()
-    except (TypeError, RuntimeError):  # another layout, or autograd is recording
-        return None
+    return np.ndarray(values.shape, _PLAIN[values.dtype], stored)
 
 
 def peak(values: Array) -> float:

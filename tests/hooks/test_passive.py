@@ -38,6 +38,16 @@ def test_training_is_bit_identical():
     assert sum(isinstance(event, Updated) for event in events) == 6
 
 
+def test_what_the_hooks_have_read_can_still_be_resized():
+    model, ids = nn.Sequential(Net()), torch.zeros(2, 3, dtype=torch.long)
+    model.register_buffer("scale", torch.ones(1))  # as in quantization's observers
+    with Observer(lambda event: None).installed():
+        train(model)(ids).sum().backward()
+    for tensor in (ids, model.scale, model[0].table.weight.detach(), model[0].head.weight.grad):
+        tensor.untyped_storage().resize_(1 << 20)
+        assert tensor.untyped_storage().nbytes() == 1 << 20
+
+
 def test_no_model_is_kept_alive():
     with Observer(lambda event: None).installed():
         weight = weakref.ref(train(nn.Sequential(Net()))[0].table.weight)
