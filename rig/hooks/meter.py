@@ -141,6 +141,9 @@ class DeviceMeter(Meter):
         return self.derive(lambda words: xxhash.xxh3_64_hexdigest(outline + repr(words).encode()), words)
 
     def stamp(self, tensor: Tensor) -> Hashable:
+        """New at every call, unless reading the tensor again would wait. A write through `.data` then goes unseen."""
+        if not tensor.is_sparse or tensor.is_coalesced() or _is_alone():
+            return object()
         return id(tensor), *((part.data_ptr(), part._version) for part in layouts.parts(tensor))
 
     def violation(self, tensor: Tensor) -> str | None:
@@ -155,8 +158,7 @@ class DeviceMeter(Meter):
 
     def canonical(self, tensor: Tensor, problem: str | None) -> Tensor:
         """Coalescing waits for the device. One process has nobody to compare with, and DDP's come coalesced."""
-        alone = not dist.is_initialized() or dist.get_world_size() == 1
-        return tensor.detach() if alone else layouts.coalesced(tensor)
+        return tensor.detach() if _is_alone() else layouts.coalesced(tensor)
 
     def _resolve(self, value: Any) -> Any:
         if isinstance(value, _Placeholder):
@@ -171,6 +173,10 @@ class DeviceMeter(Meter):
         elif isinstance(value, dict):
             return {key: self._resolve(item) for key, item in value.items()}
         return value
+
+
+def _is_alone() -> bool:
+    return not dist.is_initialized() or dist.get_world_size() == 1
 
 
 def _finite(number: float) -> float | None:

@@ -7,13 +7,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from rig import virtual
 from rig.hooks.meter import DeviceMeter, Meter
 from rig.hooks.observer import Observer
 from rig.hooks.readings import SWEEP_BYTES
-from rig.journal.events import Reduced, Unchecked, Updated
+from rig.journal.events import InvalidSparse, Reduced, Unchecked, Updated
 from tests.faults import data, gradient, hidden, placement, step  # noqa: F401 (they fill the register)
 from tests.faults.cases import CASES
 from tests.toys import Net, roots
@@ -31,7 +31,11 @@ class Waits(TorchFunctionMode):
 
     def __init__(self):
         super().__init__()
-        self.sizes = []
+        self.sizes, self.on = [], False
+
+    def again(self):
+        """torch lifts a mode for the whole of a call that it has seen, and so for all the hooks of a backward pass."""
+        return self if self.on and self not in _get_current_function_mode_stack() else contextlib.nullcontext()
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name = getattr(function, "__name__", "")
@@ -44,16 +48,16 @@ class Waits(TorchFunctionMode):
 @pytest.mark.distributed(device="virtual", world_size=[1, 2])
 def test_one_wait_a_step_and_no_table_on_the_host(rank, device, monkeypatch):
     # The hooks usually see through virtual GPUs. Here they must keep to their rules.
-    monkeypatch.setattr(virtual, "suspended", contextlib.nullcontext)
-    events, steps = [], 5
+    events, steps, waits = [], 5, Waits()
+    monkeypatch.setattr(virtual, "suspended", waits.again)
     with Observer(events.append, DeviceMeter(), in_script=True).installed():
         net = Net(rows=SWEEP_BYTES // 4).to(device)
         model = torch.nn.parallel.DistributedDataParallel(net)
         optimizers = [torch.optim.SGD(net.table.parameters()), torch.optim.SGD(net.head.parameters())]
-        waits = Waits()
         for number in range(2 + steps):
             model.zero_grad()
-            with waits if number >= 2 else contextlib.nullcontext():
+            waits.on = number >= 2
+            with waits.again():
                 model(torch.tensor([[number, rank, 7]], device=device)).sum().backward()
                 for optimizer in optimizers:
                     optimizer.step()
@@ -70,6 +74,19 @@ def test_it_finds_the_same_faults(case, run, monkeypatch):
     report = run(case.build(fixed=False), **{"device": "virtual", "parity": False, **case.keys})
     assert roots(report) == [(case.severity, case.code, case.tensor)], str(report)
     assert "multiply-mix-64" in Path(report.run.out, "attempt-0/rank-0/journal.jsonl").read_text()
+
+
+@pytest.mark.parametrize("meter", [Meter, DeviceMeter])
+def test_an_operand_that_is_changed_through_data_is_read_again(meter):
+    events, net = [], Net()
+    net.graph = torch.eye(2).to_sparse()
+    observer = Observer(events.append, meter())
+    with observer.installed():
+        for number in range(3):
+            net(torch.tensor([[1]]))
+            observer.recorder.begin_step(number + 1)
+            net.graph._indices().data[0, 1] += number
+    assert [event.step for event in events if isinstance(event, InvalidSparse)] == [2]
 
 
 @given(st.lists(st.integers(-1, 6), max_size=8), st.booleans(), st.data())
