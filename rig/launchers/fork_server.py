@@ -28,7 +28,8 @@ def serve(descriptor: int) -> NoReturn:
     gc.disable()  # collections find next to nothing during an import, and slow it down
     for name in _PRELOADED:
         importlib.import_module(name)
-    virtual = importlib.import_module("rig.virtual")
+    from rig import virtual
+
     with contextlib.suppress(virtual.UnsupportedTorch):  # said again by any job that needs virtual GPUs
         virtual.self_test()
     answer_jobs(descriptor)

@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from importlib import import_module
 
 from rig.checks import policy
 from rig.config.compose import to_yaml
@@ -59,7 +58,9 @@ def launch(
         return joined.run(place, config, instance, argv, announce)
     require_one_machine(config)
     if config.hunt:
-        report = import_module("rig.launchers.hunt").hunt(config, instance, progress=progress, embedded=embedded)
+        from rig.launchers.hunt import hunt  # which imports this module
+
+        report = hunt(config, instance, progress=progress, embedded=embedded)
     elif config.launcher == "torchrun":
         report = torchrun.run(config, instance, argv, progress=progress, embedded=embedded)
     else:
