@@ -76,12 +76,13 @@ def left_reduction_open(module: nn.Module) -> bool:
 class Snapshot:
     """An object and all that it reaches, as they are now. It refers to the original tensors until `keep` is called."""
 
-    def __init__(self, root: Any, without_hooks: Collection[int] = ()) -> None:
+    def __init__(self, root: Any, without_hooks: Collection[int] = (), seeking: tuple[type, ...] = ()) -> None:
         self.tensors: list[Tensor] = []
         self.wrappers: list[nn.Module] = []
         self.kinds: set[type] = set()
+        self.found: list[Any] = []  # the originals of the types in `seeking`
         self._shared: list[Any] = []
-        self._without_hooks = without_hooks
+        self._without_hooks, self._seeking = without_hooks, seeking
         file = io.BytesIO()
         pickler = type("Pickler", (pickle.Pickler,), {"reducer_override": staticmethod(self._reduce)})
         with virtual.suspended():
@@ -126,6 +127,8 @@ class Snapshot:
         if item is _fetch:
             return NotImplemented
         self.kinds.add(type(item))
+        if isinstance(item, self._seeking):
+            self.found.append(item)
         if isinstance(item, _SHARED) or (isinstance(item, types.FunctionType) and not _has_state(item)):
             return self._share(item)
         if isinstance(item, Tensor):

@@ -77,6 +77,7 @@ class _Hunt:
     def __init__(self, config: Config, run: Callable[[Config, str], _Outcome], has_instance: bool) -> None:
         self._config, self._run, self._has_instance = config, run, has_instance
         self._tried: dict[tuple[Case, int], _Outcome] = {}
+        self._longer: dict[int, Finding | None] = {}  # the fault of an ordinary run of so many steps
         self._skipped: list[Skipped] = []
         self._compared = 0
 
@@ -93,6 +94,8 @@ class _Hunt:
         with bars.bar("case", len(cases), lambda: len(self._tried), wanted=progress) as update:
             for case in cases:
                 outcome = self._try(case, case.steps)
+                if outcome.fault is not None and self._outlasts_the_workload(case, outcome.fault):
+                    continue
                 if outcome.fault is not None:
                     self._compared += 1
                     return self._concluded(self._smallest(case, outcome.fault, [each.table for each in tables]))
@@ -106,6 +109,19 @@ class _Hunt:
             own = replace(self._config, hunt_case=str(case), steps=steps, resume=None)
             self._tried[case, steps] = self._run(own, f"case-{len(self._tried)}")
         return self._tried[case, steps]
+
+    def _outlasts_the_workload(self, case: Case, fault: Finding) -> bool:
+        """A case can take more steps than the ordinary run, and a schedule or a data set may end with that."""
+        steps = case.steps if fault.step is None else fault.step + 1
+        if steps <= self._config.steps:
+            return False
+        if steps not in self._longer:
+            self._longer[steps] = self._run(replace(self._config, steps=steps, resume=None), f"ordinary-{steps}").fault
+        if (usual := self._longer[steps]) is None or usual.code != fault.code:
+            return False
+        reason = f"within {steps} steps, ordinary batches end in {fault.code} too"
+        self._skipped.append(Skipped(what=f"{case} to its end", reason=reason))
+        return True
 
     def _note(self, case: Case, outcome: _Outcome, usual: list[Skipped]) -> str | None:
         """Count a case that did not fail. Returns why the hunt has no verdict, if it has none."""

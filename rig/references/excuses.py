@@ -1,8 +1,12 @@
 """Healthy reasons for which one process on the global batch computes other gradients than the ranks do."""
 
+import math
 import re
+from dataclasses import replace
+from typing import Any
 
 from rig import virtual
+from rig.journal.measurements import Difference
 from rig.references.distance import Rule, compare, exceeds, plus, widened
 from rig.references.randomness import State
 from rig.references.trace import Gradients, Trace
@@ -26,7 +30,28 @@ def divides_by_a_constant(alone: Trace, of_the_run: Gradients, ranks: int) -> bo
 
 def kept_world_size(copy: Training, surroundings: State, world_size: int) -> str | None:
     """The name of a variable that still tells the lone process that it has peers."""
-    attributes = [item for owner in (copy.workload, *copy.model.modules()) for item in vars(owner).items()]
+    attributes = [item for owner in _owners(copy) for item in owner.items()]
     variables = [(name, value) for (_, name), value in surroundings.numbers.items()]
-    kept = (name for name, value in (*attributes, *variables) if type(value) is int and value == world_size)
-    return next(filter(_WORLD_SIZE.search, kept), None)
+    return next((name for name, value in (*attributes, *variables) if _keeps(name, value, world_size)), None)
+
+
+def forget_world_size(copy: Training, surroundings: State, world_size: int) -> State:
+    """Set all such variables to 1: in the copy, and in the state that is returned."""
+    for owner in _owners(copy):
+        owner.update({name: 1 for name, value in owner.items() if _keeps(name, value, world_size)})
+    numbers = {key: 1 if _keeps(key[1], value, world_size) else value for key, value in surroundings.numbers.items()}
+    return replace(surroundings, numbers=numbers)
+
+
+def off_by_the_world_size(differences: list[Difference], world_size: int) -> bool:
+    """As it is where the step uses a value that was derived from the world size, such as a share's length."""
+    scales = [each.scale for each in differences if each.scale]
+    return any(math.isclose(scale, world_size**power, rel_tol=0.02) for scale in scales for power in (1, -1))
+
+
+def _owners(copy: Training) -> list[dict[str, Any]]:
+    return [vars(owner) for owner in (copy.workload, *copy.model.modules())]
+
+
+def _keeps(name: str, value: Any, world_size: int) -> bool:
+    return type(value) is int and value == world_size and _WORLD_SIZE.search(name) is not None

@@ -169,14 +169,15 @@ class Hearing:
         differences = self._settled(self._applied, reference, rule, again)
         differs, quirks = exceeds(differences), made.quirks | (self._mean.quirks if self._mean else {})
         self._global_differs = differs
-        if differs and quirks:
-            self._recorder.unchecked("parity", "the global batch in training mode", excuses.because_of(quirks))
+        in_training = quirks if differs else {}
         if (differs or self._half) and (calm := self._calmly(differs and bool(quirks))) is not None:
             if exceeds(calm[0]) or not differs or untouched or quirks:
                 differences, quirks = calm
         elif self._half and not differs:
             self._recorder.unchecked("parity", "small differences from the global batch", "half precision hides them")
-        sharding = self._rule_out_batches(made, quirks) if exceeds(differences) else None
+        sharding = self._rule_out_batches(made, differences, quirks) if exceeds(differences) else None
+        if in_training:
+            self._recorder.unchecked("parity", "the global batch in training mode", excuses.because_of(in_training))
         self._global_differs &= not exceeds(differences)
         self._results["global batch"] = _compared("global batch", differences, sharding=sharding)
 
@@ -190,7 +191,8 @@ class Hearing:
         for dtype in ladder if self._replay.small else [None] * (evaluating and not first):
             conditions = Conditions(evaluating or bool(self._half and self._mean.quirks), dtype)
             try:
-                mean = shards.average(self._replay, self._told, self._names, conditions)
+                # Only a twin sees draws from a generator that the step makes itself.
+                mean = shards.average(self._replay, self._told, self._names, conditions, [] if evaluating else None)
                 made = self._replay.run(None, until_update, conditions)
             except NotApplicable:
                 continue
@@ -202,7 +204,7 @@ class Hearing:
                         break
         return result
 
-    def _rule_out_batches(self, made: Pass, quirks: dict[str, None]) -> Any:
+    def _rule_out_batches(self, made: Pass, differences: list[Difference], quirks: dict[str, None]) -> Any:
         self._rule_out_ranks()
         if made.trace.repeats or self._evidence.trace.repeats:
             raise NotApplicable("a step makes several updates, each from a part of its batch")
@@ -220,9 +222,20 @@ class Hearing:
         by_hand = not self._evidence.snapshot.wrappers and len(self._told) > 1
         if by_hand and excuses.divides_by_a_constant(made.trace, self._applied, len(self._told)):
             raise NotApplicable(f"one process divides its gradients by {len(self._told)} too, as if it had peers")
-        if name := excuses.kept_world_size(made.copy, self._told[0].surroundings, self._seat.world_size):
+        name = excuses.kept_world_size(made.copy, self._told[0].surroundings, self._seat.world_size)
+        if name and (excuses.off_by_the_world_size(differences, self._seat.world_size) or self._uses_world_size(made)):
             raise NotApplicable(f"`{name}` keeps the world size from before the step")
         return None
+
+    def _uses_world_size(self, made: Pass) -> bool:
+        """Whether one process gets other gradients once the variables that keep the world size are 1."""
+        try:
+            alone = self._replay.run(None, self._without_updates, Conditions(forgetting=True))
+        except NotApplicable:
+            return True
+        with virtual.suspended():
+            found, usual = (widened(each.trace.applied, self._names) for each in (alone, made))
+            return not distance.is_finite(found) or exceeds(distance.compare(found, usual, Rule()))
 
     def _compare_updates(self, updates: UpdateReplay, made: Pass) -> None:
         run, trace = self._evidence.training, self._evidence.trace

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from rig.hooks import isolation
 from rig.hooks.copies import Snapshot
 from rig.patching import replace
-from rig.references import stand_ins
-from rig.references.randomness import GENERATORS, State, Surroundings
+from rig.references import excuses, stand_ins
+from rig.references.randomness import GENERATORS, State, Surroundings, read_generator
 from rig.references.trace import Trace
 from rig.references.twin import Twin
 from rig.training.setup import Setup, Training, UnderAutocast
@@ -38,6 +38,7 @@ class Conditions:
 
     evaluating: bool = False
     dtype: torch.dtype | None = None
+    forgetting: bool = False  # variables that keep the world size are 1
 
 
 AS_THE_RUN = Conditions()
@@ -121,7 +122,10 @@ class Replay:
                 copy.model.eval(), copy.wrapped.eval()
             if conditions.dtype and isinstance(copy.workload.loss, UnderAutocast):
                 object.__setattr__(copy.workload, "loss", copy.workload.loss.loss)
-            self._surroundings.write(self._states[rank or 0])
+            state = self._states[rank or 0]
+            if conditions.forgetting:
+                state = excuses.forget_world_size(copy, state, self._setup.seat.world_size)
+            self._surroundings.write(state)
             with isolation.isolated(group, allowed=lambda: not made.trace.in_optimizer), _silenced():
                 yield made
         except isolation.NeedsPeers:
@@ -132,7 +136,13 @@ class Replay:
 
     @contextmanager
     def _noting_quirks(self, made: Pass) -> Iterator[None]:
-        before, original = self._surroundings.read().generators, F.batch_norm
+        holds_any = any(issubclass(kind, GENERATORS) for kind in self._snapshot.kinds)
+        held = Snapshot(made.copy, seeking=GENERATORS).found if holds_any else []
+
+        def random_states() -> Any:
+            return self._surroundings.read().generators, [read_generator(each) for each in held]
+
+        before, original = random_states(), F.batch_norm
 
         def batch_norm(*args: Any, **kwargs: Any) -> Any:
             if kwargs.get("training", len(args) > 5 and args[5]):
@@ -142,9 +152,7 @@ class Replay:
         with ExitStack() as stack:
             replace(stack, F, "batch_norm", batch_norm)
             yield
-        if self._surroundings.read().generators != before or any(
-            issubclass(kind, GENERATORS) for kind in self._snapshot.kinds
-        ):
+        if random_states() != before:
             made.quirks["random numbers"] = None
 
 

@@ -126,6 +126,9 @@ class Resume:
                 distance.widened(trace.applied or trace.backward, run.applied or run.backward)
                 for trace in (made.trace, run)
             )
+            for name in own:  # no threshold is exceeded by NaN
+                if distance.is_finite({name: wanted[name]}) and not distance.is_finite({name: own[name]}):
+                    return Difference(tensor=name, error=1.0, threshold=share)
             differences = distance.compare(own, wanted, Rule(share, share / 10, least_row=None))
             differences += updates.compare(fresh, self._run) if alike else []
         return next((each for each in differences if each.exceeds), None)

@@ -147,3 +147,14 @@ def test_the_counts_come_in_turn_and_step_one_is_left_alone():
     ]
     assert torch.equal(seen.pop(1), ids)
     assert [each.tolist() for each in seen] == [[7] * count for count in COUNTS]
+
+
+def test_a_schedule_that_ends_with_the_run_is_no_finding(run):
+    class Short(Toy):
+        def schedulers(self, optimizers):
+            return torch.optim.lr_scheduler.OneCycleLR(optimizers[0], 0.02, total_steps=4)
+
+    report = run(Short(), hunt=True, steps=4, strategy="single", device="cpu")
+    assert (report.verdict, report.checks["hunt"].status) == ("pass", "passed"), str(report)
+    [skipped] = [each for each in report.checks["hunt"].skipped if "ordinary batches" in each.reason]
+    assert skipped.what.startswith("count/")

@@ -127,3 +127,15 @@ def test_a_model_that_is_not_built_afresh_is_not_checked(run):
 
     report = run(Kept(), resume=1, strategy="single")
     assert "the resume" in [each.what for each in report.checks["step"].skipped]
+
+
+def test_a_lost_value_that_makes_the_step_not_finite_is_named(run):
+    class Normalised(Toy):
+        seen = 0.0
+
+        def loss(self, model, batch):
+            scale, self.seen = (1.0 if self.step == 0 else self.seen), self.seen + 1
+            return super().loss(model, batch) * 0 / scale + super().loss(model, batch)
+
+    report = run(Normalised(), resume=1, steps=2, strategy="single", parity=False)
+    assert roots(report) == [("error", "step.lost-on-resume", "workload.seen")]

@@ -1,8 +1,12 @@
 """What parity says where it cannot compare, and what a user's tolerance changes."""
 
+import numpy
+import pytest
+import torch
+
 from tests.checks import test_healthy as healthy
 from tests.faults.parity import MeanOverOwnLabels, ScaledByTheWrapper
-from tests.toys import Toy, roots
+from tests.toys import Toy, roots, world_size
 
 
 def test_gradients_that_are_all_zero_are_no_pass(run):
@@ -39,3 +43,84 @@ def test_a_world_size_that_is_written_into_a_reduction_is_not_checked(run):
 def test_switched_off_is_not_checked(run):
     result = run(Toy(), strategy="single", steps=1, parity=False).checks["parity"]
     assert (result.status, result.skipped[0].reason) == ("not_checked", "it is switched off")
+
+
+class KeepsAGenerator(MeanOverOwnLabels):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator()
+
+    def batch(self, step, rank, world_size):
+        torch.rand(1, generator=self.generator.manual_seed(step))
+        return super().batch(step, rank, world_size)
+
+
+class KeepsTheWorldSize(MeanOverOwnLabels):
+    def model(self):
+        self.num_gpus = world_size()
+        return super().model()
+
+
+@pytest.mark.parametrize("workload", [KeepsAGenerator, KeepsTheWorldSize])
+def test_what_the_loss_does_not_use_is_no_excuse(workload, run):
+    assert [root[1] for root in roots(run(workload(), steps=1))] == ["parity.global-batch-differs"]
+
+
+class NoiseFromAKeptGenerator(Toy):
+    def __init__(self):
+        super().__init__()
+        self.generator = numpy.random.default_rng(0)
+
+    def loss(self, model, batch):
+        return super().loss(model, (batch[0], batch[1] + batch[1].new_tensor(self.generator.random(batch[1].shape))))
+
+
+class NoiseFromANewGenerator(Toy):
+    def loss(self, model, batch):
+        noise = torch.rand(batch[1].shape, generator=torch.Generator().manual_seed(self.step))
+        return super().loss(model, (batch[0], batch[1] + noise.to(batch[1])))
+
+
+class WeighsByAKeptWorldSize(Toy):
+    def model(self):
+        self.world_size = world_size()
+        return super().model()
+
+    def loss(self, model, batch):
+        output = model(batch[0])
+        return (output - batch[1]).square().sum() * self.world_size / 24 + output.abs().mean()
+
+
+class WeighsByAKeptShare(Toy):
+    def model(self):
+        self.world_size, self.share = world_size(), 24 // world_size()
+        return super().model()
+
+    def loss(self, model, batch):
+        return (model(batch[0]) - batch[1]).square().sum() / self.share
+
+
+@pytest.mark.parametrize(
+    ("workload", "reason"),
+    [
+        (NoiseFromAKeptGenerator, "random numbers"),
+        (NoiseFromANewGenerator, "random numbers"),
+        (WeighsByAKeptWorldSize, "`world_size` keeps"),
+        (WeighsByAKeptShare, "`world_size` keeps"),
+    ],
+)
+def test_what_the_loss_uses_leaves_the_global_batch_unchecked(workload, reason, run):
+    report = run(workload(), steps=1)
+    [skipped] = report.checks["parity"].skipped
+    assert (report.verdict, skipped.what) == ("pass", "global batch")
+    assert reason in skipped.reason
+
+
+def test_in_batch_negatives_are_named_and_can_be_expected(run):
+    class InBatch(Toy):
+        def loss(self, model, batch):
+            return (model(batch[0]) * batch[1].T).log_softmax(1).diagonal().mean().neg()
+
+    [finding] = [each for each in run(InBatch(), steps=1).findings if each.severity == "error" and not each.caused_by]
+    assert "in-batch negatives" in finding.remedy
+    assert run(InBatch(), steps=1, expect=finding.code).exit_code == 0
