@@ -1,8 +1,12 @@
 """A run's report: at its start, at its end, and for whoever looks in between."""
 
+import contextlib
+import itertools
 import os
 import sys
 from dataclasses import replace
+
+from msgspec import structs
 
 from rig.checks import heat_map, judge
 from rig.errors import UsageError
@@ -40,7 +44,7 @@ def current(folder: RunFolder) -> Report:
         report = stored(folder)
         if report.final or not has_plan:
             return replace(report, run=replace(report.run, out=str(folder.path)))  # the folder may have moved
-    return replace(judged(folder, load_plan(folder)), final=False)
+    return replace(judged(folder, _with_latest_launch(folder, load_plan(folder))), final=False)
 
 
 def stored(folder: RunFolder) -> Report:
@@ -60,6 +64,16 @@ def store(folder: RunFolder, report: Report) -> None:
 
 def load_plan(folder: RunFolder) -> Plan:
     return storage.load(folder.plan, Plan, records.FORMAT, "a run's plan")
+
+
+def _with_latest_launch(folder: RunFolder, plan: Plan) -> Plan:
+    """A watched script may have started ranks that its supervisor, killed or on a full disk, never put in the plan."""
+    with contextlib.suppress(OSError, ValueError):
+        for attempt in itertools.count(plan.attempt):
+            if not 0 < (ranks := int(str(folder.ranks(attempt).readlink()))) <= records.MAX_RANKS:
+                break
+            plan = structs.replace(plan, attempt=attempt, ranks=ranks, world_size=ranks)
+    return plan
 
 
 def _excusing_lost_peers(report: Report, folder: RunFolder, plan: Plan) -> Report:

@@ -122,5 +122,5 @@ def test_in_batch_negatives_are_named_and_can_be_expected(run):
             return (model(batch[0]) * batch[1].T).log_softmax(1).diagonal().mean().neg()
 
     [finding] = [each for each in run(InBatch(), steps=1).findings if each.severity == "error" and not each.caused_by]
-    assert "in-batch negatives" in finding.remedy
+    assert "in-batch negatives" in finding.fix
     assert run(InBatch(), steps=1, expect=finding.code).exit_code == 0

@@ -161,6 +161,14 @@ def test_a_run_whose_ranks_are_not_known_yet(tmp_path, capsys):
     assert "No rank has begun" in folder.page.read_text()
 
 
+def test_ranks_that_never_got_into_the_plan_are_found(tmp_path):
+    folder = RunFolder(shutil.copytree(SAMPLE, tmp_path / "run"))
+    folder.report.unlink()
+    folder.plan.write_text(json.dumps(json.loads(folder.plan.read_text()) | {"ranks": 0, "world_size": 0}))
+    folder.ranks(0).symlink_to("3")
+    assert verdicts.current(folder).findings[0].code == "step.hyperparameters-differ"
+
+
 PROBE = """<iframe src="report.html" width="1100" height="800"></iframe><pre id="seen"></pre><script>
 onload = () => {
   const page = frames[0].document, all = selector => [...page.querySelectorAll(selector)];

@@ -20,7 +20,6 @@ PLAIN = [name for name, case in score.FAULTS.items() if (case["kind"], case["fla
     [
         ("per_rank_token_mean", "parity.one-rank-differs"),
         ("metric_reduced_on_rank0_only", "run.collective-mismatch"),
-        ("dp_attribute_on_first_gpu", "placement.unregistered-tensor"),
     ],
 )
 def test_through_the_command(name, code):

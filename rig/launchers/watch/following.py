@@ -111,7 +111,8 @@ class Following:
             write_atomically(self._folder.earlier_report(launch.attempt), encode(report))
 
     def _store(self, plan: Plan) -> Plan:
-        write_atomically(self._folder.plan, encode(plan))
+        with contextlib.suppress(OSError):  # on a full disk the ranks must still be followed and judged
+            write_atomically(self._folder.plan, encode(plan))
         return plan
 
     def _of(self, launch: Plan) -> list[RankFolder]:

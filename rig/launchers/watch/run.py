@@ -11,7 +11,7 @@ from functools import partial
 from msgspec import structs
 
 from rig.errors import UsageError
-from rig.journal.folder import RunFolder, read_shared
+from rig.journal.folder import RunFolder, read_shared, write_atomically
 from rig.journal.records import Cause, Plan
 from rig.launchers import attempts, joining, kinship, outside, verdicts
 from rig.launchers.outside import Place
@@ -123,7 +123,7 @@ def _run_reference(request: Request, folder: RunFolder, plan: Plan, relay: Relay
             command=None,
         )
         _run_here(alone, folder.reference, variables.for_one_rank(), relay)
-    folder.reference.judged(0).touch()
+    write_atomically(folder.reference.judged(0), b"done")
 
 
 def _target(request: Request) -> list[str]:

@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+import hurry  # noqa: F401
 import torch
 import torch.distributed as dist
 from torch import nn

@@ -2,6 +2,7 @@
 
 import sys
 
+import hurry  # noqa: F401
 import torch
 from accelerate import Accelerator
 from torch import nn

@@ -2,6 +2,7 @@
 
 import sys
 
+import hurry  # noqa: F401
 import lightning
 import torch
 from torch import nn
