@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection, Listener
 from pathlib import Path
@@ -49,9 +49,9 @@ class Job:
     times: list[float] = field(default_factory=list)
     memory: int = 0
 
-    def turn(self, steps: int, hashed: bool = False) -> list[float]:
+    def turn(self, steps: int, extra: str = "") -> list[float]:
         for rank in self.ranks:
-            rank.send((steps + 1, hashed))
+            rank.send((steps + 1, extra))
         answers = [rank.recv() for rank in self.ranks]
         self.memory = max(memory for _, memory in answers)
         return [max(times) for times in zip(*(times[1:] for times, _ in answers), strict=True)]  # the first is cold
@@ -73,10 +73,11 @@ def started(case: Case, device: str, watched: bool) -> Iterator[Job]:
                 yield job
             finally:
                 for rank in job.ranks:
-                    rank.send(None)
-            said = process.communicate()[1]
-        if process.returncode:
-            sys.exit(said)
+                    with suppress(BrokenPipeError):
+                        rank.send(None)
+                said = process.communicate()[1]
+                if process.returncode:
+                    sys.exit(said)
         if watched:
             journal = Path(scratch, "out/attempt-0/rank-0/journal.jsonl").stat().st_size
             print(f"  journal: {journal / (TURNS + 1) / (case.steps + 1):,.0f} bytes a step and rank")
@@ -87,15 +88,18 @@ def measure(name: str, device: str) -> float:
     print(f"{name}: {(case := CASES[name])}")
     with ExitStack() as stack:
         jobs = bare, watched = [stack.enter_context(started(case, device, watched)) for watched in (False, True)]
+        reading = []
         for turn in range(TURNS + 1):
+            reading += bare.turn(case.steps, "read")
             for job in jobs:
                 times = job.turn(case.steps)
                 job.times += times if turn else []
         plain, checked = (statistics.median(job.times) for job in jobs)
         print(f"  step: {plain * 1e3:.2f} ms bare, {checked * 1e3:.2f} ms watched: {checked / plain:.2f}x")
+        print(f"  merely reading the bytes: {statistics.median(reading) / plain:.2f}x")
         print(f"  peak memory of a rank: {watched.memory / bare.memory - 1:+.1%} on {bare.memory >> 10} MiB")
         if name == "sgd":
-            hashing = statistics.median(bare.turn(5, hashed=True)) - plain
+            hashing = statistics.median(bare.turn(5, "sha1")) - plain
             print(f"  SHA-1 of every weight adds {hashing * 1e3:.0f} ms: {hashing / (checked - plain):.0f}x as much")
     return checked - plain
 

@@ -9,6 +9,7 @@ from multiprocessing.connection import Client
 
 import torch
 import torch.distributed as dist
+import xxhash
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -33,7 +34,17 @@ class Model(nn.Module):
         return self.top(torch.cat([self.bottom(dense), *looked_up], 1))
 
 
-def step(hashed):
+def read_bytes():
+    """The least that a check of every step must do: hash each gradient, and the weights that it changed."""
+    for parameter in net.parameters():
+        gradient, weights = parameter.grad, parameter.detach()
+        if gradient.is_sparse:
+            gradient, weights = gradient._values(), weights.index_select(0, gradient._indices()[0])
+        for tensor in (gradient, weights):
+            xxhash.xxh3_64_digest(tensor.contiguous().cpu().numpy().data)
+
+
+def step(extra):
     dense = torch.rand(options.batch, 13, device=options.device)
     ids = torch.randint(options.rows, (options.tables, options.batch, 4), device=options.device)
     began = time.perf_counter()
@@ -43,8 +54,10 @@ def step(hashed):
     loss.backward()
     for optimizer in optimizers:
         optimizer.step()
-    for parameter in net.parameters() if hashed else ():
+    for parameter in net.parameters() if extra == "sha1" else ():
         hashlib.sha1(parameter.detach().cpu().numpy().data).digest()
+    if extra == "read":
+        read_bytes()
     loss.item()
     return time.perf_counter() - began
 
@@ -62,7 +75,7 @@ if options.optimizer == "adam":
 
 with Client(options.driver) as driver:
     while request := driver.recv():
-        times = [step(hashed=request[1]) for _ in range(request[0])]
+        times = [step(extra=request[1]) for _ in range(request[0])]
         driver.send((times, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
 if dist.is_initialized():
     dist.barrier()

@@ -63,7 +63,9 @@ class Meter:
 
     def peak(self, tensor: Tensor) -> float | None:
         values = self._array(tensor)
-        return self.number(layouts.peak(tensor)) if values is None else _finite(host.peak(values))
+        if values is None or values.size > host.ONE_PASS_FROM:
+            return self.number(layouts.peak(tensor))
+        return _finite(host.peak(values))
 
     def all_finite(self, *tensors: Tensor) -> bool:
         # One pass will do, unless finite values overflow in their sum.

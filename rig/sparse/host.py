@@ -12,6 +12,7 @@ from torch import Tensor
 
 Array = np.ndarray[Any, Any]
 
+ONE_PASS_FROM = 1 << 17  # elements, above which torch's single pass for both extremes beats numpy's two
 _PLAIN = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64, torch.int32: np.int32}
 _READ_ONLY = 0x100
 _memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(

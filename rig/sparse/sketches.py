@@ -62,7 +62,12 @@ def _weights(indices: Tensor, axis: int) -> Tensor:
     """From two short tables, one for the low bits and one for the rest, so that no table grows with the tensor."""
     low, high = _tables(axis, indices.device)
     mask, rest = (1 << _BITS) - 1, indices >> _BITS
-    return low.index_select(0, indices & mask).mul_(high.index_select(0, (rest ^ (rest >> _BITS)) & mask))
+    return _rows(low, indices & mask).mul_(_rows(high, (rest ^ (rest >> _BITS)) & mask))
+
+
+def _rows(table: Tensor, indices: Tensor) -> Tensor:
+    """A row is taken as one element of 16 bytes, which is several times as quick."""
+    return table.view(torch.complex128).view(-1).index_select(0, indices).view(table.dtype).view(-1, PROJECTIONS)
 
 
 @cache
