@@ -33,13 +33,12 @@ class Case:
 
 TINY = Case(tables=1, rows=1000, width=16, batch=128, hidden=64, optimizer="adam", ranks=1, steps=100)
 NARROW = Case(width=8)
-CASES = {
-    "sgd": Case(),
-    "adam": Case(optimizer="adam"),
-    "narrow": NARROW,
-    "narrow-x10": replace(NARROW, rows=10_000_000),
-    "tiny": TINY,
-    "tiny-ddp": replace(TINY, ranks=2, steps=50),
+CASES = {  # those under one name take turns with each other too
+    "sgd": (Case(),),
+    "adam": (Case(optimizer="adam"),),
+    "growth": (NARROW, replace(NARROW, rows=10_000_000)),
+    "tiny": (TINY,),
+    "tiny-ddp": (replace(TINY, ranks=2, steps=50),),
 }
 
 
@@ -47,6 +46,7 @@ CASES = {
 class Job:
     ranks: list[Connection]
     times: list[float] = field(default_factory=list)
+    reading: list[float] = field(default_factory=list)  # steps that also read the bytes which a check must
     memory: int = 0
 
     def turn(self, steps: int, extra: str = "") -> list[float]:
@@ -83,32 +83,41 @@ def started(case: Case, device: str, watched: bool) -> Iterator[Job]:
             print(f"  journal: {journal / (TURNS + 1) / (case.steps + 1):,.0f} bytes a step and rank")
 
 
-def measure(name: str, device: str) -> float:
-    """The seconds added to a step."""
-    print(f"{name}: {(case := CASES[name])}")
+def measure(cases: tuple[Case, ...], device: str, sha1: bool) -> None:
     with ExitStack() as stack:
-        jobs = bare, watched = [stack.enter_context(started(case, device, watched)) for watched in (False, True)]
-        reading = []
+        pairs = [[stack.enter_context(started(case, device, watched)) for watched in (False, True)] for case in cases]
         for turn in range(TURNS + 1):
-            reading += bare.turn(case.steps, "read")
-            for job in jobs:
-                times = job.turn(case.steps)
-                job.times += times if turn else []
-        plain, checked = (statistics.median(job.times) for job in jobs)
-        print(f"  step: {plain * 1e3:.2f} ms bare, {checked * 1e3:.2f} ms watched: {checked / plain:.2f}x")
-        print(f"  merely reading the bytes: {statistics.median(reading) / plain:.2f}x")
-        print(f"  peak memory of a rank: {watched.memory / bare.memory - 1:+.1%} on {bare.memory >> 10} MiB")
-        if name == "sgd":
-            hashing = statistics.median(bare.turn(5, "sha1")) - plain
-            print(f"  SHA-1 of every weight adds {hashing * 1e3:.0f} ms: {hashing / (checked - plain):.0f}x as much")
+            for case, (bare, watched) in zip(cases, pairs, strict=True):
+                bare.reading += bare.turn(case.steps, "read")
+                for job in (bare, watched):
+                    times = job.turn(case.steps)
+                    job.times += times if turn else []
+        added = [describe(case, bare, watched) for case, (bare, watched) in zip(cases, pairs, strict=True)]
+        if sha1:
+            bare = pairs[0][0]
+            hashing = statistics.median(bare.turn(5, "sha1")) - statistics.median(bare.times)
+            print(f"  SHA-1 of every weight adds {hashing * 1e3:.0f} ms: {hashing / added[0]:.0f}x as much")
+        if len(added) == 2:
+            print(f"  the second adds {added[1] / added[0]:.2f}x as much time as the first")
+
+
+def describe(case: Case, bare: Job, watched: Job) -> float:
+    """Returns the seconds added to a step."""
+    plain, checked = statistics.median(bare.times), statistics.median(watched.times)
+    print(f"  {case}")
+    print(f"  step: {plain * 1e3:.2f} ms bare, {checked * 1e3:.2f} ms watched: {checked / plain:.2f}x")
+    print(f"  merely reading the bytes: {statistics.median(bare.reading) / plain:.2f}x")
+    print(f"  peak memory of a rank: {watched.memory / bare.memory - 1:+.1%} on {bare.memory >> 10} MiB")
     return checked - plain
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
     options = parser.parse_args()
-    added = {name: measure(name, options.device) for name in options.cases}
-    if {"narrow", "narrow-x10"} <= added.keys():
-        print(f"tables ten times larger: {added['narrow-x10'] / added['narrow']:.2f}x the added time")
+    if unknown := set(options.cases) - CASES.keys():
+        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    for name in options.cases:
+        print(name)
+        measure(CASES[name], options.device, sha1=name == "sgd")
