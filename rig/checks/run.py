@@ -147,7 +147,7 @@ class RunCheck(Check):
 def _gloo_aborted(backend: str | None, left: Remains) -> bool:
     """gloo aborts on a thread of its own when it receives more bytes than its collective expects."""
     waiting = left.inside("backward", "_pre_forward") or any("/torch/distributed/" in each[0] for each in left.frames)
-    return backend is not None and waiting and "Current thread" not in left.stack
+    return backend is not None and waiting and "Current thread 0x" not in left.stack
 
 
 def _signal_name(number: int) -> str:

@@ -33,7 +33,8 @@ class Remains:
     @property
     def frames(self) -> list[tuple[str, str, str]]:
         """File, line and function, innermost first."""
-        main = self.stack.rpartition("(most recent call first):")[2]
+        python = self.stack.partition("C stack trace (most")[0]  # which follows a fatal signal from Python 3.14 on
+        main = python.rpartition("(most recent call first):")[2]
         return _FRAME.findall(main) or _FRAME.findall(self.idle.stack if self.idle else "")
 
     @property

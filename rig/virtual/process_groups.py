@@ -57,6 +57,13 @@ def _barrier(original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any
     return original(group, *args, **kwargs)
 
 
+def _monitored_barrier(original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+    # Newer versions of torch ask the group itself for a CPU back end, and the gloo underneath has one.
+    if (known := groups.get(group.group_name)) is not None and "cpu" not in known.backends:
+        raise ValueError("monitored_barrier requires a group with a CPU-capable backend (e.g. GLOO).")
+    return original(group, *args, **kwargs)
+
+
 def _bucket_buffer(original: Callable[..., torch.Tensor], bucket: Any) -> torch.Tensor:
     # Under Join, a communication hook gets buckets to which no gradient was ever written.
     buffer = original(bucket)
@@ -83,6 +90,7 @@ def install(patches: Patches) -> None:
     patches.wrap(c10d, "_new_process_group_helper", _create_group)
     patches.wrap(c10d, "_get_object_coll_device", _object_device)
     patches.wrap(dist.ProcessGroup, "barrier", _barrier)
+    patches.wrap(dist.ProcessGroup, "monitored_barrier", _monitored_barrier)
     patches.wrap(torch._C._distributed_c10d.GradBucket, "buffer", _bucket_buffer)
     patches.wrap(torch.nn.parallel.DistributedDataParallel, "_check_comm_hook", _check_hook)
     if not hasattr(dist, "ProcessGroupNCCL"):

@@ -1,5 +1,6 @@
 """The register of faults. Each is a Workload whose `fixed` twin does what the rig's finding advises."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rig.report.codes import CODES
@@ -16,6 +17,7 @@ class Case:
     keys: dict
     fixed_keys: dict
     attributes: dict
+    gone: Callable[[], bool] | None  # whether this version of torch has mended the fault
 
     @property
     def id(self):
@@ -30,10 +32,10 @@ class Case:
 CASES = []
 
 
-def fault(code, tensor, *, remedy=None, severity=None, says="", fixed_keys=None, attributes=None, **keys):
+def fault(code, tensor, *, remedy=None, severity=None, says="", fixed_keys=None, attributes=None, gone=None, **keys):
     def register(workload):
         level = severity or CODES[code].severity
-        CASES.append(Case(workload, code, tensor, remedy, level, says, keys, fixed_keys or {}, attributes or {}))
+        CASES.append(Case(workload, code, tensor, remedy, level, says, keys, fixed_keys or {}, attributes or {}, gone))
         return workload
 
     return register

@@ -202,7 +202,17 @@ for by in ("Adam", "SGD", "Adagrad"):
 fault("gradient.dense-unsupported", "head.weight", attributes={"by": "SparseAdam"})(WrongOptimizer)
 
 
-@fault("gradient.sparse-clipping", "table.weight", attributes={"by": "norm"})
+def clips_sparse_norms():
+    table = nn.Embedding(2, 2, sparse=True)
+    table(torch.tensor([0])).sum().backward()
+    try:
+        nn.utils.clip_grad_norm_(table.parameters(), 0.1)
+    except NotImplementedError:
+        return False
+    return True
+
+
+@fault("gradient.sparse-clipping", "table.weight", attributes={"by": "norm"}, gone=clips_sparse_norms)
 @fault("gradient.sparse-clipping", "table.weight", attributes={"by": "value"}, strategy="dp")
 class Clipping(Toy):
     def after_backward(self):

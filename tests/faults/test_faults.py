@@ -25,6 +25,8 @@ NOT_A_CHANGE_TO_THE_MODEL = {
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 def test_fault_is_named_and_its_fix_works(case, run):
+    if case.gone and case.gone():
+        pytest.skip("this torch does not have the fault")
     faulty = run(case.build(fixed=False), **{"device": "virtual", **case.keys})
     assert roots(faulty) == [(case.severity, case.code, case.tensor)], str(faulty)
     finding = next(each for each in faulty.findings if each.code == case.code)

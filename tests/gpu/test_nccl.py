@@ -51,7 +51,7 @@ def test_what_it_refuses(device):
         "data type.*Short": lambda: dist.all_reduce(ones.short()),
         "Cannot use ReduceOp.BOR with NCCL": lambda: dist.all_reduce(ones.long(), dist.ReduceOp.BOR),
         "Cannot use ReduceOp.AVG with boolean inputs": lambda: dist.all_reduce(ones.bool(), dist.ReduceOp.AVG),
-        "only implemented for GLOO": dist.monitored_barrier,
+        "monitored_barrier .* GLOO": dist.monitored_barrier,
         "does not support recvAnysource": lambda: dist.recv(ones),
     }.items():
         with pytest.raises((RuntimeError, TypeError, ValueError), match=message):

@@ -1,15 +1,18 @@
 import re
 
 import pytest
+import torch
 
 from tests.toys import roots
+
+GEOMETRIC = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="PyTorch Geometric needs TorchScript to import")
 
 
 @pytest.mark.parametrize(
     ("target", "keys"),
     [
-        ("graph_convolution.KarateGcn", {"resume": 1}),
-        ("knowledge_graph.Triples", {"world_size": 3}),
+        pytest.param("graph_convolution.KarateGcn", {"resume": 1}, marks=GEOMETRIC),
+        pytest.param("knowledge_graph.Triples", {"world_size": 3}, marks=GEOMETRIC),
         ("sequence_model.Reversal", {"strategy": "dp", "steps": 1}),
     ],
 )
@@ -19,6 +22,7 @@ def test_a_public_model_passes(target, keys, run):
     assert {each.what for each in report.checks["parity"].skipped} <= {"the global batch in training mode"}
 
 
+@GEOMETRIC
 def test_a_models_own_loss_method_goes_round_ddp(run):
     report = run({"_target_": "examples.knowledge_graph.WithItsOwnLoss"}, steps=1)
     assert roots(report) == [("error", "step.gradients-differ", "node_emb.weight")]

@@ -1,5 +1,6 @@
 """Stalls, --fail-fast and signals. The ranks are forked by the script where that saves importing torch twice."""
 
+import re
 import signal
 
 import psutil
@@ -16,7 +17,8 @@ def test_a_timeout_ends_a_stall_and_says_who_waits_for_whom(watch):
     watched = watch("--timeout", 6, *FORKED, "--do", "if rank == 1 and step == 2: import time; time.sleep(999)")
     stall = watched.report.findings[0]
     assert (watched.outcome, stall.ranks, stall.step) == ((1, [("error", "run.stall", None)]), [1], 2)
-    assert "Rank 0 waits in sparse_all_reduce during backward for rank 1, which is in no collective." in stall.message
+    waits = "Rank 0 waits in (sparse_)?all_reduce during backward for rank 1, which is in no collective"
+    assert re.search(waits, stall.message)  # the collective's name depends on the version of torch
     assert "rank 0: at step 3 (last event: backward), in train.py:" in stall.message
     assert " train > " in stall.message
 

@@ -35,7 +35,7 @@ def _join(scene: Scene) -> Iterator[Draft]:
     if (
         scene.crash.in_join
         and scene.within(r"Join\.__exit__")
-        and scene.says("undefined|sparse")
+        and scene.says(r"undefined|sparse|bucket\.lengths\.empty")
         and scene.sparse_tables
     ):
         table = scene.sparse_tables[0]
