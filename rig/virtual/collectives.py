@@ -50,7 +50,8 @@ def run(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         elif on_gpu(device) and name.startswith(("send", "recv")):
             note("send and recv of GPU tensors on gloo", "worked here, but gloo takes only CPU tensors for them")
     try:
-        result = nccl.gather_unevenly(*args) if on_nccl and nccl.is_uneven_gather(name, args) else op(*args, **kwargs)
+        stand_in = nccl.stand_in(name, args) if on_nccl else None
+        result = stand_in(*args) if stand_in else op(*args, **kwargs)
     except (RuntimeError, ValueError) as error:
         if on_nccl and _GLOO_LIMIT.search(str(error)):
             raise NotEmulated(f"virtual GPUs run NCCL on gloo, which cannot do this {name}: {error}") from error

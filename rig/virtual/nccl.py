@@ -1,5 +1,6 @@
 """Where NCCL differs from gloo, on which it runs here. The refusals are those of torch's ProcessGroupNCCL.cpp."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -39,11 +40,25 @@ def check(name: str, args: Any, tensors: list[Tensor]) -> None:
         raise NotEmulated("virtual GPUs run NCCL on gloo, which has no ReduceOp.PREMUL_SUM")
 
 
-def is_uneven_gather(name: str, args: Any) -> bool:
-    return name == "allgather_" and len({tensor.shape for tensor in args[0][0]}) > 1
+def stand_in(name: str, args: Any) -> Callable[..., Any] | None:
+    """What runs in place of a c10d operator that NCCL takes and gloo may not."""
+    if name == "allgather_" and len({tensor.shape for tensor in args[0][0]}) > 1:
+        return _gather_unevenly
+    return _exchange_lists if name == "alltoall_" else None
 
 
-def gather_unevenly(outputs: list[list[Tensor]], inputs: list[Tensor], group: Any, *_: Any) -> Any:
+def _exchange_lists(outputs: list[Tensor], inputs: list[Tensor], group: Any, *_: Any) -> Any:
+    """Gloo takes lists only of equal sizes, and in torch 2.11 not at all. It takes one tensor with any splits."""
+    wanted, given = ([tensor.numel() for tensor in tensors] for tensors in (outputs, inputs))
+    received, sent = outputs[0].new_empty(sum(wanted)), torch.cat([tensor.reshape(-1) for tensor in inputs])
+    work = torch.ops.c10d.alltoall_base_(received, sent, group, wanted, given)
+    dist.Work.unbox(work).wait()
+    for tensor, part in zip(outputs, received.split(wanted), strict=True):
+        tensor.copy_(part.view(tensor.shape))
+    return outputs, work
+
+
+def _gather_unevenly(outputs: list[list[Tensor]], inputs: list[Tensor], group: Any, *_: Any) -> Any:
     """Gloo wants equal sizes. NCCL takes any, by one broadcast from each rank."""
     outputs[0][dist.ProcessGroup.unbox(group).rank()].copy_(inputs[0])
     for root, tensor in enumerate(outputs[0]):

@@ -3,6 +3,7 @@
 None draws a random number or starts autograd's engine, so a fork server may run them.
 """
 
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -18,7 +19,8 @@ def _tags_last() -> bool:
 
 
 def _sparse_tags_last() -> bool:
-    tensor = torch.sparse_coo_tensor(torch.tensor([[0]]), torch.ones(1), (2,), check_invariants=False).to(1)
+    with warnings.catch_warnings(action="ignore"):  # torch 2.11 warns of unchecked invariants, whatever is asked for
+        tensor = torch.sparse_coo_tensor(torch.tensor([[0]]), torch.ones(1), (2,), check_invariants=False).to(1)
     return device_of(tensor) == device_of(tensor._indices()) == "cuda:1"
 
 

@@ -68,13 +68,13 @@ def test_what_it_takes(rank, world_size, device):
     dist.all_gather_into_tensor(gathered := own(world_size), own())
     dist.reduce_scatter_tensor(share := own(), own(world_size))
     dist.all_to_all_single(exchanged := own(world_size), own(world_size))
-    dist.all_to_all(listed := [own() for _ in everyone], [own() for _ in everyone])
+    dist.all_to_all(listed := [own(size) for size in everyone], [own(rank + 1) for _ in everyone])
     dist.all_gather(uneven := [own(size) for size in everyone], own(rank + 1))
     dist.all_reduce(torch.ones(2, 2, 2, 2, device=device).to(memory_format=torch.channels_last))
     results = [mean, gathered, share, exchanged, torch.cat(listed), torch.cat(uneven)]
     rig.assert_placement(results, device)
     ragged = [size for size in everyone for _ in range(size)]
-    assert [each.tolist() for each in results] == [[total / world_size], everyone, [total], everyone, everyone, ragged]
+    assert [each.tolist() for each in results] == [[total / world_size], everyone, [total], everyone, ragged, ragged]
 
 
 @pytest.mark.parametrize("affine", [True, False])
