@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from rig.journal.events import Event, Header, Reduced, Wrapping
+from rig.journal.events import Event, Finished, Header, Reduced, Wrapping
 from rig.journal.folder import RunFolder, encode
 from rig.journal.reader import Journal
 from rig.launchers import verdicts
@@ -67,6 +67,8 @@ def _lines(events: list[Event], ranks: int) -> bytes:
         event.step = _MARK
         if isinstance(event, Reduced):
             event.index = _MARK
+        elif isinstance(event, Finished):
+            event.line = None
         elif isinstance(event, Wrapping):
             event.ranks = tuple(range(ranks))
     return b"".join(msgspec.json.encode(event) + b"\n" for event in events)

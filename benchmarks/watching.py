@@ -5,6 +5,7 @@ A bare job and a watched one are alive together, and take turns of a few steps e
 
 import argparse
 import os
+import socket
 import statistics
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from multiprocessing.connection import Connection, Listener
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
 SCRIPT = Path(__file__).parent / "scripts/dlrm.py"
@@ -59,25 +60,31 @@ class Job:
 
 @contextmanager
 def started(case: Case, device: str, watched: bool) -> Iterator[Job]:
-    with tempfile.TemporaryDirectory() as scratch, Listener(f"{scratch}/driver") as listener:
+    with tempfile.TemporaryDirectory() as scratch, socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"{scratch}/driver")
+        listener.listen()
         launcher = ["rig", "watch", "--out", f"{scratch}/out"]
         if not watched:
             launcher = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
         sizes = [f"--{name}={value}" for name, value in vars(case).items() if name not in ("ranks", "steps")]
-        script = ["--", str(SCRIPT), *sizes, f"--device={device}", f"--driver={listener.address}"]
+        script = ["--", str(SCRIPT), *sizes, f"--device={device}", f"--driver={scratch}/driver"]
         command = [sys.executable, "-m", *launcher, "--nproc-per-node", str(case.ranks), *script]
         environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
-            job = Job([listener.accept() for _ in range(case.ranks)])
+        log, job = Path(scratch, "stderr"), Job([])
+        with log.open("w") as errors, subprocess.Popen(command, env=environment, stderr=errors) as process:
             try:
+                while len(job.ranks) < case.ranks:
+                    if wait([listener], 1):
+                        job.ranks.append(Connection(listener.accept()[0].detach()))
+                    elif process.poll() is not None:
+                        sys.exit("The job ended before it trained.")
                 yield job
             finally:
                 for rank in job.ranks:
                     with suppress(BrokenPipeError):
                         rank.send(None)
-                said = process.communicate()[1]
-                if process.returncode:
-                    sys.exit(said)
+                if process.wait():
+                    sys.exit(log.read_text())
         if watched:
             journal = Path(scratch, "out/attempt-0/rank-0/journal.jsonl").stat().st_size
             print(f"  journal: {journal / (TURNS + 1) / (case.steps + 1):,.0f} bytes a step and rank")

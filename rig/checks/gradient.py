@@ -72,7 +72,7 @@ class GradientCheck(Check):
                     Draft("run.nothing-compared", "No optimizer applied a gradient that the rig could read.")
                 )
         elif self._any_entries and not any(self._ever_nonzero.values()):
-            self.ledger.add(Draft("run.nothing-compared", "Every gradient was zero at every step."))
+            self.ledger.add(Draft("run.nothing-compared", "Every gradient was zero at every checked step."))
             self.ledger.spoilt.update(("gradient", "step", "reduction"))
         else:
             self._warn_of_idle_parameters()
@@ -83,7 +83,11 @@ class GradientCheck(Check):
             if not fate.reached and name not in explained:
                 self.ledger.add(Draft("gradient.unreached", f"{name} is trainable, and never got a gradient.", name))
         for name, nonzero in self._ever_nonzero.items():
-            if not nonzero and name not in explained:
+            if not nonzero and self.plan.every > 1:
+                self.skip(
+                    "gradients that are always zero", "some were zero at the checked steps, and may not be at others"
+                )
+            elif not nonzero and name not in explained:
                 self.ledger.add(Draft("gradient.all-zero", f"The gradient of {name} was never other than zero.", name))
 
     def _note_fates(self, state: RankState, final: Final) -> None:

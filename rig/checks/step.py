@@ -41,18 +41,27 @@ class StepCheck(Check):
             self.found(*finding)
         for rank, final in step.of(Final):
             for parameter in final.parameters:
-                if parameter.weights is not None or rank not in self._finals[parameter.name]:
+                if parameter.anew or parameter.weights is not None or rank not in self._finals[parameter.name]:
                     self._finals[parameter.name][rank] = (final, parameter)
 
     def finish(self) -> None:
         self._check_finals()
         if self.ledger.compared[self.family]:
             self._agreement.finish(self._finals)
+            self._note_unread()
         if self._periods:
             read = (each.weights for name in self._periods for _, each in self._finals[name].values())
             at_end = ", and all at the end" if self.ran_to_the_end and all(read) else ""
             reason = f"in large tables each is read once in {count(max(self._periods.values()), 'update')}{at_end}"
             self.skip("rows without a gradient, at every step", reason)
+
+    def _note_unread(self) -> None:
+        """No update reads a frozen weight, so it is compared at the end or not at all."""
+        for name, by_rank in self._finals.items():
+            shared = any(len(self.ranks[rank].groups.get(name, ())) > 1 for rank in by_rank)
+            if shared and any(each.weights is None and not each.optimized for _, each in by_rank.values()):
+                self.skip("weights that no optimizer holds", "some were changed or freed after the last update")
+                return
 
     def _check_alone(self, rank: int, update: Update) -> Iterator[Draft]:
         name, optimizer, after = update.before.name, update.event.optimizer, update.after

@@ -20,9 +20,9 @@ _PROBE = 256  # values
 
 @dataclass
 class _Estate:
-    """An optimizer's large tables, held only for as long as it holds them itself."""
+    """What is read when an optimizer or a module is freed. It is held only for as long as that holds it itself."""
 
-    tables: dict[str, Tensor] = field(default_factory=dict)
+    parameters: dict[str, Tensor] = field(default_factory=dict)
     state: dict[Tensor, Any] = field(default_factory=dict)
 
 
@@ -31,28 +31,41 @@ class Finals:
 
     def __init__(self, recorder: Recorder, models: Models, in_script: bool) -> None:
         self._recorder, self._models, self._in_script = recorder, models, in_script
-        self._estates: weakref.WeakKeyDictionary[Optimizer, _Estate] = weakref.WeakKeyDictionary()
+        self._estates: dict[int, tuple[weakref.finalize[..., object], _Estate]] = {}  # by the owner's id
         self._marks: dict[str, tuple[tuple[int, int], str | None]] = {}  # as the last update left each parameter
-        self._finalizers: list[weakref.finalize[..., Optimizer]] = []
+        self._unread: set[str] = set()  # since then
 
     def note(self, optimizer: Optimizer, updated: dict[str, Tensor]) -> None:
         if not self._in_script:
             return
-        large = {name: each for name, each in updated.items() if _is_large(each)}
+        idle = {}  # no optimizer has updated them
         for name, parameter in self._models.parameters().items():
             # A small one was read whole at its update, so the end could add only what the script did afterwards.
-            wanted = name in large or not self._recorder.sampled or not self._models.history[name].updates
+            is_idle = not self._models.history[name].updates
+            wanted = is_idle or not self._recorder.sampled or (name in updated and _is_large(parameter))
             if wanted and is_readable(parameter) and not is_sparse(parameter):
                 self._marks[name] = (_identity(parameter), self._probe(parameter))
+                self._unread.add(name)
+                if is_idle and _is_plain(parameter):
+                    idle[name] = parameter
             elif name in updated:
                 self._marks.pop(name, None)
-        if large:
-            if (estate := self._estates.get(optimizer)) is None:
-                estate = self._estates[optimizer] = _Estate()
-                self._finalizers = [each for each in self._finalizers if each.alive]
-                self._finalizers.append(weakref.finalize(optimizer, self._journal_estate, estate))
-                self._finalizers[-1].atexit = False
-            estate.tables, estate.state = large, optimizer.state
+                self._unread.add(name)
+        estate = self._estate(optimizer)
+        estate.parameters = {name: each for name, each in updated.items() if name in self._marks}
+        estate.state = optimizer.state if estate.parameters else {}
+        for name, module in self._models.owners() if len(self._estates) > 1 or idle else ():
+            if name in idle:
+                self._estate(module).parameters[name] = idle[name]
+            elif id(module) in self._estates:
+                self._estate(module).parameters.pop(name, None)
+
+    def _estate(self, owner: object) -> _Estate:
+        if id(owner) not in self._estates:
+            finalizer = weakref.finalize(owner, self._journal_estate, id(owner))
+            finalizer.atexit = False
+            self._estates[id(owner)] = finalizer, _Estate()
+        return self._estates[id(owner)][1]
 
     def journal(self, optimizers: Iterable[Optimizer]) -> None:
         self.close()
@@ -66,18 +79,21 @@ class Finals:
             self._recorder.emit(Final(parameters=parameters))
 
     def close(self) -> None:
-        while self._finalizers:
-            self._finalizers.pop().detach()
+        while self._estates:
+            self._estates.popitem()[1][0].detach()
 
-    def _journal_estate(self, estate: _Estate) -> None:
-        with self._recorder.observing("the final weights", "step"):
-            parameters = [self._read(name, each, estate.state.get(each, {})) for name, each in estate.tables.items()]
-            self._recorder.emit(Final(parameters=parameters))
+    def _journal_estate(self, owner: int) -> None:
+        _, estate = self._estates.pop(owner)
+        if estate.parameters:
+            with self._recorder.observing("the final weights", "step"):
+                read = [self._read(name, each, estate.state.get(each, {})) for name, each in estate.parameters.items()]
+                self._recorder.emit(Final(parameters=read))
 
     def _read(self, name: str, parameter: Tensor | None, state: dict[Any, Any]) -> FinalParameter:
         meter, history = self._recorder.meter, self._models.history[name]
         final = FinalParameter(name=name, reached=history.reached, optimized=history.updates > 0, turn=history.sweep)
-        final.applied = history.ever_applied
+        final.applied, final.anew = history.ever_applied, name in self._unread
+        self._unread.discard(name)
         if parameter is None:
             final.trainable = history.reached
             return final
@@ -102,6 +118,12 @@ class Finals:
 def _is_large(parameter: Tensor) -> bool:
     sparse_gradient = parameter.grad is None or parameter.grad.is_sparse
     return sparse_gradient and not is_sparse(parameter) and parameter.nbytes > SWEEP_BYTES
+
+
+def _is_plain(parameter: Tensor) -> bool:
+    """A hook or an attribute could lead back to its module, which would then never be freed."""
+    hooked = parameter._backward_hooks or parameter._post_accumulate_grad_hooks
+    return not hooked and all(isinstance(value, bool | int | float | str) for value in vars(parameter).values())
 
 
 def _identity(parameter: Tensor) -> tuple[int, int]:

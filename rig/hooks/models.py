@@ -79,6 +79,13 @@ class Models:
         )
         return {name: parameter for name, parameter in found if parameter is not None}
 
+    def owners(self) -> list[tuple[str, nn.Module]]:
+        """Each parameter's name, with the module that it is registered in."""
+        if self._slots is None:
+            owned = (held for held in self.holdings() if held.role == "parameter")
+            return [(held.name, held.module) for held in owned if held.module is not None]
+        return [(name, module) for name, owner, _ in self._slots if (module := owner()) is not None]
+
     def trainables(self) -> dict[str, Tensor]:
         return {name: each for name, each in self.parameters().items() if each.requires_grad and each.is_leaf}
 

@@ -70,8 +70,8 @@ class Loss(Event, kw_only=True):
     value: float | None  # None: not finite
 
 
-class Finished(Event):
-    pass
+class Finished(Event, kw_only=True):
+    line: int | None = None  # its own number in the journal, by which a lost line shows
 
 
 class Unchecked(Event, kw_only=True):
@@ -282,13 +282,14 @@ class FinalParameter(Record, kw_only=True):
     reached: bool = False  # it has had a gradient
     optimized: bool = False  # an optimizer that holds it has stepped
     applied: bool = True  # at least once with a gradient
+    anew: bool = False  # training has gone on since any earlier reading under this name, which is then void
     finite: bool = True
 
 
 class Final(Event, kw_only=True):
     """Every bit of every parameter and its optimizer state, as training left them.
 
-    There is one more for each optimizer of large tables that is freed before the end.
+    There is one more for each optimizer or module that is freed before the end, with weights still to be read.
     """
 
     parameters: list[FinalParameter]

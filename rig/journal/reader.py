@@ -79,6 +79,9 @@ class Journal:
             if event.step < step:
                 self.problem = f"line {number} of its journal goes back to step {event.step}"
                 return
+            if isinstance(event, Finished) and event.line not in (None, number):
+                self.problem = f"its journal ends at line {number}, and {event.line} were written"
+                return
             step = event.step
             yield event
 

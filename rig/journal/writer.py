@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from rig.journal.events import Event, Header
+from rig.journal.events import Event, Finished, Header
 
 
 class JournalWriter:
@@ -18,7 +18,7 @@ class JournalWriter:
         self._lock = threading.RLock()
         self._owner = os.getpid()
         self._broken = False
-        self._step = 0
+        self._step = self._lines = 0
         self.write(header)
 
     def write(self, event: Event | Header) -> None:
@@ -28,6 +28,9 @@ class JournalWriter:
         with self._lock:
             if isinstance(event, Event):  # another thread's event may come after the step has moved on
                 event.step = self._step = max(self._step, event.step)
+            self._lines += 1
+            if isinstance(event, Finished):
+                event.line = self._lines
             line = self._encoder.encode(event) + b"\n"
             try:
                 self._broken = self._file.write(line) != len(line)

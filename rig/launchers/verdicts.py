@@ -12,7 +12,7 @@ from rig.checks import heat_map, judge
 from rig.errors import UsageError
 from rig.journal import records
 from rig.journal.folder import RunFolder, encode, write_atomically
-from rig.journal.records import Plan
+from rig.journal.records import Ending, Plan
 from rig.report import storage
 from rig.report.codes import CODES
 from rig.report.model import Attempt, Finding, Report
@@ -42,9 +42,17 @@ def current(folder: RunFolder) -> Report:
     has_plan = os.path.lexists(folder.plan)
     if os.path.lexists(folder.report) or not has_plan:
         report = stored(folder)
-        if report.final or not has_plan:
+        if not has_plan or (report.final and _is_own(report, folder)):
             return replace(report, run=replace(report.run, out=str(folder.path)))  # the folder may have moved
-    return replace(judged(folder, _with_latest_launch(folder, load_plan(folder))), final=False)
+    plan = _with_latest_launch(folder, load_plan(folder))
+    report = judged(folder, plan)
+    if report.verdict == "pass" and not _script_ended_well(folder, plan):
+        message = "The ranks have ended, and nothing records that the script which started them ended well."
+        (gap,) = judge.without_evidence(folder, plan, "run.evidence-missing", message).findings
+        findings = [replace(gap, id=len(report.findings) + 1), *report.findings]
+        checks = report.checks | {"run": replace(report.checks["run"], status="not_checked")}
+        report = replace(report, verdict="incomplete", findings=findings, checks=checks)
+    return replace(report, final=False)
 
 
 def stored(folder: RunFolder) -> Report:
@@ -64,6 +72,22 @@ def store(folder: RunFolder, report: Report) -> None:
 
 def load_plan(folder: RunFolder) -> Plan:
     return storage.load(folder.plan, Plan, records.FORMAT, "a run's plan")
+
+
+def _is_own(report: Report, folder: RunFolder) -> bool:
+    """Another run's pass must not stand for this one."""
+    return report.verdict != "pass" or report.run.id == load_plan(folder).run_id
+
+
+def _script_ended_well(folder: RunFolder, plan: Plan) -> bool:
+    """A script that starts its own ranks may go on after them, and start more."""
+    scripts = (folder.script(attempt) for attempt in range(plan.attempt, -1, -1))
+    if (script := next((each for each in scripts if each.path.exists()), None)) is None:
+        return True
+    try:
+        return storage.load(script.ending, Ending, records.FORMAT, "the record of a script's end").status == 0
+    except UsageError:
+        return False
 
 
 def _with_latest_launch(folder: RunFolder, plan: Plan) -> Plan:

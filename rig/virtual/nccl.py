@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 
 from rig.virtual.errors import NotEmulated
 
@@ -52,19 +53,33 @@ def _exchange_lists(outputs: list[Tensor], inputs: list[Tensor], group: Any, *_:
     wanted, given = ([tensor.numel() for tensor in tensors] for tensors in (outputs, inputs))
     received, sent = outputs[0].new_empty(sum(wanted)), torch.cat([tensor.reshape(-1) for tensor in inputs])
     work = torch.ops.c10d.alltoall_base_(received, sent, group, wanted, given)
-    dist.Work.unbox(work).wait()
-    for tensor, part in zip(outputs, received.split(wanted), strict=True):
-        tensor.copy_(part.view(tensor.shape))
-    return outputs, work
+
+    def unpack() -> None:
+        for tensor, part in zip(outputs, received.split(wanted), strict=True):
+            tensor.copy_(part.view(tensor.shape))
+
+    return outputs, _after([work], outputs, unpack)
 
 
 def _gather_unevenly(outputs: list[list[Tensor]], inputs: list[Tensor], group: Any, *_: Any) -> Any:
     """Gloo wants equal sizes. NCCL takes any, by one broadcast from each rank."""
     outputs[0][dist.ProcessGroup.unbox(group).rank()].copy_(inputs[0])
-    for root, tensor in enumerate(outputs[0]):
-        _, work = torch.ops.c10d.broadcast_([tensor], group, root, 0)
-        dist.Work.unbox(work).wait()
-    return outputs, work
+    works = [torch.ops.c10d.broadcast_([tensor], group, root, 0)[1] for root, tensor in enumerate(outputs[0])]
+    return outputs, _after(works, outputs[0])
+
+
+def _after(works: list[Any], result: list[Tensor], finish: Callable[[], None] = lambda: None) -> Any:
+    """One piece of work for all of these. Waiting here instead could deadlock a caller that asked for `async_op`."""
+    futures = [dist.Work.unbox(work).get_future() for work in works]
+
+    def conclude(_: object) -> list[Tensor]:
+        for future in futures:
+            future.wait()  # raises its error
+        with torch.inference_mode():  # this is gloo's thread, and the tensors may be of any kind
+            finish()
+        return result
+
+    return _create_work_from_future(torch.futures.collect_all(futures).then(conclude)).boxed()
 
 
 def is_boxed(value: object, kind: str) -> bool:

@@ -43,6 +43,22 @@ def test_no_prefix_of_a_journal_passes(copy):
         assert judge_again(copy.path).verdict == "incomplete", end
 
 
+def test_no_journal_that_lost_a_line_passes(copy):
+    journal = copy.rank(0, 1).journal
+    lines = journal.read_bytes().splitlines(keepends=True)
+    for lost in range(len(lines)):
+        journal.write_bytes(b"".join(lines[:lost] + lines[lost + 1 :]))
+        report = judge_again(copy.path)
+        assert report.verdict != "pass", lost
+        assert "run.evidence-missing" in {each.code for each in report.findings}, lost
+
+
+def test_another_runs_pass_does_not_stand_for_this_one(healthy, tmp_path):
+    failed = shutil.copytree(SAMPLES / "run-format-1", tmp_path / "failed")
+    shutil.copy(Path(healthy.run.out, "report.json"), failed)
+    assert verdicts.current(RunFolder(failed)).findings[0].code == "step.hyperparameters-differ"
+
+
 @pytest.mark.parametrize(
     ("damage", "reason"),
     [

@@ -77,6 +77,20 @@ def test_what_it_takes(rank, world_size, device):
     assert [each.tolist() for each in results] == [[total / world_size], everyone, [total], everyone, ragged, ragged]
 
 
+@pytest.mark.parametrize("collective", ["all_to_all", "all_gather"])
+def test_an_asynchronous_collective_does_not_wait(collective, rank, world_size, device):
+    aside, own = dist.new_group(backend="gloo"), torch.full((rank + 1,), float(rank), device=device)
+    dist.all_reduce(own.clone()[:1])  # NCCL's first collective waits, to connect
+    gathered = [own.new_empty(each + 1) for each in range(world_size)]
+    if rank:
+        dist.barrier(aside)
+    work = getattr(dist, collective)(gathered, own if collective == "all_gather" else [own] * world_size, async_op=True)
+    if not rank:
+        dist.barrier(aside)
+    work.wait()
+    assert [each.tolist() for each in gathered] == [[each] * (each + 1) for each in range(world_size)]
+
+
 @pytest.mark.parametrize("affine", [True, False])
 def test_sync_batch_norm_is_batch_norm_of_the_global_batch(rank, world_size, device, affine):
     torch.manual_seed(0)

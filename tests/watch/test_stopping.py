@@ -99,6 +99,17 @@ def test_ctrl_c_ends_ranks_that_wait_for_each_other(start):
     assert "so they wait for each other" in watched.report.findings[0].message
 
 
+def test_ranks_that_ended_well_are_no_pass_while_their_script_has_not(start, tmp_path):
+    lingering = "import runpy, time\nrunpy.run_path('train.py', run_name='__main__')\ntime.sleep(999)"
+    (tmp_path / "lingering.py").write_text(lingering)
+    watched = start("lingering.py", *FORKED[1:])
+    wait_until(lambda: len(list(watched.out.glob("*/rank-*/ending.json"))) == 2, 120)
+    watched.process.kill()
+    report = watched.wait().report
+    assert (report.exit_code, report.findings[0].code) == (3, "run.evidence-missing")
+    assert "the script which started them" in report.findings[0].message
+
+
 def test_a_killed_supervisor_leaves_no_process_and_readable_evidence(start, command):
     watched = start(*FORKED, *ENDLESS, "if rank == 1 and step == 3: net[2].bias.data += 1")
     watched.await_step(6)
