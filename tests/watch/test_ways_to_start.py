@@ -27,6 +27,14 @@ def test_the_first_child_to_fail_comes_first(do, status, code, watch):
     assert code == "run.killed" or (first.ranks, first.step) == ([1], 2)
 
 
+def test_a_killed_child_comes_before_a_peer_that_failed_for_it(watch):
+    """The peer ignores its parent's SIGTERM, so it lives to exit with an error of its own."""
+    do = "import signal; signal.signal(15, signal.SIG_IGN); rank == 1 and step == 2 and os.kill(os.getpid(), 9)"
+    watched = watch("train.py", "--start", "fork", "--do", do)
+    first = watched.report.findings[0]
+    assert (watched.process.returncode, first.code, first.ranks) == (3, "run.killed", [1])
+
+
 def test_a_parent_that_fails_after_its_ranks_is_no_pass(watch, tmp_path):
     script = tmp_path / "train.py"
     script.write_text(script.read_text().replace("None if options.start", "1 / 0 if options.start"))

@@ -9,9 +9,12 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from rig.checks import judge
+from rig.checks.exceptions import lost_peer
 from rig.errors import UsageError
 from rig.journal import records
+from rig.journal.events import Crashed
 from rig.journal.folder import RankFolder, RunFolder, encode, read_shared, write_atomically
+from rig.journal.reader import Journal
 from rig.journal.records import Cause, Ending, Plan
 from rig.launchers.supervisor import GRACE_SECONDS, Lookout, Process, Rank, Supervisor
 from rig.launchers.watch.processes import Descendant
@@ -80,7 +83,7 @@ class Following:
 
     def _conclude(self) -> Plan:
         for launch in self._launches:
-            self._excuse_peers(self._endings(launch))
+            self._excuse_peers(launch)
         while len(self._launches) > 1 and self._only_evaluated(self._launches[-1]):
             self._launches.pop()
         *earlier, last = self._launches
@@ -90,9 +93,13 @@ class Following:
             write_atomically(self._of(last)[0].ending, encode(replace(own, parent=True)))
         return self._store(last)
 
-    def _excuse_peers(self, endings: dict[RankFolder, Ending]) -> None:
+    def _excuse_peers(self, launch: Plan) -> None:
         """`mp.spawn` and Lightning kill the other ranks when one fails. A signal to the script ends all."""
-        failed, first = any(each.status not in (0, *_TERMINATED) for each in endings.values()), _ending(self._script)
+        endings, first = self._endings(launch), _ending(self._script)
+        unaided = {folder: each.status for folder, each in endings.items() if each.status not in _TERMINATED}
+        # If they all only lost a peer, then a killed rank came first.
+        journals = (Journal(f.journal, launch.run_id, rank) for rank, f in enumerate(self._of(launch)) if f in unaided)
+        failed = any(unaided.values()) and not all(map(_lost_a_peer, journals))
         for folder, ending in endings.items():
             if ending.cause == "itself" and ending.status in _TERMINATED:
                 if failed:
@@ -120,6 +127,10 @@ class Following:
 
     def _endings(self, launch: Plan) -> dict[RankFolder, Ending]:
         return {folder: ending for folder in self._of(launch) if (ending := _ending(folder))}
+
+
+def _lost_a_peer(journal: Journal) -> bool:
+    return any(isinstance(event, Crashed) and lost_peer(event) for event in journal)
 
 
 def _ending(folder: RankFolder) -> Ending | None:
