@@ -11,7 +11,7 @@ from msgspec import structs
 from rig.checks import heat_map, judge
 from rig.errors import UsageError
 from rig.journal import records
-from rig.journal.folder import RunFolder, encode, write_atomically
+from rig.journal.folder import RankFolder, RunFolder, encode, write_atomically
 from rig.journal.records import Ending, Plan
 from rig.report import storage
 from rig.report.codes import CODES
@@ -74,6 +74,13 @@ def load_plan(folder: RunFolder) -> Plan:
     return storage.load(folder.plan, Plan, records.FORMAT, "a run's plan")
 
 
+def read_ending(folder: RankFolder) -> Ending | None:
+    try:
+        return storage.load(folder.ending, Ending, records.FORMAT, "the record of a rank's end")
+    except UsageError:
+        return None
+
+
 def _is_own(report: Report, folder: RunFolder) -> bool:
     """Another run's pass must not stand for this one."""
     return report.verdict != "pass" or report.run.id == load_plan(folder).run_id
@@ -84,10 +91,7 @@ def _script_ended_well(folder: RunFolder, plan: Plan) -> bool:
     scripts = (folder.script(attempt) for attempt in range(plan.attempt, -1, -1))
     if (script := next((each for each in scripts if each.path.exists()), None)) is None:
         return True
-    try:
-        return storage.load(script.ending, Ending, records.FORMAT, "the record of a script's end").status == 0
-    except UsageError:
-        return False
+    return (ending := read_ending(script)) is not None and ending.status == 0
 
 
 def _with_latest_launch(folder: RunFolder, plan: Plan) -> Plan:

@@ -10,15 +10,13 @@ from msgspec.structs import replace
 
 from rig.checks import judge
 from rig.checks.exceptions import lost_peer
-from rig.errors import UsageError
-from rig.journal import records
 from rig.journal.events import Crashed
 from rig.journal.folder import RankFolder, RunFolder, encode, read_shared, write_atomically
 from rig.journal.reader import Journal
 from rig.journal.records import Cause, Ending, Plan
 from rig.launchers.supervisor import GRACE_SECONDS, Lookout, Process, Rank, Supervisor
+from rig.launchers.verdicts import read_ending
 from rig.launchers.watch.processes import Descendant
-from rig.report import storage
 from rig.report.codes import CODES
 
 POLL_SECONDS = 0.05  # the supervisor shares its cores with the training
@@ -88,14 +86,14 @@ class Following:
             self._launches.pop()
         *earlier, last = self._launches
         self._keep_reports(earlier)
-        own, ranks = _ending(self._script), self._endings(last).values()
+        own, ranks = read_ending(self._script), self._endings(last).values()
         if own is not None and own.status and not any(each.status for each in ranks):
             write_atomically(self._of(last)[0].ending, encode(replace(own, parent=True)))
         return self._store(last)
 
     def _excuse_peers(self, launch: Plan) -> None:
         """`mp.spawn` and Lightning kill the other ranks when one fails. A signal to the script ends all."""
-        endings, first = self._endings(launch), _ending(self._script)
+        endings, first = self._endings(launch), read_ending(self._script)
         unaided = {folder: each.status for folder, each in endings.items() if each.status not in _TERMINATED}
         # If they all only lost a peer, then a killed rank came first.
         journals = (Journal(f.journal, launch.run_id, rank) for rank, f in enumerate(self._of(launch)) if f in unaided)
@@ -126,15 +124,8 @@ class Following:
         return [self._folder.rank(launch.attempt, rank) for rank in range(launch.ranks)]
 
     def _endings(self, launch: Plan) -> dict[RankFolder, Ending]:
-        return {folder: ending for folder in self._of(launch) if (ending := _ending(folder))}
+        return {folder: ending for folder in self._of(launch) if (ending := read_ending(folder))}
 
 
 def _lost_a_peer(journal: Journal) -> bool:
     return any(isinstance(event, Crashed) and lost_peer(event) for event in journal)
-
-
-def _ending(folder: RankFolder) -> Ending | None:
-    try:
-        return storage.load(folder.ending, Ending, records.FORMAT, "the record of a rank's end")
-    except UsageError:
-        return None
