@@ -12,6 +12,7 @@ import torch
 from rig.virtual.errors import UnsupportedTorch
 
 _ABSENT = object()
+_TARGET = "the target"
 _INSTALLED = (sys.prefix, sys.base_prefix)
 
 
@@ -68,10 +69,10 @@ class Patches(contextlib.ExitStack):
         # Rebinding the name would miss `from torch.cuda import is_available`; new code in the same object does not.
         if "__wrapped__" not in vars(function):
             self.set(function, "__wrapped__", _copy(function), create=True)  # for inspect.signature and getsource
-        self.callback(setattr, function, "__kwdefaults__", function.__kwdefaults__)
         self.callback(setattr, function, "__code__", function.__code__)
-        function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), "_virtual_target": target}
-        function.__code__ = _trampoline(len(function.__code__.co_freevars))
+        code = _trampoline(len(function.__code__.co_freevars))
+        constants = tuple(target if each == _TARGET else each for each in code.co_consts)
+        function.__code__ = code.replace(co_consts=constants)
 
 
 def require(owner: Any, name: str) -> Any:
@@ -93,13 +94,14 @@ def _copy(function: types.FunctionType) -> types.FunctionType:
 
 @functools.cache
 def _trampoline(cells: int) -> types.CodeType:
-    """Code that calls ``_virtual_target``. Python only lets a function take code with as many closure cells."""
+    """Code that calls the constant ``_TARGET``. Python only lets a function take code with as many closure cells."""
     names = ", ".join(f"cell{i}" for i in range(cells))
     source = (
         f"def outer({names}):\n"
-        "    def redirected(*args, _virtual_target, **kwargs):\n"
+        "    def redirected(*args, **kwargs):\n"
         f"        {f'nonlocal {names}' if cells else 'pass'}\n"
-        "        return _virtual_target(*args, **kwargs)\n"
+        f"        target = {_TARGET!r}\n"
+        "        return target(*args, **kwargs)\n"
         "    return redirected.__code__\n"
     )
     scope: dict[str, Any] = {}
