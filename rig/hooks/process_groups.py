@@ -15,6 +15,7 @@ from torch.distributed import TCPStore, distributed_c10d  # type: ignore[attr-de
 
 from rig import virtual
 from rig.hooks import activities, capture
+from rig.hooks.backends import backend_name
 from rig.hooks.recorder import Recorder, around
 from rig.journal.events import MEETING, Collective, Connected
 from rig.patching import forget_own_frames, replace
@@ -29,7 +30,7 @@ def install(stack: ExitStack, recorder: Recorder, on_group: Callable[[int, int],
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         if default := (not given["global_ranks_in_group"] and given["group_rank"] >= 0):
             on_group(given["group_rank"], given["group_size"])
-            recorder.tell(Connected(backend=str(given["backend"]).replace("undefined", "the default back end")))
+            recorder.tell(Connected(backend=backend_name(given["backend"])))
             recorder.phase(MEETING)
         try:
             created = original(*args, **kwargs)
