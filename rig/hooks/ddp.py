@@ -13,8 +13,10 @@ from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
-from rig.hooks import frames
+from rig.hooks import frames, torchrec
+from rig.hooks.backends import backend_name
 from rig.hooks.clock import Clock
+from rig.hooks.compiled import uncompiled
 from rig.hooks.holdings import is_readable, keeps_statistics
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around
@@ -30,7 +32,7 @@ class Wrapper:
     buffers: dict[str, tuple[weakref.ref[nn.Module], str]]  # those to compare, each with its module and name there
     allows_unused: bool = False
     hooked: bool = False
-    lossy: str | None = None  # the name of a communication hook that does not aim at the exact mean
+    unchecked: str | None = None  # why its gradients cannot be held to the mean
     parted: bool = False
     armed: bool = False  # the next backward pass through it will reduce
     awaited: set[str] = field(default_factory=set)  # the parameters that no pass has reached since it was armed
@@ -48,6 +50,7 @@ class DDPHooks:
     def install(self, stack: ExitStack) -> None:
         around(stack, DistributedDataParallel, "__init__")(self._construct)
         around(stack, DistributedDataParallel, "_post_forward")(self._after_forward)
+        uncompiled(DistributedDataParallel._post_forward)  # under `torch.compile`, DDP's forward runs between graphs
         around(stack, Join, "__enter__")(self._enter_join)
         around(stack, Join, "__exit__")(self._leave_join)
 
@@ -73,13 +76,25 @@ class DDPHooks:
                 given = inspect.signature(original).bind(*args, **kwargs).arguments
                 mesh = given.get("device_mesh")
                 group = given.get("process_group") or (None if mesh is None else mesh.get_group())
-                self._level(group)
-                wrapper = self._describe(given["module"], group, given.get("broadcast_buffers") is not False)
-                for name in wrapper.parameters:
-                    self._models.history[name].sweep = 0
+                if _is_followed(given["module"]):
+                    self._level(group)
+                    wrapper = self._describe(given["module"], group, given.get("broadcast_buffers") is not False)
+                    for name in wrapper.parameters:
+                        self._models.history[name].sweep = 0
         original(*args, **kwargs)
         if wrapper is not None:
             self._wrappers[args[0]] = wrapper
+            with self._recorder.observing("DDP's constructor", "reduction"):
+                self._note_other_reducers(args[0], wrapper)
+
+    def _note_other_reducers(self, ddp: DistributedDataParallel, wrapper: Wrapper) -> None:
+        """These reduce a gradient from a hook of its own, before the rig's hook can read the local one."""
+        if ddp._use_python_reducer:
+            wrapper.unchecked = "torch's Python reducer combines them before the rig can read them"
+        elif ddp._delay_all_reduce_params:
+            wrapper.unchecked = "with delay_all_reduce_named_params they may be combined before the rig can read them"
+        if wrapper.unchecked:
+            self._recorder.unchecked("reduction", "some of DDP's gradients", wrapper.unchecked)
 
     def _level(self, group: Any) -> None:
         """Some ranks may have trained alone before, as in a search for the learning rate."""
@@ -92,13 +107,13 @@ class DDPHooks:
             self._recorder.tell(Rejoined())
 
     def _describe(self, module: nn.Module, group: Any, with_buffers: bool, reduced: list[str] | None = None) -> Wrapper:
-        self._models.adopt(module)
+        self._models.adopt_for_good(module)
         holdings = self._models.holdings()
         self._models.journal(holdings)
         self._inventory = self._models.inventories
         ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
         named = [*module.named_parameters(), *(module.named_buffers() if with_buffers else ())]
-        carried = [holdings.tensors[id(tensor)] for name, tensor in named if name not in ignored]
+        carried = [held for name, each in named if name not in ignored and (held := holdings.tensors.get(id(each)))]
         for held in carried:
             self._models.history[held.name].synced = True
         parameters = [held for held in carried if held.role == "parameter"]
@@ -109,7 +124,7 @@ class DDPHooks:
                 carried=[held.name for held in carried],
                 frozen=sorted({held.name for held in parameters} - set(reduced)),
                 ranks=tuple(dist.get_process_group_ranks(group or dist.group.WORLD)),
-                backend=str(dist.get_backend(group)),
+                backend=backend_name(dist.get_backend(group)),
                 where=frames.caller(),
             )
         )
@@ -121,7 +136,8 @@ class DDPHooks:
         return Wrapper(reduced, len(parameters), buffers)
 
     def _after_forward(self, original: Callable[..., Any], ddp: DistributedDataParallel, output: Any) -> Any:
-        if torch.is_grad_enabled() and ddp.require_backward_grad_sync:
+        if torch.is_grad_enabled() and ddp.require_backward_grad_sync and _is_followed(ddp.module):
+            self._clock.training_goes_on()  # a compiled forward pass may have run no other hook
             self.reductions += 1
             with self._recorder.observing("DDP's forward pass", "reduction", "step"):
                 self._arm(ddp)
@@ -130,6 +146,7 @@ class DDPHooks:
     def _arm(self, ddp: DistributedDataParallel) -> None:
         if ddp not in self._wrappers:  # built before the hooks were
             self._wrappers[ddp] = self._describe(ddp.module, ddp.process_group, ddp.broadcast_buffers)
+            self._note_other_reducers(ddp, self._wrappers[ddp])
         elif self._inventory != self._models.inventories:
             self._take_in_latecomers()
         wrapper = self._wrappers[ddp]
@@ -137,12 +154,16 @@ class DDPHooks:
         wrapper.awaited = set(wrapper.parameters)
         if not ddp.broadcast_buffers:
             wrapper.buffers.clear()
-        if ddp._comm_hooks:
+        if any(hasattr(each, "_in_backward_optimizers") for each in ddp._module_parameters):
+            wrapper.unchecked = "an optimizer applies and clears them during backward"
+        elif ddp._comm_hooks:
             hook = ddp._comm_hooks[-1][0]
             name, home = getattr(hook, "__name__", ""), getattr(hook, "__module__", None) or ""
             wrapper.hooked = not (home.startswith("torch.") and name == "allreduce_hook")
-            wrapper.lossy = name if wrapper.hooked and home.startswith("torch.") else None
-            if wrapper.lossy == "post_localSGD_hook" and not wrapper.parted:
+            lossy = wrapper.hooked and home.startswith("torch.")
+            if lossy:
+                wrapper.unchecked = f"{name} changes them on purpose"
+            if lossy and name == "post_localSGD_hook" and not wrapper.parted:
                 wrapper.parted = True
                 self._recorder.tell(Parted(names=wrapper.parameters))
 
@@ -173,3 +194,8 @@ class DDPHooks:
                 self._recorder.sample_from_here()
                 self._recorder.emit(Rejoined())
         return result
+
+
+def _is_followed(module: nn.Module) -> bool:
+    """TorchRec puts its data-parallel tables into a DDP of their own."""
+    return torchrec.kind_of(type(module)) is None

@@ -80,6 +80,9 @@ class ForwardHooks:
         self._models.journal(holdings)
         early = self._inspections < _INSPECTIONS_OF_CONSTANTS
         self._inspections += 1
+        if any(isinstance(module, torch.jit.ScriptModule) for _, module in holdings.modules.values()):
+            for family in ("placement", "gradient"):
+                self._recorder.unchecked(family, "the inside of TorchScript modules", "no hook can run there")
         event = Inspected(operands={}, constants={})
         for held in holdings:
             if is_sparse(held.tensor) and is_readable(held.tensor):
@@ -116,4 +119,6 @@ def journal_violation(recorder: Recorder, tensor: Tensor, event: Callable[[str],
 
 
 def _is_plain(value: object) -> bool:
-    return value.layout is torch.strided if isinstance(value, Tensor) else isinstance(value, int | float | str | None)
+    if type(value) is Tensor or type(value) is nn.Parameter:  # a subclass may raise when asked for its layout
+        return value.layout is torch.strided
+    return isinstance(value, int | float | str | None)

@@ -13,13 +13,10 @@ from rig.hooks.clock import Clock
 from rig.hooks.recorder import Recorder, around, is_off
 from rig.patching import forget_own_frames, replace
 
-_TRAINING = ("step", "gradient", "reduction")
-
 
 class GraphHooks:
     def __init__(self, recorder: Recorder, clock: Clock) -> None:
         self._recorder, self._clock = recorder, clock
-        self._updates_captured = False
 
     def install(self, stack: ExitStack) -> None:
         capture.listeners.append(self._note)
@@ -65,17 +62,15 @@ class GraphHooks:
 
     def _before_step(self, *_: object) -> None:
         if not torch.compiler.is_compiling() and capture.is_under_way():
-            self._updates_captured = True
+            self._recorder.updates_escape("a CUDA graph")
+            self._recorder.unchecked("reduction", "the updates in a CUDA graph", "no hook can run there", whole=True)
 
     def _replay(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._clock.training_goes_on()  # the graph may hold the next step's forward and backward passes
         self._recorder.heartbeat("replaying a CUDA graph")
         self._note()
-        for family in _TRAINING if self._updates_captured else ():
-            reason = "the optimizer's step is in a CUDA graph"
-            self._recorder.unchecked(family, "the updates of replays", reason, whole=True)
         return original(*args, **kwargs)
 
     def _note(self) -> None:
-        for family in (*_TRAINING, "placement", "data"):
+        for family in ("step", "gradient", "reduction", "placement", "data"):
             self._recorder.unchecked(family, "the work in CUDA graphs", "no hook can run in a capture or a replay")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from rig import virtual
+from rig.hooks import torchrec
 from rig.journal.events import TensorInfo
 from rig.sparse.layouts import is_sparse, layout_name
 
@@ -20,6 +21,7 @@ TABLES = (nn.Embedding, nn.EmbeddingBag)
 _BOOKKEEPING = frozenset(vars(nn.Module())) | {"_former_parameters"}
 _SCALARS = (int, float, str, type(None))
 _WRAPPERS = (nn.DataParallel, DistributedDataParallel)
+_READ_BY_HOOKS = ("layout", "dtype", "device", "requires_grad", "is_meta", "is_nested", "is_quantized")
 _DEEPEST = 4
 _LONGEST = 1024  # items looked at in one container, which may be a whole vocabulary
 
@@ -62,6 +64,7 @@ class Holdings:
     def __init__(self) -> None:
         self.modules: dict[int, tuple[str, nn.Module]] = {}
         self.tensors: dict[int, Held] = {}
+        self.refusing: dict[str, str] = {}  # the tensors that are left out since they cannot be described, by type
         self._model = 0
         self._loose: list[tuple[str, nn.Module, Any]] = []
 
@@ -76,7 +79,7 @@ class Holdings:
             for path, item in contents(value, name):
                 if isinstance(item, nn.Module):
                     self._add_module(item, f"{path}.", registered=False)
-                elif id(item) not in self.tensors:
+                elif id(item) not in self.tensors and self._admits(path, item):
                     self._add_tensor(path, item, "attribute", module)
         self._loose.clear()
         return self
@@ -85,6 +88,10 @@ class Holdings:
         if id(module) in self.modules:
             return
         self.modules[id(module)] = (prefix.removesuffix("."), module)
+        if torchrec.kind_of(type(module)) is not None:
+            for path, each in submodules(module, prefix):
+                self.modules.setdefault(id(each), (path, each))
+            return
         if (inner := wrapped_by(module)) is not None:
             self._add_module(inner, prefix, registered)
             return
@@ -93,7 +100,7 @@ class Holdings:
         stores: tuple[tuple[Role, dict[str, Any]], ...] = (("parameter", parameters), ("buffer", module._buffers))
         for role, store in stores:
             for name, tensor in store.items():
-                if tensor is not None:
+                if tensor is not None and self._admits(prefix + name, tensor):
                     held = self._add_tensor(prefix + name, tensor, role if registered else "attribute", module)
                     if name == "weight" and isinstance(module, TABLES) and held.table is None:
                         held.table = module
@@ -104,11 +111,45 @@ class Holdings:
             if name not in _BOOKKEEPING and not isinstance(value, _SCALARS):
                 self._loose.append((prefix + name, module, value))
 
+    def _admits(self, name: str, tensor: Tensor) -> bool:
+        if refuses := _refuses(tensor):
+            self.refusing[name] = type(tensor).__name__
+        return not refuses
+
     def _add_tensor(self, name: str, tensor: Tensor, role: Role, module: nn.Module) -> Held:
         held = self.tensors.setdefault(id(tensor), Held(name, tensor, role, module, model=self._model))
         if held.name != name:
             held.aliases.append(name)
         return held
+
+
+def submodules(root: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    """A module and all under it, registered or not. TorchRec overrides `named_modules` to hide some."""
+    found, seen = [(prefix.removesuffix("."), root)], {id(root)}
+    for path, module in found:
+        yield path, module
+        attributes = ((name, value) for name, value in vars(module).items() if name not in _BOOKKEEPING)
+        for name, value in (*module._modules.items(), *attributes):
+            for place, item in contents(value, f"{path}.{name}".removeprefix(".")):
+                if isinstance(item, nn.Module) and id(item) not in seen:
+                    seen.add(id(item))
+                    found.append((place, item))
+
+
+def _refuses(tensor: Tensor) -> bool:
+    """Whether a subclass raises when asked what any tensor can tell, as ShardedTensor does."""
+    kind = type(tensor)
+    if kind is Tensor or kind is nn.Parameter or nn.parameter.is_lazy(tensor):
+        return False
+    try:
+        for name in _READ_BY_HOOKS:
+            getattr(tensor, name)
+        _ = tensor.is_nested or tensor.shape, tensor.grad_fn, _is_leaf(tensor) and tensor.grad
+        if kind.__torch_dispatch__ is Tensor.__torch_dispatch__:  # the hooks would read its values
+            tensor.detach()
+    except Exception:
+        return True
+    return False
 
 
 def _is_leaf(tensor: Tensor) -> bool:
@@ -119,8 +160,12 @@ def _is_leaf(tensor: Tensor) -> bool:
 
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:
-    """The module inside DataParallel, DDP or `torch.compile`; `None` if this is no wrapper."""
-    return module._modules.get("module" if isinstance(module, _WRAPPERS) else "_orig_mod")
+    """The module inside DataParallel, DDP, `torch.compile` or TorchRec's wrapper; `None` if this is no wrapper."""
+    children = module._modules  # a TorchScript module's has no `get`
+    for name in ("module",) if isinstance(module, _WRAPPERS) else ("_orig_mod", "_dmp_wrapped_module"):
+        if name in children:
+            return children[name]
+    return None
 
 
 def contents(value: Any, name: str, depth: int = _DEEPEST) -> Iterator[tuple[str, Tensor | nn.Module]]:
@@ -144,7 +189,7 @@ def contents(value: Any, name: str, depth: int = _DEEPEST) -> Iterator[tuple[str
 
 
 def tensors_in(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
-    return ((path, item) for path, item in contents(value, name) if isinstance(item, Tensor))
+    return ((path, item) for path, item in contents(value, name) if isinstance(item, Tensor) and not _refuses(item))
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -154,17 +199,19 @@ def dtype_name(tensor: Tensor) -> str:
 def is_readable(tensor: Tensor) -> bool:
     """False for a tensor with no plain data of its own: lazy, meta, nested, quantised, DTensor and the like."""
     kind = type(tensor)
-    plain = kind is Tensor or kind is nn.Parameter
-    return (
-        (plain or (kind.__torch_dispatch__ is Tensor.__torch_dispatch__ and not nn.parameter.is_lazy(tensor)))
-        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
-        and (tensor.layout is torch.strided or is_sparse(tensor))
-    )
+    if kind is not Tensor and kind is not nn.Parameter:
+        has_data = kind.__torch_dispatch__ is Tensor.__torch_dispatch__ and not nn.parameter.is_lazy(tensor)
+        if not has_data or _refuses(tensor):
+            return False
+    plain = not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+    return plain and (tensor.layout is torch.strided or is_sparse(tensor))
 
 
 def keeps_statistics(module: nn.Module | None, name: str) -> bool:
     """Whether a buffer is one of torch's running estimates, which each rank and replica has for itself by design."""
     if isinstance(module, nn.modules.batchnorm._NormBase | nn.utils.parametrizations._SpectralNorm):
         return True
+    if isinstance(module, torch.jit.ScriptModule):  # it has lost its class, and kept `_NormBase`'s buffers
+        return name.rpartition(".")[2] in ("running_mean", "running_var", "num_batches_tracked")
     hooks = () if module is None else module._forward_pre_hooks.values()
     return name.endswith(("_u", "_v")) and any(type(hook).__name__ == "SpectralNorm" for hook in hooks)

@@ -74,10 +74,11 @@ class Models:
         """By name, with trainable attributes. Quicker than `holdings`, whose last call says where to look."""
         if self._slots is None:
             return {held.name: held.tensor for held in self.holdings() if held.role == "parameter" or held.trainable}
-        found = (
-            (name, module._parameters.get(key)) for name, owner, key in self._slots if (module := owner()) is not None
+        stores = (
+            (name, module._parameters, key) for name, owner, key in self._slots if (module := owner()) is not None
         )
-        return {name: parameter for name, parameter in found if parameter is not None}
+        # A TorchScript module's store has no `get`.
+        return {name: each for name, store, key in stores if key in store and (each := store[key]) is not None}
 
     def owners(self) -> list[tuple[str, nn.Module]]:
         """Each parameter's name, with the module that it is registered in."""
@@ -136,6 +137,25 @@ class Models:
                 self.history.pop(prefix + held.name, None)  # an earlier model's, now gone
         self.holdings()
         return True
+
+    def adopt_for_good(self, module: nn.Module) -> None:
+        """`adopt`, under names that last as long as the module does.
+
+        It may be traced from another model, or built of its parts. That one may be freed at any time, or be known to
+        some ranks only, so it is dropped until its next use.
+        """
+        self.adopt(module)
+        known, own = self.holdings(), Holdings().add(module)
+        naming = {held.model for held in known if id(held.tensor) in own.tensors}
+        roots = (root for index in naming if (root := self._roots[index][0]()) is not None)
+        names = [held.name for held in known if held.model in naming]
+        borrowed = any(id(module) not in Holdings().add(root).modules for root in roots)
+        if borrowed and not any(self.history[name].synced for name in names):
+            self._roots = [each for index, each in enumerate(self._roots) if index not in naming]
+            self._members.clear()
+            for name in names:
+                del self.history[name]
+            self.adopt(module)
 
     def adopt_owners(self, parameters: Iterable[Tensor]) -> None:
         wanted = {id(parameter) for parameter in parameters}

@@ -10,6 +10,7 @@ import torch
 from rig.hooks import errors
 from rig.hooks.backward import BackwardHooks
 from rig.hooks.clock import Clock
+from rig.hooks.compiled import CompileHooks
 from rig.hooks.data_parallel import DataParallelHooks
 from rig.hooks.ddp import DDPHooks
 from rig.hooks.finals import Finals
@@ -58,7 +59,7 @@ class Observer:
         tensors = TensorHooks(recorder, data_parallel.name_module)
         self._groups: list[_Installable] = [models, self._forward, self._backward, ddp, data_parallel, inputs]
         self._groups += [reductions, self._optimizers, tensors, ScalingHooks(recorder, models)]
-        self._groups.append(GraphHooks(recorder, clock))
+        self._groups += [GraphHooks(recorder, clock), CompileHooks(recorder)]
 
     @contextmanager
     def installed(self) -> Iterator[None]:

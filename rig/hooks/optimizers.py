@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from rig.hooks import frames
+from rig.hooks import frames, torchrec
 from rig.hooks.clock import Clock
+from rig.hooks.compiled import leave_uncompiled_itself, uncompiled, uncompiled_itself
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around, is_off
+from rig.hooks.tables import TableHooks
 from rig.hooks.updates import Entry, UpdateReader
 from rig.journal.events import Overflowed, Restored
 
@@ -27,19 +29,44 @@ class OptimizerHooks:
         # Ids stand for the parameters: the optimizer keeps them alive, and a weak reference breaks `swap_tensors`.
         self._given: weakref.WeakKeyDictionary[Optimizer, dict[int, str]] = weakref.WeakKeyDictionary()
         self._stepping: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._tables = TableHooks(recorder, models)
         self._strangers = 0
         self._steps = 0
+        self._inventory = 0
+        self._stepped_in_graph = False
 
     def install(self, stack: ExitStack) -> None:
+        self._tables.install(stack)
         around(stack, Optimizer, "add_param_group")(self._add_group)
         around(stack, Optimizer, "load_state_dict")(self._load_state)
         around(stack, nn.Module, "load_state_dict")(self._load_weights)
         around(stack, torch.amp.GradScaler, "step")(self._scaled_step)
+        around(stack, torch.autograd, "backward")(self._backward)
+        # All optimizers share the code that calls the step hooks. torch's own break the graph right after it.
+        leave_uncompiled_itself(stack, Optimizer.profile_hook_step(lambda: None))
         stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
         stack.callback(register_optimizer_step_post_hook(self._after_step).remove)
 
     def optimizers(self) -> list[Optimizer]:
+        self._note_steps_in_graph()
         return list(self._given)
+
+    def _backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._note_steps_in_graph()
+        original(*args, **kwargs)
+
+    def _note_steps_in_graph(self) -> None:
+        """Count a step that dynamo traced whole. Any of the optimizers may have made it."""
+        if not self._stepped_in_graph:
+            return
+        self._stepped_in_graph = False
+        self._recorder.updates_escape("a compiled graph")
+        for optimizer, names in list(self._given.items()):
+            self._clock.before_update(optimizer)
+            self._clock.after_update(optimizer, list(self._given))
+            for history in (self._models.history[name] for name in names.values()):
+                history.updates, history.applied, history.leftovers = history.updates + 1, False, []
+                history.ever_applied |= history.reached
 
     def _add_group(self, original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
@@ -71,7 +98,8 @@ class OptimizerHooks:
         return result
 
     def _entries(self, optimizer: Optimizer) -> list[Entry]:
-        given, parameters = self._given.setdefault(optimizer, {}), list(_parameters(optimizer))
+        given, tables = self._given.setdefault(optimizer, {}), self._tables.parameter_ids()
+        parameters = [(group, each) for group, each in _parameters(optimizer) if id(each) not in tables]
         current = {id(parameter): name for name, parameter in self._models.parameters().items()}
         if unknown := [each for _, each in parameters if id(each) not in current]:
             if new := [each for each in unknown if id(each) not in given]:
@@ -90,8 +118,11 @@ class OptimizerHooks:
             entries.append(Entry(name, group, parameter, replaced))
         return entries
 
+    @uncompiled
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
-        if is_off() or self._is_inner(optimizer):
+        if torch.compiler.is_compiling():
+            self._stepped_in_graph = True  # dynamo repeats the assignment after each run of the graph
+        if is_off() or torchrec.only_delegates(type(optimizer)) or self._is_inner(optimizer):
             return None
         self._stepping.discard(optimizer)  # post hooks do not run after an exception
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
@@ -99,20 +130,28 @@ class OptimizerHooks:
             self._gradients_ready(optimizer)
             return None
 
+        @uncompiled_itself
         def observed_closure() -> Any:  # until the closure has run, the gradients are the last step's
             loss = closure()
-            if optimizer not in self._stepping:
-                self._gradients_ready(optimizer)
+            self._after_closure(optimizer)
             return loss
 
         if "closure" in kwargs:
             return args, {**kwargs, "closure": observed_closure}
         return (args[0], observed_closure, *args[2:]), kwargs
 
+    @uncompiled
+    def _after_closure(self, optimizer: Optimizer) -> None:
+        if torch.compiler.is_compiling():
+            self._stepped_in_graph = True
+        elif optimizer not in self._stepping:
+            self._gradients_ready(optimizer)
+
     def _is_inner(self, optimizer: Optimizer) -> bool:
         """Whether another `step()` over the same parameters is on the stack: a subclass's, or a sharding wrapper's."""
         step = sys._getframe(2)
         outers = [f.f_locals["self"] for f in frames.stack() if f.f_code is step.f_code and f is not step]
+        outers = [outer for outer in outers if not torchrec.only_delegates(type(outer))]
         if not outers:
             return False
         own = {id(parameter) for _, parameter in _parameters(optimizer)}
@@ -129,7 +168,12 @@ class OptimizerHooks:
         self._steps += 1
         with self._recorder.observing("optimizer steps", "step", "gradient"):
             self._reader.before(optimizer, self._entries(optimizer))
+            if self._inventory != self._models.inventories:
+                self._inventory = self._models.inventories
+                for name, kind in self._models.holdings().refusing.items():
+                    self._recorder.unchecked("step", name, f"a {kind} does not let the rig read it")
 
+    @uncompiled
     def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if is_off() or optimizer not in self._stepping or self._is_inner(optimizer):
             return

@@ -14,7 +14,7 @@ import torch
 from rig import virtual
 from rig.hooks import activities, capture
 from rig.hooks.meter import Lost, Meter
-from rig.journal.events import DEVICE_FAILED, Event, Phase, Unchecked
+from rig.journal.events import DEVICE_FAILED, Event, Phase, Unchecked, Unwatched
 from rig.patching import forget_own_frames, replace
 
 _HEARTBEAT_SECONDS = 0.2
@@ -103,6 +103,15 @@ class Recorder:
         if (family, what) not in self._said:
             self._said.add((family, what))
             self.tell(Unchecked(family=family, what=what, reason=reason, rig_failed=rig_failed, whole=whole))
+
+    def updates_escape(self, graph: str) -> None:
+        """The optimizer's step is in a graph. Any steps that warmed it up are too few for a verdict."""
+        if ("step", what := f"the updates in {graph}") in self._said:
+            return
+        for family in ("step", "gradient"):
+            self.unchecked(family, what, "no hook can run there", whole=True)
+        advice = "For a verdict, run the script with `optimizer.step()` outside the graph."
+        self.tell(Unwatched(what=f"The optimizer's step is in {graph}, where no update can be checked. {advice}"))
 
     def on_step(self, listener: Callable[[], None]) -> None:
         self._step_listeners.append(listener)

@@ -1,18 +1,17 @@
 """Sketches each gradient before and after the ranks combine it."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from rig.hooks.clipping import before_clipping
 from rig.hooks.ddp import DDPHooks
 from rig.hooks.holdings import dtype_name, is_readable
 from rig.hooks.models import Models
-from rig.hooks.recorder import Recorder, around
+from rig.hooks.recorder import Recorder
 from rig.journal.events import Reduced, Reduction, Sketch
 from rig.sparse.layouts import is_sparse, parts
 from rig.sparse.sketches import PROJECTIONS
@@ -26,17 +25,16 @@ class ReductionHooks:
         self._handles: list[RemovableHandle] = []
         self._local: dict[str, tuple[Sketch, int]] = {}  # with the most repeats of a row
         self._reached: set[str] = set()
+        self._followed: set[str] = set()  # their DDP was seen to reduce since their last update
 
     def install(self, stack: ExitStack) -> None:
-        for name in ("clip_grad_norm_", "clip_grad_value_"):
-            around(stack, nn.utils, name)(self._clip)
+        before_clipping(stack, self._clip)
 
-    def _clip(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _clip(self, limit: object) -> None:
         """Clipping follows a reduction by hand, and would be taken for a part of it."""
         if self._local:
             with self._recorder.observing("gradients before clipping", "reduction"):
-                self.before_update(self._models.trainables())
-        return original(*args, **kwargs)
+                self._journal_by_hand(self._models.trainables())
 
     def before_backward(self, trainables: dict[str, Tensor]) -> None:
         """Hooks are added for this pass alone, so they come after the user's, and unfrozen parameters get one too."""
@@ -67,8 +65,8 @@ class ReductionHooks:
             if wrapper.awaited and not wrapper.allows_unused:
                 continue
             wrapper.armed, wrapper.reductions = False, wrapper.reductions + 1
-            if wrapper.lossy or self._recorder.joining:
-                why = f"{wrapper.lossy} changes them on purpose" if wrapper.lossy else "ranks inside Join stand in"
+            self._followed.update(wrapper.parameters)
+            if why := "ranks inside Join stand in" if self._recorder.joining else wrapper.unchecked:
                 self._recorder.unchecked("reduction", "some of DDP's gradients", why)
             elif gradients := self._pair({name: trainables.get(name) for name in wrapper.parameters}):
                 by = "a communication hook" if wrapper.hooked else "DDP"
@@ -80,6 +78,19 @@ class ReductionHooks:
         return [name for wrapper in begun for name in wrapper.parameters if name in wrapper.awaited]
 
     def before_update(self, parameters: dict[str, Tensor]) -> None:
+        self._journal_by_hand(parameters)
+        if not dist.is_initialized() or dist.get_world_size() == 1:
+            return
+        for name, parameter in parameters.items():
+            if self._models.history[name].synced and (gradient := parameter.grad) is not None:
+                if name not in self._followed:
+                    why = "no backward pass was seen to reduce them"
+                    self._recorder.unchecked("reduction", "DDP's gradients at some updates", why)
+                elif not can_sketch(gradient):
+                    self._recorder.unchecked("reduction", name, "the rig cannot add up gradients of its layout")
+        self._followed.difference_update(parameters)
+
+    def _journal_by_hand(self, parameters: dict[str, Tensor]) -> None:
         """Without DDP, whatever reduces the gradients has done so by now."""
         outside = {name: each for name, each in parameters.items() if not self._models.history[name].synced}
         if gradients := self._pair(outside):

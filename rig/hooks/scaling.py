@@ -3,15 +3,18 @@
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from numbers import Real
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rig.hooks import frames
+from rig.hooks.clipping import before_clipping
+from rig.hooks.compiled import uncompiled
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around, is_off
 from rig.journal.events import StillScaled
@@ -31,10 +34,10 @@ class ScalingHooks:
     def install(self, stack: ExitStack) -> None:
         around(stack, GradScaler, "scale")(self._scale)
         around(stack, torch.autograd, "backward")(self._backward)
+        uncompiled(torch.autograd.backward)  # for all its hooks, of which this is the outermost
         for name in ("unscale_", "step"):
             around(stack, GradScaler, name)(self._unscale)
-        for name in ("clip_grad_norm_", "clip_grad_value_"):
-            around(stack, nn.utils, name)(self._clip)
+        before_clipping(stack, self._clip)
         stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
 
     def _scale(self, original: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
@@ -46,7 +49,8 @@ class ScalingHooks:
     def _backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
         self._scaled = {}
-        if args and args[0] is self._loss():
+        roots = args[0] if args else kwargs.get("tensors")
+        if any(root is self._loss() for root in (roots if isinstance(roots, list | tuple) else [roots])):
             with self._recorder.observing("scaled gradients", "gradient"):
                 trainables, history = self._models.trainables(), self._models.history
                 self._scaled = {id(each): name for name, each in trainables.items() if history[name].added_to}
@@ -61,17 +65,16 @@ class ScalingHooks:
                 self._scaled.pop(id(parameter), None)
         return original(scaler, optimizer, *args, **kwargs)
 
-    def _clip(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        limit = args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value"))
-        if self._scaled and self._untouched and isinstance(limit, int | float):
-            self._journal("clipped", None, max(1, limit * _FAR_BELOW))
-        return original(*args, **kwargs)
+    def _clip(self, limit: Any) -> None:
+        if self._scaled and self._untouched and isinstance(limit, Real):
+            self._journal("clipped", None, max(1, float(limit) * _FAR_BELOW))
 
+    @uncompiled
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         if is_off() or not self._scaled:
             return
-        given = (each for each in _parameters(optimizer) if each.grad is not None)
-        if name := next((self._scaled[id(each)] for each in given if id(each) in self._scaled), None):
+        scaled = (each for each in _parameters(optimizer) if id(each) in self._scaled)
+        if name := next((self._scaled[id(each)] for each in scaled if each.grad is not None), None):
             self._journal("applied", name, 1)
 
     def _journal(self, how: Literal["clipped", "applied"], name: str | None, harmless: float) -> None:

@@ -60,7 +60,8 @@ def watch(command, tmp_path):
 
 def test_a_script_captures_a_graph_and_replays_it_beyond_the_timeout(watch):
     report = watch(GRAPHED, "--timeout", 20)
-    assert (report.exit_code, roots(report), report.checks["step"].status) == (0, [], "not_checked")
+    assert (report.exit_code, roots(report)) == (3, [("warning", "run.not-checked", None)])
+    assert report.checks["step"].status == "not_checked"
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs 2 real GPUs")

@@ -105,13 +105,13 @@ def test_a_capture_holds_the_scripts_operations_alone(capturing, tmp_path):
         patch.setattr(Trace, "following", contextlib.nullcontext)
         assert seen == captured()
     report = judged(tmp_path, [events], [ending()])
-    assert (report.verdict, roots(report)) == ("pass", [])
+    assert roots(report) == [("warning", "run.not-checked", None)]
     assert all("the work in CUDA graphs" in [each.what for each in report.checks[name].skipped] for name in TRAINING)
     assert "the final weights" in [each.what for each in report.checks["step"].skipped]
 
 
-@pytest.mark.parametrize(("warm_up", "verdict"), [(0, "incomplete"), (2, "pass")])
-def test_training_by_replays_shows_progress_and_is_not_checked(warm_up, verdict, tmp_path):
+@pytest.mark.parametrize("warm_up", [0, 2])
+def test_training_by_replays_shows_progress_and_is_not_checked(warm_up, tmp_path):
     events = []
     with watched(events):
         step = trainer()
@@ -125,8 +125,8 @@ def test_training_by_replays_shows_progress_and_is_not_checked(warm_up, verdict,
             graph.replay()
     assert sum(isinstance(each, Phase) and each.name == "replaying a CUDA graph" for each in events) == 3
     report = judged(tmp_path, [events], [ending()])
-    assert (report.verdict, [report.checks[name].status for name in TRAINING]) == (verdict, ["not_checked"] * 3)
-    assert all("the updates of replays" in [each.what for each in report.checks[name].skipped] for name in TRAINING)
+    assert (report.verdict, {report.checks[name].status for name in TRAINING}) == ("incomplete", {"not_checked"})
+    assert any(each.message.startswith("The optimizer's step is in a CUDA graph") for each in report.findings)
 
 
 def test_updates_outside_the_graph_are_checked_step_by_step(tmp_path):
