@@ -138,7 +138,7 @@ def _revocable(stack: ExitStack, old: Callable[..., Any], new: Callable[..., Any
     current = [new]
     stack.callback(current.__setitem__, 0, old)
 
-    @wraps(old)
+    @wraps(new)
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
             return current[0](*args, **kwargs)
