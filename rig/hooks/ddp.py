@@ -198,4 +198,4 @@ class DDPHooks:
 
 def _is_followed(module: nn.Module) -> bool:
     """TorchRec puts its data-parallel tables into a DDP of their own."""
-    return torchrec.kind_of(type(module)) is None
+    return torchrec.kind_of(module) is None

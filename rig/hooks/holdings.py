@@ -88,7 +88,7 @@ class Holdings:
         if id(module) in self.modules:
             return
         self.modules[id(module)] = (prefix.removesuffix("."), module)
-        if torchrec.kind_of(type(module)) is not None:
+        if torchrec.kind_of(module) is not None:
             for path, each in submodules(module, prefix):
                 self.modules.setdefault(id(each), (path, each))
             return

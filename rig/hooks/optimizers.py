@@ -122,7 +122,7 @@ class OptimizerHooks:
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
         if torch.compiler.is_compiling():
             self._stepped_in_graph = True  # dynamo repeats the assignment after each run of the graph
-        if is_off() or torchrec.only_delegates(type(optimizer)) or self._is_inner(optimizer):
+        if is_off() or torchrec.only_delegates(optimizer) or self._is_inner(optimizer):
             return None
         self._stepping.discard(optimizer)  # post hooks do not run after an exception
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
@@ -151,7 +151,7 @@ class OptimizerHooks:
         """Whether another `step()` over the same parameters is on the stack: a subclass's, or a sharding wrapper's."""
         step = sys._getframe(2)
         outers = [f.f_locals["self"] for f in frames.stack() if f.f_code is step.f_code and f is not step]
-        outers = [outer for outer in outers if not torchrec.only_delegates(type(outer))]
+        outers = [outer for outer in outers if not torchrec.only_delegates(outer)]
         if not outers:
             return False
         own = {id(parameter) for _, parameter in _parameters(optimizer)}

@@ -29,7 +29,7 @@ class TableHooks:
         return {key for keys in self._parameters.values() for key in keys}
 
     def _before_forward(self, module: nn.Module, inputs: Any) -> None:
-        if is_off() or torchrec.kind_of(type(module)) in (None, "internal") or id(module) in self._seen:
+        if is_off() or torchrec.kind_of(module) in (None, "internal") or id(module) in self._seen:
             return
         with self._recorder.observing("sharded and fused tables", "step"):
             self._seen.update({id(each): each for _, each in submodules(module, "")})
@@ -43,15 +43,15 @@ class TableHooks:
 
 def _registered(module: nn.Module, prefix: str) -> dict[str, Tensor]:
     """The parameters under their names in the `state_dict`. Private children hold the same tables, batched."""
-    found = {prefix + name: each for name, each in module._parameters.items() if each is not None}
+    found: dict[str, Tensor] = {prefix + name: each for name, each in module._parameters.items() if each is not None}
     for name, child in module._modules.items():
-        if child is not None and not (name.startswith("_") and torchrec.kind_of(type(child)) in ("fused", "internal")):
+        if child is not None and not (name.startswith("_") and torchrec.kind_of(child) in ("fused", "internal")):
             found |= _registered(child, f"{prefix}{name}.")
     return found
 
 
 def _reason(module: nn.Module, name: str) -> str:
-    if torchrec.kind_of(type(module)) == "fused":
+    if torchrec.kind_of(module) == "fused":
         return _FUSED
     plans = getattr(module, "module_sharding_plan", None) or {}
     table = name.removesuffix(".weight").rpartition(".")[2]
