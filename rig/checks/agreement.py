@@ -45,7 +45,7 @@ class Agreement:
     def compare_finals(self, finals: Mapping[str, Mapping[int, tuple[Final, FinalParameter]]]) -> None:
         self._first_of_step.clear()
         for name, by_rank in finals.items():
-            read = {rank: each for rank, (_, each) in by_rank.items() if each.weights or each.late}
+            read = {rank: each for rank, (_, each) in by_rank.items() if each.weights or each.rewritten}
             events = {rank: event for rank, (event, _) in by_rank.items()}
             for peers in () if name in self._parted else self._peers(name, read):
                 if len({each.turn for each in peers.values()}) > 1:
@@ -130,8 +130,7 @@ class Agreement:
 
     def _unreduced(self) -> Draft | None:
         """A gradient that DDP waited for in vain leaves the others unaveraged too."""
-        missed = self._ledger.find("gradient.unreached", "gradient.sparse-unused")
-        return next((draft for draft in missed if draft.level == "error"), None)
+        return self._ledger.first_error("gradient.unreached", "gradient.sparse-unused")
 
 
 def _aligned(peers: dict[int, list[Update]]) -> Iterator[dict[int, Update]]:

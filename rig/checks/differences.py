@@ -50,11 +50,11 @@ def between_finals(name: str, finals: Mapping[int, FinalParameter], state: RankS
 
 def after_last_update(name: str, finals: Mapping[int, FinalParameter]) -> Iterator[Draft]:
     """With a gradient that no visible step applied, the write was an update. Any other may follow the training."""
-    agreeing, others = dissent({rank: final.weights or final.late for rank, final in finals.items()})
+    agreeing, others = dissent({rank: final.weights or final.rewritten for rank, final in finals.items()})
     if others:
         sides = f"on {numbered('rank', others)} against {numbered('rank', agreeing)}"
         message = f"At the end, {name} differs {sides}. It was written to outside the optimizer steps that were seen."
-        updated = all(final.late and final.unapplied for final in finals.values())
+        updated = all(final.rewritten and final.gradient_pending for final in finals.values())
         yield Draft("step.weights-differ", message, name, others, severity=None if updated else "warning")
 
 

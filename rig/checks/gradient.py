@@ -1,6 +1,7 @@
 """Is each gradient well formed, finite and fresh, and does one reach every trainable parameter?"""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from rig.checks.check import Check
 from rig.checks.ledger import Draft, Ledger
@@ -9,7 +10,6 @@ from rig.checks.ranks import RankState
 from rig.journal.events import (
     BeforeUpdate,
     Final,
-    FinalParameter,
     Gradient,
     InvalidSparse,
     Resized,
@@ -23,6 +23,16 @@ from rig.report.model import Severity
 from rig.report.wording import listed, numbered
 
 
+@dataclass
+class _Use:
+    """What training did with a parameter, on any rank."""
+
+    model: tuple[int, str, int | None]  # its generation, its names' prefix, and its index if it is alive
+    reached: bool = False
+    optimized: bool = False
+    applied: bool = False
+
+
 class GradientCheck(Check):
     family = "gradient"
 
@@ -32,8 +42,7 @@ class GradientCheck(Check):
         self._ever_nonzero: dict[str, bool] = {}
         self._any_entries = False
         self._last: dict[tuple[int, str], tuple[int, str]] = {}  # by rank and name: the step and gradient last applied
-        self._fates: dict[str, FinalParameter] = {}  # what became of each parameter on any rank
-        self._models: dict[str, tuple[str, int | None]] = {}  # each one's model: its prefix, and its index if it lives
+        self._uses: dict[tuple[str, int], _Use] = {}  # by name and generation
 
     def see(self, step: Step) -> None:
         for rank, resized in step.of(Resized):
@@ -55,19 +64,20 @@ class GradientCheck(Check):
                 self.found(draft, rank, updating)
         self._overflows.see(step)
         for rank, final in step.of(Final):
-            self._note_fates(self.ranks[rank], final)
+            self._note_uses(self.ranks[rank], final)
 
     def finish(self) -> None:
         self._overflows.finish()
         if not self.ran_to_the_end:
             return
-        discarded = [name for name, fate in self._fates.items() if fate.reached and fate.optimized and not fate.applied]
-        updated = {self._models[name] for name, fate in self._fates.items() if fate.applied}
-        for name in discarded:
+        discarded = [
+            (key[0], use) for key, use in self._uses.items() if use.reached and use.optimized and not use.applied
+        ]
+        updated = {use.model for use in self._uses.values() if use.applied}
+        for name, use in discarded:
             message = f"Backward gave {name} gradients, and each was cleared before the optimizer could apply it."
-            severity: Severity | None = None if self._models[name] in updated else "error"
-            errors = (each for each in self.ledger.find("gradient.discarded") if each.level == "error")
-            first = next(errors, None) if severity else None
+            severity: Severity | None = None if use.model in updated else "error"
+            first = self.ledger.first_error("gradient.discarded") if severity else None
             self.ledger.add(Draft("gradient.discarded", message, name, severity=severity, cause=first))
         if not self._ever_nonzero:
             if not discarded:
@@ -82,8 +92,8 @@ class GradientCheck(Check):
 
     def _warn_of_idle_parameters(self) -> None:
         explained = {draft.tensor for draft in self.ledger.find("gradient.sparse-unused", "step.replaced-parameter")}
-        for name, fate in self._fates.items():
-            if not fate.reached and name not in explained:
+        for (name, _), use in self._uses.items():
+            if not use.reached and name not in explained:
                 self.ledger.add(Draft("gradient.unreached", f"{name} is trainable, and never got a gradient.", name))
         for name, nonzero in self._ever_nonzero.items():
             if not nonzero and self.plan.every > 1:
@@ -93,17 +103,18 @@ class GradientCheck(Check):
             elif not nonzero and name not in explained:
                 self.ledger.add(Draft("gradient.all-zero", f"The gradient of {name} was never other than zero.", name))
 
-    def _note_fates(self, state: RankState, final: Final) -> None:
+    def _note_uses(self, state: RankState, final: Final) -> None:
         """A model that no optimizer holds any part of, such as a teacher, is not meant to be trained."""
         models = {each.name: state.tensors[each.name].model for each in final.parameters if each.name in state.tensors}
         trained = {models.get(each.name) for each in final.parameters if each.optimized}
         for each in final.parameters:
             if each.trainable and models.get(each.name) in trained:
-                fate = self._fates.setdefault(each.name, FinalParameter(name=each.name, applied=False))
-                fate.reached, fate.optimized = fate.reached or each.reached, fate.optimized or each.optimized
-                fate.applied = fate.applied or each.applied
                 prefix = each.name.partition(".")[0] if "#" in each.name else ""
-                self._models.setdefault(each.name, (prefix, models.get(each.name)))
+                model = each.generation, prefix, models.get(each.name)
+                use = self._uses.setdefault((each.name, each.generation), _Use(model))
+                use.reached |= each.reached
+                use.optimized |= each.optimized
+                use.applied |= each.applied
 
     def _check_invariants(self, invalid: list[tuple[int, InvalidSparse]]) -> None:
         """A tensor has no name as it is built, and no line when it is used: the finding gets both."""

@@ -18,7 +18,7 @@ from rig.checks.summary import summarise
 from rig.checks.whereabouts import Remains, read_idle
 from rig.errors import UsageError
 from rig.journal import reader, records
-from rig.journal.events import Loss, Unwatched
+from rig.journal.events import Loss
 from rig.journal.folder import RankFolder, RunFolder
 from rig.journal.reader import Journal, Step
 from rig.journal.records import WATCH, Ending, Plan
@@ -70,8 +70,6 @@ class Judgement:
                     self._ranks[rank].see(event)
             for check in self._checks:
                 check.see(step)
-            for rank, unwatched in step.of(Unwatched):
-                self._run.found(Draft("run.not-checked", unwatched.what), rank, unwatched)
             self._keep_losses(step)
 
     def report(self, remains: dict[int, Remains]) -> Report:

@@ -58,5 +58,8 @@ class Ledger:
     def first(self, *codes: str) -> Draft | None:
         return next(iter(self.find(*codes)), None)
 
+    def first_error(self, *codes: str) -> Draft | None:
+        return next((draft for draft in self.find(*codes) if draft.level == "error"), None)
+
     def skip(self, family: str, what: str, reason: str) -> None:
         self.skipped[family][Skipped(what=what, reason=reason)] = None

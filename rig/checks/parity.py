@@ -35,9 +35,11 @@ class ParityCheck(Check):
         super().__init__(plan, ranks, ledger)
         self._own: list[Draft] = []
         self._any_gradient = False
+        self._resumed = False
 
     def see(self, step: Step) -> None:
         for rank, resumed in step.of(Resumed):
+            self._resumed = True
             self.ledger.compared["step"] += resumed.compared
             for draft in resumes.drafts(resumed):
                 self.found(draft, rank, resumed)
@@ -52,6 +54,9 @@ class ParityCheck(Check):
                         self._own.append(draft)
 
     def finish(self) -> None:
+        if self.plan.resume is not None and not self._resumed and self.ran_to_the_end:
+            reasons = (each.reason for each in self.ledger.skipped["step"] if each.what == "the resume")
+            self.ledger.add(Draft("run.not-checked", "\n".join(["The resume was not compared.", *reasons])))
         if not self.plan.parity:
             self.skip("any step", "it is switched off")
         elif self.ledger.compared[self.family] and not self._any_gradient:

@@ -55,7 +55,10 @@ class ReductionCheck(Check):
         relative = sketches.roundoff(first.dtype) * (6 + ranks + repeats / 2)
         if relative > _MOST_TOLERANCE:
             terms = f"{ranks} ranks' gradients" if ranks >= repeats / 2 else "so many repeats of a row"
-            self.skip(f"{first.name}, but for a factor of the world size", f"{first.dtype} cannot sum {terms} reliably")
+            what = (
+                f"{first.name}, but for a factor of the world size" if 2.5 * math.sqrt(repeats) < ranks else first.name
+            )
+            self.skip(what, f"{first.dtype} cannot sum {terms} reliably")
             if (factor := _world_size_factor(got, wanted, ranks, repeats)) is not None:
                 self._report(event, records, f"about {factor:.3g} x the mean of the ranks' local gradients")
             return
@@ -87,7 +90,7 @@ class ReductionCheck(Check):
         draft = Draft("reduction.not-the-mean", f"Reduced by {event.by}, the gradient of {name} is {what}.")
         draft.tensor, draft.ranks = name, sorted(records)
         if event.by == "DDP":
-            draft.cause = next((each for each in self.ledger.find(draft.code) if each.level == "error"), None)
+            draft.cause = self.ledger.first_error(draft.code)
         else:
             draft.severity, draft.case = "warning", "By hand or in a communication hook"
         self.found(draft, min(records), records[min(records)][0])

@@ -12,7 +12,7 @@ from rig.checks.exceptions import interrupted, judge_crash, lost_peer, quote, ti
 from rig.checks.ledger import Draft, Ledger
 from rig.checks.ranks import RankState
 from rig.checks.whereabouts import Remains, Whereabouts
-from rig.journal.events import Approximated, Crashed, OutOfRange, Unchecked
+from rig.journal.events import Approximated, Caught, Crashed, OutOfRange, Unchecked, Unwatched
 from rig.journal.reader import Step
 from rig.journal.records import Ending, Plan
 from rig.report.wording import numbered
@@ -36,6 +36,15 @@ class RunCheck(Check):
         for rank, bad in step.of(OutOfRange):
             message = f"The id {bad.id} is outside {bad.name}, whose rows are 0 to {bad.rows - 1}."
             self.found(Draft("gradient.id-out-of-range", message, bad.name, where=bad.where), rank, bad)
+        for rank, unwatched in step.of(Unwatched):
+            self.found(Draft("run.not-checked", unwatched.what, case="If training escaped the hooks"), rank, unwatched)
+        for rank, caught in step.of(Caught):
+            if self.ranks[rank].crash:  # it ended a thread
+                continue
+            message = (
+                f"The script caught an exception from its training loop, and no update followed.\n{quote(caught.error)}"
+            )
+            self.found(Draft("run.ended-early", message, where=caught.error.where), rank, caught)
         for rank, rough in step.of(Approximated):
             self.found(Draft("run.approximated", f"{rough.what}: {rough.reason}"), rank, rough)
             self.skip(f"{rough.what} as CUDA runs it", "it was approximated")

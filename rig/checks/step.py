@@ -11,10 +11,12 @@ from rig.checks.overflow import NON_FINITE
 from rig.checks.ranks import RankState
 from rig.checks.restores import Restores
 from rig.checks.updates import Update, updates_of
-from rig.journal.events import Final, FinalParameter
+from rig.journal.events import Final, FinalParameter, Updating, Wrapping
 from rig.journal.reader import Step
 from rig.journal.records import Plan
 from rig.report.wording import count, numbered
+
+_Finals = dict[str, dict[int, tuple[Final, FinalParameter]]]  # by name and rank
 
 
 class StepCheck(Check):
@@ -23,15 +25,19 @@ class StepCheck(Check):
     def __init__(self, plan: Plan, ranks: dict[int, RankState], ledger: Ledger) -> None:
         super().__init__(plan, ranks, ledger)
         self._agreement, self._restores, self._modes = Agreement(self), Restores(), Modes()
-        self._finals: dict[str, dict[int, tuple[Final, FinalParameter]]] = defaultdict(dict)
+        self._finals: _Finals = defaultdict(dict)
+        self._in_ddp: set[tuple[int, str]] = set()  # by rank and name
         self._periods: dict[str, int] = {}  # of the tables that are swept
         self._never_finite: set[str] = set()
-        self._raised: dict[str, tuple[int, Update]] = {}  # the first update of each parameter that did not return
+        self._raised: dict[str, tuple[int, Update]] = {}  # of each parameter, the first since one returned
         self._returned: set[str] = set()
+        self._any_change = False
+        self._change_expected = False  # a gradient other than zero was applied at a rate other than zero
 
     def see(self, step: Step) -> None:
         updates = updates_of(step)
         self._restores.see(step)
+        self._keep_finals(step)
         for by_rank in updates.values():
             for rank, made in by_rank.items():
                 for update in made:
@@ -41,21 +47,41 @@ class StepCheck(Check):
         self._agreement.see(step, updates)
         for finding in self._modes.see(step):
             self.found(*finding)
-        for rank, final in step.of(Final):
-            for parameter in final.parameters:
-                _, earlier = self._finals[parameter.name].get(rank, (None, None))
-                if earlier is None or parameter.anew or parameter.weights or (parameter.late and not earlier.weights):
-                    self._finals[parameter.name][rank] = (final, parameter)
+
+    def _keep_finals(self, step: Step) -> None:
+        """Keep the last reading of each parameter. One whose name goes to a new model in DDP is compared at once."""
+        replaced: _Finals = defaultdict(dict)
+        for rank, events in step.events.items():
+            for event in events:
+                if isinstance(event, Final):
+                    for each in event.parameters:
+                        _, earlier = self._finals[each.name].get(rank, (None, None))
+                        if earlier is None or each.anew or each.weights or (each.rewritten and not earlier.weights):
+                            self._finals[each.name][rank] = (event, each)
+                elif isinstance(event, Updating):
+                    self._in_ddp -= {(rank, each.name) for each in event.parameters if each.start is not None}
+                elif isinstance(event, Wrapping) and event.ranks:
+                    for name in event.carried:
+                        if (rank, name) in self._in_ddp and rank in self._finals.get(name, ()):
+                            replaced[name][rank] = self._finals[name].pop(rank)
+                        self._in_ddp.add((rank, name))
+        if replaced := {name: by_rank for name, by_rank in replaced.items() if len(by_rank) > 1}:
+            self._check_finite(replaced)
+            self._agreement.compare_finals(replaced)
 
     def finish(self) -> None:
-        self._check_finals()
+        self._check_optimized()
+        self._check_finite(self._finals)
+        if self._change_expected and not self._any_change and self.ran_to_the_end and self.plan.every == 1:
+            message = "No update changed any weight, though there were gradients and the learning rate was not zero."
+            self.ledger.add(Draft("run.nothing-compared", message, case="If no weight changes"))
         self._check_returns()
         self._agreement.compare_finals(self._finals)
         if self.ledger.compared[self.family]:
             self._agreement.finish()
             self._note_unread()
         if self._periods:
-            read = (each.weights or each.late for name in self._periods for _, each in self._finals[name].values())
+            read = (each.weights or each.rewritten for name in self._periods for _, each in self._finals[name].values())
             at_end = ", and all at the end" if self.ran_to_the_end and all(read) else ""
             reason = f"in large tables each is read once in {count(max(self._periods.values()), 'update')}{at_end}"
             self.skip("rows without a gradient, at every step", reason)
@@ -66,7 +92,8 @@ class StepCheck(Check):
             return
         for name, (rank, update) in self._raised.items():
             if name in self._returned:
-                self.skip("some updates", "the optimizer's step raised an exception, and the script went on")
+                message = f"A step of {update.event.optimizer} raised an exception, and no later step returned."
+                self.found(Draft("run.ended-early", message, where=update.event.where), rank, update.event)
             else:
                 message = f"Every step of {update.event.optimizer} raised an exception, so {name} was never updated."
                 draft = Draft("step.not-optimized", message, name, where=update.event.where, severity="error")
@@ -77,7 +104,7 @@ class StepCheck(Check):
         """No update reads a frozen weight, so it is compared at the end or not at all."""
         for name, by_rank in self._finals.items():
             shared = any(len(self.ranks[rank].groups.get(name, ())) > 1 for rank in by_rank)
-            if shared and any(not (each.weights or each.late or each.optimized) for _, each in by_rank.values()):
+            if shared and any(not (each.weights or each.rewritten or each.optimized) for _, each in by_rank.values()):
                 self.skip("weights that no optimizer holds", "some were freed after the last update")
                 return
 
@@ -96,6 +123,11 @@ class StepCheck(Check):
                 self._raised.setdefault(name, (rank, update))
             return
         self._returned.add(name)
+        if self._raised.pop(name, None):
+            self.skip("some updates", "the optimizer's step raised an exception, and the script went on")
+        self._any_change |= update.before.period > 1 or after.weights != update.before.swept
+        gradient = update.before.gradient
+        self._change_expected |= bool(gradient and gradient.peak) and update.settings.get("lr", "0") != "0"
         self.count()
         if not after.finite and name not in self._never_finite:
             tensor = self.ranks[rank].tensors.get(name)
@@ -111,17 +143,23 @@ class StepCheck(Check):
             yield Draft("step.untouched-rows", message, name, severity="warning" if update.hooked else None)
 
     def _first_overflow(self) -> Draft | None:
-        return next((draft for draft in self.ledger.find(*NON_FINITE) if draft.level == "error"), None)
+        return self.ledger.first_error(*NON_FINITE)
 
-    def _check_finals(self) -> None:
-        fates = {name: [each for _, each in by_rank.values()] for name, by_rank in self._finals.items()}
-        any_optimized = any(each.optimized for finals in fates.values() for each in finals)
+    def _check_optimized(self) -> None:
+        readings = {name: [each for _, each in by_rank.values()] for name, by_rank in self._finals.items()}
+        any_optimized = any(each.optimized for finals in readings.values() for each in finals)
         replaced = {draft.tensor: draft for draft in self.ledger.find("step.replaced-parameter")}
-        for name, finals in fates.items():
+        for name, finals in readings.items():
             if any_optimized and any(each.reached for each in finals) and not any(each.optimized for each in finals):
                 message = f"{name} gets gradients, and no optimizer updates it."
                 self.ledger.add(Draft("step.not-optimized", message, name, cause=replaced.get(name)))
-            for rank, (event, final) in self._finals[name].items():
+
+    def _check_finite(self, finals: _Finals) -> None:
+        for name, by_rank in finals.items():
+            for rank, (event, final) in by_rank.items():
                 if not final.finite and name not in self._never_finite:
-                    message = f"At the end of training, {name} is not finite."
-                    self.found(Draft("step.non-finite", message, name, cause=self._first_overflow()), rank, event)
+                    draft = Draft("step.non-finite", f"At the end of training, {name} is not finite.", name)
+                    draft.cause = self._first_overflow()
+                    if not final.optimized and not final.rewritten:
+                        draft.severity = "warning"  # minus infinity can be a mask that was there from the start
+                    self.found(draft, rank, event)

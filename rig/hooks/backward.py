@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from rig.hooks.caught import CaughtHooks
 from rig.hooks.clock import Clock
 from rig.hooks.holdings import is_readable
 from rig.hooks.inputs import InputHooks
@@ -22,6 +23,7 @@ class BackwardHooks:
     ) -> None:
         self._recorder, self._models, self._clock = recorder, models, clock
         self._inputs, self._reductions = inputs, reductions
+        self.caught = CaughtHooks(recorder)
         self._running = False
         self._last_gradient: tuple[str, int, int] | None = None  # name, id and version, as the last pass left one
         self._unscaled: tuple[int, torch.Tensor] | None = None  # under the id of the loss that GradScaler made of it
@@ -53,9 +55,13 @@ class BackwardHooks:
         self._running = True
         try:
             original(*args, **kwargs)
+        except Exception as error:
+            self.caught.raised(error)
+            raise
         finally:
             self._running = False
             self._reductions.detach()
+        self.caught.after_backward()
         with self._recorder.observing("gradients after backward", "gradient", "reduction"):
             trainables = self._models.trainables()
             self._find_reached(trainables, before)

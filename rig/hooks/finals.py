@@ -1,74 +1,77 @@
 """Reads every weight in full once training is over, which covers the rows that the sweep has not reached."""
 
 import weakref
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rig.hooks.holdings import is_readable
-from rig.hooks.models import Models
-from rig.hooks.readings import EVERY_ROW, SWEEP_BYTES, read_state
-from rig.hooks.recorder import Recorder
+from rig.hooks.models import History, Models
+from rig.hooks.readings import EVERY_ROW, read_state
+from rig.hooks.recorder import Recorder, around
 from rig.journal.events import Final, FinalParameter
 from rig.sparse.layouts import is_sparse
 
 _PROBE = 256  # values
 
+_Kept = dict[str, tuple[Tensor, dict[Any, Any]]]  # by name: a parameter and its optimizer state
 
-@dataclass
-class _Estate:
-    """What is read when an optimizer or a module is freed. It is held only for as long as that holds it itself."""
 
-    parameters: dict[str, Tensor] = field(default_factory=dict)
-    state: dict[Tensor, Any] = field(default_factory=dict)
+class _Mark(NamedTuple):
+    """A parameter as the last update left it."""
+
+    fingerprint: str | None  # of all of it, or with `identity` of a probe
+    identity: tuple[int, int] | None = None
 
 
 class Finals:
-    """After its last update a script may change weights on one rank, say to save the best. Those are marked `late`."""
+    """A script may change weights after its last update, so each reading says whether that has happened."""
 
     def __init__(self, recorder: Recorder, models: Models, in_script: bool) -> None:
         self._recorder, self._models, self._in_script = recorder, models, in_script
-        self._estates: dict[int, tuple[weakref.finalize[..., object], _Estate]] = {}  # by the owner's id
-        self._marks: dict[str, tuple[tuple[int, int], str | None]] = {}  # as the last update left each parameter
-        self._unread: set[str] = set()  # since then
+        # By the id of an optimizer or a module: what is read when that is freed.
+        self._kept: dict[int, tuple[weakref.finalize[..., object], _Kept]] = {}
+        self._marks: dict[str, _Mark] = {}
+        self._unread: set[str] = set()  # since the last update
+        self._generations: dict[str, tuple[History, int]] = {}  # a new parameter of the same name has a new history
 
-    def note(self, optimizer: Optimizer, updated: dict[str, Tensor]) -> None:
+    def install(self, stack: ExitStack) -> None:
+        stack.callback(self._release)
+        around(stack, nn.Module, "load_state_dict")(self._before_load)
+
+    def note(self, optimizer: Optimizer, updated: dict[str, Tensor], read_whole: Mapping[str, str]) -> None:
+        """`read_whole` has the fingerprints that this update has made of whole parameters."""
         if not self._in_script:
             return
         idle = {}  # no optimizer has updated them
         for name, parameter in self._models.parameters().items():
-            # A small one was read whole at its update, so the end could add only what the script did afterwards.
             is_idle = not self._models.history[name].updates
-            wanted = is_idle or not self._recorder.sampled or (name in updated and _is_large(parameter))
-            if wanted and is_readable(parameter) and not is_sparse(parameter):
-                self._marks[name] = (_identity(parameter), self._probe(parameter))
-                self._unread.add(name)
+            if name in read_whole:
+                self._marks[name] = _Mark(read_whole[name])
+            elif (is_idle or name in updated) and is_readable(parameter) and not is_sparse(parameter):
+                self._marks[name] = _Mark(self._probe(parameter), _identity(parameter))
                 if is_idle:
-                    idle[name] = parameter if _is_plain(parameter) else _alias(parameter)
+                    idle[name] = parameter
             elif name in updated:
                 self._marks.pop(name, None)
-                self._unread.add(name)
-        estate = self._estate(optimizer)
-        estate.parameters = {name: each for name, each in updated.items() if name in self._marks}
-        estate.state = optimizer.state if estate.parameters else {}
-        for name, module in self._models.owners() if len(self._estates) > 1 or idle else ():
+            else:
+                continue
+            self._unread.add(name)
+        kept = self._kept_for(optimizer)
+        kept.clear()
+        for name in updated.keys() & self._marks.keys():
+            kept[name] = _keepable(updated[name]), optimizer.state.get(updated[name], {})
+        for name, module in self._models.owners() if len(self._kept) > 1 or idle else ():
             if name in idle:
-                self._estate(module).parameters[name] = idle[name]
-            elif id(module) in self._estates:
-                self._estate(module).parameters.pop(name, None)
-
-    def _estate(self, owner: object) -> _Estate:
-        if id(owner) not in self._estates:
-            finalizer = weakref.finalize(owner, self._journal_estate, id(owner))
-            finalizer.atexit = False
-            self._estates[id(owner)] = finalizer, _Estate()
-        return self._estates[id(owner)][1]
+                self._kept_for(module)[name] = _keepable(idle[name]), {}
+            elif id(module) in self._kept:
+                self._kept_for(module).pop(name, None)
 
     def journal(self, optimizers: Iterable[Optimizer]) -> None:
-        self.close()
+        self._release()
         with self._recorder.observing("the final weights", "step"):
             states = {id(key): state for optimizer in optimizers for key, state in optimizer.state.items()}
             self._models.journal(self._models.holdings())
@@ -78,35 +81,57 @@ class Finals:
             parameters += [self._read(name, None, {}) for name in gone if name not in living]
             self._recorder.emit(Final(parameters=parameters))
 
-    def close(self) -> None:
-        while self._estates:
-            self._estates.popitem()[1][0].detach()
-
-    def _journal_estate(self, owner: int) -> None:
-        _, estate = self._estates.pop(owner)
-        if estate.parameters:
+    def _before_load(self, original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """One rank may load the best checkpoint after training, so read the trained weights first."""
+        if self._unread:
             with self._recorder.observing("the final weights", "step"):
-                read = [self._read(name, each, estate.state.get(each, {})) for name, each in estate.parameters.items()]
-                self._recorder.emit(Final(parameters=read))
+                own = {id(each) for each in module.parameters()}
+                names = {name for name, each in self._models.parameters().items() if id(each) in own} & self._unread
+                self._journal({name: each[name] for _, each in self._kept.values() for name in each.keys() & names})
+        return original(module, *args, **kwargs)
+
+    def _kept_for(self, owner: object) -> _Kept:
+        if id(owner) not in self._kept:
+            finalizer = weakref.finalize(owner, self._freed, id(owner))
+            finalizer.atexit = False
+            self._kept[id(owner)] = finalizer, {}
+        return self._kept[id(owner)][1]
+
+    def _release(self) -> None:
+        while self._kept:
+            self._kept.popitem()[1][0].detach()
+
+    def _freed(self, owner: int) -> None:
+        _, kept = self._kept.pop(owner)
+        with self._recorder.observing("the final weights", "step"):
+            self._journal(kept)
+
+    def _journal(self, kept: _Kept) -> None:
+        if kept:
+            self._recorder.emit(Final(parameters=[self._read(name, *kept[name]) for name in sorted(kept)]))
 
     def _read(self, name: str, parameter: Tensor | None, state: dict[Any, Any]) -> FinalParameter:
         meter, history = self._recorder.meter, self._models.history[name]
         final = FinalParameter(name=name, reached=history.reached, optimized=history.updates > 0, turn=history.sweep)
         final.applied, final.anew = history.ever_applied, name in self._unread
         self._unread.discard(name)
+        earlier, generation = self._generations.get(name, (history, 0))
+        final.generation = generation + (earlier is not history)
+        self._generations[name] = history, final.generation
         if parameter is None:
             final.trainable = history.reached
             return final
         final.trainable = parameter.requires_grad and not hasattr(parameter, "_fsdp_flattened")
-        mark = self._marks.get(name)
-        whole = meter.fingerprint(meter.canonical(parameter, None))
-        final.unapplied = history.added_to
-        if not self._in_script or (mark and mark[0] == _identity(parameter)):
-            probes = (mark[1], self._probe(parameter)) if mark else (None, None)
-            final.weights = meter.derive(lambda whole, then, now: whole if then == now else None, whole, *probes)
-            final.finite = not history.updates or meter.all_finite(parameter)
-            final.state = read_state(state, parameter, EVERY_ROW, meter)
-        final.late = meter.derive(lambda weights, whole: None if weights else whole, final.weights, whole)
+        final.gradient_pending = history.added_to
+        whole, mark = meter.fingerprint(meter.canonical(parameter, None)), self._marks.get(name)
+        if not self._in_script:
+            final.weights = whole
+        elif mark and mark.identity in (None, _identity(parameter)):
+            now = self._probe(parameter) if mark.identity else whole
+            final.weights = meter.derive(lambda whole, a, b: whole if a == b else None, whole, mark.fingerprint, now)
+        final.rewritten = meter.derive(lambda weights, whole: None if weights else whole, final.weights, whole)
+        final.finite = not (history.updates or history.reached) or meter.all_finite(parameter)
+        final.state = read_state(state, parameter, EVERY_ROW, meter)
         return final
 
     def _probe(self, parameter: Tensor) -> str | None:
@@ -117,21 +142,16 @@ class Finals:
         return self._recorder.meter.fingerprint(flat[:: max(1, len(flat) // _PROBE)].contiguous())
 
 
-def _is_large(parameter: Tensor) -> bool:
-    sparse_gradient = parameter.grad is None or parameter.grad.is_sparse
-    return sparse_gradient and not is_sparse(parameter) and parameter.nbytes > SWEEP_BYTES
+def _keepable(parameter: Tensor) -> Tensor:
+    """A hook or an attribute could lead back to its module or optimizer, which would then never be freed.
 
-
-def _is_plain(parameter: Tensor) -> bool:
-    """A hook or an attribute could lead back to its module, which would then never be freed."""
+    Such a parameter is kept as an alias, which shares its memory and version counter and nothing else.
+    """
     hooked = parameter._backward_hooks or parameter._post_accumulate_grad_hooks
-    return not hooked and all(isinstance(value, bool | int | float | str) for value in vars(parameter).values())
-
-
-def _alias(parameter: Tensor) -> Tensor:
-    """It shares the parameter's memory and version counter, and has none of its hooks and attributes."""
+    if not hooked and all(isinstance(value, bool | int | float | str) for value in vars(parameter).values()):
+        return parameter
     return parameter.detach().requires_grad_(parameter.requires_grad)
 
 
 def _identity(parameter: Tensor) -> tuple[int, int]:
-    return parameter.data_ptr(), parameter._version
+    return (0 if is_sparse(parameter) else parameter.data_ptr()), parameter._version

@@ -58,13 +58,13 @@ class Observer:
         data_parallel = DataParallelHooks(recorder, models, self._forward)
         tensors = TensorHooks(recorder, data_parallel.name_module)
         self._groups: list[_Installable] = [models, self._forward, self._backward, ddp, data_parallel, inputs]
+        self._groups += [self._finals, self._backward.caught]
         self._groups += [reductions, self._optimizers, tensors, ScalingHooks(recorder, models)]
         self._groups += [GraphHooks(recorder, clock), CompileHooks(recorder)]
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.callback(self._finals.close)
             for hooks in self._groups:
                 hooks.install(stack)
             around(stack, torch, "compile")(self._compile)
@@ -91,6 +91,7 @@ class Observer:
         """The script may have made no CUDA call since a kernel failed, or have caught the error."""
         self.recorder.flush()
         if (failure := self.recorder.device_failure) is None:
+            self._backward.caught.journal()
             self.recorder.tell(Finished())
         else:
             self.recorder.tell(Crashed(errors=[errors.outline(failure)]))

@@ -68,11 +68,13 @@ class UpdateReader:
     def after(self, optimizer: Optimizer) -> None:
         if (entries := self._open.pop(optimizer, None)) is None:
             return
+        whole: dict[str, str] = {}
         if self._recorder.sampled:
             parameters = [self._read_after(entry, optimizer.state.get(entry.parameter, {})) for entry in entries]
+            whole = {e.name: read.weights for e, read in zip(entries, parameters, strict=True) if e.rows.window is None}
             hooked = bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
             self._recorder.emit(self._unless_skipped(optimizer, Updated(parameters=parameters, hooked=hooked)))
-        self._finals.note(optimizer, {entry.name: entry.parameter for entry in entries})
+        self._finals.note(optimizer, {entry.name: entry.parameter for entry in entries}, whole)
 
     def _is_understood(self, entry: Entry) -> bool:
         parameter = entry.parameter

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 FORMAT = 1
 MAKING_THE_BATCH = "making the batch"  # the phase with which a step of the rig's own loop begins
@@ -301,8 +301,11 @@ class FinalParameter(Record, kw_only=True):
     applied: bool = True  # at least once with a gradient
     anew: bool = False  # training has gone on since any earlier reading under this name, which is then void
     finite: bool = True
-    late: str | None = None  # the fingerprint in place of `weights`, if it was written to after its last update
-    unapplied: bool = False  # a backward pass has reached it since the last update that the hooks saw
+    generation: int = 0  # how many earlier parameters were read under this name
+    # The fingerprint in place of `weights`, if it was written to after its last update.
+    rewritten: str | None = field(default=None, name="late")
+    # A backward pass has reached it since the last update that the hooks saw.
+    gradient_pending: bool = field(default=False, name="unapplied")
 
 
 class Final(Event, kw_only=True):
@@ -348,6 +351,12 @@ class Crashed(Event, kw_only=True):
     unused_tables: list[str] = []  # sparse tables that no forward pass of this step called
     ungraded: list[str] = []  # trainable parameters that the last backward pass did not reach
     in_join: bool = False
+
+
+class Caught(Event, kw_only=True):
+    """The script caught this exception from its training loop, and made no update afterwards."""
+
+    error: Raised
 
 
 class Unwatched(Event, kw_only=True):

@@ -32,6 +32,7 @@ class Plan(Struct, kw_only=True):
     require: list[str] = []  # families that must be checked
     parity: bool = False
     tolerance: float | None = None
+    resume: int | None = None  # the step that is made again from a checkpoint
     attempt: Annotated[int, Meta(ge=0, le=_MAX_ATTEMPTS)] = 0  # the latest; the other fields describe it
     every: int = 1  # a watched script is checked at every so many steps
     warn_after: float | None = None  # seconds without an event, after which a watched script's stall is reported

@@ -191,7 +191,15 @@ class _Hunt:
             compared=self._compared,
             skipped=skipped,
         )
-        return replace(outcome, report=replace(outcome.report, checks={**outcome.report.checks, "hunt": result}))
+        report = replace(outcome.report, checks={**outcome.report.checks, "hunt": result})
+        if report.verdict == "pass" and result.status == "not_checked":
+            message = f"The hunt compared nothing: {unchecked or 'no case applies to the model'}."
+            (gap,) = verdicts.without_verdict(
+                outcome.folder, plans.plan(self._config), "run.not-checked", message
+            ).findings
+            findings = [replace(gap, id=len(report.findings) + 1), *report.findings]
+            report = replace(report, verdict="incomplete", findings=findings)
+        return replace(outcome, report=report)
 
 
 def _rewritten(folder: RunFolder) -> list[Rewritten]:

@@ -41,4 +41,5 @@ def plan(config: Config, instance: Instance | None = None, clearance: Clearance 
         require=config.require,
         parity=config.parity,
         tolerance=config.tolerance,
+        resume=config.resume,
     )

@@ -81,6 +81,12 @@ class NeverWrapped(Toy):
         return super().wrap(model) if self.fixed else model
 
 
+@fault("run.nothing-compared", None, remedy="If no weight changes", says="No update changed any weight")
+class LostInRounding(Toy):
+    def optimizers(self, model):
+        return [torch.optim.SGD(model.parameters(), lr=0.01 if self.fixed else 1e-20)]
+
+
 class BoxNet(Net):
     def forward(self, box):
         return super().forward(box if isinstance(box, torch.Tensor) else box.ids.to(self.head.bias.device))

@@ -21,6 +21,7 @@ NOT_A_CHANGE_TO_THE_MODEL = {
     "run.evidence-missing",
     "run.rig-failed",
     "run.not-checked",
+    "run.ended-early",
 }
 
 

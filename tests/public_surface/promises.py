@@ -109,7 +109,7 @@ CODES = {
         "step": "unsynchronised not-optimized updated-twice eval-mode",
         "data": "same-samples repeated-shuffle overlapping-shards repeated-batches",
         "parity": "one-rank-differs",
-        "run": "killed evidence-missing nothing-compared not-checked not-emulated rig-failed",
+        "run": "killed evidence-missing nothing-compared not-checked ended-early not-emulated rig-failed",
     },
     "note": {"run": "approximated aborted-at-exit"},
 }

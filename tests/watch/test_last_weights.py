@@ -64,8 +64,40 @@ def test_one_ranks_last_model_is_not_held_to_anothers_earlier_one(frozen, rank, 
     with rig.watch(out=tmp_path, every=4) as watch:
         fit(rank, frozen=frozen)
         fit(rank, frozen=frozen, afterwards=load_the_best)
-    assert watch.report.verdict == "pass"
-    assert {root[:2] for root in roots(watch.report)} <= {("warning", "step.weights-differ")}
+    assert (watch.report.verdict, roots(watch.report)) == ("pass", [])
+
+
+@TWO_RANKS
+def test_each_of_several_models_under_one_name_is_compared(rank, tmp_path):
+    def meddle(step, net, optimizer):
+        net.table.weight.data.view(torch.int32)[-7, 3] ^= rank and step == 3
+
+    with rig.watch(out=tmp_path) as watch:
+        assert fit(rank, meddle, frozen=True)() is None
+        fit(rank, frozen=True)
+    assert roots(watch.report) == [("error", "step.weights-differ", "table.weight")]
+
+
+@TWO_RANKS
+@pytest.mark.parametrize("loads", [False, True])
+def test_a_last_gradient_that_is_never_applied_is_no_update(loads, rank, tmp_path):
+    def afterwards(net):
+        net(torch.tensor([[rank]])).sum().backward()
+        if loads and rank == 0:
+            net.load_state_dict(Net(rows=100_000).state_dict())
+        elif rank == 0:
+            net.head.bias.data.add_(1)
+
+    with rig.watch(out=tmp_path) as watch:
+        fit(rank, afterwards=afterwards)
+    assert roots(watch.report) == [("warning", "step.weights-differ", "head.bias")] * (not loads)
+
+
+@TWO_RANKS
+def test_nan_that_is_written_after_the_last_update(rank, tmp_path):
+    with rig.watch(out=tmp_path) as watch:
+        fit(rank, afterwards=lambda net: net.head.bias.data.fill_(float("nan")))
+    assert roots(watch.report) == [("error", "step.non-finite", "head.bias")]
 
 
 def test_a_gradient_that_is_zero_only_at_the_checked_steps(tmp_path):

@@ -1,11 +1,14 @@
 """A pass means that training ran to its end, that updates happened, and that what was asked for was compared."""
 
+import contextlib
 import gc
+import traceback
 import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import rig
@@ -146,3 +149,67 @@ def test_a_second_model_that_never_trains_is_an_error(kept, tmp_path):
     with rig.watch(out=tmp_path) as watch:
         _models = [fit(discards=False), fit(discards=True)]
     assert [each[:2] for each in roots(watch.report)] == [("error", "gradient.discarded")]
+
+
+class EarlyStop(Exception):
+    pass
+
+
+def _fail(error):
+    raise error
+
+
+BREAKS = {
+    "forward": lambda net, optimizer: net(torch.tensor([[10**9]])),
+    "backward": lambda net, optimizer: torch.ones(2, requires_grad=True).backward(),
+    "step": lambda net, optimizer: (optimizer.param_groups[0].update(lr="x"), optimizer.step()),
+    "own code": lambda net, optimizer: _fail(OSError("no such shard")),
+    "early stop": lambda net, optimizer: _fail(EarlyStop()),
+}
+
+
+@pytest.mark.parametrize("how", BREAKS)
+@pytest.mark.parametrize("where", ["in the loop", "skipped batch", "after the loop"])
+def test_an_exception_that_ends_the_loop_and_is_caught(how, where, tmp_path):
+    net = Net()
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+
+    def step():
+        optimizer.param_groups[0]["lr"] = 0.01
+        optimizer.zero_grad()
+        net(torch.tensor([[1]])).sum().backward()
+        optimizer.step()
+
+    def train():
+        for number in range(4):
+            step()
+            if number == 1 and where == "in the loop":
+                BREAKS[how](net, optimizer)
+            if number == 1 and where == "skipped batch":
+                with contextlib.suppress(Exception):
+                    BREAKS[how](net, optimizer)
+        if where == "after the loop" and how != "step":
+            BREAKS[how](net, optimizer)
+
+    with rig.watch(out=tmp_path) as watch:
+        try:
+            train()
+        except Exception:
+            if how in ("own code", "early stop"):
+                traceback.print_exc()
+    ended_early = where == "in the loop" and how != "early stop"
+    assert watch.report.exit_code == 3 * ended_early
+    assert ("warning", "run.ended-early", None) in roots(watch.report) or not ended_early
+
+
+@pytest.mark.parametrize(("rate", "status"), [(1e-12, 3), (0.0, 0), (0.1, 0)])
+def test_updates_that_change_no_weight(rate, status, tmp_path):
+    net = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(net.parameters(), rate)
+    with rig.watch(out=tmp_path) as watch:
+        net(torch.ones(4)).backward()
+        optimizer.step()
+    assert (watch.report.exit_code, roots(watch.report)) == (
+        status,
+        [("warning", "run.nothing-compared", None)] * bool(status),
+    )

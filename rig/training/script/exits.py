@@ -9,6 +9,7 @@ from multiprocessing.process import BaseProcess
 from types import TracebackType
 from typing import Any, NoReturn
 
+from rig.errors import is_error
 from rig.patching import forget_own_frames, replace
 
 End = Callable[[int, BaseException | None], None]
@@ -94,6 +95,4 @@ def outcome(error: BaseException, handled: BaseException | None) -> tuple[int, B
         return status, handled
     if status:
         return status, None if isinstance(handled, SystemExit) else handled
-    # Status 0 hides an error, as from `finally: os._exit(0)`. StopIteration or a script's own EarlyStop is none.
-    is_error = type(handled) is Exception or any(each.__name__.endswith("Error") for each in type(handled).__mro__)
-    return status, handled if is_error else None
+    return status, handled if is_error(handled) else None  # status 0 can hide one, as from `finally: os._exit(0)`
