@@ -37,11 +37,17 @@ class ReductionCheck(Check):
                     self._compare(event, records)
         for key, records in list(self._open.items()):
             if next(iter(records.values()))[0].step < step.number - _PATIENCE:
-                del self._open[key]
+                self._drop(key)
 
     def finish(self) -> None:
         if len(self.ranks) == 1:
             self.skip("any step", "there is one process")
+        for key in list(self._open) if self.ran_to_the_end else ():
+            self._drop(key)
+
+    def _drop(self, key: tuple[str, int, tuple[int, ...]]) -> None:
+        del self._open[key]
+        self.skip(f"some reductions of {key[0]}", "not every rank recorded them")
 
     def _compare(self, event: Reduced, records: dict[int, tuple[Reduced, Reduction]]) -> None:
         gradients = [gradient for _, gradient in records.values()]

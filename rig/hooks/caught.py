@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import lru_cache
 from itertools import islice
-from types import CodeType
+from types import CodeType, TracebackType
 from typing import Any
 
 import torch
@@ -64,7 +64,8 @@ class CaughtHooks:
     def _formatted(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         error = args[2] if len(args) > 2 else None
         if isinstance(error, Exception) and error.__traceback__ is not None:
-            passed, entry = [], error.__traceback__
+            passed: list[_Place] = []
+            entry: TracebackType | None = error.__traceback__
             while entry is not None:
                 passed.append((entry.tb_frame.f_code, entry.tb_lasti))
                 entry = entry.tb_next

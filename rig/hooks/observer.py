@@ -1,11 +1,8 @@
 """All hooks together: what the rig's loop, or any other training code, runs under."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Protocol
-
-import torch
+from typing import Protocol
 
 from rig.hooks import errors
 from rig.hooks.backward import BackwardHooks
@@ -20,7 +17,7 @@ from rig.hooks.inputs import InputHooks
 from rig.hooks.meter import Meter
 from rig.hooks.models import Models
 from rig.hooks.optimizers import OptimizerHooks
-from rig.hooks.recorder import Recorder, around
+from rig.hooks.recorder import Recorder
 from rig.hooks.reductions import ReductionHooks
 from rig.hooks.scaling import ScalingHooks
 from rig.hooks.tensors import TensorHooks
@@ -67,14 +64,7 @@ class Observer:
         with ExitStack() as stack:
             for hooks in self._groups:
                 hooks.install(stack)
-            around(stack, torch, "compile")(self._compile)
             yield
-
-    def _compile(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        for family in ("placement", "gradient", "data"):
-            self.recorder.unchecked(family, "the inside of compiled regions", "hooks there would break the graph")
-        warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
-        return original(*args, **kwargs)
 
     def restart(self) -> None:
         """Go on as if nothing had been seen, in a process that has become another rank."""

@@ -5,10 +5,11 @@ import random
 import pytest
 
 from rig.checks.judge import Judgement
-from rig.journal.events import Reduced, Reduction
+from rig.journal.events import Finished, Phase, Reduced, Reduction
 from rig.journal.folder import RunFolder
 from rig.journal.reader import Step
 from rig.journal.records import Plan
+from tests.checks.stored import ending, judged
 
 
 @pytest.mark.parametrize(("dtype", "ranks"), [("bfloat16", 58), ("bfloat16", 1024), ("float16", 512)])
@@ -27,3 +28,11 @@ def test_a_factor_of_the_world_size_is_found(dtype, ranks, power, tmp_path):
     assert [each.reason for each in judgement.ledger.skipped["reduction"]] == [
         f"{dtype} cannot sum {ranks} ranks' gradients reliably"
     ]
+
+
+@pytest.mark.parametrize("steps", [1, 12])
+def test_a_reduction_that_one_rank_did_not_record_is_named(steps, tmp_path):
+    lone = Reduced(by="DDP", index=1, gradients=[Reduction(name="weight", local=[1.0] * 5, reduced=[2.0] * 5)])
+    rest = [*(Phase(name="backward", step=step) for step in range(steps)), Finished(step=steps - 1)]
+    report = judged(tmp_path, [[lone, *rest], rest], [ending(), ending()])
+    assert [each.what for each in report.checks["reduction"].skipped][:1] == ["some reductions of weight"]
