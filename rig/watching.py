@@ -1,12 +1,12 @@
 """`rig.watch`."""
 
-import contextlib
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from types import TracebackType
 
 from rig.errors import UsageError
+from rig.launchers import notices
 from rig.launchers.watch.inside import Inside
 from rig.launchers.watch.request import WARN_AFTER_SECONDS, Request
 from rig.report import terminal
@@ -55,9 +55,9 @@ class watch:
 
     @property
     def report(self) -> Report:
-        if not self._inside.report.done():
+        if self._inside.report is None:
             raise UsageError("rig.watch has no report until its `with` block has ended.")
-        return self._inside.report.result()
+        return self._inside.report
 
     def __enter__(self) -> "watch":
         if self._entered:
@@ -77,5 +77,5 @@ def _listed(patterns: Iterable[str]) -> list[str]:
 
 
 def _show(report: Report) -> None:
-    with contextlib.suppress(OSError, ValueError):  # the program may have closed the stream
+    with notices.optional():
         terminal.show(report, stderr=True)

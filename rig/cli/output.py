@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TextIO
 
+from rig.launchers import notices
+
 if TYPE_CHECKING:
     from rig.report.model import Report
 
@@ -15,7 +17,8 @@ def say(text: str) -> None:
 
 
 def complain(text: str) -> None:
-    _write(sys.stderr, text)
+    with notices.optional():
+        _write(sys.stderr, text)
 
 
 def show(report: "Report") -> None:

@@ -2,7 +2,6 @@
 
 import argparse
 import shlex
-import sys
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 from rig.cli import output
 from rig.cli.flags import Parser
 from rig.errors import UsageError
+from rig.launchers import notices
 from rig.launchers.watch import run
 from rig.launchers.watch.request import WARN_AFTER_SECONDS, Request
 from rig.report import terminal
@@ -106,5 +106,5 @@ def _words(text: str | None) -> list[str]:
 
 
 def _show(report: Report) -> None:
-    with output.reader_may_leave(sys.stderr):
+    with notices.optional():
         terminal.show(report, stderr=True)

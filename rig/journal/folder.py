@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
@@ -16,6 +17,7 @@ from rig.errors import UsageError
 from rig.journal.records import Plan
 
 STACK_SIGNAL = signal.SIGUSR2  # makes a rank write its threads' stacks to `RankFolder.stack`
+_MOST_SHARED_BYTES = 4 << 20  # the longest message has a word for each of 65,536 ranks
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,13 @@ class RankFolder:
 
     @property
     def pulse(self) -> Path:
-        """Under torchrun or srun: rewritten as long as this rank's supervisor lives."""
+        """Under torchrun or srun: an empty file, touched as long as this rank's supervisor works."""
         return self.path / "pulse"
+
+    @property
+    def done(self) -> Path:
+        """What `pulse` is then renamed to. Neither step needs space, so both work on a full disk."""
+        return self.path / "done"
 
 
 @dataclass(frozen=True)
@@ -212,8 +219,28 @@ def write_atomically(path: Path, content: bytes) -> None:
 def read_shared(path: Path) -> bytes:
     """What another node has written; nothing if it has not yet."""
     try:
-        # NFS remembers for a minute that a name was absent, unless its folder is opened again.
-        os.close(os.open(path.parent, os.O_RDONLY))
-        return path.read_bytes()
+        with _open_shared(path) as file:
+            return file.read(_MOST_SHARED_BYTES)
     except OSError:
         return b""
+
+
+def stat_shared(path: Path) -> os.stat_result | None:
+    """NFS may answer `stat` from a cache for a minute, but asks the server when a file is opened."""
+    try:
+        with _open_shared(path) as file:
+            return os.fstat(file.fileno())
+    except OSError:
+        return None
+
+
+def sync(path: Path) -> None:
+    """NFS may hold back this node's writes to a file until it is closed or synced, through any descriptor."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def _open_shared(path: Path) -> BinaryIO:
+    # NFS remembers for a minute that a name was absent, unless its folder is opened again.
+    os.close(os.open(path.parent, os.O_RDONLY))
+    return path.open("rb")

@@ -1,5 +1,6 @@
 """Appends a rank's events to its journal."""
 
+import contextlib
 import os
 import threading
 from pathlib import Path
@@ -17,26 +18,34 @@ class JournalWriter:
         self._encoder = msgspec.json.Encoder()
         self._lock = threading.RLock()
         self._owner = os.getpid()
-        self._broken = False
+        self.broken = False
         self._step = self._lines = 0
-        self.write(header)
+        self.append(self.encode(header))
 
-    def write(self, event: Event | Header) -> None:
-        """After a failed write, as on a full disk, nothing follows: the journal lacks its end, and is no pass."""
-        if self._broken or os.getpid() != self._owner:  # a forked data loader inherits the hooks
+    def write(self, event: Event) -> None:
+        if self.broken or os.getpid() != self._owner:  # a forked data loader inherits the hooks
             return
-        with self._lock:
-            if isinstance(event, Event):  # another thread's event may come after the step has moved on
-                event.step = self._step = max(self._step, event.step)
-            self._lines += 1
-            if isinstance(event, Finished):
-                event.line = self._lines
-            line = self._encoder.encode(event) + b"\n"
-            try:
-                self._broken = self._file.write(line) != len(line)
-            except OSError:
-                self._broken = True
+        with self._lock, contextlib.suppress(OSError):
+            self.append(self.encode(event))
+
+    def encode(self, event: Event | Header) -> bytes:
+        """The next line. Lines must be appended in the order in which they were encoded."""
+        if isinstance(event, Event):  # another thread's event may come after the step has moved on
+            event.step = self._step = max(self._step, event.step)
+        self._lines += 1
+        if isinstance(event, Finished):
+            event.line = self._lines
+        return self._encoder.encode(event) + b"\n"
+
+    def append(self, line: bytes) -> None:
+        """After a failed write, as on a full disk, nothing follows: the journal lacks its end, and is no pass."""
+        try:
+            while line and not self.broken:
+                line = line[self._file.write(line) :]
+        except OSError:
+            self.broken = True
+            raise
 
     def close(self) -> None:
-        self._broken = True
+        self.broken = True
         self._file.close()

@@ -18,6 +18,7 @@ from pathlib import Path
 from rig.launchers.jobs import Job, carrier
 
 _BOOT = Path(__file__).with_name("boot.py")
+_SERVER = "rig.launchers.fork_server"
 # Read as torch or Python starts, so a change needs a new server.
 _READ_AT_START = ("TORCH", "PYTORCH_", "OMP_", "MKL_", "LD_", "PYTHONHASHSEED", "PYTHONWARNINGS", "PYTHONUTF8")
 
@@ -28,7 +29,7 @@ class ServerLost(RuntimeError):
 
 def _boot(descriptor: int) -> "subprocess.Popen[bytes]":
     return subprocess.Popen(
-        [sys.executable, "-u", "-P", _BOOT, str(descriptor), json.dumps(list(map(str, sys.path)))],
+        [sys.executable, "-u", "-P", _BOOT, str(descriptor), json.dumps(list(map(str, sys.path))), _SERVER],
         pass_fds=[descriptor],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,

@@ -12,11 +12,11 @@ _holding: list[list[int]] = []
 @contextmanager
 def held_back() -> Iterator[list[int]]:
     """Yields the list to which arriving signals are added. Only the main thread gets signals."""
+    if _holding:  # a sweep must learn that its cell was interrupted, and so must a supervisor's thread
+        yield _holding[0]
+        return
     if threading.current_thread() is not threading.main_thread():
         yield []
-        return
-    if _holding:  # a sweep must learn that its cell was interrupted
-        yield _holding[0]
         return
     arrived: list[int] = []
     with ExitStack() as stack:

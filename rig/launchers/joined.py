@@ -36,7 +36,7 @@ def run(
         clearance = trial.clear(config, workload, argv, gpus)
     except (UsageError, CannotStart) as error:
         problem = error
-    except forking.ServerLost as error:
+    except (forking.ServerLost, OSError) as error:  # the trial needs a temporary folder
         problem = CannotStart(str(error))
 
     def start(folder: RunFolder, plan: Plan, rank: int) -> Process:

@@ -3,6 +3,7 @@
 It does not matter here what a rank runs.
 """
 
+import contextlib
 import secrets
 from collections.abc import Callable
 from functools import partial
@@ -13,8 +14,8 @@ from msgspec.structs import replace
 from rig.errors import UsageError
 from rig.journal.folder import RunFolder, write_atomically
 from rig.journal.records import Plan
-from rig.launchers import attempts, interrupts, verdicts
-from rig.launchers.crew import Crew
+from rig.launchers import attempts, interrupts, notices, verdicts
+from rig.launchers.crew import Crew, Watched
 from rig.launchers.meeting import Decision, Meeting, Member
 from rig.launchers.outside import Place
 from rig.launchers.supervisor import Process
@@ -37,13 +38,16 @@ def join(
     terms: str = "",
     out_differs: bool = False,
     gives_up: Callable[[], bool] | None = None,
+    watched: Watched | None = None,
+    storage_problem: Callable[[], str] = str,
 ) -> Report:
     """Called by every process of the launch, and returns the same report in each.
 
     Rank 0's `plan` counts, with `run_id`, `ranks`, `attempt` and `nodes` filled in. `start` gets it with the folder
     and this process's rank. `announce`, `fail_fast` and `on_claim` are called on rank 0 alone. `problem` is why this
     process cannot take part, and `terms` must be the same in all. `out_differs` lets rank 0's `out` count.
-    `gives_up` says when to end the rank, if not at the first interrupt.
+    `gives_up` says when to end the rank, if not at the first interrupt. `storage_problem` is asked once the rank
+    has ended.
     """
     with interrupts.held_back() as arrived:
 
@@ -72,22 +76,29 @@ def join(
         if decision.plan is None:
             raise UsageError(decision.refusal)
         folder, plan = RunFolder(Path(decision.folder)), decision.plan
-        crew = Crew(folder, plan, place.rank, (lambda: gives_up() or place.is_orphaned()) if gives_up else interrupted)
+        stops = (lambda: gives_up() or place.is_orphaned()) if gives_up else interrupted
+        crew = Crew(folder, plan, place.rank, stops, watched)
         with crew.pulsing():
             if decision.obstacle is None:
                 crew.supervise(partial(start, folder, plan, place.rank), fail_fast and partial(fail_fast, folder, plan))
-            if place.rank:
-                if crew.await_verdict():
-                    return verdicts.stored(folder)
-                return verdicts.without_verdict(folder, plan, "run.killed", "Rank 0's supervisor was killed.")
-            if decision.obstacle is None:
-                report = verdicts.judged(folder, plan)
-            else:
-                report = verdicts.unstarted(folder, plan, decision.obstacle)
-            verdicts.store(folder, report)
-            announce(report)
-            write_atomically(folder.judged(plan.attempt), report.verdict.encode())
-            return report
+            if place.rank == 0:
+                if decision.obstacle is None:
+                    report = verdicts.judged(folder, plan)
+                else:
+                    report = verdicts.unstarted(folder, plan, decision.obstacle)
+                announce(report := verdicts.conclude(folder, plan, report, storage_problem()))
+                with contextlib.suppress(OSError):
+                    write_atomically(folder.judged(plan.attempt), report.verdict.encode())
+                return report
+        if reason := storage_problem():
+            notices.say(f"rank {place.rank} could not write to {folder.path}: {reason}.")
+        if not crew.await_verdict():
+            message = f"Rank 0's supervisor was killed, or cannot reach {folder.path}."
+            return verdicts.without_verdict(folder, plan, "run.killed", message)
+        with contextlib.suppress(UsageError):
+            if (report := verdicts.stored(folder)).final:
+                return report
+        return verdicts.without_verdict(folder, plan, "run.evidence-missing", "Rank 0 has stored no verdict.")
 
 
 def _chair(meeting: Meeting, folder: RunFolder, plan: Plan, on_claim: Callable[[RunFolder], None] | None) -> Decision:

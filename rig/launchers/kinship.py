@@ -2,14 +2,15 @@
 
 import contextlib
 import ctypes
-import os
 import signal
 import sys
+import time
 
 import psutil
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LIBC = ctypes.CDLL(None)
+KILL_SECONDS = 10.0  # a hung driver or mount can keep a killed process alive for ever
 
 
 def die_with_parent() -> None:
@@ -22,11 +23,13 @@ def adopt_orphans() -> None:
 
 def end_children() -> None:
     """After `adopt_orphans`, that is all descendants."""
-    while children := psutil.Process().children():
+    deadline = time.monotonic() + KILL_SECONDS
+    while (children := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
         for child in children:
-            with contextlib.suppress(psutil.NoSuchProcess, ChildProcessError):
+            with contextlib.suppress(psutil.Error):
                 child.kill()
-                os.waitpid(child.pid, 0)
+        psutil.wait_procs(children, timeout=0)
+        time.sleep(0.002)
 
 
 def _prctl(option: int, value: int) -> None:

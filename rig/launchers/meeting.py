@@ -7,7 +7,6 @@ before, so what an earlier launch left behind is never taken for an answer.
 import secrets
 import shutil
 import socket
-import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,6 +19,7 @@ from msgspec import Struct
 from rig.errors import UsageError
 from rig.journal.folder import encode, missing_folders, read_shared, remove_empty, write_atomically
 from rig.journal.records import Plan
+from rig.launchers import notices
 from rig.launchers.outside import Place
 from rig.launchers.stopwatch import Stopwatch
 from rig.report.wording import numbered
@@ -113,7 +113,7 @@ class Meeting:
                 raise CannotStart(f"There was no sign of {whom()} for {self._patience:g} s. {advice}")
             if waited > _QUIET_SECONDS and not told and self._place.rank == 0:
                 told = True
-                print(f"rig: waiting for {whom()}. {advice}", file=sys.stderr, flush=True)
+                notices.say(f"waiting for {whom()}. {advice}")
             time.sleep(_POLL_SECONDS)
 
     def _post(self, name: str, content: bytes) -> None:

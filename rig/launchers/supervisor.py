@@ -10,15 +10,17 @@ from typing import Protocol
 
 import psutil
 
-from rig.journal.folder import STACK_SIGNAL, RankFolder, encode, write_atomically
+from rig.journal.folder import STACK_SIGNAL, RankFolder, encode, stat_shared, write_atomically
 from rig.journal.reader import has_finished
 from rig.journal.records import Cause, Ending
+from rig.launchers import kinship
 from rig.launchers.stopwatch import Stopwatch
 
 POLL_SECONDS = 0.01
 GRACE_SECONDS = 1.0  # for the peers of a failed rank to write down errors of their own
 _STACK_SECONDS = 1.0
 _ASK_SECONDS = 1.0
+_MEASURE_SECONDS = 0.1
 
 
 class Process(Protocol):
@@ -37,20 +39,24 @@ class Rank:
 
 
 class Lookout:
-    """Follows the journals of a whole job, for a reason to stop it."""
+    """Follows the journals of a whole job, for a reason to stop it. `heartbeats` counts progress that they lack."""
 
-    def __init__(self, timeout: float | None, fail_fast: Callable[[], bool] | None) -> None:
+    def __init__(
+        self, timeout: float | None, fail_fast: Callable[[], bool] | None, heartbeats: Callable[[], int] = int
+    ) -> None:
         self.journals: list[Path] = []
-        self._timeout, self._fail_fast = timeout, fail_fast
+        self._timeout, self._fail_fast, self._heartbeats = timeout, fail_fast, heartbeats
         self._written = -1
         self._stopwatch = Stopwatch()
-        self._last_event = self._last_asked = 0.0
+        self._last_event = self._last_asked = self._next_measure = 0.0
 
     def look(self, on_progress: Callable[[], None]) -> Cause | None:
         now = self._stopwatch.read()
-        if (size := sum(map(size_of, self.journals))) != self._written:
-            self._written, self._last_event = size, now
-            on_progress()
+        if now >= self._next_measure:
+            self._next_measure = now + min(_MEASURE_SECONDS, (self._timeout or 1) / 2)
+            if (size := sum(map(size_of, self.journals)) + self._heartbeats()) != self._written:
+                self._written, self._last_event = size, now
+                on_progress()
         if self._fail_fast is not None and now - self._last_asked >= _ASK_SECONDS:
             if self._fail_fast():
                 return "fail-fast"
@@ -67,10 +73,11 @@ class Supervisor:
         timeout: float | None,
         interrupted: Callable[[], bool],
         fail_fast: Callable[[], bool] | None = None,
+        heartbeats: Callable[[], int] = int,
     ) -> None:
         self._run_id, self._interrupted = run_id, interrupted
         self._running: list[Rank] = []
-        self._lookout = Lookout(timeout, fail_fast)
+        self._lookout = Lookout(timeout, fail_fast, heartbeats)
 
     @property
     def busy(self) -> bool:
@@ -98,7 +105,7 @@ class Supervisor:
     def stop(self, cause: Cause, frozen_seconds: float = 0.0) -> None:
         """Have the ranks that still run write their stacks, then end them."""
         self.collect()
-        suspended = [rank for rank in self._running if _is_suspended(rank.process)]
+        suspended = [rank for rank in self._running if is_suspended(rank.process)]
         # Until a rank has made its journal, it has no handler and the signal would end it.
         asked = [rank for rank in self._running if rank not in suspended and size_of(rank.folder.journal)]
         for rank in asked:
@@ -114,9 +121,11 @@ class Supervisor:
                 rank.process.send_signal(number)
             if number == signal.SIGSTOP and self._running:
                 time.sleep(frozen_seconds)  # for other supervisors to freeze theirs
+        deadline = time.monotonic() + kinship.KILL_SECONDS
         for rank in self._running:
-            while (status := rank.process.poll()) is None:
+            while (status := rank.process.poll()) is None and time.monotonic() < deadline:
                 time.sleep(POLL_SECONDS)
+            status = -signal.SIGKILL if status is None else status
             self._record(rank, "suspended" if cause == "stall" and rank in suspended else cause, status, stopped_at)
         self._running.clear()
 
@@ -136,13 +145,10 @@ class Supervisor:
 
 
 def size_of(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except OSError:
-        return 0
+    return found.st_size if (found := stat_shared(path)) else 0
 
 
-def _is_suspended(process: Process) -> bool:
+def is_suspended(process: Process) -> bool:
     try:
         return psutil.Process(process.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
     except psutil.Error:

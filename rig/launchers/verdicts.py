@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-import sys
+import signal
 from dataclasses import replace
 
 from msgspec import structs
@@ -13,6 +13,7 @@ from rig.errors import UsageError
 from rig.journal import records
 from rig.journal.folder import RankFolder, RunFolder, encode, write_atomically
 from rig.journal.records import Ending, Plan
+from rig.launchers import notices
 from rig.report import storage
 from rig.report.codes import CODES
 from rig.report.model import Attempt, Finding, Report
@@ -48,10 +49,7 @@ def current(folder: RunFolder) -> Report:
     report = judged(folder, plan)
     if report.verdict == "pass" and not _script_ended_well(folder, plan):
         message = "The ranks have ended, and nothing records that the script which started them ended well."
-        (gap,) = judge.without_evidence(folder, plan, "run.evidence-missing", message).findings
-        findings = [replace(gap, id=len(report.findings) + 1), *report.findings]
-        checks = report.checks | {"run": replace(report.checks["run"], status="not_checked")}
-        report = replace(report, verdict="incomplete", findings=findings, checks=checks)
+        report = _with_gap(report, folder, plan, message)
     return replace(report, final=False)
 
 
@@ -67,7 +65,19 @@ def store(folder: RunFolder, report: Report) -> None:
         problem = f"{folder.report} cannot be written: {error.strerror}"
         if report.verdict == "pass":
             raise CannotStart(f"{problem}, so there is no verdict.") from None
-        print(f"rig: {problem}.", file=sys.stderr)
+        notices.say(f"{problem}.")
+
+
+def conclude(folder: RunFolder, plan: Plan, report: Report, storage_problem: str = "") -> Report:
+    """Store the final report. What comes back is no pass if that fails, or if a rank could not store its events."""
+    if storage_problem:
+        message = f"Not all evidence could be written to {folder.path}: {storage_problem}."
+        report = _with_gap(report, folder, plan, message)
+    try:
+        store(folder, report)
+    except CannotStart as error:
+        return _with_gap(report, folder, plan, str(error))
+    return report
 
 
 def load_plan(folder: RunFolder) -> Plan:
@@ -79,6 +89,16 @@ def read_ending(folder: RankFolder) -> Ending | None:
         return storage.load(folder.ending, Ending, records.FORMAT, "the record of a rank's end")
     except UsageError:
         return None
+
+
+def _with_gap(report: Report, folder: RunFolder, plan: Plan, message: str) -> Report:
+    """Errors that were found stay errors, and stay first."""
+    (gap,) = judge.without_evidence(folder, plan, "run.evidence-missing", message).findings
+    gap, run = replace(gap, id=len(report.findings) + 1), report.checks["run"]
+    checks = report.checks | {"run": replace(run, status="not_checked") if run.status == "passed" else run}
+    if report.verdict == "fail":
+        return replace(report, findings=[*report.findings, gap], checks=checks, expected=False)
+    return replace(report, verdict="incomplete", findings=[gap, *report.findings], checks=checks)
 
 
 def _is_own(report: Report, folder: RunFolder) -> bool:
@@ -105,12 +125,18 @@ def _with_latest_launch(folder: RunFolder, plan: Plan) -> Plan:
 
 
 def _excusing_lost_peers(report: Report, folder: RunFolder, plan: Plan) -> Report:
-    """A rank that lost a peer is no fault of the training, if that peer vanished together with its supervisor."""
-    lost = [each for each in _faults(report.findings) if each.code == "run.peer-lost"]
-    missing = next((each for each in report.findings if each.code == "run.evidence-missing"), None)
-    if not lost or missing is None or all(folder.rank(plan.attempt, r).ending.exists() for r in range(plan.ranks)):
+    """To lose a peer, or to time out waiting for it, is no fault of the training if it vanished with its supervisor."""
+    if not (lost := [each for each in _faults(report.findings) if each.code in ("run.peer-lost", "run.stall")]):
+        return report
+    endings = [read_ending(folder.rank(plan.attempt, rank)) for rank in range(plan.ranks)]
+    if any(each and each.cause == "stall" for each in endings):  # the supervisors were alive, and ended the stall
+        lost = [each for each in lost if each.code != "run.stall"]
+    killed = any(each and (each.cause, each.status) == ("itself", -signal.SIGKILL) for each in endings)
+    codes = ["run.killed"] * killed + ["run.evidence-missing"] * (None in endings)
+    if not lost or (missing := next((each for each in report.findings if each.code in codes), None)) is None:
         return report
     cause = missing.caused_by or missing.id
+    lost += [each for each in report.findings if each.caused_by in {root.id for root in lost}]
     excused = [replace(each, severity="warning", caused_by=cause) for each in lost]
     findings = [*(each for each in report.findings if each not in lost), *excused]
     checks = dict(report.checks)

@@ -13,7 +13,6 @@ import msgspec
 import pytest
 import torch
 from _pytest.runner import call_and_report
-from torch.distributed import FileStore  # type: ignore[attr-defined]
 
 from rig import virtual
 from rig.checks.exceptions import lost_peer
@@ -22,7 +21,7 @@ from rig.hooks import errors
 from rig.journal.events import Crashed
 from rig.testing import fixtures, marker, measuring, second_session, stacks, threads
 from rig.testing.messages import Message, Order, Reported, Seated, Warned
-from rig.training import devices
+from rig.training import devices, rendezvous
 from rig.training.strategies import Seat
 
 # A rank that left at once could break the connection of one that is still receiving. One that stayed for ever would
@@ -136,9 +135,10 @@ class Runner:
             )
         if kind != "cpu":
             torch.cuda.set_device(device)
-        store = FileStore(str(order.folder.rendezvous(0)), options.world_size)
+        path, timeout = order.folder.rendezvous(0), options.timeout or 0
+        store = rendezvous.open_store(path, order.run_id, order.rank, options.world_size, timeout, one_node=True)
         seat = Seat("ddp", options.world_size, order.rank, device)
-        devices.connect(seat, options.backend, store, options.timeout or 0)
+        devices.connect(seat, options.backend, store, timeout)
         self._config.stash[marker.PLACE] = marker.Place(order.rank, options.world_size, device)
 
     def _phase(self, item: pytest.Item, when: Literal["setup", "call", "teardown"], **keywords: Any) -> bool:

@@ -44,9 +44,9 @@ class Watchdog:
     def _run(self) -> None:
         while True:
             time.sleep(_PAUSE_SECONDS)
-            with self._working, contextlib.suppress(Exception):
-                if self._stopped:
-                    return
+            if self._stopped:
+                return
+            with contextlib.suppress(Exception):
                 if self._supervisor is not None and not is_running(self._supervisor):
                     os.kill(self._owner, signal.SIGKILL)
                 self._look()
@@ -60,7 +60,10 @@ class Watchdog:
         if seconds > (_QUIET_SECONDS if written is None else written.seconds * 1.1 + _QUIET_SECONDS):
             stack = _format(sys._current_frames().get(self._thread))
             self._written = Idle(format=FORMAT, since=since, seconds=seconds, stack=stack)
-            self._written.collective = collective = self._collective()
+            with self._working:  # never held over a file operation, which a stalled mount would block
+                if self._stopped:
+                    return
+                self._written.collective = collective = self._collective()
             if (
                 written is not None
                 and collective is not None

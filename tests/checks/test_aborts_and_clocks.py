@@ -6,6 +6,9 @@ import pytest
 
 from rig.journal import events
 from rig.journal.events import ENTERING_DDP, Collective, Crashed, Finished, Idle, Phase, Raised, Reduced
+from rig.journal.folder import RunFolder
+from rig.journal.records import WATCH, Plan
+from rig.launchers import verdicts
 from tests.checks.stored import ending, judged
 from tests.toys import roots
 
@@ -44,6 +47,19 @@ def test_nccls_timeout_is_a_stall_of_the_rank_that_never_came(tmp_path, idle, pe
     report = judged(tmp_path, [trained(4), trained(3) + peer], [ABORTED, STOPPED], {0: idle}, {0: IN_USER_CODE})
     assert (roots(report), report.findings[0].ranks) == ([("error", "run.stall", None)], [1])
     assert says in report.findings[0].message
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_a_timeout_after_a_node_died_is_no_fault_of_the_training(tmp_path, recorded):
+    dead = ending(-signal.SIGKILL, time=1)
+    judged(tmp_path, [trained(4), trained(3)], [ABORTED, dead], {0: waiting()}, {0: IN_USER_CODE})
+    folder = RunFolder(tmp_path)
+    if not recorded:
+        folder.rank(0, 1).ending.unlink()
+    plan = Plan(run_id="run", name="run", ranks=2, strategy=WATCH, world_size=2, device="cuda")
+    report = verdicts.judged(folder, plan)
+    assert (report.exit_code, report.findings[0].ranks) == (3, [1])
+    assert ("warning", "run.stall") in [(each.severity, each.code) for each in report.findings]
 
 
 def test_ranks_that_time_out_together_make_one_stall(tmp_path):

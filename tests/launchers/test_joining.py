@@ -1,6 +1,7 @@
 """Supervisors that meet in one folder. Threads stand for the launch's processes, and short programs for its ranks."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -16,12 +18,13 @@ from torch.distributed import TCPStore
 import rig
 from rig.cli.main import main
 from rig.config.compose import compose
-from rig.journal.folder import RunFolder
+from rig.journal.folder import RankFolder, RunFolder
 from rig.journal.records import Ending, Plan
-from rig.launchers import crew, interrupts, joined, joining, outside, verdicts
+from rig.launchers import crew, interrupts, joined, joining, kinship, outside, supervisor, verdicts
 from rig.launchers.outside import Place
 from rig.training import devices, rendezvous
 from rig.training.assignment import Assignment
+from tests.clusters.needs import wait_until
 from tests.clusters.workloads import Scripted
 
 PLAN = Plan(run_id="", name="it", ranks=0, strategy="watch", world_size=3, device="cpu")
@@ -115,6 +118,46 @@ joining.join(place, {str(tmp_path)!r}, plan, lambda *_: os.kill(os.getpid(), sig
     with subprocess.Popen([sys.executable, "-c", program]):
         (report,), _ = launch(tmp_path, [SLEEP, ""], present=[0], plan=msgspec.structs.replace(PLAN, timeout=2))
     assert (report.verdict, report.findings[0].code, report.findings[0].ranks) == ("incomplete", "run.killed", [1])
+
+
+def test_a_watched_rank_outlives_a_supervisor_that_is_silent(tmp_path, monkeypatch):
+    monkeypatch.setattr(crew, "LOST_SECONDS", 0.2)
+    monkeypatch.setattr(crew, "_PULSE_SECONDS", 600)
+    launch(tmp_path, ["import time; time.sleep(1.5)"] * 2, watched=crew.Watched(int, 30))
+    endings = [verdicts.read_ending(RunFolder(tmp_path).rank(0, rank)) for rank in range(2)]
+    assert [(each.cause, each.status) for each in endings] == [("itself", 0)] * 2
+
+
+def test_a_stall_is_ended_on_time_though_stat_is_stale(tmp_path, monkeypatch):
+    """As on NFS, where only opening a file shows what another node has written."""
+    (journal := tmp_path / "journal").touch()
+    stale, lookout = journal.stat(), supervisor.Lookout(0.3, None)
+    lookout.journals.append(journal)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "stat", lambda *_, **__: stale)
+        for size in range(1, 7):
+            journal.write_bytes(b"." * size)
+            assert lookout.look(lambda: None) is None
+            time.sleep(0.15)
+        time.sleep(0.3)
+        assert lookout.look(lambda: None) == "stall"
+
+
+def test_on_several_nodes_a_journal_is_synced_for_the_others(tmp_path, monkeypatch):
+    folder, synced = RunFolder(tmp_path), []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    with crew.Crew(folder, msgspec.structs.replace(PLAN, ranks=2, nodes=2), 1, bool).pulsing():
+        folder.rank(0, 1).journal.touch()
+        wait_until(lambda: folder.rank(0, 1).journal.stat().st_ino in synced, 10)
+
+
+def test_a_rank_that_survives_sigkill_is_not_waited_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(kinship, "KILL_SECONDS", 0.1)
+    hung = SimpleNamespace(pid=os.getpid(), poll=lambda: None, send_signal=lambda number: None)
+    (own := supervisor.Supervisor("run", None, bool)).add(supervisor.Rank(hung, RankFolder(tmp_path)))
+    own.stop("stall")
+    ending = verdicts.read_ending(RankFolder(tmp_path))
+    assert (ending.cause, ending.status) == ("stall", -signal.SIGKILL)
 
 
 SRUN = {"SLURM_PROCID": "4", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "5", "SLURM_LOCALID": "0"}

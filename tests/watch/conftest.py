@@ -1,6 +1,7 @@
 import itertools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -48,6 +49,11 @@ class Watched:
         return [each for each in found if (each.info["environ"] or {}).get("WATCH_TEST") == str(self.out)]
 
 
+def heed_ctrl_c():
+    """A shell's background job inherits SIGINT as ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @pytest.fixture
 def start(tmp_path):
     """Starts `rig watch ARGUMENTS` in `tmp_path`, which holds the scripts."""
@@ -59,7 +65,8 @@ def start(tmp_path):
         command = [sys.executable, *launcher, "rig", "watch", "--out", out, *map(str, arguments)]
         environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "WATCH_TEST": str(out), **variables}
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        started.append(Watched(subprocess.Popen(command, cwd=tmp_path, env=environment, text=True, **pipes), out))
+        process = subprocess.Popen(command, cwd=tmp_path, env=environment, text=True, preexec_fn=heed_ctrl_c, **pipes)
+        started.append(Watched(process, out))
         return started[-1]
 
     yield start

@@ -99,6 +99,15 @@ def test_ctrl_c_ends_ranks_that_wait_for_each_other(start):
     assert "so they wait for each other" in watched.report.findings[0].message
 
 
+def test_sigterm_does_not_wait_for_a_suspended_rank(start):
+    watched = start("--nproc-per-node", 2, "train.py", *ENDLESS, "step == 2 and rank and os.kill(os.getpid(), 19)")
+    wait_until(lambda: psutil.STATUS_STOPPED in [each.status() for each in watched.survivors()], 120)
+    watched.process.terminate()
+    assert watched.process.wait(30) == 3
+    assert {each.code for each in watched.wait().report.findings} == {"run.killed"}
+    assert re.search(r"rank-1 \(process \d+\) is suspended", watched.stderr)
+
+
 def test_ranks_that_ended_well_are_no_pass_while_their_script_has_not(start, tmp_path):
     lingering = "import runpy, time\nrunpy.run_path('train.py', run_name='__main__')\ntime.sleep(999)"
     (tmp_path / "lingering.py").write_text(lingering)

@@ -5,6 +5,7 @@ import itertools
 import signal
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -14,10 +15,13 @@ from rig.journal.events import Crashed
 from rig.journal.folder import RankFolder, RunFolder, encode, read_shared, write_atomically
 from rig.journal.reader import Journal
 from rig.journal.records import Cause, Ending, Plan
+from rig.launchers import verdicts
 from rig.launchers.supervisor import GRACE_SECONDS, Lookout, Process, Rank, Supervisor
 from rig.launchers.verdicts import read_ending
 from rig.launchers.watch.processes import Descendant
+from rig.launchers.watch.vigil import Vigil
 from rig.report.codes import CODES
+from rig.report.model import Report
 
 POLL_SECONDS = 0.05  # the supervisor shares its cores with the training
 _TERMINATED = (-signal.SIGTERM, -signal.SIGKILL)
@@ -26,27 +30,34 @@ _TERMINATED = (-signal.SIGTERM, -signal.SIGKILL)
 class Following:
     """Each launch of ranks is an attempt. The stored plan describes the latest."""
 
-    def __init__(self, first: Process, folder: RunFolder, plan: Plan, folders: list[RankFolder]) -> None:
-        """The ranks' folders are added to `folders` as they appear."""
-        self._first, self._folder, self._base, self._folders = first, folder, plan, folders
+    def __init__(self, first: Process, folder: RunFolder, plan: Plan, on_rank: Callable[[Rank], None]) -> None:
+        self._first, self._folder, self._base, self._on_rank = first, folder, plan, on_rank
+        self._known: set[RankFolder] = set()
+        self._problem = ""
         self._script = folder.script(plan.attempt)
         self._launches: list[Plan] = []
         self._supervisor = Supervisor(plan.run_id, None, lambda: False)
 
-    def run(self, interrupted: Callable[[], bool], vigil: Callable[[RunFolder, Plan], bool]) -> Plan:
-        """Return, when all processes have ended, the plan of the attempt to judge."""
+    def run(self, interrupted: Callable[[], bool], vigil: Vigil) -> Report:
+        """Return the stored report, when all processes have ended."""
         self._supervisor.add(Rank(self._first, self._script))
-        lookout = Lookout(self._base.timeout, lambda: vigil(self._folder, (self._launches or [self._base])[-1]))
-        lookout.journals += [self._script.journal, self._script.pulse]
+        lookout = Lookout(
+            self._base.timeout,
+            lambda: vigil(self._folder, (self._launches or [self._base])[-1]),
+            vigil.inbox.heartbeats,
+        )
+        lookout.journals.append(self._script.journal)
         cause: Cause = "interrupt"
         try:
             cause = self._watch(lookout, interrupted)
         finally:
             self._supervisor.stop(cause)
-        if not self._launches:
-            self._script.path.rename(self._folder.rank(self._base.attempt, 0).path)
-            return self._store(replace(self._base, ranks=1, world_size=1))
-        return self._conclude()
+        plan = self._conclude() if self._launches else self._conclude_alone()
+        if problem := vigil.inbox.close() or self._problem:
+            # A whole launch may be missing. Without this record, `rig report` cannot pass the others either.
+            with contextlib.suppress(OSError):
+                self._script.ending.unlink()
+        return verdicts.conclude(self._folder, plan, verdicts.judged(self._folder, plan), problem)
 
     def _watch(self, lookout: Lookout, interrupted: Callable[[], bool]) -> Cause:
         failed_at = None
@@ -72,12 +83,19 @@ class Following:
                 ranks = int(str(self._folder.ranks(attempt).readlink()))
                 self._keep_reports(self._launches[-1:])
                 self._launches.append(self._store(replace(self._base, attempt=attempt, ranks=ranks, world_size=ranks)))
-        known = set(self._folders)
-        for folder in (each for launch in self._launches for each in self._of(launch) if each not in known):
+        for folder in (each for launch in self._launches for each in self._of(launch) if each not in self._known):
             if pid := read_shared(folder.process):
-                self._folders.append(folder)
-                self._supervisor.add(Rank(Descendant(folder, int(pid), self._first), folder))
+                self._known.add(folder)
+                self._supervisor.add(rank := Rank(Descendant(folder, int(pid), self._first), folder))
+                self._on_rank(rank)
                 lookout.journals.append(folder.journal)
+
+    def _conclude_alone(self) -> Plan:
+        try:
+            self._script.path.rename(self._folder.rank(self._base.attempt, 0).path)
+        except OSError as error:
+            self._problem = error.strerror or str(error)
+        return self._store(replace(self._base, ranks=1, world_size=1))
 
     def _conclude(self) -> Plan:
         for launch in self._launches:
@@ -87,8 +105,10 @@ class Following:
         *earlier, last = self._launches
         self._keep_reports(earlier)
         own, ranks = read_ending(self._script), self._endings(last).values()
-        if own is not None and own.status and not any(each.status for each in ranks):
-            write_atomically(self._of(last)[0].ending, encode(replace(own, parent=True)))
+        if own is None:
+            self._problem = self._problem or "the record of the script's end is missing"
+        elif own.status and not any(each.status for each in ranks):
+            self._write(self._of(last)[0].ending, replace(own, parent=True))
         return self._store(last)
 
     def _excuse_peers(self, launch: Plan) -> None:
@@ -101,9 +121,9 @@ class Following:
         for folder, ending in endings.items():
             if ending.cause == "itself" and ending.status in _TERMINATED:
                 if failed:
-                    write_atomically(folder.ending, encode(replace(ending, cause="peer")))
+                    self._write(folder.ending, replace(ending, cause="peer"))
                 elif first is not None and -first.status in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-                    write_atomically(folder.ending, encode(replace(ending, status=first.status)))
+                    self._write(folder.ending, replace(ending, status=first.status))
 
     def _only_evaluated(self, launch: Plan) -> bool:
         findings = judge.judge(self._folder, launch, launch.attempt).findings
@@ -113,12 +133,18 @@ class Following:
     def _keep_reports(self, launches: list[Plan]) -> None:
         for launch in launches:
             report = judge.judge(self._folder, launch, launch.attempt)
-            write_atomically(self._folder.earlier_report(launch.attempt), encode(report))
+            self._write(self._folder.earlier_report(launch.attempt), report)
 
     def _store(self, plan: Plan) -> Plan:
-        with contextlib.suppress(OSError):  # on a full disk the ranks must still be followed and judged
-            write_atomically(self._folder.plan, encode(plan))
+        self._write(self._folder.plan, plan)
         return plan
+
+    def _write(self, path: Path, record: object) -> None:
+        """On a full disk the ranks must still be followed and judged."""
+        try:
+            write_atomically(path, encode(record))
+        except OSError as error:
+            self._problem = error.strerror or str(error)
 
     def _of(self, launch: Plan) -> list[RankFolder]:
         return [self._folder.rank(launch.attempt, rank) for rank in range(launch.ranks)]

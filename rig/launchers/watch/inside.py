@@ -6,7 +6,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from typing import NoReturn
 
 import torch.distributed as dist
@@ -15,8 +16,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from rig.errors import RunFailed
 from rig.journal.folder import STACK_SIGNAL, RunFolder
 from rig.journal.records import Plan
-from rig.launchers import attempts, joining, outside, verdicts
+from rig.launchers import attempts, joining, outside
+from rig.launchers.crew import Watched
 from rig.launchers.outside import Place
+from rig.launchers.watch import waiting
 from rig.launchers.watch.following import Following
 from rig.launchers.watch.request import Request
 from rig.launchers.watch.vigil import Vigil
@@ -47,15 +50,18 @@ class _ThisProcess:
 
 class Inside:
     def __init__(self, request: Request, announce: Callable[[Report], None]) -> None:
-        self._request, self._announce, self._me = request, announce, _ThisProcess()
+        self._request, self._show, self._me = request, announce, _ThisProcess()
         self._order: Future[Order | None] = Future()
         self._seated = threading.Event()
-        self.report: Future[Report] = Future()
+        self._run: tuple[RunFolder, Plan] | None = None
+        self._verdict: Future[Report] = Future()
+        self.report: Report | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         threading.Thread(target=self._supervise, name="rig.watch", daemon=True).start()
         if (order := self._order.result()) is None:  # the ranks could not meet; training goes on unwatched
+            self._await_report()
             yield
             return
         status, agent = 1, None
@@ -80,20 +86,34 @@ class Inside:
         finally:
             self._seated.set()
             self._me.status = status if self._me.status is None else self._me.status
-            self.report.result()
+            self._await_report()
+
+    def _await_report(self) -> Report:
+        wait = waiting.Waiting(self._verdict)
+        while self.report is None:
+            if wait.is_over():
+                self.report = self._verdict.result()
+            elif self._run is not None and (report := wait.give_up(*self._run, waiting.PATIENCE_SECONDS)):
+                self._announce(report)
+                self.report = report
+        return self.report
+
+    def _announce(self, report: Report) -> None:
+        if self.report is None:  # or else the block has ended without it
+            self._show(report)
 
     def _fail_if_stopped(self, *_: object) -> None:
         if self._me.status is not None:
-            raise RunFailed(str(self.report.result()))
+            raise RunFailed(str(self._await_report()))
 
     def _supervise(self) -> None:
         try:
             with closing(Vigil(self._request)) as vigil:
                 report = self._alone(vigil) if (place := _place()) is None else self._joined(place, vigil)
         except BaseException as error:
-            (self.report if self._order.done() else self._order).set_exception(error)
+            (self._verdict if self._order.done() else self._order).set_exception(error)
             return
-        self.report.set_result(report)
+        self._verdict.set_result(report)
         if not self._order.done():
             self._order.set_result(None)
         elif self._me.status == -signal.SIGKILL and self._request.timeout and _stalled(report):
@@ -102,19 +122,27 @@ class Inside:
     def _alone(self, vigil: Vigil) -> Report:
         folder = RunFolder.at(self._request.out, self._request.name)
         plan = attempts.begin(folder, self._request.plan())
-        self._start(folder, plan, None)
-        report = verdicts.judged(folder, Following(self._me, folder, plan, []).run(lambda: False, vigil))
-        verdicts.store(folder, report)
-        self._announce(report)
+        self._start(vigil, folder, plan, None)
+        self._announce(report := Following(self._me, folder, plan, lambda _: None).run(lambda: False, vigil))
         return report
 
     def _joined(self, place: Place, vigil: Vigil) -> Report:
         out, plan = self._request.out, self._request.plan()
         plan.world_size = place.ranks
-        return joining.join(place, out, plan, self._start, announce=self._announce, fail_fast=vigil)
+        return joining.join(
+            place,
+            out,
+            plan,
+            partial(self._start, vigil),
+            announce=self._announce,
+            fail_fast=vigil,
+            watched=Watched(vigil.inbox.heartbeats, waiting.PATIENCE_SECONDS),
+            storage_problem=vigil.inbox.close,
+        )
 
-    def _start(self, folder: RunFolder, plan: Plan, rank: int | None) -> _ThisProcess:
-        self._order.set_result(self._request.order(folder, plan, rank))
+    def _start(self, vigil: Vigil, folder: RunFolder, plan: Plan, rank: int | None) -> _ThisProcess:
+        self._run = folder, plan
+        self._order.set_result(self._request.order(folder, plan, rank, vigil.inbox))
         self._seated.wait()
         return self._me
 
@@ -133,6 +161,7 @@ def _stalled(report: Report) -> bool:
 
 def _end_program(status: int) -> NoReturn:
     """No exception can reach a thread that is inside a collective."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
     _LEAVE(status)

@@ -1,18 +1,16 @@
 """The processes of a watched script, each as a supervisor wants to see it."""
 
 import contextlib
-import os
 import re
 import signal
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
 import psutil
 
 from rig.journal.folder import RankFolder, read_shared
-from rig.launchers import kinship
 from rig.launchers.supervisor import Process
+from rig.launchers.watch.keeper import Kept
 from rig.launchers.watch.relay import Relay
 from rig.training.idling import is_running
 from rig.training.script.order import Order
@@ -27,30 +25,17 @@ class Script:
         self, target: Sequence[str], environment: Mapping[str, str], order: Order, folder: RankFolder, relay: Relay
     ) -> None:
         self._folder, self._relay, self._waits = folder, relay, order.rank is not None
-        self._passed_on = [0, 0]
-        folder.path.mkdir(parents=True, exist_ok=True)
-        if order.listener is not None:
-            os.set_inheritable(order.listener, True)
-        self._child = subprocess.Popen(
-            [sys.executable, *target],
-            env={**environment, **order.variables(environment)},
-            close_fds=False,  # the shell's <(...) and MPI hand a script descriptors
-            preexec_fn=kinship.die_with_parent,
-        )
-        if order.listener is not None:
-            os.set_inheritable(order.listener, False)
+        with contextlib.suppress(OSError):  # the script meets the same error, and reports it
+            folder.path.mkdir(parents=True, exist_ok=True)
+        self._child = Kept([sys.executable, *target], {**environment, **order.variables(environment)}, order.listener)
         self.pid = self._child.pid
+        relay.add_script(self._child, folder)
 
     def poll(self) -> int | None:
         """However an interrupted script leaves, it counts as killed."""
-        for index, numbers in enumerate(self._relay.signals()):
-            for number in numbers[self._passed_on[index] :]:
-                self._child.send_signal(number)
-            self._passed_on[index] = len(numbers)
         if (status := self._child.poll()) is None or not self._relay.arrived:
             return status
-        with contextlib.suppress(OSError):
-            self._folder.left.touch()
+        self._relay.mark_left(self._folder)
         return None if self._waits and not self._relay.all_have_left() else -self._relay.arrived[0]
 
     def send_signal(self, number: int, /) -> None:

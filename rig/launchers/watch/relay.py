@@ -3,14 +3,15 @@
 import contextlib
 import os
 import signal
-import sys
 from collections.abc import Iterator, Sequence
 
 from rig.checks.whereabouts import read_idle
 from rig.journal.events import Idle
-from rig.journal.folder import RankFolder
-from rig.launchers import interrupts
+from rig.journal.folder import RankFolder, stat_shared
+from rig.launchers import interrupts, notices
 from rig.launchers.stopwatch import Stopwatch
+from rig.launchers.supervisor import Rank, is_suspended
+from rig.launchers.watch.keeper import Kept
 
 _STUCK_SECONDS = 2.0
 _QUIET_SECONDS = 5.0
@@ -20,32 +21,66 @@ class Relay:
     def __init__(self, arrived: list[int], others: list[int]) -> None:
         self.arrived, self._others = arrived, others
         self.folders: list[RankFolder] = []  # of all ranks, on any node
+        self.ranks: list[Rank] = []  # this supervisor's, with the script's first process
+        self.scripts: list[Kept] = []
+        self._passed_on: dict[Kept, list[int]] = {}
+        self._left: set[RankFolder] = set()
         self._stopwatch: Stopwatch | None = None
         self._told = False
 
-    def signals(self) -> list[list[int]]:
-        """Lists that only grow. A terminal sends its Ctrl-C to the script as well."""
-        return [[each for each in self.arrived if each != signal.SIGINT or not _has_terminal()], self._others]
+    def add_script(self, script: Kept, folder: RankFolder) -> None:
+        self.ranks.append(Rank(script, folder))
+        self.scripts.append(script)
+
+    def add_rank(self, rank: Rank) -> None:
+        """One that a script started itself."""
+        self.ranks.append(rank)
+        self.folders.append(rank.folder)
+
+    def pass_on(self) -> None:
+        """It touches no file. A terminal sends its Ctrl-C to the script as well."""
+        ending = [each for each in self.arrived if each != signal.SIGINT or not _has_terminal()]
+        for script in list(self.scripts):
+            counts = self._passed_on.setdefault(script, [0, 0])
+            for index, numbers in enumerate((ending, list(self._others))):
+                for number in numbers[counts[index] :]:
+                    script.send_signal(number)
+                counts[index] = len(numbers)
+
+    def mark_left(self, folder: RankFolder) -> None:
+        if folder not in self._left:
+            self._left.add(folder)
+            with contextlib.suppress(OSError):
+                folder.left.touch()
 
     def all_have_left(self) -> bool:
         return not self._remaining()
 
     def gives_up(self) -> bool:
-        """After a second Ctrl-C, or if the ranks wait for each other in collectives, where Python handles no signal."""
+        """After a second Ctrl-C, or if no rank can save: each is suspended, or waits for ever in a collective."""
         if not self.arrived:
             return False
         self._stopwatch = self._stopwatch or Stopwatch()
         waited = self._stopwatch.read()
         if waited > _QUIET_SECONDS and not self._told:
             self._told = True
-            print("rig: waiting for the script to end. Ctrl-C ends it now.", file=sys.stderr, flush=True)
+            notices.say("waiting for the script to end. Ctrl-C ends it now.")
         if self.arrived[1:].count(signal.SIGINT):
             return True
-        remaining = self._remaining() if waited > _STUCK_SECONDS else []
+        if waited <= _STUCK_SECONDS:
+            return False
+        suspended = [rank for rank in self.ranks if is_suspended(rank.process)]
+        for rank in suspended:
+            if rank.folder not in self._left:
+                notices.say(f"{rank.folder.path.name} (process {rank.process.pid}) is suspended, and cannot save.")
+                self.mark_left(rank.folder)
+        if not (remaining := self._remaining()):
+            return bool(suspended)
         return is_deadlock([read_idle(folder) for folder in remaining], len(self.folders))
 
     def _remaining(self) -> list[RankFolder]:
-        return [folder for folder in self.folders if not (folder.left.exists() or folder.ending.exists())]
+        folders = (each for each in self.folders if each not in self._left)
+        return [each for each in folders if not (stat_shared(each.left) or stat_shared(each.ending))]
 
 
 def is_deadlock(remaining: Sequence[Idle | None], ranks: int) -> bool:

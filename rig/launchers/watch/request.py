@@ -12,6 +12,8 @@ from rig.errors import UsageError
 from rig.journal.folder import RunFolder
 from rig.journal.records import WATCH, Plan
 from rig.launchers.local import MAX_WORLD_SIZE
+from rig.launchers.watch import waiting
+from rig.launchers.watch.inbox import Inbox
 from rig.training.script.order import Order
 
 WARN_AFTER_SECONDS = 60.0
@@ -81,7 +83,9 @@ class Request:
             parity=self.parity,
         )
 
-    def order(self, folder: RunFolder, plan: Plan, rank: int | None, listener: int | None = None) -> Order:
+    def order(
+        self, folder: RunFolder, plan: Plan, rank: int | None, inbox: Inbox, listener: int | None = None
+    ) -> Order:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
         real = not self.virtual_gpus and visible and any(map(os.path.exists, _DRIVERS))
         return Order(
@@ -96,4 +100,7 @@ class Request:
             virtual_gpus=self.virtual_gpus or 0,
             on_gpus=real or os.environ.get("RIG_METER") == "device",
             listener=listener,
+            inbox=inbox.name,
+            token=inbox.token,
+            patience=waiting.PATIENCE_SECONDS,
         )

@@ -3,26 +3,32 @@
 import contextlib
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 
 from msgspec import structs
 
 from rig.errors import UsageError
-from rig.journal.folder import RunFolder, read_shared, write_atomically
+from rig.journal.folder import RunFolder, read_shared, stat_shared
 from rig.journal.records import Cause, Plan
-from rig.launchers import attempts, joining, kinship, outside, verdicts
+from rig.launchers import attempts, joining, kinship, notices, outside, verdicts
+from rig.launchers.crew import Watched
 from rig.launchers.outside import Place
 from rig.launchers.supervisor import Rank, Supervisor
-from rig.launchers.watch import variables
+from rig.launchers.watch import variables, waiting
 from rig.launchers.watch.following import POLL_SECONDS, Following
 from rig.launchers.watch.processes import Script
 from rig.launchers.watch.relay import Relay, relaying
 from rig.launchers.watch.request import Request
 from rig.launchers.watch.vigil import Vigil
 from rig.report.model import Report
+from rig.training.idling import is_running
+
+_OnStart = Callable[[RunFolder, Plan], None]
 
 
 def run(request: Request, announce: Callable[[Report], None]) -> Report:
@@ -32,73 +38,135 @@ def run(request: Request, announce: Callable[[Report], None]) -> Report:
         raise UsageError(f"--nproc-per-node starts ranks, and {place.launcher} has already. Drop one of the two.")
     kinship.adopt_orphans()
     with relaying() as relay:
-        if place is None:
-            announce(report := _run_here(request, RunFolder.at(request.out, request.name), os.environ, relay))
-        else:
-            report = _join(request, place, relay, announce)
-    if report.checks["run"].status != "passed":
+        report = _Job(request, place, relay, announce).wait()
+    own = relay.scripts[-(request.nproc_per_node or 1) :]  # those of --parity's one-rank run come first
+    if report.checks["run"].status != "passed" and (relay.arrived or any(each.poll() != 0 for each in own)):
         kinship.end_children()
+    else:
+        for script in relay.scripts:
+            script.release()
     return report
 
 
-def _run_here(request: Request, folder: RunFolder, environment: Mapping[str, str], relay: Relay) -> Report:
+class _Job:
+    """A thread supervises. The main thread touches no file, so it passes signals on even while a mount is stalled."""
+
+    def __init__(self, request: Request, place: Place | None, relay: Relay, announce: Callable[[Report], None]) -> None:
+        self._request, self._place, self._relay, self._announce = request, place, relay, announce
+        self._started: tuple[RunFolder, Plan] | None = None  # once all of this supervisor's scripts are
+        self._verdict: Future[Report] = Future()
+
+    def wait(self) -> Report:
+        threading.Thread(target=self._supervise, daemon=True).start()
+        relay, wait = self._relay, waiting.Waiting(self._verdict)
+        while not wait.is_over():
+            relay.pass_on()
+            if self._started is None or any(is_running(rank.process.pid) for rank in relay.ranks):
+                continue
+            peers_may_work = self._place is not None and not relay.arrived and relay.scripts[-1].poll() == 0
+            patience = waiting.LAUNCH_PATIENCE_SECONDS if peers_may_work else waiting.PATIENCE_SECONDS
+            if report := wait.give_up(*self._started, patience):
+                if self._place is None or self._place.local_rank == 0:
+                    self._announce(report)
+                return report
+        return self._verdict.result()
+
+    def _supervise(self) -> None:
+        request, relay = self._request, self._relay
+        try:
+            if self._place is None:
+                folder = RunFolder.at(request.out, request.name)
+                self._announce(report := _run_here(request, folder, os.environ, relay, self._on_start))
+            else:
+                report = _join(request, self._place, relay, self._announce, self._on_start)
+        except BaseException as error:
+            self._verdict.set_exception(error)
+        else:
+            self._verdict.set_result(report)
+
+    def _on_start(self, folder: RunFolder, plan: Plan) -> None:
+        self._started = folder, plan
+
+
+def _run_here(
+    request: Request, folder: RunFolder, environment: Mapping[str, str], relay: Relay, on_start: _OnStart
+) -> Report:
     plan = attempts.begin(folder, request.plan())
     try:
         _run_reference(request, folder, plan, relay)
         relay.folders = []
         with contextlib.closing(Vigil(request)) as vigil:
             if plan.ranks:
-                _start_ranks(request, folder, plan, environment, relay, vigil)
-            else:
-                order, own = request.order(folder, plan, None), folder.script(plan.attempt)
-                first = Script(_target(request), environment, order, own, relay)
-                plan = Following(first, folder, plan, relay.folders).run(relay.gives_up, vigil)
-        report = verdicts.judged(folder, plan)
+                _run_ranks(request, folder, plan, environment, relay, vigil, on_start)
+                return verdicts.conclude(folder, plan, verdicts.judged(folder, plan), vigil.inbox.close())
+            order, own = request.order(folder, plan, None, vigil.inbox), folder.script(plan.attempt)
+            first = Script(_target(request), environment, order, own, relay)
+            on_start(folder, plan)
+            return Following(first, folder, plan, relay.add_rank).run(relay.gives_up, vigil)
     except OSError as error:
-        report = verdicts.unstarted(folder, plan, str(error))
-    verdicts.store(folder, report)
-    return report
+        return verdicts.conclude(folder, plan, verdicts.unstarted(folder, plan, str(error)))
 
 
-def _start_ranks(
-    request: Request, folder: RunFolder, plan: Plan, environment: Mapping[str, str], relay: Relay, vigil: Vigil
+def _run_ranks(
+    request: Request,
+    folder: RunFolder,
+    plan: Plan,
+    environment: Mapping[str, str],
+    relay: Relay,
+    vigil: Vigil,
+    on_start: _OnStart,
 ) -> None:
-    supervisor = Supervisor(plan.run_id, plan.timeout, relay.gives_up, partial(vigil, folder, plan))
+    fail_fast = partial(vigil, folder, plan)
+    supervisor = Supervisor(plan.run_id, plan.timeout, relay.gives_up, fail_fast, vigil.inbox.heartbeats)
     relay.folders = [folder.rank(plan.attempt, rank) for rank in range(plan.ranks)]
     cause: Cause = "interrupt"
     try:
         with variables.listening("127.0.0.1") as listener:
             for rank, own in enumerate(relay.folders):
-                order = request.order(folder, plan, rank, None if rank else listener.fileno())
+                order = request.order(folder, plan, rank, vigil.inbox, None if rank else listener.fileno())
                 given = variables.as_torchrun(environment, plan, rank, listener.getsockname()[1])
                 supervisor.add(Rank(Script(_target(request), given, order, own, relay), own))
+        on_start(folder, plan)
         cause = supervisor.watch(lambda: None, POLL_SECONDS)
     finally:
         supervisor.stop(cause)
 
 
-def _join(request: Request, place: Place, relay: Relay, announce: Callable[[Report], None]) -> Report:
+def _join(
+    request: Request, place: Place, relay: Relay, announce: Callable[[Report], None], on_start: _OnStart
+) -> Report:
     def start(folder: RunFolder, plan: Plan, rank: int) -> Script:
         def give_up() -> bool:
             return bool(relay.arrived or read_shared(folder.stop(plan.attempt)))
 
         if rank == 0:
             _run_reference(request, folder, plan, relay)
-        while request.parity and not read_shared(folder.reference.judged(0)) and not give_up():
+        while request.parity and not stat_shared(folder.reference.judged(0)) and not give_up():
             time.sleep(0.2)
         environment, listener = dict(os.environ), None
         if place.launcher == "srun":
             environment, listener = variables.under_srun(place, folder, plan, give_up)
         relay.folders = [folder.rank(plan.attempt, each) for each in range(plan.ranks)]
         with listener or contextlib.nullcontext():
-            order = request.order(folder, plan, rank, listener.fileno() if listener else None)
-            return Script(_target(request), environment, order, relay.folders[rank], relay)
+            order = request.order(folder, plan, rank, vigil.inbox, listener.fileno() if listener else None)
+            script = Script(_target(request), environment, order, relay.folders[rank], relay)
+        on_start(folder, plan)
+        return script
 
     plan = structs.replace(request.plan(), world_size=place.ranks)
     terms = f"--every {request.every}\n--parity {request.parity}\n--virtual-gpus {request.virtual_gpus}"
     with contextlib.closing(Vigil(request)) as vigil:
         return joining.join(
-            place, request.out, plan, start, announce=announce, fail_fast=vigil, terms=terms, gives_up=relay.gives_up
+            place,
+            request.out,
+            plan,
+            start,
+            announce=announce,
+            fail_fast=vigil,
+            terms=terms,
+            gives_up=relay.gives_up,
+            watched=Watched(vigil.inbox.heartbeats, waiting.LAUNCH_PATIENCE_SECONDS),
+            storage_problem=vigil.inbox.close,
         )
 
 
@@ -107,11 +175,7 @@ def _run_reference(request: Request, folder: RunFolder, plan: Plan, relay: Relay
     if not request.parity:
         return
     if not folder.reference.plan.exists():
-        print(
-            "rig: --parity runs the script on one rank first, so whatever it writes or sends happens twice.",
-            file=sys.stderr,
-            flush=True,
-        )
+        notices.say("--parity runs the script on one rank first, so whatever it writes or sends happens twice.")
         alone = replace(
             request,
             target=[*request.target, *request.parity_args],
@@ -123,8 +187,9 @@ def _run_reference(request: Request, folder: RunFolder, plan: Plan, relay: Relay
             fail_fast=False,
             command=None,
         )
-        _run_here(alone, folder.reference, variables.for_one_rank(), relay)
-    write_atomically(folder.reference.judged(0), b"done")
+        _run_here(alone, folder.reference, variables.for_one_rank(), relay, lambda *_: None)
+    with contextlib.suppress(OSError):  # an empty file needs no space
+        folder.reference.judged(0).touch()
 
 
 def _target(request: Request) -> list[str]:

@@ -1,15 +1,15 @@
 """Judges a run while it lasts: to stop it at the first error, and to report a stall that nobody asked to end."""
 
-import contextlib
-import sys
 import threading
 
 from rig.checks import judge, policy
 from rig.journal import reader
 from rig.journal.folder import RunFolder
 from rig.journal.records import Plan
+from rig.launchers import notices
 from rig.launchers.stopwatch import Stopwatch
 from rig.launchers.supervisor import size_of
+from rig.launchers.watch.inbox import Inbox
 from rig.launchers.watch.request import Request
 from rig.report.terminal import printable
 
@@ -23,7 +23,7 @@ class Vigil:
     """
 
     def __init__(self, request: Request) -> None:
-        self._request = request
+        self._request, self.inbox = request, Inbox()
         self._attempt: int | None = None
         self._failed, self._closed = threading.Event(), threading.Event()
 
@@ -38,6 +38,7 @@ class Vigil:
 
     def close(self) -> None:
         self._closed.set()
+        self.inbox.close()
 
     def _follow(self, folder: RunFolder, plan: Plan) -> None:
         paths = (folder.rank(plan.attempt, rank).journal for rank in range(plan.ranks))
@@ -54,7 +55,7 @@ class Vigil:
         stopwatch, written, since, reported = Stopwatch(), -1, 0.0, False
         while not self._closed.wait(_LOOK_SECONDS) and plan.attempt == self._attempt:
             now = stopwatch.read()
-            if (size := sum(map(size_of, journals))) != written:
+            if (size := sum(map(size_of, journals)) + self.inbox.heartbeats()) != written:
                 if reported:
                     self._say("the stall has passed.")
                 written, since, reported = size, now, False
@@ -69,5 +70,4 @@ class Vigil:
 
     def _say(self, message: str) -> None:
         if not self._closed.is_set():
-            with contextlib.suppress(OSError, ValueError):  # the reader may have left
-                print(f"rig: {printable(message)}", file=sys.stderr, flush=True)
+            notices.say(printable(message))

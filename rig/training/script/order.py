@@ -23,6 +23,9 @@ class Order(msgspec.Struct, kw_only=True, frozen=True):
     virtual_gpus: int = 0
     on_gpus: bool = False
     listener: int | None = None  # the descriptor of a socket that is bound to MASTER_PORT
+    inbox: str = ""  # the name of the supervisor's socket for heartbeats and storage problems
+    token: str = ""  # which every message to it begins with
+    patience: float = 30.0  # seconds to wait for a folder that does not answer, as a journal is opened or closed
     host: str = ""
     job: str | None = None  # Slurm's
 
