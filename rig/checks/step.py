@@ -26,6 +26,8 @@ class StepCheck(Check):
         super().__init__(plan, ranks, ledger)
         self._agreement, self._restores, self._modes = Agreement(self), Restores(), Modes()
         self._finals: _Finals = defaultdict(dict)
+        self._optimized: set[tuple[str, int]] = set()  # by name and generation
+        self._reached: dict[tuple[str, int], None] = {}
         self._in_ddp: set[tuple[int, str]] = set()  # by rank and name
         self._periods: dict[str, int] = {}  # of the tables that are swept
         self._never_finite: set[str] = set()
@@ -56,7 +58,11 @@ class StepCheck(Check):
                 if isinstance(event, Final):
                     for each in event.parameters:
                         _, earlier = self._finals[each.name].get(rank, (None, None))
-                        if earlier is None or each.anew or each.weights or (each.rewritten and not earlier.weights):
+                        if each.optimized:
+                            self._optimized.add((each.name, each.generation))
+                        if each.reached:
+                            self._reached[each.name, each.generation] = None
+                        if earlier is None or _supersedes(each, earlier):
                             self._finals[each.name][rank] = (event, each)
                 elif isinstance(event, Updating):
                     self._in_ddp -= {(rank, each.name) for each in event.parameters if each.start is not None}
@@ -72,9 +78,11 @@ class StepCheck(Check):
     def finish(self) -> None:
         self._check_optimized()
         self._check_finite(self._finals)
-        if self._change_expected and not self._any_change and self.ran_to_the_end and self.plan.every == 1:
+        if self._change_expected and not self._any_change and self.ran_to_the_end:
             message = "No update changed any weight, though there were gradients and the learning rate was not zero."
             self.ledger.add(Draft("run.nothing-compared", message, case="If no weight changes"))
+        elif self._returned and not self._any_change:
+            self.skip("an update that changes a weight", "at each, the learning rate or the gradient was zero")
         self._check_returns()
         self._agreement.compare_finals(self._finals)
         if self.ledger.compared[self.family]:
@@ -146,11 +154,9 @@ class StepCheck(Check):
         return self.ledger.first_error(*NON_FINITE)
 
     def _check_optimized(self) -> None:
-        readings = {name: [each for _, each in by_rank.values()] for name, by_rank in self._finals.items()}
-        any_optimized = any(each.optimized for finals in readings.values() for each in finals)
         replaced = {draft.tensor: draft for draft in self.ledger.find("step.replaced-parameter")}
-        for name, finals in readings.items():
-            if any_optimized and any(each.reached for each in finals) and not any(each.optimized for each in finals):
+        for name, generation in self._reached:
+            if self._optimized and (name, generation) not in self._optimized:
                 message = f"{name} gets gradients, and no optimizer updates it."
                 self.ledger.add(Draft("step.not-optimized", message, name, cause=replaced.get(name)))
 
@@ -163,3 +169,11 @@ class StepCheck(Check):
                     if not final.optimized and not final.rewritten:
                         draft.severity = "warning"  # minus infinity can be a mask that was there from the start
                     self.found(draft, rank, event)
+
+
+def _supersedes(later: FinalParameter, earlier: FinalParameter) -> bool:
+    """A reading of the trained weights outranks one after a write, unless training went on after that write."""
+    if later.anew or later.weights:
+        return True
+    trained_on = later.gradient_pending and not earlier.gradient_pending
+    return bool(later.rewritten) and (not earlier.weights or trained_on or not later.finite)

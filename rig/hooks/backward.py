@@ -61,7 +61,6 @@ class BackwardHooks:
         finally:
             self._running = False
             self._reductions.detach()
-        self.caught.after_backward()
         with self._recorder.observing("gradients after backward", "gradient", "reduction"):
             trainables = self._models.trainables()
             self._find_reached(trainables, before)

@@ -1,102 +1,87 @@
-"""Notices an exception that ended the training loop, and that the script then caught."""
+"""Notices an exception that came from the training loop, and that the script then caught."""
 
-import dis
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import ExitStack
-from functools import lru_cache
 from itertools import islice
-from types import CodeType, TracebackType
 from typing import Any
 
-import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rig.errors import is_error
-from rig.hooks import errors, frames
+from rig.hooks import errors, frames, loops
 from rig.hooks.recorder import Recorder, around, is_off
 from rig.journal.events import Caught, Raised
-
-_Place = tuple[CodeType, int]  # with the offset of an instruction
 
 
 class CaughtHooks:
     """Python has no cheap hook for a caught exception, so only these are seen: one from a module's forward pass or
-    from backward, and any whose traceback is printed or logged. A later update shows that the loop went on."""
+    from backward, one that is logged with its traceback, and one that an executor puts into a future."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._last_backward: list[_Place] = []  # its stack, innermost first
-        self._caught: Raised | None = None
+        self._last_update: list[loops.Place] = []  # its stack
+        self._new_optimizer = False  # one was built since, for a loop that has yet to make an update
+        self._fatal: Raised | None = None  # it ended a loop, and no update has followed
+        self._survived: Raised | None = None  # the first after which training went on
 
     def install(self, stack: ExitStack) -> None:
         stack.callback(register_module_forward_hook(self._after_forward, always_call=True).remove)
         stack.callback(register_optimizer_step_post_hook(self._after_step).remove)
-        around(stack, traceback.TracebackException, "__init__")(self._formatted)
-
-    def after_backward(self) -> None:
-        self._last_backward = _stack()
+        around(stack, Optimizer, "__init__")(self._built)
+        around(stack, traceback.TracebackException, "__init__")(self._handled)
+        around(stack, Future, "set_exception")(self._handled)
 
     def raised(self, error: BaseException) -> None:
-        """It is about to leave a forward or backward pass."""
-        if self._in_loop(_stack()):
-            self._note(error)
+        """It is about to leave a forward or backward pass. torch's private exceptions only direct its own flow."""
+        if is_error(error) and not type(error).__name__.startswith("_"):
+            self._note(error, _stack())
 
     def journal(self) -> None:
-        caught, self._caught = self._caught, None
-        if caught is not None:
-            self._recorder.tell(Caught(error=caught))
+        if (error := self._survived) is not None:
+            reason = f"the script caught {error.type}{f' from {error.where}' if error.where else ''}, and went on"
+            self._recorder.unchecked("run", "the work that exceptions cut short", reason)
+        if self._fatal is not None:
+            self._recorder.tell(Caught(error=self._fatal))
+        self._fatal = self._survived = None
+
+    def _built(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        self._new_optimizer = True
 
     def _after_step(self, *_: object) -> None:
         if not is_off():
-            self._caught = None
+            self._last_update, self._new_optimizer = _stack(), False
+            self._survived, self._fatal = self._survived or self._fatal, None
 
     def _after_forward(self, module: nn.Module, inputs: object, output: object) -> None:
-        if output is None and not is_off() and torch.is_grad_enabled() and (error := sys.exception()) is not None:
+        if output is None and not is_off() and (error := sys.exception()) is not None:
             calls = [frame for frame in frames.stack() if frame.f_code.co_qualname == "Module._call_impl"]
             # An outer module may yet catch it.
             if len(calls) == 1 and error.__traceback__ is not None and error.__traceback__.tb_frame is calls[0]:
                 self.raised(error)
 
-    def _formatted(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        error = args[2] if len(args) > 2 else None
-        if isinstance(error, Exception) and error.__traceback__ is not None:
-            passed: list[_Place] = []
-            entry: TracebackType | None = error.__traceback__
-            while entry is not None:
-                passed.append((entry.tb_frame.f_code, entry.tb_lasti))
-                entry = entry.tb_next
-            if self._in_loop(passed) and not self._in_loop(_stack()):
-                self._note(error)
+    def _handled(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        error = sys.exception()
+        if isinstance(error, Exception) and any(each is error for each in args) and error.__traceback__ is not None:
+            self._note(error, [(entry.tb_frame.f_code, entry.tb_lasti) for entry in errors.trace_of(error)])
         original(*args, **kwargs)
 
-    def _note(self, error: BaseException) -> None:
-        if is_error(error):
-            self._caught = errors.outline(error)
-            self._caught.where = self._caught.where or frames.caller()
-
-    def _in_loop(self, places: Iterable[_Place]) -> bool:
-        """The training loop is any of the user's around the last backward pass, or that of a library which made it."""
-        loops, owners = [], set()
-        for code, at in self._last_backward:
-            owners.add(owner := frames.owner(code.co_filename))
-            if owner == "user" or (owner == "library" and "user" not in owners):
-                loops += [(code, span) for span in _loops(code) if at in span]
-        return any(code is other and at in span for code, at in places for other, span in loops)
+    def _note(self, error: BaseException, stack: list[loops.Place]) -> None:
+        with self._recorder.observing("a caught exception", "run"):
+            left = loops.is_left(loops.around(self._last_update), stack)
+            raised = errors.outline(error)
+            raised.where = raised.where or frames.caller()
+            if left or (left is None and self._new_optimizer and self._last_update):
+                self._fatal = raised
+            elif left is not None:
+                self._survived = self._survived or raised
 
 
-def _stack() -> list[_Place]:
+def _stack() -> list[loops.Place]:
     return [(frame.f_code, frame.f_lasti) for frame in islice(frames.stack(), 1, None)]
-
-
-@lru_cache(maxsize=256)
-def _loops(code: CodeType) -> list[range]:
-    """The offsets inside each loop. An exception handler can end in a jump back too, but to a later line."""
-    instructions = list(dis.get_instructions(code))
-    lines = {each.offset: (each.positions and each.positions.lineno) or 0 for each in instructions}
-    jumps = (each for each in instructions if "JUMP_BACKWARD" in each.opname and "NO_INTERRUPT" not in each.opname)
-    loops = (each for each in jumps if lines[each.argval] <= (lines[each.offset] or sys.maxsize))
-    return [range(each.argval, each.offset + 1) for each in loops]

@@ -12,8 +12,9 @@ from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
+from torch.nn.modules import module as modules
 
-from rig.hooks.recorder import Recorder, around
+from rig.hooks.recorder import Recorder, around, paused
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -27,6 +28,7 @@ class CompileHooks:
 
     def install(self, stack: ExitStack) -> None:
         around(stack, torch, "compile")(self._compile)
+        around(stack, torch.export, "export")(_export)
         if dynamo := sys.modules.get("torch._dynamo.eval_frame"):  # code may have been compiled already
             _allow_global_hooks()
             around(stack, dynamo, "_callback_from_stance")(self._enter)
@@ -45,6 +47,15 @@ class CompileHooks:
     def _note(self) -> None:
         for family in ("placement", "gradient", "data"):
             self._recorder.unchecked(family, "the inside of compiled regions", "hooks there would break the graph")
+
+
+def _export(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A strict export fails while any global module hook is registered, so the rig's are taken out meanwhile."""
+    with ExitStack() as stack, paused():
+        for hooks in (modules._global_forward_pre_hooks, modules._global_forward_hooks):
+            for key in [key for key, hook in hooks.items() if getattr(hook, "__module__", "").startswith("rig.hooks")]:
+                stack.callback(hooks.__setitem__, key, hooks.pop(key))
+        return original(*args, **kwargs)
 
 
 def _allow_global_hooks() -> None:

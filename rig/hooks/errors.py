@@ -33,7 +33,7 @@ def attached(error: BaseException) -> tuple[list[Raised], list[Split]]:
 
 def outline(error: BaseException) -> Raised:
     """What can be said without reading any tensor, which may fail after a CUDA error."""
-    trace = _trace(error)
+    trace = trace_of(error)
     raised = Raised(type=type(error).__name__, message=_message(error))
     raised.calls = [entry.tb_frame.f_code.co_qualname for entry in reversed(trace[:_MOST_CALLS])]
     if (own := frames.innermost_own([entry.tb_frame for entry in trace])) is not None:
@@ -44,7 +44,7 @@ def outline(error: BaseException) -> Raised:
 
 
 def describe(error: BaseException, holdings: Holdings) -> Raised:
-    raised, trace = outline(error), _trace(error)
+    raised, trace = outline(error), trace_of(error)
     own = frames.innermost_own([entry.tb_frame for entry in trace])
     operands: dict[int, Operand] = {}
     for depth, entry in enumerate(trace[:_MOST_CALLS]):
@@ -72,7 +72,7 @@ def _message(error: BaseException) -> str:
     return text[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
 
 
-def _trace(error: BaseException) -> list[TracebackType]:
+def trace_of(error: BaseException) -> list[TracebackType]:
     """Innermost first."""
     trace, entry = [], error.__traceback__
     while entry is not None:

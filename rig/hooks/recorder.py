@@ -37,7 +37,9 @@ def paused() -> Iterator[None]:
 
 def is_off() -> bool:
     """Whether hooks must do nothing now. They would break, or become part of, a graph that is being recorded."""
-    return torch.compiler.is_compiling() or bool(_pauses) or torch._C._is_tracing() or capture.is_under_way()
+    if torch.compiler.is_compiling() or _pauses or torch._C._is_tracing():
+        return True
+    return torch._C._are_functorch_transforms_active() or capture.is_under_way()
 
 
 class Recorder:

@@ -9,9 +9,12 @@ from dataclasses import replace
 from msgspec import structs
 
 from rig.checks import heat_map, judge
+from rig.checks.exceptions import quote
 from rig.errors import UsageError
 from rig.journal import records
+from rig.journal.events import Crashed, Unwatched
 from rig.journal.folder import RankFolder, RunFolder, encode, write_atomically
+from rig.journal.reader import Journal
 from rig.journal.records import Ending, Plan
 from rig.launchers import notices
 from rig.report import storage
@@ -23,7 +26,10 @@ from rig.training.assignment import CannotStart
 def judged(folder: RunFolder, plan: Plan) -> Report:
     """The report of the plan's attempt, with its heat map and with what earlier attempts found."""
     report = _excusing_lost_peers(judge.judge(folder, plan, plan.attempt), folder, plan)
-    return _completed(replace(report, heat_map=heat_map.draw(folder, plan, report.findings)), folder, plan)
+    report = _completed(replace(report, heat_map=heat_map.draw(folder, plan, report.findings)), folder, plan)
+    if report.verdict == "pass" and (failure := _failure_in_script(folder, plan)):
+        return _with_gap(report, folder, plan, failure, "run.not-checked")
+    return report
 
 
 def without_verdict(folder: RunFolder, plan: Plan, code: str, message: str) -> Report:
@@ -91,9 +97,11 @@ def read_ending(folder: RankFolder) -> Ending | None:
         return None
 
 
-def _with_gap(report: Report, folder: RunFolder, plan: Plan, message: str) -> Report:
+def _with_gap(
+    report: Report, folder: RunFolder, plan: Plan, message: str, code: str = "run.evidence-missing"
+) -> Report:
     """Errors that were found stay errors, and stay first."""
-    (gap,) = judge.without_evidence(folder, plan, "run.evidence-missing", message).findings
+    (gap,) = judge.without_evidence(folder, plan, code, message).findings
     gap, run = replace(gap, id=len(report.findings) + 1), report.checks["run"]
     checks = report.checks | {"run": replace(run, status="not_checked") if run.status == "passed" else run}
     if report.verdict == "fail":
@@ -106,10 +114,25 @@ def _is_own(report: Report, folder: RunFolder) -> bool:
     return (report.verdict != "pass" and report.exit_code != 0) or report.run.id == load_plan(folder).run_id
 
 
+def _script(folder: RunFolder, plan: Plan) -> RankFolder | None:
+    """The files of a script's first process, if that started the ranks."""
+    scripts = (folder.script(attempt) for attempt in range(plan.attempt, -1, -1))
+    return next((each for each in scripts if each.path.exists()), None)
+
+
+def _failure_in_script(folder: RunFolder, plan: Plan) -> str | None:
+    script = _script(folder, plan)
+    for event in Journal(script.journal, plan.run_id, 0) if script else ():
+        if isinstance(event, Unwatched):
+            return event.what
+        if isinstance(event, Crashed):
+            return f"A thread of the process that started the ranks raised {quote(event.errors[0])}"
+    return None
+
+
 def _script_ended_well(folder: RunFolder, plan: Plan) -> bool:
     """A script that starts its own ranks may go on after them, and start more."""
-    scripts = (folder.script(attempt) for attempt in range(plan.attempt, -1, -1))
-    if (script := next((each for each in scripts if each.path.exists()), None)) is None:
+    if (script := _script(folder, plan)) is None:
         return True
     return (ending := read_ending(script)) is not None and ending.status == 0
 

@@ -1,9 +1,9 @@
 """A pass means that training ran to its end, that updates happened, and that what was asked for was compared."""
 
-import contextlib
 import gc
 import traceback
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -40,6 +40,21 @@ ENDINGS = {
     "exit": ("try: train((1, 99))\nfinally: os._exit(0)", 1, "gradient.id-out-of-range"),
     "early stop": ("train()\ntry: next(iter(()))\nfinally: os._exit(0)", 0, None),
     "forked worker": ("train()\nrun(fork(target=train))", 3, "run.not-checked"),
+    "thread of the launcher": (
+        "run(fork(target=launch, args=[False]))\nrun(threading.Thread(target=lambda: 1 / 0))",
+        3,
+        "run.not-checked",
+    ),
+    "launch that raises": (
+        "for each in ([False], []): run(fork(target=launch, args=each))",
+        3,
+        "run.not-checked",
+    ),
+    "launch without a step": (
+        "run(fork(target=launch, args=[False]))\noptimizer.step = lambda: None\nrun(fork(target=launch, args=[False]))",
+        3,
+        "run.nothing-compared",
+    ),
     "killed launch": ("for killed in (True, False): run(fork(target=launch, args=[killed]))", 3, "run.killed"),
 }
 
@@ -161,6 +176,7 @@ def _fail(error):
 
 BREAKS = {
     "forward": lambda net, optimizer: net(torch.tensor([[10**9]])),
+    "evaluation": lambda net, optimizer: torch.no_grad()(net)(torch.tensor([[10**9]])),
     "backward": lambda net, optimizer: torch.ones(2, requires_grad=True).backward(),
     "step": lambda net, optimizer: (optimizer.param_groups[0].update(lr="x"), optimizer.step()),
     "own code": lambda net, optimizer: _fail(OSError("no such shard")),
@@ -185,9 +201,11 @@ def test_an_exception_that_ends_the_loop_and_is_caught(how, where, tmp_path):
             step()
             if number == 1 and where == "in the loop":
                 BREAKS[how](net, optimizer)
-            if number == 1 and where == "skipped batch":
-                with contextlib.suppress(Exception):
+            if number == (1 if how == "step" else 3) and where == "skipped batch":
+                try:  # noqa: SIM105
                     BREAKS[how](net, optimizer)
+                except Exception:
+                    pass
         if where == "after the loop" and how != "step":
             BREAKS[how](net, optimizer)
 
@@ -195,7 +213,7 @@ def test_an_exception_that_ends_the_loop_and_is_caught(how, where, tmp_path):
         try:
             train()
         except Exception:
-            if how in ("own code", "early stop"):
+            if how == "own code":
                 traceback.print_exc()
     ended_early = where == "in the loop" and how != "early stop"
     assert watch.report.exit_code == 3 * ended_early
@@ -213,3 +231,46 @@ def test_updates_that_change_no_weight(rate, status, tmp_path):
         status,
         [("warning", "run.nothing-compared", None)] * bool(status),
     )
+
+
+def _train(net, ids=(1, 2)):
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    for each in ids:
+        optimizer.zero_grad()
+        net(torch.tensor([[each]])).sum().backward()
+        optimizer.step()
+
+
+def test_a_loop_that_fails_in_an_executor(tmp_path):
+    with rig.watch(out=tmp_path) as watch, ThreadPoolExecutor() as executor:
+        executor.submit(_train, Net(), (1, "no id"))
+    assert (watch.report.exit_code, roots(watch.report)) == (3, [("warning", "run.ended-early", None)])
+
+
+def test_a_loop_that_fails_before_a_later_one_is_named(tmp_path):
+    with rig.watch(out=tmp_path) as watch:
+        for ids in ((1, 10**9), (1, 2)):
+            try:
+                _train(Net(), ids)
+            except RuntimeError:
+                continue
+    assert [each.what for each in watch.report.checks["run"].skipped] == ["the work that exceptions cut short"]
+
+
+def test_a_second_model_under_the_same_names_that_is_never_stepped(tmp_path):
+    with rig.watch(out=tmp_path) as watch:
+        _train(Net())
+        (net := Net())(torch.tensor([[1]])).sum().backward()
+    assert {each[1:] for each in roots(watch.report)} >= {("step.not-optimized", "head.bias")}
+    assert net.head.bias.grad is not None
+
+
+def test_export_and_function_transforms_work_under_the_hooks(tmp_path):
+    net, inputs = nn.Sequential(nn.Linear(4, 1)), torch.randn(3, 4)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    with rig.watch(out=tmp_path) as watch:
+        (net(inputs).sum() + torch.func.vmap(torch.func.jacrev(net))(inputs).sum()).backward()
+        optimizer.step()
+        exported = torch.export.export(net, (inputs,), strict=True)
+    assert torch.equal(exported.module()(inputs), net(inputs))
+    assert (watch.report.verdict, roots(watch.report)) == ("pass", [])

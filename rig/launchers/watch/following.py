@@ -20,7 +20,6 @@ from rig.launchers.supervisor import GRACE_SECONDS, Lookout, Process, Rank, Supe
 from rig.launchers.verdicts import read_ending
 from rig.launchers.watch.processes import Descendant
 from rig.launchers.watch.vigil import Vigil
-from rig.report.codes import CODES
 from rig.report.model import Report
 
 POLL_SECONDS = 0.05  # the supervisor shares its cores with the training
@@ -126,9 +125,9 @@ class Following:
                     self._write(folder.ending, replace(ending, status=first.status))
 
     def _only_evaluated(self, launch: Plan) -> bool:
-        findings = judge.judge(self._folder, launch, launch.attempt).findings
-        weighty = {each.code for each in findings if each.severity == "error" or CODES[each.code].no_verdict}
-        return weighty == {"run.nothing-compared"}
+        report = judge.judge(self._folder, launch, launch.attempt)
+        codes = {each.code for each in report.findings if each.severity != "note"}
+        return codes == {"run.nothing-compared"} and not report.losses
 
     def _keep_reports(self, launches: list[Plan]) -> None:
         for launch in launches:

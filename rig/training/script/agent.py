@@ -10,7 +10,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rig.journal import events
-from rig.journal.events import Collective, Crashed, Event, Finished, Phase, Raised, Started, Unchecked, Updating
+from rig.journal.events import (
+    Collective,
+    Crashed,
+    Event,
+    Finished,
+    Phase,
+    Raised,
+    Started,
+    Unchecked,
+    Unwatched,
+    Updating,
+)
 from rig.training.idling import Watchdog
 from rig.training.script.order import Order
 from rig.training.script.seat import Seat
@@ -30,7 +41,7 @@ class Agent:
         self._watchdog: Watchdog | None = None
         self._last_event, self._step = time.time(), 0
         self._last_training = 0.0
-        self._ended = False
+        self._ended = self._child_failed = False
         self._begin()
         self._guard_seat()
         os.register_at_fork(after_in_child=self._forked)
@@ -61,6 +72,9 @@ class Agent:
         if time.time() - self._last_event > _HEARTBEAT_SECONDS and not self._ended:
             self._tell(Phase(name=activity))
 
+    def child_failed(self) -> None:
+        self._child_failed = True
+
     def end(self, status: int, error: BaseException | None) -> None:
         if self._ended or os.getpid() != self._pid:
             return
@@ -74,6 +88,8 @@ class Agent:
         self._seat.leave(status)
 
     def _journal_end(self, status: int, error: BaseException | None) -> None:
+        if self._child_failed and self._seat.place is None and error is None:
+            self._tell(Unwatched(what="A process that the script started failed before it was a rank."))
         if self._hooking is not None:
             self._hooking.journal_end(status, error)
         elif error is not None:

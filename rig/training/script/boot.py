@@ -16,6 +16,7 @@ def start() -> None:
         return
     agent = Agent(given)
     atexit.register(exits.install(_LIFETIME, agent.end, agent.progress))  # the first to be registered runs last
+    exits.follow_children(_LIFETIME, agent.child_failed)
     sys.meta_path.insert(0, _Imports(agent))
 
 

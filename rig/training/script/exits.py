@@ -67,6 +67,18 @@ def install(stack: ExitStack, end: End, progress: Callable[[], float]) -> Callab
     return at_exit
 
 
+def follow_children(stack: ExitStack, failed: Callable[[], None]) -> None:
+    """A child of multiprocessing that raises ends with status 1, and its parent may never look."""
+    join = BaseProcess.join
+
+    def joined(process: BaseProcess, timeout: float | None = None) -> None:
+        join(process, timeout)
+        if process.exitcode == 1:
+            failed()
+
+    replace(stack, BaseProcess, "join", joined)
+
+
 def follow_threads(stack: ExitStack, crashed: Callable[[BaseException], None]) -> None:
     """An exception that ends a thread leaves the exit status at 0. A script may replace `threading.excepthook`."""
     start = threading.Thread.start
