@@ -11,7 +11,7 @@ from rig.checks.overflow import NON_FINITE
 from rig.checks.ranks import RankState
 from rig.checks.restores import Restores
 from rig.checks.updates import Update, updates_of
-from rig.journal.events import Final, FinalParameter, Updating, Wrapping
+from rig.journal.events import AfterUpdate, Final, FinalParameter, Updating, Wrapping
 from rig.journal.reader import Step
 from rig.journal.records import Plan
 from rig.report.wording import count, numbered
@@ -33,7 +33,7 @@ class StepCheck(Check):
         self._never_finite: set[str] = set()
         self._raised: dict[str, tuple[int, Update]] = {}  # of each parameter, the first since one returned
         self._returned: set[str] = set()
-        self._any_change = False
+        self._any_change: bool | None = None  # None: no update has shown either
         self._change_expected = False  # a gradient other than zero was applied at a rate other than zero
 
     def see(self, step: Step) -> None:
@@ -81,7 +81,7 @@ class StepCheck(Check):
         if self._change_expected and not self._any_change and self.ran_to_the_end:
             message = "No update changed any weight, though there were gradients and the learning rate was not zero."
             self.ledger.add(Draft("run.nothing-compared", message, case="If no weight changes"))
-        elif self._returned and not self._any_change:
+        elif self._any_change is False:
             self.skip("an update that changes a weight", "at each, the learning rate or the gradient was zero")
         self._check_returns()
         self._agreement.compare_finals(self._finals)
@@ -133,9 +133,7 @@ class StepCheck(Check):
         self._returned.add(name)
         if self._raised.pop(name, None):
             self.skip("some updates", "the optimizer's step raised an exception, and the script went on")
-        self._any_change |= update.before.period > 1 or after.weights != update.before.swept
-        gradient = update.before.gradient
-        self._change_expected |= bool(gradient and gradient.peak) and update.settings.get("lr", "0") != "0"
+        self._note_change(update, after)
         self.count()
         if not after.finite and name not in self._never_finite:
             tensor = self.ranks[rank].tensors.get(name)
@@ -149,6 +147,14 @@ class StepCheck(Check):
                 f"{optimizer} changed rows of {name} that had no gradient, first {numbered('row', after.strayed)}."
             )
             yield Draft("step.untouched-rows", message, name, severity="warning" if update.hooked else None)
+
+    def _note_change(self, update: Update, after: AfterUpdate) -> None:
+        before = update.before
+        if before.period == 1 or after.touched:
+            changed = after.weights != before.swept if before.period == 1 else after.touched != before.touched
+            self._any_change = self._any_change or changed
+            has_rate = update.settings.get("lr", "0") != "0"
+            self._change_expected |= has_rate and bool(before.gradient and before.gradient.peak)
 
     def _first_overflow(self) -> Draft | None:
         return self.ledger.first_error(*NON_FINITE)

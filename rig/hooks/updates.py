@@ -144,7 +144,9 @@ class UpdateReader:
     def _read_after(self, entry: Entry, state: dict[Any, Any]) -> AfterUpdate:
         meter, rows, parameter = self._meter, entry.rows, entry.parameter
         seen = [meter.canonical(rows.swept(parameter), None), *rows.beyond_sweep(parameter)]
+        doubled = self._models.history[entry.name].sweep.bit_count() == 1
         return AfterUpdate(
+            touched=meter.fingerprint(*seen[1:]) if doubled and seen[1:] else "",
             name=entry.name,
             weights=meter.fingerprint(*seen),
             state=read_state(state, parameter, rows, meter),

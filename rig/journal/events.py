@@ -263,6 +263,7 @@ class AfterUpdate(Record, kw_only=True):
     weights: str
     state: dict[str, str] = {}
     finite: bool = True
+    touched: str = ""  # as in BeforeUpdate, at updates 1, 2, 4, 8 and so on
     strayed: list[int] | None = None  # rows without a gradient that changed; None: the optimizer promises nothing
 
 

@@ -1,6 +1,7 @@
 """A pass means that training ran to its end, that updates happened, and that what was asked for was compared."""
 
 import gc
+import re
 import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import rig
+from rig.report.codes import CODES
 from tests.toys import Net, Toy, roots
 
 TWO_RANKS = pytest.mark.distributed(world_size=2, device="cpu")
@@ -221,11 +223,12 @@ def test_an_exception_that_ends_the_loop_and_is_caught(how, where, tmp_path):
 
 
 @pytest.mark.parametrize(("rate", "status"), [(1e-12, 3), (0.0, 0), (0.1, 0)])
-def test_updates_that_change_no_weight(rate, status, tmp_path):
-    net = nn.Linear(4, 1)
+@pytest.mark.parametrize("rows", [10, 100_000])
+def test_updates_that_change_no_weight(rows, rate, status, tmp_path):
+    net = nn.Embedding.from_pretrained(torch.ones(rows, 4), freeze=False, sparse=True)
     optimizer = torch.optim.SGD(net.parameters(), rate)
     with rig.watch(out=tmp_path) as watch:
-        net(torch.ones(4)).backward()
+        net(torch.tensor([rows - 1])).sum().backward()
         optimizer.step()
     assert (watch.report.exit_code, roots(watch.report)) == (
         status,
@@ -274,3 +277,32 @@ def test_export_and_function_transforms_work_under_the_hooks(tmp_path):
         exported = torch.export.export(net, (inputs,), strict=True)
     assert torch.equal(exported.module()(inputs), net(inputs))
     assert (watch.report.verdict, roots(watch.report)) == ("pass", [])
+
+
+def test_a_one_rank_run_that_crashes_gives_no_verdict(watch, tmp_path):
+    ending = """
+torch.distributed.init_process_group("gloo")
+assert torch.distributed.get_world_size() > 1
+table = torch.nn.parallel.DistributedDataParallel(table)
+train([torch.distributed.get_rank()])
+"""
+    (tmp_path / "script.py").write_text(SCRIPT + ending)
+    watched = watch("--parity", "--nproc-per-node", 2, "script.py")
+    assert watched.outcome == (3, [("warning", "run.not-checked", None)])
+    assert "the one-rank run did not end well" in watched.report.findings[0].message
+
+
+def test_fixes_fit_a_watched_script():
+    assert "multiply it by the world size" in CODES["parity.one-rank-differs"].fix
+    assert not re.search(r"(device|dtype)=", CODES["run.not-emulated"].fix)
+
+
+@TWO_RANKS
+def test_updates_by_hand_after_a_checkpoint_is_loaded(rank, tmp_path):
+    with rig.watch(out=tmp_path) as watch:
+        _train(model := DistributedDataParallel(net := Net()), (1 + rank, 3))
+        net.load_state_dict(net.state_dict())
+        model.zero_grad()
+        (net(torch.tensor([[1]])).sum() * (1 + rank)).backward()
+        net.head.bias.data -= net.head.bias.grad
+    assert roots(watch.report) == [("error", "step.weights-differ", "head.bias")]
