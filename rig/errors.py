@@ -1,4 +1,7 @@
-"""The exceptions that reach users."""
+"""The exceptions that reach users, and tests on those of a script."""
+
+import inspect
+import traceback
 
 
 class UsageError(ValueError):
@@ -12,3 +15,17 @@ class RunFailed(AssertionError):
 def is_error(exception: BaseException | None) -> bool:
     """False for what only directs the flow of a program, such as StopIteration or a script's own EarlyStop."""
     return type(exception) is Exception or any(each.__name__.endswith("Error") for each in type(exception).__mro__)
+
+
+def from_signal_handler(error: BaseException) -> bool:
+    """The script's handler runs wherever the signal finds the process, and what it raises belongs to the script.
+
+    A handler is known by its argument, which is the frame that it interrupted.
+    """
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        arguments = inspect.getargvalues(frame)
+        given = [arguments.locals.get(name) for name in arguments.args]
+        given += rest if isinstance(rest := arguments.locals.get(arguments.varargs or ""), tuple) else ()
+        if frame.f_back is not None and any(each is frame.f_back for each in given):
+            return True
+    return False

@@ -79,7 +79,10 @@ class ReductionCheck(Check):
             return
         scale = got.multiple_of(wanted, tolerance)
         if (error := got.distance(wanted)) <= tolerance:
-            self.count()
+            if event.by == "hand" and all(got.distance(each) <= tolerance for each in local):
+                self.skip("gradients outside DDP that were equal on all ranks", "a reduction would not have shown")
+            else:
+                self.count()
         elif event.by == "hand" and scale is not None and not sketches.meaning(scale, ranks):
             self.skip("the scale of gradients reduced by hand", "it was changed before the update, as by clipping")
         else:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from rig import virtual
+from rig.errors import from_signal_handler
 from rig.hooks import activities, capture
 from rig.hooks.meter import Lost, Meter
 from rig.journal.events import DEVICE_FAILED, Event, Phase, Unchecked, Unwatched
@@ -190,9 +191,13 @@ class _Observation:
         torch._C._set_grad_enabled(self._grad_enabled)
         if self._suspension is not None:
             self._suspension.__exit__(None, None, None)
-        if isinstance(error, Exception):
-            self._recorder.failed(self._what, self._families, error)
-        return isinstance(error, Exception)
+        if not isinstance(error, Exception):
+            return False
+        if from_signal_handler(error):
+            self._recorder.unchecked(self._families[0], f"{self._what}, once", "a signal handler raised an exception")
+            return False
+        self._recorder.failed(self._what, self._families, error)
+        return True
 
 
 def around(stack: ExitStack, owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:

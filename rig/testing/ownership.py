@@ -108,6 +108,8 @@ def _owner(test: pytest.Item) -> Owner:
     if not foreign and ("checks" in given or "virtual" in str(given.get("device"))):
         return Owner.RIG
     imports_rig, read = _imports_rig(test.path), _is_read(test)
+    if imports_rig and not foreign and "require" in given:
+        return Owner.RIG
     if not _is_declared(test.config):
         if imports_rig:
             return Owner.RIG

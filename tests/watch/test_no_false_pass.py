@@ -306,3 +306,11 @@ def test_updates_by_hand_after_a_checkpoint_is_loaded(rank, tmp_path):
         (net(torch.tensor([[1]])).sum() * (1 + rank)).backward()
         net.head.bias.data -= net.head.bias.grad
     assert roots(watch.report) == [("error", "step.weights-differ", "head.bias")]
+
+
+@TWO_RANKS
+def test_equal_gradients_are_no_proof_of_a_reduction(tmp_path):
+    torch.manual_seed(0)
+    with rig.watch(out=tmp_path, require="reduction") as watch:
+        _train(Net())
+    assert (watch.report.exit_code, watch.report.checks["reduction"].status) == (3, "not_checked")

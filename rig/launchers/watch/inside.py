@@ -86,7 +86,8 @@ class Inside:
         finally:
             self._seated.set()
             self._me.status = status if self._me.status is None else self._me.status
-            self._await_report()
+            if os.getpid() == self._me.pid:  # a forked child has no supervisor thread
+                self._await_report()
 
     def _await_report(self) -> Report:
         wait = waiting.Waiting(self._verdict)

@@ -98,7 +98,9 @@ def relaying() -> Iterator[Relay]:
     others: list[int] = []
     with interrupts.held_back() as arrived, contextlib.ExitStack() as stack:
         for number in (signal.SIGUSR1, signal.SIGUSR2):
-            stack.callback(signal.signal, number, signal.signal(number, lambda received, _: others.append(received)))
+            if signal.getsignal(number) != signal.SIG_IGN:  # or else the script would not inherit that
+                earlier = signal.signal(number, lambda received, _: others.append(received))
+                stack.callback(signal.signal, number, earlier)
         yield Relay(arrived, others)
 
 

@@ -175,7 +175,10 @@ def _run_reference(request: Request, folder: RunFolder, plan: Plan, relay: Relay
     if not request.parity:
         return
     if not folder.reference.plan.exists():
-        notices.say("--parity runs the script on one rank first, so whatever it writes or sends happens twice.")
+        notices.say(
+            "--parity runs the script on one rank first, so whatever it writes or sends happens twice. "
+            "That run also uses up any piped input."
+        )
         alone = replace(
             request,
             target=[*request.target, *request.parity_args],

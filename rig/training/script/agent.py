@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rig.errors import from_signal_handler
 from rig.journal import events
 from rig.journal.events import (
     Collective,
@@ -161,6 +162,8 @@ class Agent:
         try:
             yield
         except Exception as error:
+            if from_signal_handler(error):
+                raise
             traceback.print_exc()
             reason = f"the rig's hook failed: {type(error).__name__}: {error}"
             self._tell(Unchecked(family="run", what=what, reason=reason, rig_failed=True))

@@ -1,12 +1,12 @@
 """Does a watched process's file operations on a thread, so that a stalled mount does not block its training."""
 
 import _thread
-import contextlib
 import queue
 import socket
 import time
 from collections.abc import Callable
 
+from rig.errors import from_signal_handler
 from rig.training.script.order import Order
 
 _PROMPT_SECONDS = 0.25
@@ -83,7 +83,11 @@ class Storage:
             done.release()
 
     def _send(self, problem: str) -> None:
-        with contextlib.suppress(Exception), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-            sender.settimeout(self._order.patience if problem else 0)
-            sender.connect(f"\0{self._order.inbox}")
-            sender.send(f"{self._order.token} {problem}".encode(errors="replace"))
+        try:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+                sender.settimeout(self._order.patience if problem else 0)
+                sender.connect(f"\0{self._order.inbox}")
+                sender.send(f"{self._order.token} {problem}".encode(errors="replace"))
+        except Exception as error:
+            if from_signal_handler(error):
+                raise
