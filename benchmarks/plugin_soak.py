@@ -11,14 +11,14 @@ from pathlib import Path
 import psutil
 
 from benchmarks.plugin import BODY, WITH_PLUGIN, under_pytest
-from rig.launchers import kinship
+from rig.launchers import process_tree
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tests", type=int, nargs="?", default=500)
     tests = parser.parse_args().tests
-    kinship.adopt_orphans()  # whatever pytest leaves behind becomes a child of this process
+    process_tree.adopt_orphans()  # whatever pytest leaves behind becomes a child of this process
     for flags in ((), ("-n", "2")):
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, "body.py").write_text(BODY)

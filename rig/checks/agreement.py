@@ -1,4 +1,4 @@
-"""Holds the ranks' updates of each parameter against one another."""
+"""Compares the ranks' updates of each parameter."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from rig.checks import differences
 from rig.checks.check import Check
-from rig.checks.ledger import Draft
-from rig.checks.ranks import dissent
+from rig.checks.finding_log import RawFinding
+from rig.checks.ranks import split_by_majority
 from rig.checks.updates import Update
 from rig.journal.events import Event, Final, FinalParameter, Parted
 from rig.journal.reader import Step
@@ -19,9 +19,9 @@ T = TypeVar("T")
 
 class Agreement:
     def __init__(self, check: Check) -> None:
-        self._check, self._ranks, self._ledger = check, check.ranks, check.ledger
-        self._first_difference: dict[str, Draft] = {}
-        self._first_of_step: dict[str, Draft] = {}  # by code
+        self._check, self._ranks, self._log = check, check.ranks, check.log
+        self._first_difference: dict[str, RawFinding] = {}
+        self._first_of_step: dict[str, RawFinding] = {}  # by code
         self._started_equal: set[str] = set()  # of the parameters outside DDP
         self._compared: set[str] = set()
         self._parted: set[str] = set()
@@ -59,14 +59,14 @@ class Agreement:
         if not self._compared and not self._parted:
             why = "there is one process" if len(self._ranks) == 1 else "no update was made on two ranks that share it"
             self._check.skip("agreement across ranks", why)
-        adrift = {draft.tensor for draft in self._ledger.find("step.unsynchronised")}
-        if self._shared and self._compared <= adrift and self._check.ran_to_the_end:
-            self._ledger.spoilt.add("step")
-            message = "The ranks keep no parameter in step, so each trains a model of its own."
+        unsynchronised = {raw.tensor for raw in self._log.find("step.unsynchronised")}
+        if self._shared and self._compared <= unsynchronised and self._check.ran_to_the_end:
+            self._log.incomplete_families.add("step")
+            message = "No parameter is synchronised across ranks, so each trains a model of its own."
             if self._check.plan.strategy == "ddp":
-                self._ledger.add(Draft("run.nothing-compared", message, case="With strategy dp or ddp"))
-            elif not adrift:
-                self._ledger.add(Draft("step.unsynchronised", message))
+                self._log.add(RawFinding("run.nothing-compared", message, case="With strategy dp or ddp"))
+            elif not unsynchronised:
+                self._log.add(RawFinding("step.unsynchronised", message))
 
     def _note_start(self, name: str, firsts: Mapping[int, Update]) -> None:
         if name not in self._shared and not matches_any(name, self._check.plan.rank_local):
@@ -77,12 +77,12 @@ class Agreement:
         gradients = [gradient for update in firsts.values() if (gradient := update.before.gradient) and gradient.peak]
         if name not in self._shared:
             self._check.skip(f"{name} across ranks", "it is listed in rank_local")
-        elif len(starts) > 1 and not (others := dissent(starts)[1]):
+        elif len(starts) > 1 and not (others := split_by_majority(starts)[1]):
             self._started_equal.add(name)
         elif len(starts) > 1 and len(gradients) == len(firsts) and len({each.fingerprint for each in gradients}) == 1:
             message = f"The ranks share the gradient of {name}, which is outside DDP, but start from different weights."
-            draft = Draft("step.unsynchronised", message, name, others, case="If gradients are reduced by hand")
-            self._check.found(draft, others[0], firsts[others[0]].event)
+            raw = RawFinding("step.unsynchronised", message, name, others, case="If gradients are reduced by hand")
+            self._check.found(raw, others[0], firsts[others[0]].event)
         else:
             self._check.skip(f"{name} across ranks", "it is outside DDP, and the ranks did not start with the same")
 
@@ -111,26 +111,26 @@ class Agreement:
                 self._check.skip("updates outside DDP, across ranks", "the other ranks had ended their training")
                 return
             message = f"{numbered('Rank', fewer)} left out an update of {name} that {others} made."
-            self._report(name, [Draft("step.skipped", message, name, fewer)], dict.fromkeys(fewer, event))
+            self._report(name, [RawFinding("step.skipped", message, name, fewer)], dict.fromkeys(fewer, event))
 
-    def _report(self, name: str, drafts: Iterable[Draft], events: Mapping[int, Event]) -> None:
+    def _report(self, name: str, raw_findings: Iterable[RawFinding], events: Mapping[int, Event]) -> None:
         """Add differences, each under the first that this parameter or this step showed."""
-        for draft in drafts:
-            rank = draft.ranks[0]
+        for raw in raw_findings:
+            rank = raw.ranks[0]
             if name not in self._ranks[rank].groups:
-                message = f"{name} is outside DDP and started the same on all ranks. {draft.message}"
-                self._check.found(Draft("step.unsynchronised", message, name, draft.ranks), rank, events[rank])
+                message = f"{name} is outside DDP and started the same on all ranks. {raw.message}"
+                self._check.found(RawFinding("step.unsynchronised", message, name, raw.ranks), rank, events[rank])
                 return
-            draft.where = draft.where or getattr(events[rank], "where", None)
-            draft.cause = self._first_difference.get(name) or self._first_of_step.get(draft.code) or self._unreduced()
-            kept = self._check.found(draft, rank, events[rank])
+            raw.where = raw.where or getattr(events[rank], "where", None)
+            raw.cause = self._first_difference.get(name) or self._first_of_step.get(raw.code) or self._unreduced()
+            kept = self._check.found(raw, rank, events[rank])
             if name not in self._first_difference:
                 self._first_difference[name] = kept
                 self._first_of_step.setdefault(kept.code, kept)
 
-    def _unreduced(self) -> Draft | None:
+    def _unreduced(self) -> RawFinding | None:
         """A gradient that DDP waited for in vain leaves the others unaveraged too."""
-        return self._ledger.first_error("gradient.unreached", "gradient.sparse-unused")
+        return self._log.first_error("gradient.unreached", "gradient.sparse-unused")
 
 
 def _aligned(peers: dict[int, list[Update]]) -> Iterator[dict[int, Update]]:

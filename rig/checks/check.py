@@ -1,6 +1,6 @@
-"""The form of a check."""
+"""The base class of a check."""
 
-from rig.checks.ledger import Draft, Ledger
+from rig.checks.finding_log import FindingLog, RawFinding
 from rig.checks.ranks import RankState
 from rig.journal.events import Event
 from rig.journal.reader import Step
@@ -12,8 +12,8 @@ class Check:
 
     family: str
 
-    def __init__(self, plan: Plan, ranks: dict[int, RankState], ledger: Ledger) -> None:
-        self.plan, self.ranks, self.ledger = plan, ranks, ledger
+    def __init__(self, plan: Plan, ranks: dict[int, RankState], log: FindingLog) -> None:
+        self.plan, self.ranks, self.log = plan, ranks, log
 
     @property
     def ran_to_the_end(self) -> bool:
@@ -25,14 +25,14 @@ class Check:
     def finish(self) -> None:
         """Judge what only the whole run shows."""
 
-    def found(self, draft: Draft, rank: int, event: Event) -> Draft:
+    def found(self, raw: RawFinding, rank: int, event: Event) -> RawFinding:
         """Add a finding that this event of this rank showed."""
-        draft.ranks, draft.time = draft.ranks or [rank], event.time
-        draft.step = None if self.ranks[rank].step is None else event.step
-        return self.ledger.add(draft)
+        raw.ranks, raw.time = raw.ranks or [rank], event.time
+        raw.step = None if self.ranks[rank].step is None else event.step
+        return self.log.add(raw)
 
     def count(self, compared: int = 1) -> None:
-        self.ledger.compared[self.family] += compared
+        self.log.compared[self.family] += compared
 
     def skip(self, what: str, reason: str) -> None:
-        self.ledger.skip(self.family, what, reason)
+        self.log.skip(self.family, what, reason)

@@ -3,8 +3,8 @@
 from itertools import groupby
 
 from rig.checks.check import Check
-from rig.checks.ledger import Draft, Ledger
-from rig.checks.ranks import RankState, dissent
+from rig.checks.finding_log import FindingLog, RawFinding
+from rig.checks.ranks import RankState, split_by_majority
 from rig.journal.events import Fed, Reduced, Shuffled, Wrapping
 from rig.journal.reader import Step
 from rig.journal.records import Plan
@@ -17,8 +17,8 @@ _FIRST_STEPS = 64
 class DataCheck(Check):
     family = "data"
 
-    def __init__(self, plan: Plan, ranks: dict[int, RankState], ledger: Ledger) -> None:
-        super().__init__(plan, ranks, ledger)
+    def __init__(self, plan: Plan, ranks: dict[int, RankState], log: FindingLog) -> None:
+        super().__init__(plan, ranks, log)
         self._first_inputs: list[tuple[Fed, tuple[str, ...]]] = []  # rank 0's, by step
         # The sets of ranks that have had the same batch at every step, each with two of the batches if they vary.
         self._alike: dict[tuple[int, ...], list[Fed]] = {tuple(ranks): []}
@@ -50,12 +50,14 @@ class DataCheck(Check):
             if len(batches) > 1 and (everyone or any({*ranks} <= {*g} for g in self.ranks[ranks[0]].groups.values())):
                 who = "all ranks" if everyone else numbered("rank", ranks)
                 message = f"At every step, {who} trained on the same batch."
-                first = self.ledger.first("data.same-samples")
-                self.found(Draft("data.same-samples", message, ranks=list(ranks), cause=first), ranks[0], batches[0])
+                first = self.log.first("data.same-samples")
+                self.found(
+                    RawFinding("data.same-samples", message, ranks=list(ranks), cause=first), ranks[0], batches[0]
+                )
         runs = [len(list(run)) for _, run in groupby(inputs for _, inputs in self._first_inputs)][:-1]
         if len(runs) > 1 and min(runs) == max(runs) > 1:
             message = f"Each batch was trained on in {count(runs[0], 'step')} in a row."
-            self.found(Draft("data.repeated-batches", message), 0, self._first_inputs[1][0])
+            self.found(RawFinding("data.repeated-batches", message), 0, self._first_inputs[1][0])
 
     def _compare_ranks(self, step: Step, inputs: dict[int, tuple[str, ...]], fed: dict[int, list[Fed]]) -> None:
         """Equal inputs alone prove nothing: each rank may take its own part of one graph's outputs."""
@@ -89,15 +91,15 @@ class DataCheck(Check):
             why = "its sampler was seeded the same again"
         if repeated:
             message = f"An epoch has the same order as the one before: {why}."
-            self.found(Draft("data.repeated-shuffle", message, where=shuffled.where), rank, shuffled)
+            self.found(RawFinding("data.repeated-shuffle", message, where=shuffled.where), rank, shuffled)
 
     def _check_shards(self, shuffles: list[tuple[int, Shuffled]]) -> None:
         for sampler in {shuffled.sampler for _, shuffled in shuffles}:
             peers = {rank: each for rank, each in shuffles if each.sampler == sampler and each.shard}
-            if len(peers) > 1 and (others := dissent({rank: each.seed for rank, each in peers.items()})[1]):
+            if len(peers) > 1 and (others := split_by_majority({rank: each.seed for rank, each in peers.items()})[1]):
                 message = (
                     f"The DistributedSampler of {numbered('rank', others)} has another seed or epoch than the rest, "
                     "so the shards overlap and leave samples out."
                 )
-                draft = Draft("data.overlapping-shards", message, ranks=others, where=peers[others[0]].where)
-                self.found(draft, others[0], peers[others[0]])
+                raw = RawFinding("data.overlapping-shards", message, ranks=others, where=peers[others[0]].where)
+                self.found(raw, others[0], peers[others[0]])

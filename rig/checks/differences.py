@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 
-from rig.checks.ledger import Draft
-from rig.checks.ranks import RankState, dissent
+from rig.checks.finding_log import RawFinding
+from rig.checks.ranks import RankState, split_by_majority
 from rig.checks.updates import Update
 from rig.journal.events import FinalParameter
 from rig.report.wording import numbered
 
 
-def between_updates(name: str, updates: Mapping[int, Update], state: RankState) -> Iterator[Draft]:
+def between_updates(name: str, updates: Mapping[int, Update], state: RankState) -> Iterator[RawFinding]:
     def compare(read: Callable[[Update], Hashable]) -> tuple[list[int], str]:
-        agreeing, others = dissent({rank: read(update) for rank, update in updates.items()})
+        agreeing, others = split_by_majority({rank: read(update) for rank, update in updates.items()})
         return others, (others and f"on {numbered('rank', others)} against {numbered('rank', agreeing)}") or ""
 
     same_rows = len({update.before.period for update in updates.values()}) == 1
@@ -30,63 +30,63 @@ def between_updates(name: str, updates: Mapping[int, Update], state: RankState) 
     if difference := _named_difference({rank: update.settings for rank, update in updates.items()}):
         ranks, words = difference
         message = f"{updates[ranks[0]].event.optimizer}'s settings for {name} differ: {words}."
-        yield Draft("step.hyperparameters-differ", message, name, ranks)
+        yield RawFinding("step.hyperparameters-differ", message, name, ranks)
     afters = {rank: update.after for rank, update in updates.items() if update.after is not None}
     if len(afters) > 1:
         yield from _states(name, {rank: after.state for rank, after in afters.items()}, state)
-        agreeing, others = dissent({rank: after.weights for rank, after in afters.items()})
+        agreeing, others = split_by_majority({rank: after.weights for rank, after in afters.items()})
         if others:
             sides = f"on {numbered('rank', others)} against {numbered('rank', agreeing)}"
-            yield Draft("step.weights-differ", f"{name} differs {sides} after the optimizer step.", name, others)
+            yield RawFinding("step.weights-differ", f"{name} differs {sides} after the optimizer step.", name, others)
 
 
-def between_finals(name: str, finals: Mapping[int, FinalParameter], state: RankState) -> Iterator[Draft]:
-    agreeing, others = dissent({rank: final.weights for rank, final in finals.items()})
+def between_finals(name: str, finals: Mapping[int, FinalParameter], state: RankState) -> Iterator[RawFinding]:
+    agreeing, others = split_by_majority({rank: final.weights for rank, final in finals.items()})
     if others:
         sides = f"on {numbered('rank', others)} against {numbered('rank', agreeing)}"
         yield _weights(name, others, f"At the end of training, {name} differs {sides}.", state)
     yield from _states(name, {rank: final.state for rank, final in finals.items()}, state)
 
 
-def after_last_update(name: str, finals: Mapping[int, FinalParameter]) -> Iterator[Draft]:
+def after_last_update(name: str, finals: Mapping[int, FinalParameter]) -> Iterator[RawFinding]:
     """With a gradient that no visible step applied, the write was an update. Any other may follow the training."""
-    agreeing, others = dissent({rank: final.weights or final.rewritten for rank, final in finals.items()})
+    agreeing, others = split_by_majority({rank: final.weights or final.rewritten for rank, final in finals.items()})
     if others:
         sides = f"on {numbered('rank', others)} against {numbered('rank', agreeing)}"
         message = f"At the end, {name} differs {sides}. It was written to outside the optimizer steps that were seen."
         updated = all(final.rewritten and final.gradient_pending for final in finals.values())
-        yield Draft("step.weights-differ", message, name, others, severity=None if updated else "warning")
+        yield RawFinding("step.weights-differ", message, name, others, severity=None if updated else "warning")
 
 
-def _weights(name: str, ranks: list[int], message: str, state: RankState) -> Draft:
+def _weights(name: str, ranks: list[int], message: str, state: RankState) -> RawFinding:
     tensor = state.tensors.get(name)
     if tensor is None or not tensor.max_norm:
-        return Draft("step.weights-differ", message, name, ranks)
+        return RawFinding("step.weights-differ", message, name, ranks)
     message += "\nmax_norm rescales, during forward, only the rows that this rank looked up."
-    return Draft("step.weights-differ", message, name, ranks, where=tensor.where, case="With max_norm")
+    return RawFinding("step.weights-differ", message, name, ranks, where=tensor.where, case="With max_norm")
 
 
-def _gradients(name: str, ranks: list[int], sides: str, updates: Mapping[int, Update], state: RankState) -> Draft:
-    draft = Draft("step.gradients-differ", f"The gradient of {name} differs {sides}.", name, ranks)
+def _gradients(name: str, ranks: list[int], sides: str, updates: Mapping[int, Update], state: RankState) -> RawFinding:
+    raw = RawFinding("step.gradients-differ", f"The gradient of {name} differs {sides}.", name, ranks)
     reductions = {rank: update.event.reductions for rank, update in updates.items()}
     if name in state.frozen:
-        draft.message += " It was frozen, or not yet there, when DDP was built, so DDP does not reduce it."
-        draft.case = "If it came after DDP"
+        raw.message += " It was frozen, or not yet there, when DDP was built, so DDP does not reduce it."
+        raw.case = "If it came after DDP"
     elif name in state.groups and 0 < min(reductions.values()) < max(reductions.values()):
         behind = [rank for rank, made in reductions.items() if made > min(reductions.values())]
         message = f"{numbered('Rank', behind)} left out an update of {name}, and went on to another backward pass."
-        return Draft("step.skipped", message, name, behind)
+        return RawFinding("step.skipped", message, name, behind)
     elif name in state.groups and not any(update.event.reductions for update in updates.values()):
-        draft.message += " No forward pass of this step went through DDP with reduction on."
-        draft.case = "If DDP did not reduce"
-    return draft
+        raw.message += " No forward pass of this step went through DDP with reduction on."
+        raw.case = "If DDP did not reduce"
+    return raw
 
 
-def _states(name: str, states: Mapping[int, dict[str, str]], state: RankState) -> Iterator[Draft]:
+def _states(name: str, states: Mapping[int, dict[str, str]], state: RankState) -> Iterator[RawFinding]:
     if difference := _named_difference(states):
         ranks, words = difference
         message = f"The optimizer's state for {name} differs: {words}."
-        yield Draft("step.state-differs", message, name, ranks, case="After Join" if state.joined else None)
+        yield RawFinding("step.state-differs", message, name, ranks, case="After Join" if state.joined else None)
 
 
 def _named_difference(by_rank: Mapping[int, dict[str, str]]) -> tuple[list[int], str] | None:
@@ -94,7 +94,7 @@ def _named_difference(by_rank: Mapping[int, dict[str, str]]) -> tuple[list[int],
     first, *rest = by_rank.values()
     if all(values == first for values in rest):
         return None
-    agreeing, others = dissent({rank: frozenset(values.items()) for rank, values in by_rank.items()})
+    agreeing, others = split_by_majority({rank: frozenset(values.items()) for rank, values in by_rank.items()})
     usual, odd, words = by_rank[agreeing[0]], by_rank[others[0]], []
     for key in usual | odd:
         here, there = odd.get(key, "missing"), usual.get(key, "missing")

@@ -3,9 +3,9 @@
 import re
 
 from rig.checks import crashes
+from rig.checks.crashes.context import CrashContext
 from rig.checks.crashes.gradients import UNFINISHED_REDUCTION
-from rig.checks.crashes.scene import Scene
-from rig.checks.ledger import Draft, Ledger
+from rig.checks.finding_log import FindingLog, RawFinding
 from rig.checks.ranks import RankState
 from rig.journal.events import Crashed, Raised
 
@@ -32,21 +32,23 @@ def interrupted(crash: Crashed) -> bool:
     return all(error.type == "KeyboardInterrupt" or _WORKER_KILLED.match(error.message) for error in crash.errors)
 
 
-def judge_crash(rank: int, ranks: dict[int, RankState], crash: Crashed, ledger: Ledger) -> None:
+def judge_crash(rank: int, ranks: dict[int, RankState], crash: Crashed, log: FindingLog) -> None:
     state = ranks[rank]
     for error in crash.errors:
-        seat = rank if error.replica is None else error.replica
-        raised = Draft("run.raised", quote(error), ranks=[seat], step=state.step, time=crash.time, where=error.where)
-        scene = Scene(error, crash, state, ledger, ranks)
-        causes = crashes.explain(scene) if error.origin == "training" else []
+        rank_or_replica = rank if error.replica is None else error.replica
+        raised = RawFinding(
+            "run.raised", quote(error), ranks=[rank_or_replica], step=state.step, time=crash.time, where=error.where
+        )
+        context = CrashContext(error, crash, state, log, ranks)
+        causes = crashes.explain(context) if error.origin == "training" else []
         if not causes:
             raised.code = _unexplained(error, state)
         else:
             # DDP complains of a missing gradient one step late.
-            late = scene.says(UNFINISHED_REDUCTION)
+            late = context.says(UNFINISHED_REDUCTION)
             step = state.step - 1 if late and state.step else state.step
-            raised.cause, *_ = [_place(cause, step, raised, ledger) for cause in causes]
-        ledger.add(raised, key=raised.message)
+            raised.cause, *_ = [_place(cause, step, raised, log) for cause in causes]
+        log.add(raised, key=raised.message)
 
 
 def quote(error: Raised) -> str:
@@ -59,11 +61,11 @@ def _unexplained(error: Raised, state: RankState) -> str:
     return "run.crash"
 
 
-def _place(cause: Draft, step: int | None, raised: Draft, ledger: Ledger) -> Draft:
-    if cause not in ledger.drafts:
+def _place(cause: RawFinding, step: int | None, raised: RawFinding, log: FindingLog) -> RawFinding:
+    if cause not in log.raw_findings:
         cause.ranks, cause.step, cause.time = cause.ranks or raised.ranks, step, raised.time
         cause.where = cause.where or raised.where
-    kept = ledger.add(cause)
+    kept = log.add(cause)
     if "\ntorch said: " not in kept.message:
         kept.message += f"\ntorch said: {_first_sentence(raised.message)}"
     return kept

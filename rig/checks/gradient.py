@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rig.checks.check import Check
-from rig.checks.ledger import Draft, Ledger
+from rig.checks.finding_log import FindingLog, RawFinding
 from rig.checks.overflow import NON_FINITE, Overflows
 from rig.checks.ranks import RankState
 from rig.journal.events import (
@@ -36,9 +36,9 @@ class _Use:
 class GradientCheck(Check):
     family = "gradient"
 
-    def __init__(self, plan: Plan, ranks: dict[int, RankState], ledger: Ledger) -> None:
-        super().__init__(plan, ranks, ledger)
-        self._overflows = Overflows(ledger)
+    def __init__(self, plan: Plan, ranks: dict[int, RankState], log: FindingLog) -> None:
+        super().__init__(plan, ranks, log)
+        self._overflows = Overflows(log)
         self._ever_nonzero: dict[str, bool] = {}
         self._any_entries = False
         self._last: dict[tuple[int, str], tuple[int, str]] = {}  # by rank and name: the step and gradient last applied
@@ -51,17 +51,17 @@ class GradientCheck(Check):
                 f"{list(resized.after)} through .data. Autograd still expects {list(resized.before)}."
             )
             self.found(
-                Draft("gradient.activation-resized", message, resized.module, where=resized.where), rank, resized
+                RawFinding("gradient.activation-resized", message, resized.module, where=resized.where), rank, resized
             )
         for rank, scaled in step.of(StillScaled):
             what = f"The gradient of {scaled.name} was" if scaled.name else "The gradients were"
             message = f"{what} {scaled.how} while GradScaler's factor of {scaled.scale:g} was still in."
-            self.found(Draft("gradient.still-scaled", message, scaled.name, where=scaled.where), rank, scaled)
+            self.found(RawFinding("gradient.still-scaled", message, scaled.name, where=scaled.where), rank, scaled)
         self._check_invariants(list(step.of(InvalidSparse)))
         for rank, updating in step.of(Updating):
-            for draft in self._check_update(rank, updating):
-                draft.where = draft.where or updating.where
-                self.found(draft, rank, updating)
+            for raw in self._check_update(rank, updating):
+                raw.where = raw.where or updating.where
+                self.found(raw, rank, updating)
         self._overflows.see(step)
         for rank, final in step.of(Final):
             self._note_uses(self.ranks[rank], final)
@@ -77,31 +77,33 @@ class GradientCheck(Check):
         for name, use in discarded:
             message = f"Backward gave {name} gradients, and each was cleared before the optimizer could apply it."
             severity: Severity | None = None if use.model in updated else "error"
-            first = self.ledger.first_error("gradient.discarded") if severity else None
-            self.ledger.add(Draft("gradient.discarded", message, name, severity=severity, cause=first))
+            first = self.log.first_error("gradient.discarded") if severity else None
+            self.log.add(RawFinding("gradient.discarded", message, name, severity=severity, cause=first))
         if not self._ever_nonzero:
             if not discarded:
-                self.ledger.add(
-                    Draft("run.nothing-compared", "No optimizer applied a gradient that the rig could read.")
+                self.log.add(
+                    RawFinding("run.nothing-compared", "No optimizer applied a gradient that the rig could read.")
                 )
         elif self._any_entries and not any(self._ever_nonzero.values()):
-            self.ledger.add(Draft("run.nothing-compared", "Every gradient was zero at every checked step."))
-            self.ledger.spoilt.update(("gradient", "step", "reduction"))
+            self.log.add(RawFinding("run.nothing-compared", "Every gradient was zero at every checked step."))
+            self.log.incomplete_families.update(("gradient", "step", "reduction"))
         else:
             self._warn_of_idle_parameters()
 
     def _warn_of_idle_parameters(self) -> None:
-        explained = {draft.tensor for draft in self.ledger.find("gradient.sparse-unused", "step.replaced-parameter")}
+        explained = {raw.tensor for raw in self.log.find("gradient.sparse-unused", "step.replaced-parameter")}
         for (name, _), use in self._uses.items():
             if not use.reached and name not in explained:
-                self.ledger.add(Draft("gradient.unreached", f"{name} is trainable, and never got a gradient.", name))
+                self.log.add(RawFinding("gradient.unreached", f"{name} is trainable, and never got a gradient.", name))
         for name, nonzero in self._ever_nonzero.items():
             if not nonzero and self.plan.every > 1:
                 self.skip(
                     "gradients that are always zero", "some were zero at the checked steps, and may not be at others"
                 )
             elif not nonzero and name not in explained:
-                self.ledger.add(Draft("gradient.all-zero", f"The gradient of {name} was never other than zero.", name))
+                self.log.add(
+                    RawFinding("gradient.all-zero", f"The gradient of {name} was never other than zero.", name)
+                )
 
     def _note_uses(self, state: RankState, final: Final) -> None:
         """A model that no optimizer holds any part of, such as a teacher, is not meant to be trained."""
@@ -125,16 +127,18 @@ class GradientCheck(Check):
             if built and not event.problem.endswith(built.problem) and named:
                 message += f" Before that, {built.where} built an invalid tensor: {built.problem}."
             where = event.where or (built.where if built else None)
-            self.found(Draft("gradient.invalid-sparse", message, event.name, where=where), rank, event)
+            self.found(RawFinding("gradient.invalid-sparse", message, event.name, where=where), rank, event)
 
-    def _check_update(self, rank: int, updating: Updating) -> Iterator[Draft]:
+    def _check_update(self, rank: int, updating: Updating) -> Iterator[RawFinding]:
         """Lazy, since a finding may be the cause of the next."""
         yield from missed_by_ddp(updating.unfinished, self.ranks[rank])
         for parameter in updating.parameters:
             if parameter.gradient is not None:
                 yield from self._check_gradient(rank, updating.step, parameter, parameter.gradient)
 
-    def _check_gradient(self, rank: int, step: int, parameter: BeforeUpdate, gradient: Gradient) -> Iterator[Draft]:
+    def _check_gradient(
+        self, rank: int, step: int, parameter: BeforeUpdate, gradient: Gradient
+    ) -> Iterator[RawFinding]:
         self.count()
         name = parameter.name
         self._ever_nonzero[name] = self._ever_nonzero.get(name, False) or gradient.peak != 0
@@ -143,42 +147,44 @@ class GradientCheck(Check):
         self._last[rank, name] = (step, gradient.fingerprint)
         repeated = parameter.again and gradient.peak != 0 and gradient.fingerprint == last
         if gradient.mismatch:
-            yield Draft("gradient.mismatch", f"The gradient of {name} has {gradient.mismatch}.", name)
+            yield RawFinding("gradient.mismatch", f"The gradient of {name} has {gradient.mismatch}.", name)
         if gradient.peak is None:
-            cause = self.ledger.first(*NON_FINITE)
-            yield Draft("gradient.non-finite", f"The gradient of {name} is not finite.", name, cause=cause)
+            cause = self.log.first(*NON_FINITE)
+            yield RawFinding("gradient.non-finite", f"The gradient of {name} is not finite.", name, cause=cause)
         if repeated and last_step == step:
-            yield Draft("step.updated-twice", f"One gradient of {name} was applied twice.", name)
+            yield RawFinding("step.updated-twice", f"One gradient of {name} was applied twice.", name)
         elif gradient.stale or repeated:
             how = (
                 "was applied again as it was" if repeated else "still held the last update's when backward added to it"
             )
-            yield Draft(
-                "gradient.stale", f"The gradient of {name} {how}.", name, cause=self.ledger.first("gradient.stale")
+            yield RawFinding(
+                "gradient.stale", f"The gradient of {name} {how}.", name, cause=self.log.first("gradient.stale")
             )
         tensor = self.ranks[rank].tensors.get(name)
         if tensor and tensor.sparse_table and gradient.layout == "dense":
             yield turned_dense(tensor, self.ranks[rank], zero=gradient.peak == 0)
 
 
-def missed_by_ddp(names: list[str], state: RankState) -> Iterator[Draft]:
+def missed_by_ddp(names: list[str], state: RankState) -> Iterator[RawFinding]:
     """The parameters for whose gradients DDP waited in vain."""
     tables = [name for name in names if name in state.tensors and state.tensors[name].sparse_table]
     for name in tables:
         message = f"This rank did not use the sparse table {name}, and DDP cannot do without its gradient."
-        yield Draft("gradient.sparse-unused", message, name)
+        yield RawFinding("gradient.sparse-unused", message, name)
     if dense := [name for name in names if name not in tables]:
         message = f"No gradient reached {listed(dense)}, so DDP never finished averaging that step's gradients."
-        yield Draft("gradient.unreached", message, dense[0], severity="error", case="Under DDP")
+        yield RawFinding("gradient.unreached", message, dense[0], severity="error", case="Under DDP")
 
 
-def turned_dense(table: TensorInfo, state: RankState, zero: bool = False) -> Draft:
+def turned_dense(table: TensorInfo, state: RankState, zero: bool = False) -> RawFinding:
     """Why a table with `sparse=True` has a dense gradient."""
     replicas = state.replicated.skipped_tables.get(table.name, []) if state.replicated else []
     if replicas or (zero and state.replicated):
         why = f"{numbered('Replica', replicas)} did not use" if replicas else "The loss does not depend on"
         message = f"{why} {table.name}, so DataParallel made its gradient dense."
-        return Draft("gradient.sparse-unused", message, table.name, replicas, where=table.where, severity="warning")
+        return RawFinding(
+            "gradient.sparse-unused", message, table.name, replicas, where=table.where, severity="warning"
+        )
     use = f"it is tied to {listed(table.aliases)}" if table.aliases else "it is also used outside its lookup"
     message = f"{table.name} has sparse=True and a dense gradient: {use}."
-    return Draft("gradient.turned-dense", message, table.name, where=table.where)
+    return RawFinding("gradient.turned-dense", message, table.name, where=table.where)

@@ -1,4 +1,4 @@
-"""Draws where, by step and tensor, the ranks parted. It illustrates the findings, and judges nothing."""
+"""Draws at which steps and tensors the ranks diverged. It illustrates the findings, and decides nothing."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence

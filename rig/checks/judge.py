@@ -5,17 +5,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from rig.checks import policy
 from rig.checks.check import Check
 from rig.checks.data import DataCheck
+from rig.checks.finding_log import FindingLog, RawFinding
 from rig.checks.gradient import GradientCheck
-from rig.checks.ledger import Draft, Ledger
 from rig.checks.one_rank import OneRankCheck
 from rig.checks.parity import ParityCheck
 from rig.checks.placement import PlacementCheck
+from rig.checks.positions import RankExit, read_idle
 from rig.checks.ranks import RankState
 from rig.checks.reduction import ReductionCheck
 from rig.checks.run import RunCheck
 from rig.checks.step import StepCheck
 from rig.checks.summary import summarise
-from rig.checks.whereabouts import Remains, read_idle
 from rig.errors import UsageError
 from rig.journal import reader, records
 from rig.journal.events import Loss
@@ -38,28 +38,28 @@ def judge(folder: RunFolder, plan: Plan, attempt: int = 0) -> Report:
     journals = [Journal(each.journal, plan.run_id, rank) for rank, each in folders.items()]
     judgement = Judgement(plan, folder)
     judgement.see(reader.steps(journals))
-    remains = {journal.rank: _remains(folders[journal.rank], journal, journals[0]) for journal in journals}
-    return judgement.report(remains)
+    exits = {journal.rank: _read_exit(folders[journal.rank], journal, journals[0]) for journal in journals}
+    return judgement.report(exits)
 
 
 def without_evidence(folder: RunFolder, plan: Plan, code: str, message: str) -> Report:
     """The report of a run that has not ended, or could not be judged."""
     judgement = Judgement(plan, folder)
-    judgement.ledger.add(Draft(code, message))
+    judgement.log.add(RawFinding(code, message))
     return judgement.report({})
 
 
 class Judgement:
     def __init__(self, plan: Plan, folder: RunFolder) -> None:
-        self._plan, self._folder, self.ledger = plan, folder, Ledger()
+        self._plan, self._folder, self.log = plan, folder, FindingLog()
         self._ranks = {rank: RankState() for rank in range(plan.ranks)}
-        self._run = RunCheck(plan, self._ranks, self.ledger)
-        checks = {check.family: check(plan, self._ranks, self.ledger) for check in CHECKS}
+        self._run = RunCheck(plan, self._ranks, self.log)
+        checks = {check.family: check(plan, self._ranks, self.log) for check in CHECKS}
         if plan.strategy == WATCH:  # a script has no references
-            checks["parity"] = OneRankCheck(plan, self._ranks, self.ledger, folder)
+            checks["parity"] = OneRankCheck(plan, self._ranks, self.log, folder)
         self._checks = [*checks.values(), self._run]
         for family in checks if plan.every > 1 else ():
-            self.ledger.skip(family, "the steps in between", f"one step in {plan.every} was checked")
+            self.log.skip(family, "the steps in between", f"one step in {plan.every} was checked")
         self._losses: dict[int, list[tuple[int, float | None]]] = {}
         self._stride = 1
 
@@ -72,15 +72,15 @@ class Judgement:
                 check.see(step)
             self._keep_losses(step)
 
-    def report(self, remains: dict[int, Remains]) -> Report:
+    def report(self, exits: dict[int, RankExit]) -> Report:
         plan, states = self._plan, self._ranks.values()
-        for check in self._checks if remains else ():
+        for check in self._checks if exits else ():
             check.finish()
-        self._run.conclude(remains)
-        findings = list(_numbered(list(policy.apply(plan, self.ledger.drafts))))
-        if remains and (unmet := list(self._unmet(findings))):
-            drafts = [*self.ledger.drafts, *unmet]
-            findings = list(_numbered(list(policy.apply(plan, drafts))))
+        self._run.conclude(exits)
+        findings = list(_numbered(list(policy.apply(plan, self.log.raw_findings))))
+        if exits and (unmet := list(self._unmet(findings))):
+            raw_findings = [*self.log.raw_findings, *unmet]
+            findings = list(_numbered(list(policy.apply(plan, raw_findings))))
         faults = {each.code for each in findings if each.severity == "error" and each.caused_by is None}
         undecided = any(CODES[each.code].no_verdict for each in findings)
         verdict: Verdict = "fail" if faults else "incomplete" if undecided else "pass"
@@ -95,7 +95,7 @@ class Judgement:
             losses=self._losses,
         )
 
-    def _unmet(self, findings: Sequence[Finding]) -> Iterator[Draft]:
+    def _unmet(self, findings: Sequence[Finding]) -> Iterator[RawFinding]:
         """The required families that were not checked. `--parity` needs no second reason where there is an error."""
         if any(CODES[each.code].no_verdict for each in findings) or not self._run.ran_to_the_end:
             return
@@ -104,7 +104,9 @@ class Judgement:
         for family in dict.fromkeys([*plan.require, *implied]):
             if (result := self._result(family, findings)).status == "not_checked":
                 reasons = (f"{each.what}: {each.reason}" for each in result.skipped)
-                yield Draft("run.not-checked", "\n".join([f"{family} is required, and was not checked.", *reasons]))
+                yield RawFinding(
+                    "run.not-checked", "\n".join([f"{family} is required, and was not checked.", *reasons])
+                )
 
     def _keep_losses(self, step: Step) -> None:
         """Every `_stride`th loss and the latest, with the stride doubled whenever there are too many."""
@@ -124,50 +126,50 @@ class Judgement:
 
     def _result(self, family: str, findings: Sequence[Finding]) -> CheckResult:
         own = [finding for finding in findings if finding.code.startswith(f"{family}.")]
-        compared = self.ledger.compared[family]
+        compared = self.log.compared[family]
         if any(finding.severity == "error" for finding in own):
-            return CheckResult(status="failed", compared=compared, skipped=list(self.ledger.skipped[family]))
+            return CheckResult(status="failed", compared=compared, skipped=list(self.log.skipped[family]))
         finished = all(state.finished for state in self._ranks.values())
         if undecided := [finding for finding in own if CODES[finding.code].no_verdict]:
-            self.ledger.skip(family, "the run as a whole", f"see {undecided[0].code}")
+            self.log.skip(family, "the run as a whole", f"see {undecided[0].code}")
         elif not finished:
-            self.ledger.skip(family, "the later steps" if compared else "any step", "the run ended early")
-        elif not compared and not self.ledger.skipped[family]:
-            self.ledger.skip(family, "any step", "the run had nothing for it to compare")
-        passed = compared and finished and not undecided and family not in self.ledger.spoilt
-        skipped = list(self.ledger.skipped[family])
+            self.log.skip(family, "the later steps" if compared else "any step", "the run ended early")
+        elif not compared and not self.log.skipped[family]:
+            self.log.skip(family, "any step", "the run had nothing for it to compare")
+        passed = compared and finished and not undecided and family not in self.log.incomplete_families
+        skipped = list(self.log.skipped[family])
         return CheckResult(status="passed" if passed else "not_checked", compared=compared, skipped=skipped)
 
 
-def _numbered(drafts: list[Draft]) -> Iterator[Finding]:
+def _numbered(raw_findings: list[RawFinding]) -> Iterator[Finding]:
     """Causes first, errors before warnings and the earlier before the later, each followed by its consequences."""
 
-    def when(draft: Draft) -> tuple[int, float]:
-        return -1 if draft.step is None else draft.step, draft.time
+    def when(raw: RawFinding) -> tuple[int, float]:
+        return -1 if raw.step is None else raw.step, raw.time
 
-    def place(draft: Draft) -> tuple[object, ...]:
-        root = draft.root
+    def place(raw: RawFinding) -> tuple[object, ...]:
+        root = raw.root
         importance = _SEVERITIES.index(root.level), not CODES[root.code].no_verdict
-        return *importance, *when(root), order[root], draft is not root, *when(draft)
+        return *importance, *when(root), order[root], raw is not root, *when(raw)
 
-    order = {draft: index for index, draft in enumerate(drafts)}
-    ids = {draft: number for number, draft in enumerate(sorted(drafts, key=place), start=1)}
-    for draft, number in ids.items():
+    order = {raw: index for index, raw in enumerate(raw_findings)}
+    ids = {raw: number for number, raw in enumerate(sorted(raw_findings, key=place), start=1)}
+    for raw, number in ids.items():
         yield Finding(
             id=number,
-            caused_by=None if draft.cause is None else ids[draft.root],
-            code=draft.code,
-            severity=draft.level,
-            step=draft.step,
-            ranks=draft.ranks,
-            tensor=draft.tensor,
-            where=draft.where,
-            message=draft.message,
-            fix=CODES[draft.code].fix_for(draft.tensor, draft.case),
+            caused_by=None if raw.cause is None else ids[raw.root],
+            code=raw.code,
+            severity=raw.level,
+            step=raw.step,
+            ranks=raw.ranks,
+            tensor=raw.tensor,
+            where=raw.where,
+            message=raw.message,
+            fix=CODES[raw.code].fix_for(raw.tensor, raw.case),
         )
 
 
-def _remains(folder: RankFolder, journal: Journal, first: Journal) -> Remains:
+def _read_exit(folder: RankFolder, journal: Journal, first: Journal) -> RankExit:
     problem, ending = journal.problem, None
     if None not in (journal.algorithm, first.algorithm) and journal.algorithm != first.algorithm:
         problem = f"its fingerprints are {journal.algorithm}, and rank 0's are {first.algorithm}"
@@ -179,4 +181,4 @@ def _remains(folder: RankFolder, journal: Journal, first: Journal) -> Remains:
         problem, ending = f"the record of its end is that of run {ending.run_id}", None
     output = reader.tail(folder.log, 1000).decode(errors="replace").strip().splitlines()
     stack = reader.tail(folder.stack, 1 << 16).decode(errors="replace")
-    return Remains(ending, problem, stack, output[-1].strip() if output else "", read_idle(folder))
+    return RankExit(ending, problem, stack, output[-1].strip() if output else "", read_idle(folder))

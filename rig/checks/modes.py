@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rig.checks.ledger import Draft
+from rig.checks.finding_log import RawFinding
 from rig.journal.events import Fed, Updating, Wrapping
 from rig.journal.reader import Step
 
@@ -13,7 +13,7 @@ class Modes:
     def __init__(self) -> None:
         self._sensitive: set[str] = set()  # parameters that some rank has trained with random numbers or statistics
 
-    def see(self, step: Step) -> Iterator[tuple[Draft, int, Updating]]:
+    def see(self, step: Step) -> Iterator[tuple[RawFinding, int, Updating]]:
         # A new model may have the names of an earlier one.
         self._sensitive.difference_update(name for _, each in step.of(Wrapping) for name in each.carried)
         self._sensitive.difference_update(p.name for _, each in step.of(Updating) for p in each.parameters if p.start)
@@ -29,4 +29,4 @@ class Modes:
         for rank, updating in evaluating:
             if any(each.name in self._sensitive for each in updating.parameters):
                 message = "The model trains in eval mode, without its usual dropout or batch statistics."
-                yield Draft("step.eval-mode", message, where=updating.where), rank, updating
+                yield RawFinding("step.eval-mode", message, where=updating.where), rank, updating

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from rig.checks import sketches
 from rig.checks.check import Check
-from rig.checks.ledger import Draft, Ledger
+from rig.checks.finding_log import FindingLog, RawFinding
 from rig.checks.ranks import RankState
 from rig.checks.sketches import Vector
 from rig.checks.updates import Update, updates_of
@@ -28,8 +28,8 @@ class OneRankCheck(Check):
 
     family = "parity"
 
-    def __init__(self, plan: Plan, ranks: dict[int, RankState], ledger: Ledger, folder: RunFolder) -> None:
-        super().__init__(plan, ranks, ledger)
+    def __init__(self, plan: Plan, ranks: dict[int, RankState], log: FindingLog, folder: RunFolder) -> None:
+        super().__init__(plan, ranks, log)
         self._reference: Iterator[Step] | None = self._open(folder.reference) if plan.parity else None
         self._folder, self._largest = folder.reference, 0.0
         if not plan.parity:
@@ -53,10 +53,10 @@ class OneRankCheck(Check):
     def finish(self) -> None:
         if self.plan.parity and not self._reference_ended():
             self.skip("the whole run", f"the one-rank run did not end well; see {RunFolder.REFERENCE}/report.json")
-            self.ledger.spoilt.add(self.family)
+            self.log.incomplete_families.add(self.family)
         if self.plan.parity and len(self.ranks) == 1 and not any(each.replicated for each in self.ranks.values()):
             self.skip("many ranks against one", "this run has one rank too")
-            self.ledger.spoilt.add(self.family)
+            self.log.incomplete_families.add(self.family)
 
     def _reference_ended(self) -> bool:
         try:
@@ -78,8 +78,8 @@ class OneRankCheck(Check):
 
     def _stop(self, step: Step, reason: str) -> None:
         self._reference = None
-        if not self.ledger.first("parity.one-rank-differs"):
-            self.skip(f"step {step.number} and later" if self.ledger.compared[self.family] else "any step", reason)
+        if not self.log.first("parity.one-rank-differs"):
+            self.skip(f"step {step.number} and later" if self.log.compared[self.family] else "any step", reason)
 
     def _compare(self, pairs: Sequence[tuple[dict[int, list[Update]], Update]], autocast: str | None) -> None:
         wanted = [_gradient(alone) for _, alone in pairs]
@@ -96,17 +96,17 @@ class OneRankCheck(Check):
                 tolerance = max(_OF_THE_TENSOR, roundoff) * ours.norm
                 tolerance += max(_OF_THE_WHOLE, roundoff / 10) * self._largest
                 if (error := ours.distance(theirs)) > tolerance:
-                    draft = self._difference(name, ours.multiple_of(theirs, tolerance), error, tolerance)
-                    draft.ranks, draft.where = sorted(by_rank), update.event.where
-                    self.found(draft, rank, update.event)
+                    raw = self._difference(name, ours.multiple_of(theirs, tolerance), error, tolerance)
+                    raw.ranks, raw.where = sorted(by_rank), update.event.where
+                    self.found(raw, rank, update.event)
 
-    def _difference(self, name: str, scale: float | None, error: float, tolerance: float) -> Draft:
+    def _difference(self, name: str, scale: float | None, error: float, tolerance: float) -> RawFinding:
         what = f"off that of the one-rank run by {error:.3g}, where {tolerance:.3g} is rounding"
         if scale is not None:
             what = f"{scale:.3g} x that of the one-rank run{sketches.meaning(scale, len(self.ranks))}"
-        cause = self.ledger.first("parity.one-rank-differs", "reduction.not-the-mean")
+        cause = self.log.first("parity.one-rank-differs", "reduction.not-the-mean")
         message = f"From the same weights and samples, the gradient of {name} is {what}."
-        return Draft("parity.one-rank-differs", message, name, cause=cause)
+        return RawFinding("parity.one-rank-differs", message, name, cause=cause)
 
 
 def _gradient(update: Update) -> Vector | None:

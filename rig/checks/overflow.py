@@ -1,6 +1,6 @@
 """Losses that are not finite, and updates that GradScaler skips. Neither gives an optimizer a bad gradient to see."""
 
-from rig.checks.ledger import Draft, Ledger
+from rig.checks.finding_log import FindingLog, RawFinding
 from rig.journal.events import Event, Loss, Overflowed, Updating
 from rig.journal.reader import Step
 from rig.report.wording import count
@@ -11,8 +11,8 @@ _LASTING_SKIPS = 4  # a scaler that has found its range skips one update now and
 
 
 class Overflows:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, log: FindingLog) -> None:
+        self._log = log
         # By rank: the first of the present run of them, and its length.
         self._losses: dict[int, tuple[Event, int]] = {}
         self._skips: dict[int, tuple[Event, int]] = {}
@@ -35,8 +35,8 @@ class Overflows:
 
     def finish(self) -> None:
         if self._skipped:
-            self._ledger.skip("gradient", count(self._skipped, "update"), "GradScaler skipped them")
-        if self._ledger.first(*NON_FINITE):
+            self._log.skip("gradient", count(self._skipped, "update"), "GradScaler skipped them")
+        if self._log.first(*NON_FINITE):
             return
         lasting = {rank: run for rank, run in self._losses.items() if run[1] >= _LASTING_LOSSES}
         message = "The loss is not finite from here to the end."
@@ -44,4 +44,4 @@ class Overflows:
             lasting = {r: run for r, run in self._skips.items() if run[1] >= _LASTING_SKIPS and r in self._updated}
             message = "GradScaler found the gradients not finite, and skipped every update from here to the end."
         for rank, (first, _) in lasting.items():
-            self._ledger.add(Draft("gradient.non-finite", message, ranks=[rank], step=first.step, time=first.time))
+            self._log.add(RawFinding("gradient.non-finite", message, ranks=[rank], step=first.step, time=first.time))

@@ -4,7 +4,7 @@ import math
 
 from rig.checks import resumes
 from rig.checks.check import Check
-from rig.checks.ledger import Draft, Ledger
+from rig.checks.finding_log import FindingLog, RawFinding
 from rig.checks.ranks import RankState
 from rig.journal.measurements import Compared, Difference, Resumed
 from rig.journal.reader import Step
@@ -31,47 +31,47 @@ _HINTS = {
 class ParityCheck(Check):
     family = "parity"
 
-    def __init__(self, plan: Plan, ranks: dict[int, RankState], ledger: Ledger) -> None:
-        super().__init__(plan, ranks, ledger)
-        self._own: list[Draft] = []
+    def __init__(self, plan: Plan, ranks: dict[int, RankState], log: FindingLog) -> None:
+        super().__init__(plan, ranks, log)
+        self._own: list[RawFinding] = []
         self._any_gradient = False
         self._resumed = False
 
     def see(self, step: Step) -> None:
         for rank, resumed in step.of(Resumed):
             self._resumed = True
-            self.ledger.compared["step"] += resumed.compared
-            for draft in resumes.drafts(resumed):
-                self.found(draft, rank, resumed)
+            self.log.compared["step"] += resumed.compared
+            for raw in resumes.raw_findings(resumed):
+                self.found(raw, rank, resumed)
         for rank, compared in step.of(Compared):
             self._any_gradient |= compared.reference in ("shard replay", "global batch") and compared.tensors > 0
             self.count(compared.tensors)
             for difference in compared.differences:
                 if difference.exceeds:
-                    draft = self._draft(compared, difference)
-                    draft.cause = self._own[0] if self._own else None
-                    if self.found(draft, rank, compared) is draft:
-                        self._own.append(draft)
+                    raw = self._finding(compared, difference)
+                    raw.cause = self._own[0] if self._own else None
+                    if self.found(raw, rank, compared) is raw:
+                        self._own.append(raw)
 
     def finish(self) -> None:
         if self.plan.resume is not None and not self._resumed and self.ran_to_the_end:
-            reasons = (each.reason for each in self.ledger.skipped["step"] if each.what == "the resume")
-            self.ledger.add(Draft("run.not-checked", "\n".join(["The resume was not compared.", *reasons])))
+            reasons = (each.reason for each in self.log.skipped["step"] if each.what == "the resume")
+            self.log.add(RawFinding("run.not-checked", "\n".join(["The resume was not compared.", *reasons])))
         if not self.plan.parity:
             self.skip("any step", "it is switched off")
-        elif self.ledger.compared[self.family] and not self._any_gradient:
+        elif self.log.compared[self.family] and not self._any_gradient:
             self.skip("the gradients", "they were all zero, or neither shard replay nor the global batch applied")
-            self.ledger.spoilt.add(self.family)
+            self.log.incomplete_families.add(self.family)
         if self._own:
             first = self._own[0]
-            earlier = (draft for draft in self.ledger.drafts if draft not in self._own and _may_cause(draft, first))
+            earlier = (raw for raw in self.log.raw_findings if raw not in self._own and _may_cause(raw, first))
             first.cause = next(earlier, None)
         for own in self._own:
-            for hint in self.ledger.find(*_HINTS.get(own.code, ())):
+            for hint in self.log.find(*_HINTS.get(own.code, ())):
                 if hint.level == "warning" and hint.cause is None:
                     hint.cause = own
 
-    def _draft(self, compared: Compared, difference: Difference) -> Draft:
+    def _finding(self, compared: Compared, difference: Difference) -> RawFinding:
         code, case = self._classify(compared, difference)
         against = _AGAINST[compared.reference]
         if compared.reference == "shard replay" and self.plan.ranks == 1:
@@ -87,7 +87,7 @@ class ParityCheck(Check):
         if compared.sharding:
             lines.append(f"The ranks' batches {_SHARDING[compared.sharding]} batch(step, 0, 1).")
         everyone = list(range(self.plan.world_size))
-        return Draft(code, "\n".join(lines), difference.tensor, everyone, where=difference.where, case=case)
+        return RawFinding(code, "\n".join(lines), difference.tensor, everyone, where=difference.where, case=case)
 
     def _classify(self, compared: Compared, difference: Difference) -> tuple[str, str | None]:
         if compared.reference == "exact twin":
@@ -124,7 +124,7 @@ class ParityCheck(Check):
         return world > 1 and math.isclose(difference.scale or 0, world**power, rel_tol=0.02)
 
 
-def _may_cause(draft: Draft, mismatch: Draft) -> bool:
+def _may_cause(raw: RawFinding, mismatch: RawFinding) -> bool:
     """An error that came no later. A wrong kernel needs no other cause."""
     independent = mismatch.code in ("parity.wrong-kernel", "parity.saturated-sum")
-    return not independent and draft.root.level == "error" and (draft.step or 0) <= (mismatch.step or 0)
+    return not independent and raw.root.level == "error" and (raw.step or 0) <= (mismatch.step or 0)

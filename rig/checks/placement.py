@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from rig.checks.check import Check
-from rig.checks.ledger import Draft, Ledger
-from rig.checks.ranks import RankState, dissent
+from rig.checks.finding_log import FindingLog, RawFinding
+from rig.checks.ranks import RankState, split_by_majority
 from rig.journal.events import Buffers, Connected, Inspected, LostUpdate, Replicated, Updating
 from rig.journal.reader import Step
 from rig.journal.records import Plan
@@ -17,8 +17,8 @@ class PlacementCheck(Check):
 
     family = "placement"
 
-    def __init__(self, plan: Plan, ranks: dict[int, RankState], ledger: Ledger) -> None:
-        super().__init__(plan, ranks, ledger)
+    def __init__(self, plan: Plan, ranks: dict[int, RankState], log: FindingLog) -> None:
+        super().__init__(plan, ranks, log)
         self._most_replicas = 0
         self._constants: dict[str, dict[int, str]] | None = None  # as the first step found them
 
@@ -26,8 +26,8 @@ class PlacementCheck(Check):
         for rank, connected in step.of(Connected):
             if tables := connected.forced_by:
                 message = f"The gradients of {listed(tables)} are sparse, so the rig used gloo. NCCL would crash."
-                draft = Draft("placement.needs-gloo", message, tables[0], [rank], time=connected.time)
-                self.ledger.add(draft)
+                raw = RawFinding("placement.needs-gloo", message, tables[0], [rank], time=connected.time)
+                self.log.add(raw)
         inspections = dict(step.of(Inspected))
         for rank, inspected in inspections.items():
             self._check_devices(rank, inspected)
@@ -39,7 +39,7 @@ class PlacementCheck(Check):
             self._most_replicas = max(self._most_replicas, replicated.replicas)
             if replicated.unsplit:
                 message = f"DataParallel gave each of its {replicated.replicas} replicas the whole input."
-                self.found(Draft("placement.unsplit-input", message), rank, replicated)
+                self.found(RawFinding("placement.unsplit-input", message), rank, replicated)
             for lost in replicated.lost:
                 self.found(self._lost_update(lost, rank), rank, replicated)
         for rank, updating in step.of(Updating):
@@ -48,8 +48,8 @@ class PlacementCheck(Check):
     def finish(self) -> None:
         if self.plan.strategy == "dp" and self.plan.world_size > 1 and self._most_replicas < 2 and self.ran_to_the_end:
             message = "DataParallel never ran two replicas: the loss did not call it, or the batch made one share."
-            self.ledger.add(Draft("run.nothing-compared", message, case="With strategy dp or ddp"))
-            self.ledger.spoilt.add(self.family)
+            self.log.add(RawFinding("run.nothing-compared", message, case="With strategy dp or ddp"))
+            self.log.incomplete_families.add(self.family)
         devices = {tensor.device for state in self.ranks.values() for tensor in state.tensors.values()}
         if devices == {"cpu"} and not any(state.on_gpus for state in self.ranks.values()):
             self.skip("devices", "every tensor is on the CPU")
@@ -63,13 +63,15 @@ class PlacementCheck(Check):
                 continue
             if tensor.role == "parameter" and tensor.layout != "dense":
                 message = f"{tensor.name} is a {tensor.layout} parameter, and `.to()` left it on {tensor.device}."
-                draft = Draft("placement.sparse-parameter", message, tensor.name, severity="warning")
-                self.found(draft, rank, inspected)
+                raw = RawFinding("placement.sparse-parameter", message, tensor.name, severity="warning")
+                self.found(raw, rank, inspected)
             else:
                 message = (
                     f"The {tensor.role} {tensor.name} is on {tensor.device}; this rank's device is {state.device}."
                 )
-                self.found(Draft("placement.wrong-device", message, tensor.name, severity="warning"), rank, inspected)
+                self.found(
+                    RawFinding("placement.wrong-device", message, tensor.name, severity="warning"), rank, inspected
+                )
 
     def _check_state(self, rank: int, updating: Updating) -> None:
         for parameter in updating.parameters:
@@ -77,8 +79,8 @@ class PlacementCheck(Check):
                 message = (
                     f"{updating.optimizer}'s `{key}` for {parameter.name} is on {device}, and the parameter is not."
                 )
-                draft = Draft("placement.optimizer-state", message, parameter.name, severity="warning")
-                self.found(draft, rank, updating)
+                raw = RawFinding("placement.optimizer-state", message, parameter.name, severity="warning")
+                self.found(raw, rank, updating)
 
     def _compare_constants(self, inspections: dict[int, Inspected]) -> None:
         """A dense attribute is an operand if a step leaves it as it is. One that changes is a rank's own state."""
@@ -97,10 +99,12 @@ class PlacementCheck(Check):
                 self.skip(f"{name} across ranks", "it is listed in rank_local")
             elif len(shapes) > 1:
                 self.skip(f"{name} across ranks", "its shape differs by rank, so each rank has its own")
-            elif (split := dissent(values))[1]:
+            elif (split := split_by_majority(values))[1]:
                 agreeing, others = split
                 message = f"{name} differs on {numbered('rank', others)} from {numbered('rank', agreeing)}."
-                self.found(Draft("placement.operands-differ", message, name, others), others[0], inspections[others[0]])
+                self.found(
+                    RawFinding("placement.operands-differ", message, name, others), others[0], inspections[others[0]]
+                )
 
     def _compare_buffers(self, buffers: dict[int, Buffers]) -> None:
         for name, values in _by_name({rank: event.fingerprints for rank, event in buffers.items()}).items():
@@ -110,16 +114,16 @@ class PlacementCheck(Check):
                 message = (
                     f"The buffer {name} changed on {numbered('rank', others)}; DDP overwrites it with rank {first}'s."
                 )
-                self.found(Draft("placement.update-lost", message, name, others), others[0], buffers[others[0]])
+                self.found(RawFinding("placement.update-lost", message, name, others), others[0], buffers[others[0]])
 
-    def _lost_update(self, lost: LostUpdate, rank: int) -> Draft:
+    def _lost_update(self, lost: LostUpdate, rank: int) -> RawFinding:
         replicas = numbered("replica", lost.replicas)
         if lost.how == "in place":
             message = f"Forward changed {lost.name} in place on {replicas}. Only replica 0's changes reach the model."
         else:
             message = f"Forward assigned to {lost.name} on {replicas}. Replicas are copies, so the model never sees it."
         tensor = self.ranks[rank].tensors.get(lost.name)
-        return Draft(
+        return RawFinding(
             "placement.update-lost",
             message,
             lost.name,

@@ -1,8 +1,8 @@
-"""The user's say over warnings: which to silence, and which to count as errors."""
+"""Applies `silence`, `promote` and `strict` to warnings."""
 
 from collections.abc import Iterable, Iterator
 
-from rig.checks.ledger import Draft
+from rig.checks.finding_log import RawFinding
 from rig.config.spelling import nearest
 from rig.errors import UsageError
 from rig.journal.records import Plan
@@ -21,35 +21,35 @@ def validate(expect: Iterable[str], silence: Iterable[str], promote: Iterable[st
                 raise UsageError(f"{key}: {entry!r} is no finding code.{hint} `rig explain` lists them.")
 
 
-def apply(plan: Plan, drafts: Iterable[Draft]) -> Iterator[Draft]:
+def apply(plan: Plan, raw_findings: Iterable[RawFinding]) -> Iterator[RawFinding]:
     """The findings that remain. Errors, and reasons for having no verdict, are not the user's to change."""
-    levels = {draft: _level(plan, draft) for draft in drafts}
-    for draft, level in levels.items():
-        while draft.cause is not None and levels.get(draft.cause) is None:
-            draft.cause = draft.cause.cause
-        if level == "error" and draft.level != "error" and levels.get(draft.root) != "error":
-            draft.cause = None  # or the verdict, which goes by root causes, would miss it
+    levels = {raw: _level(plan, raw) for raw in raw_findings}
+    for raw, level in levels.items():
+        while raw.cause is not None and levels.get(raw.cause) is None:
+            raw.cause = raw.cause.cause
+        if level == "error" and raw.level != "error" and levels.get(raw.root) != "error":
+            raw.cause = None  # or the verdict, which goes by root causes, would miss it
         if level is not None:
-            draft.severity = level
-            yield draft
+            raw.severity = level
+            yield raw
 
 
-def has_error(plan: Plan, drafts: Iterable[Draft]) -> bool:
-    return any(_level(plan, draft) == "error" for draft in drafts)
+def has_error(plan: Plan, raw_findings: Iterable[RawFinding]) -> bool:
+    return any(_level(plan, raw) == "error" for raw in raw_findings)
 
 
-def _level(plan: Plan, draft: Draft) -> Severity | None:
+def _level(plan: Plan, raw: RawFinding) -> Severity | None:
     """`None`: it is silenced."""
-    if draft.level != "warning" or CODES[draft.root.code].no_verdict or draft.code == "run.stall":
-        return draft.level
-    if _named(draft, plan.silence):
+    if raw.level != "warning" or CODES[raw.root.code].no_verdict or raw.code == "run.stall":
+        return raw.level
+    if _named(raw, plan.silence):
         return None
-    return "error" if plan.strict or _named(draft, plan.promote) else "warning"
+    return "error" if plan.strict or _named(raw, plan.promote) else "warning"
 
 
-def _named(draft: Draft, entries: Iterable[str]) -> bool:
+def _named(raw: RawFinding, entries: Iterable[str]) -> bool:
     for entry in entries:
         code, _, tensor = entry.partition(":")
-        if matches(draft.code, code) and (not tensor or matches_any(draft.tensor or "", [tensor])):
+        if matches(raw.code, code) and (not tensor or matches_any(raw.tensor or "", [tensor])):
             return True
     return False

@@ -85,7 +85,7 @@ class RankState:
             self.trained = event.step + 1
 
 
-def dissent(values: Mapping[int, Hashable]) -> tuple[list[int], list[int]]:
+def split_by_majority(values: Mapping[int, Hashable]) -> tuple[list[int], list[int]]:
     """The ranks that hold the commonest value (in a tie, the lowest rank's), and the others."""
     holders: dict[Hashable, list[int]] = defaultdict(list)
     for rank in sorted(values):

@@ -4,7 +4,7 @@ import math
 
 from rig.checks import sketches
 from rig.checks.check import Check
-from rig.checks.ledger import Draft, Ledger
+from rig.checks.finding_log import FindingLog, RawFinding
 from rig.checks.ranks import RankState
 from rig.checks.sketches import Vector
 from rig.journal.events import Reduced, Reduction
@@ -20,8 +20,8 @@ _PATIENCE = 8  # steps for which a reduction may wait for another rank's record 
 class ReductionCheck(Check):
     family = "reduction"
 
-    def __init__(self, plan: Plan, ranks: dict[int, RankState], ledger: Ledger) -> None:
-        super().__init__(plan, ranks, ledger)
+    def __init__(self, plan: Plan, ranks: dict[int, RankState], log: FindingLog) -> None:
+        super().__init__(plan, ranks, log)
         self._open: dict[tuple[str, int, tuple[int, ...]], dict[int, tuple[Reduced, Reduction]]] = {}
 
     def see(self, step: Step) -> None:
@@ -96,13 +96,13 @@ class ReductionCheck(Check):
 
     def _report(self, event: Reduced, records: dict[int, tuple[Reduced, Reduction]], what: str) -> None:
         name = records[min(records)][1].name
-        draft = Draft("reduction.not-the-mean", f"Reduced by {event.by}, the gradient of {name} is {what}.")
-        draft.tensor, draft.ranks = name, sorted(records)
+        raw = RawFinding("reduction.not-the-mean", f"Reduced by {event.by}, the gradient of {name} is {what}.")
+        raw.tensor, raw.ranks = name, sorted(records)
         if event.by == "DDP":
-            draft.cause = self.ledger.first_error(draft.code)
+            raw.cause = self.log.first_error(raw.code)
         else:
-            draft.severity, draft.case = "warning", "By hand or in a communication hook"
-        self.found(draft, min(records), records[min(records)][0])
+            raw.severity, raw.case = "warning", "By hand or in a communication hook"
+        self.found(raw, min(records), records[min(records)][0])
 
 
 def _world_size_factor(got: Vector, wanted: Vector, ranks: int, repeats: int) -> float | None:

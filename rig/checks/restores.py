@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rig.checks.ledger import Draft
+from rig.checks.finding_log import RawFinding
 from rig.checks.updates import Update
 from rig.journal.events import Restored, Updating
 from rig.journal.reader import Step
@@ -29,7 +29,7 @@ class Restores:
                 elif isinstance(event, Updating):
                     self._note_update(rank, event)
 
-    def lost(self, rank: int, update: Update) -> Iterator[Draft]:
+    def lost(self, rank: int, update: Update) -> Iterator[RawFinding]:
         name = update.before.name
         restored = self._resumed.get((rank, id(update.event), name))
         if restored and update.before.fresh and update.after and update.after.state:
@@ -37,7 +37,7 @@ class Restores:
                 f"{name} was restored from a checkpoint, but {update.event.optimizer}'s state for it "
                 f"({', '.join(update.after.state)}) starts from nothing."
             )
-            yield Draft("step.lost-on-resume", message, name, where=restored.where, severity="warning")
+            yield RawFinding("step.lost-on-resume", message, name, where=restored.where, severity="warning")
 
     def _note_update(self, rank: int, event: Updating) -> None:
         for parameter in event.parameters:

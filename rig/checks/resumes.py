@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from rig.checks.ledger import Draft
+from rig.checks.finding_log import RawFinding
 from rig.journal.measurements import Lost, Resumed
 
 _CODE = "step.lost-on-resume"
 
 
-def drafts(resumed: Resumed) -> Iterator[Draft]:
+def raw_findings(resumed: Resumed) -> Iterator[RawFinding]:
     """State that training does not read may be a statistic for the log: losing it is a warning."""
     effect = "The resumed step was the same, but later ones need not be."
     if (difference := resumed.difference) is not None:
@@ -18,14 +18,14 @@ def drafts(resumed: Resumed) -> Iterator[Draft]:
         )
         if not resumed.lost:
             unseen = "All that the model, the optimizers and the workload visibly hold was restored."
-            yield Draft(_CODE, f"{effect}\n{unseen} The step depends on something else.", difference.tensor)
+            yield RawFinding(_CODE, f"{effect}\n{unseen} The step depends on something else.", difference.tensor)
     explained = any(each.trained for each in resumed.lost)
     # A lost scheduler takes the learning rate with it.
     scheduler = any(each.kind == "scheduler" for each in resumed.lost)
     for lost in resumed.lost:
         if lost.kind != "setting" or not scheduler:
             matters = lost.trained or (difference is not None and not explained)
-            yield Draft(
+            yield RawFinding(
                 _CODE,
                 f"{_subject(lost)} after the checkpoint is loaded.\n{effect}",
                 lost.name,

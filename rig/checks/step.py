@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from rig.checks.agreement import Agreement
 from rig.checks.check import Check
-from rig.checks.ledger import Draft, Ledger
+from rig.checks.finding_log import FindingLog, RawFinding
 from rig.checks.modes import Modes
 from rig.checks.overflow import NON_FINITE
 from rig.checks.ranks import RankState
@@ -22,8 +22,8 @@ _Finals = dict[str, dict[int, tuple[Final, FinalParameter]]]  # by name and rank
 class StepCheck(Check):
     family = "step"
 
-    def __init__(self, plan: Plan, ranks: dict[int, RankState], ledger: Ledger) -> None:
-        super().__init__(plan, ranks, ledger)
+    def __init__(self, plan: Plan, ranks: dict[int, RankState], log: FindingLog) -> None:
+        super().__init__(plan, ranks, log)
         self._agreement, self._restores, self._modes = Agreement(self), Restores(), Modes()
         self._finals: _Finals = defaultdict(dict)
         self._optimized: set[tuple[str, int]] = set()  # by name and generation
@@ -43,9 +43,9 @@ class StepCheck(Check):
         for by_rank in updates.values():
             for rank, made in by_rank.items():
                 for update in made:
-                    for draft in (*self._check_alone(rank, update), *self._restores.lost(rank, update)):
-                        draft.where = draft.where or update.event.where
-                        self.found(draft, rank, update.event)
+                    for raw in (*self._check_alone(rank, update), *self._restores.lost(rank, update)):
+                        raw.where = raw.where or update.event.where
+                        self.found(raw, rank, update.event)
         self._agreement.see(step, updates)
         for finding in self._modes.see(step):
             self.found(*finding)
@@ -80,12 +80,12 @@ class StepCheck(Check):
         self._check_finite(self._finals)
         if self._change_expected and not self._any_change and self.ran_to_the_end:
             message = "No update changed any weight, though there were gradients and the learning rate was not zero."
-            self.ledger.add(Draft("run.nothing-compared", message, case="If no weight changes"))
+            self.log.add(RawFinding("run.nothing-compared", message, case="If no weight changes"))
         elif self._any_change is False:
             self.skip("an update that changes a weight", "at each, the learning rate or the gradient was zero")
         self._check_returns()
         self._agreement.compare_finals(self._finals)
-        if self.ledger.compared[self.family]:
+        if self.log.compared[self.family]:
             self._agreement.finish()
             self._note_unread()
         if self._periods:
@@ -96,17 +96,17 @@ class StepCheck(Check):
 
     def _check_returns(self) -> None:
         """In a run that reached its end, a step that did not return raised an exception that the script caught."""
-        if not self.ran_to_the_end or self.family in self.ledger.spoilt:
+        if not self.ran_to_the_end or self.family in self.log.incomplete_families:
             return
         for name, (rank, update) in self._raised.items():
             if name in self._returned:
                 message = f"A step of {update.event.optimizer} raised an exception, and no later step returned."
-                self.found(Draft("run.ended-early", message, where=update.event.where), rank, update.event)
+                self.found(RawFinding("run.ended-early", message, where=update.event.where), rank, update.event)
             else:
                 message = f"Every step of {update.event.optimizer} raised an exception, so {name} was never updated."
-                draft = Draft("step.not-optimized", message, name, where=update.event.where, severity="error")
-                draft.case = "If the step raises"
-                self.found(draft, rank, update.event)
+                raw = RawFinding("step.not-optimized", message, name, where=update.event.where, severity="error")
+                raw.case = "If the step raises"
+                self.found(raw, rank, update.event)
 
     def _note_unread(self) -> None:
         """No update reads a frozen weight, so it is compared at the end or not at all."""
@@ -116,16 +116,16 @@ class StepCheck(Check):
                 self.skip("weights that no optimizer holds", "some were freed after the last update")
                 return
 
-    def _check_alone(self, rank: int, update: Update) -> Iterator[Draft]:
+    def _check_alone(self, rank: int, update: Update) -> Iterator[RawFinding]:
         name, optimizer, after = update.before.name, update.event.optimizer, update.after
         if update.before.period > 1:
             self._periods[name] = update.before.period
         if update.before.replaced:
-            yield Draft("step.replaced-parameter", f"{optimizer} holds an earlier {name} than the model's.", name)
+            yield RawFinding("step.replaced-parameter", f"{optimizer} holds an earlier {name} than the model's.", name)
         if not update.before.finite:  # minus infinity can be a mask
             self._never_finite.add(name)
             message = f"{name} holds NaN or infinity before its first update."
-            yield Draft("step.non-finite", message, name, severity="warning", case="Before the first update")
+            yield RawFinding("step.non-finite", message, name, severity="warning", case="Before the first update")
         if after is None:
             if not update.before.replaced:
                 self._raised.setdefault(name, (rank, update))
@@ -139,14 +139,14 @@ class StepCheck(Check):
             tensor = self.ranks[rank].tensors.get(name)
             half = tensor is not None and tensor.dtype == "float16" and "eps" in update.settings
             message = f"{name} is not finite after {optimizer}'s step."
-            yield Draft(
+            yield RawFinding(
                 "step.non-finite", message, name, case="In fp16" if half else None, cause=self._first_overflow()
             )
         if after.strayed:
             message = (
                 f"{optimizer} changed rows of {name} that had no gradient, first {numbered('row', after.strayed)}."
             )
-            yield Draft("step.untouched-rows", message, name, severity="warning" if update.hooked else None)
+            yield RawFinding("step.untouched-rows", message, name, severity="warning" if update.hooked else None)
 
     def _note_change(self, update: Update, after: AfterUpdate) -> None:
         before = update.before
@@ -156,25 +156,25 @@ class StepCheck(Check):
             has_rate = update.settings.get("lr", "0") != "0"
             self._change_expected |= has_rate and bool(before.gradient and before.gradient.peak)
 
-    def _first_overflow(self) -> Draft | None:
-        return self.ledger.first_error(*NON_FINITE)
+    def _first_overflow(self) -> RawFinding | None:
+        return self.log.first_error(*NON_FINITE)
 
     def _check_optimized(self) -> None:
-        replaced = {draft.tensor: draft for draft in self.ledger.find("step.replaced-parameter")}
+        replaced = {raw.tensor: raw for raw in self.log.find("step.replaced-parameter")}
         for name, generation in self._reached:
             if self._optimized and (name, generation) not in self._optimized:
                 message = f"{name} gets gradients, and no optimizer updates it."
-                self.ledger.add(Draft("step.not-optimized", message, name, cause=replaced.get(name)))
+                self.log.add(RawFinding("step.not-optimized", message, name, cause=replaced.get(name)))
 
     def _check_finite(self, finals: _Finals) -> None:
         for name, by_rank in finals.items():
             for rank, (event, final) in by_rank.items():
                 if not final.finite and name not in self._never_finite:
-                    draft = Draft("step.non-finite", f"At the end of training, {name} is not finite.", name)
-                    draft.cause = self._first_overflow()
+                    raw = RawFinding("step.non-finite", f"At the end of training, {name} is not finite.", name)
+                    raw.cause = self._first_overflow()
                     if not final.optimized and not final.rewritten:
-                        draft.severity = "warning"  # minus infinity can be a mask that was there from the start
-                    self.found(draft, rank, event)
+                        raw.severity = "warning"  # minus infinity can be a mask that was there from the start
+                    self.found(raw, rank, event)
 
 
 def _supersedes(later: FinalParameter, earlier: FinalParameter) -> bool:

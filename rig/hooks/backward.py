@@ -9,8 +9,8 @@ import torch
 
 from rig.hooks.caught import CaughtHooks
 from rig.hooks.clock import Clock
-from rig.hooks.holdings import is_readable
 from rig.hooks.inputs import InputHooks
+from rig.hooks.model_tensors import is_readable
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around
 from rig.hooks.reductions import ReductionHooks

@@ -23,7 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from rig import virtual
-from rig.hooks.holdings import is_readable, wrapped_by
+from rig.hooks.model_tensors import is_readable, wrapped_by
 from rig.sparse.layouts import parts
 from rig.virtual import tags
 

@@ -14,7 +14,7 @@ from torch import nn
 from rig.hooks import frames
 from rig.hooks.errors import attach, describe
 from rig.hooks.forward import ForwardHooks
-from rig.hooks.holdings import tensors_in
+from rig.hooks.model_tensors import tensors_in
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around
 from rig.hooks.replicas import Replica, lost_updates
@@ -46,8 +46,8 @@ class DataParallelHooks:
 
     def name_module(self, module: nn.Module) -> str:
         """`encoder (TreeEncoder)`, for a replica's module too."""
-        replicas = [replica.holdings for replica in self._call.replicas] if self._call else []
-        known = (holdings.modules.get(id(module)) for holdings in (*replicas, self._models.holdings()))
+        replicas = [replica.model_tensors for replica in self._call.replicas] if self._call else []
+        known = (model_tensors.modules.get(id(module)) for model_tensors in (*replicas, self._models.model_tensors()))
         path = next((entry[0] for entry in known if entry), "")
         return f"{path} ({type(module).__name__})" if path else type(module).__name__
 
@@ -69,7 +69,7 @@ class DataParallelHooks:
 
     def _journal_wrapping(self, wrapper: nn.DataParallel[Any]) -> None:
         self._models.adopt(wrapper)
-        names = self._models.holdings().tensors
+        names = self._models.model_tensors().tensors
         carried = [names[id(tensor)].name for tensor in (*wrapper.parameters(), *wrapper.buffers())]
         devices = len(wrapper.device_ids)
         self._recorder.tell(Wrapping(wrapper="DataParallel", carried=carried, devices=devices, where=frames.caller()))
@@ -83,18 +83,18 @@ class DataParallelHooks:
             return original(wrapper, replicas, inputs, kwargs)
         meter, before = self._recorder.meter, dict[str, str]()
         with self._recorder.observing("DataParallel's replicas", "placement"):
-            path, _ = self._models.holdings().modules.get(id(wrapper.module), ("", None))
+            path, _ = self._models.model_tensors().modules.get(id(wrapper.module), ("", None))
             call.replicas = [Replica(replica, f"{path}." if path else "") for replica in replicas]
             call.splits = list(_splits(call.inputs, list(zip(inputs, kwargs, strict=True)), wrapper.dim))
             before = call.replicas[0].fingerprints(meter) if self._recorder.sampled else {}
             # A new replica can have the id of one that is gone.
-            self._forward.tables_called.difference_update(*(replica.holdings.modules for replica in call.replicas))
+            self._forward.tables_called.difference_update(*(replica.model_tensors.modules for replica in call.replicas))
         if len(replicas) < len(wrapper.device_ids):
             reason = f"the input made only {len(replicas)} of {len(wrapper.device_ids)} shares"
             self._recorder.unchecked("placement", "some replicas", reason)
         outputs = original(wrapper, replicas, inputs, kwargs)
         with self._recorder.observing("DataParallel's replicas", "placement"):
-            tensors = sum(len(replica.holdings.tensors) for replica in call.replicas)
+            tensors = sum(len(replica.model_tensors.tensors) for replica in call.replicas)
             lost = lost_updates(call.replicas, before, meter) if self._recorder.sampled else []
             event = Replicated(tensors=tensors, replicas=len(replicas), lost=lost)
             event.skipped_tables = self._skipped(call.replicas)
@@ -107,9 +107,13 @@ class DataParallelHooks:
     def _skipped(self, replicas: Sequence[Replica]) -> dict[str, list[int]]:
         skipped = defaultdict(list)
         for index, replica in enumerate(replicas):
-            for held in replica.holdings:
-                if held.table is not None and held.table.sparse and id(held.table) not in self._forward.tables_called:
-                    skipped[held.name].append(index)
+            for named in replica.model_tensors:
+                if (
+                    named.table is not None
+                    and named.table.sparse
+                    and id(named.table) not in self._forward.tables_called
+                ):
+                    skipped[named.name].append(index)
         return dict(skipped)
 
     def _keep_error(self, original: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
@@ -119,7 +123,7 @@ class DataParallelHooks:
             return
         print(f"Error {wrapper.where}:\n{wrapper.exc_msg}", file=sys.stderr)
         with self._recorder.observing("a replica's error", "run"):
-            raised = describe(error, call.replicas[int(place[1])].holdings)
+            raised = describe(error, call.replicas[int(place[1])].model_tensors)
             raised.replica, raised.device = int(place[1]), f"cuda:{place[2]}"
             call.errors.append(raised)
 

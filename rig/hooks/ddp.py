@@ -1,4 +1,4 @@
-"""Records what DistributedDataParallel is given to keep in step, and when it is armed to do so."""
+"""Records which tensors DistributedDataParallel synchronises, and when it reduces."""
 
 import inspect
 import weakref
@@ -17,7 +17,7 @@ from rig.hooks import frames, torchrec
 from rig.hooks.backends import backend_name
 from rig.hooks.clock import Clock
 from rig.hooks.compiled import uncompiled
-from rig.hooks.holdings import is_readable, keeps_statistics
+from rig.hooks.model_tensors import is_readable, keeps_statistics
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around
 from rig.journal.events import Buffers, Parted, Rejoined, Wrapping
@@ -108,30 +108,32 @@ class DDPHooks:
 
     def _describe(self, module: nn.Module, group: Any, with_buffers: bool, reduced: list[str] | None = None) -> Wrapper:
         self._models.adopt_for_good(module)
-        holdings = self._models.holdings()
-        self._models.journal(holdings)
+        model_tensors = self._models.model_tensors()
+        self._models.journal(model_tensors)
         self._inventory = self._models.inventories
         ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
         named = [*module.named_parameters(), *(module.named_buffers() if with_buffers else ())]
-        carried = [held for name, each in named if name not in ignored and (held := holdings.tensors.get(id(each)))]
-        for held in carried:
-            self._models.history[held.name].synced = True
-        parameters = [held for held in carried if held.role == "parameter"]
-        reduced = [held.name for held in parameters if held.tensor.requires_grad] if reduced is None else reduced
+        carried = [
+            known for name, each in named if name not in ignored and (known := model_tensors.tensors.get(id(each)))
+        ]
+        for known in carried:
+            self._models.history[known.name].synced = True
+        parameters = [known for known in carried if known.role == "parameter"]
+        reduced = [known.name for known in parameters if known.tensor.requires_grad] if reduced is None else reduced
         self._recorder.tell(
             Wrapping(
                 wrapper="DistributedDataParallel",
-                carried=[held.name for held in carried],
-                frozen=sorted({held.name for held in parameters} - set(reduced)),
+                carried=[known.name for known in carried],
+                frozen=sorted({known.name for known in parameters} - set(reduced)),
                 ranks=tuple(dist.get_process_group_ranks(group or dist.group.WORLD)),
                 backend=backend_name(dist.get_backend(group)),
                 where=frames.caller(),
             )
         )
         buffers = {
-            held.name: (weakref.ref(held.module), held.name.rpartition(".")[2])
-            for held in carried
-            if held.role == "buffer" and held.module is not None and not keeps_statistics(held.module, held.name)
+            known.name: (weakref.ref(known.module), known.name.rpartition(".")[2])
+            for known in carried
+            if known.role == "buffer" and known.module is not None and not keeps_statistics(known.module, known.name)
         }
         return Wrapper(reduced, len(parameters), buffers)
 
@@ -171,9 +173,9 @@ class DDPHooks:
         """A parameter that is added to a wrapped model is meant to be kept in step, though DDP will not do it."""
         self._inventory = self._models.inventories
         for ddp, wrapper in list(self._wrappers.items()):
-            held = sum(name not in ddp.parameters_to_ignore for name, _ in ddp.module.named_parameters())
-            if held > wrapper.carried:
-                wrapper.carried = held
+            known = sum(name not in ddp.parameters_to_ignore for name, _ in ddp.module.named_parameters())
+            if known > wrapper.carried:
+                wrapper.carried = known
                 self._describe(ddp.module, ddp.process_group, ddp.broadcast_buffers, wrapper.parameters)
 
     def _enter_join(self, original: Callable[..., Any], join: Join) -> Any:

@@ -10,7 +10,7 @@ from torch import nn
 
 from rig import virtual
 from rig.hooks import frames
-from rig.hooks.holdings import Held, Holdings, tensors_in
+from rig.hooks.model_tensors import ModelTensors, NamedTensor, tensors_in
 from rig.journal.events import Operand, Raised, Split
 
 _ATTACHED = "_rig_replicas"
@@ -43,7 +43,7 @@ def outline(error: BaseException) -> Raised:
     return raised
 
 
-def describe(error: BaseException, holdings: Holdings) -> Raised:
+def describe(error: BaseException, model_tensors: ModelTensors) -> Raised:
     raised, trace = outline(error), trace_of(error)
     own = frames.innermost_own([entry.tb_frame for entry in trace])
     operands: dict[int, Operand] = {}
@@ -52,14 +52,14 @@ def describe(error: BaseException, holdings: Holdings) -> Raised:
         if owner in ("rig", "python") or (owner == "torch" and not failing):
             continue
         module = entry.tb_frame.f_locals.get("self")
-        if isinstance(module, nn.Module) and raised.module is None and id(module) in holdings.modules:
-            raised.module = holdings.modules[id(module)][0]
+        if isinstance(module, nn.Module) and raised.module is None and id(module) in model_tensors.modules:
+            raised.module = model_tensors.modules[id(module)][0]
         words = _failing_names(entry) if failing else set()
-        for word, held in _within_reach(entry, holdings):
-            operand = operands.setdefault(id(held.tensor), Operand(tensor=held.describe()))
+        for word, named in _within_reach(entry, model_tensors):
+            operand = operands.setdefault(id(named.tensor), Operand(tensor=named.describe()))
             operand.on_line = operand.on_line or word in words
-            if depth == own and held.role == "other":  # the user's name for it, not torch's
-                operand.tensor.name = held.name
+            if depth == own and named.role == "other":  # the user's name for it, not torch's
+                operand.tensor.name = named.name
     raised.operands = sorted(operands.values(), key=lambda operand: not operand.on_line)[:_MOST_OPERANDS]
     return raised
 
@@ -101,21 +101,24 @@ def _loads(instruction: dis.Instruction) -> tuple[str, ...]:
     return tuple(value for value in values if isinstance(value, str))
 
 
-def _within_reach(entry: TracebackType, holdings: Holdings) -> Iterator[tuple[str, Held]]:
+def _within_reach(entry: TracebackType, model_tensors: ModelTensors) -> Iterator[tuple[str, NamedTensor]]:
     """A frame's local tensors, and the model's that it names, each with the word that it goes by."""
     frame, code = entry.tb_frame, entry.tb_frame.f_code
     variables = {name: frame.f_globals[name] for name in code.co_names if name in frame.f_globals}
     variables |= {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
     modules = {id(value) for value in variables.values() if isinstance(value, nn.Module)}
-    for held in holdings:
-        if id(held.module) in modules:
-            local = held.name.removeprefix(holdings.modules[id(held.module)][0]).lstrip(".")
+    for named in model_tensors:
+        if id(named.module) in modules:
+            local = named.name.removeprefix(model_tensors.modules[id(named.module)][0]).lstrip(".")
             if (word := re.split(r"\W", local)[0]) in code.co_names and not _always_moved(entry, word):
-                yield word, held
-    gradients = {id(held.tensor.grad): f"{held.name}.grad" for held in holdings if held.trainable}
+                yield word, named
+    gradients = {id(named.tensor.grad): f"{named.name}.grad" for named in model_tensors if named.trainable}
     for word, value in list(variables.items()):
         for name, tensor in islice(tensors_in(value, word), _MOST_OPERANDS):
-            yield word, holdings.tensors.get(id(tensor)) or Held(gradients.get(id(tensor), name), tensor, "other")
+            yield (
+                word,
+                model_tensors.tensors.get(id(tensor)) or NamedTensor(gradients.get(id(tensor), name), tensor, "other"),
+            )
 
 
 def _always_moved(entry: TracebackType, word: str) -> bool:

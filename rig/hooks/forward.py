@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rig.hooks import activities
 from rig.hooks.clock import Clock
-from rig.hooks.holdings import TABLES, Held, is_readable, keeps_statistics, tensors_in
 from rig.hooks.lookups import Lookups
+from rig.hooks.model_tensors import TABLES, NamedTensor, is_readable, keeps_statistics, tensors_in
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, is_off
 from rig.journal.events import ENTERING_DDP, Inspected, InvalidSparse
@@ -76,27 +76,27 @@ class ForwardHooks:
                 self._validate(name, tensor)
 
     def _inspect(self) -> None:
-        holdings = self._models.holdings()
-        self._models.journal(holdings)
+        model_tensors = self._models.model_tensors()
+        self._models.journal(model_tensors)
         early = self._inspections < _INSPECTIONS_OF_CONSTANTS
         self._inspections += 1
-        if any(isinstance(module, torch.jit.ScriptModule) for _, module in holdings.modules.values()):
+        if any(isinstance(module, torch.jit.ScriptModule) for _, module in model_tensors.modules.values()):
             for family in ("placement", "gradient"):
                 self._recorder.unchecked(family, "the inside of TorchScript modules", "no hook can run there")
         event = Inspected(operands={}, constants={})
-        for held in holdings:
-            if is_sparse(held.tensor) and is_readable(held.tensor):
-                self._inputs.add((id(held.tensor), held.tensor._nnz()))
-                by_value = self._fingerprint(held.name, held.tensor)
-                if not held.tensor.requires_grad:
-                    event.operands[held.name] = by_value
-            elif early and self._may_be_constant(held):
-                event.constants[held.name] = self._recorder.meter.fingerprint(held.tensor)
+        for named in model_tensors:
+            if is_sparse(named.tensor) and is_readable(named.tensor):
+                self._inputs.add((id(named.tensor), named.tensor._nnz()))
+                by_value = self._fingerprint(named.name, named.tensor)
+                if not named.tensor.requires_grad:
+                    event.operands[named.name] = by_value
+            elif early and self._may_be_constant(named):
+                event.constants[named.name] = self._recorder.meter.fingerprint(named.tensor)
         self._recorder.emit(event)
 
-    def _may_be_constant(self, held: Held) -> bool:
-        fixed = held.role != "parameter" and not held.tensor.requires_grad and is_readable(held.tensor)
-        return fixed and not self._models.history[held.name].synced and not keeps_statistics(held.module, held.name)
+    def _may_be_constant(self, named: NamedTensor) -> bool:
+        fixed = named.role != "parameter" and not named.tensor.requires_grad and is_readable(named.tensor)
+        return fixed and not self._models.history[named.name].synced and not keeps_statistics(named.module, named.name)
 
     def _fingerprint(self, name: str, tensor: Tensor) -> str:
         """Validating and coalescing cost more than reading, so they are done again only after a change."""

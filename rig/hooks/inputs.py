@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from rig.hooks import frames
-from rig.hooks.holdings import TABLES, is_readable, tensors_in, wrapped_by
+from rig.hooks.model_tensors import TABLES, is_readable, tensors_in, wrapped_by
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around
 from rig.journal.events import Fed, Shuffled

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from rig.hooks import frames
-from rig.hooks.holdings import TABLES, is_readable
 from rig.hooks.host_copies import SLOTS, HostCopies, can_copy
+from rig.hooks.model_tensors import TABLES, is_readable
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder
 from rig.journal.events import OutOfRange
@@ -39,10 +39,10 @@ class Lookups:
                 self._recorder.tell(event)
 
     def _out_of_range(self) -> Iterator[OutOfRange]:
-        tables = {_key(held.table): held for held in self._models.holdings() if held.table is not None}
+        tables = {_key(named.table): named for named in self._models.model_tensors() if named.table is not None}
         for key, (low, high), where in self._recent.copy():
-            if (held := tables.get(key)) and (low < 0 or high >= held.tensor.shape[0]):
-                yield OutOfRange(name=held.name, id=int(low if low < 0 else high), rows=len(held.tensor), where=where)
+            if (named := tables.get(key)) and (low < 0 or high >= named.tensor.shape[0]):
+                yield OutOfRange(name=named.name, id=int(low if low < 0 else high), rows=len(named.tensor), where=where)
 
 
 def _key(table: nn.Module) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from rig.hooks import frames
-from rig.hooks.holdings import TABLES, Holdings, wrapped_by
+from rig.hooks.model_tensors import TABLES, ModelTensors, wrapped_by
 from rig.hooks.recorder import Recorder, around
 from rig.journal.events import Inventory, TensorInfo
 
@@ -55,25 +55,29 @@ class Models:
         around(stack, nn.Module, "__init__")(track)
         around(stack, nn.Module, "__setstate__")(track)  # copies and unpickled modules
 
-    def holdings(self) -> Holdings:
-        holdings = Holdings()
+    def model_tensors(self) -> ModelTensors:
+        model_tensors = ModelTensors()
         self._roots = [(reference, prefix) for reference, prefix in self._roots if reference() is not None]
         for index, (reference, prefix) in enumerate(self._roots):
             if (root := reference()) is not None:
-                holdings.add(root, prefix, index)
+                model_tensors.add(root, prefix, index)
         self._slots = []
-        for held in holdings:
-            if held.role == "parameter" and held.module is not None:
-                self._slots.append((held.name, weakref.ref(held.module), held.name.rpartition(".")[2]))
-            elif held.trainable:
+        for named in model_tensors:
+            if named.role == "parameter" and named.module is not None:
+                self._slots.append((named.name, weakref.ref(named.module), named.name.rpartition(".")[2]))
+            elif named.trainable:
                 self._slots = None
                 break
-        return holdings
+        return model_tensors
 
     def parameters(self) -> dict[str, Tensor]:
-        """By name, with trainable attributes. Quicker than `holdings`, whose last call says where to look."""
+        """By name, with trainable attributes. Quicker than `model_tensors`, whose last call says where to look."""
         if self._slots is None:
-            return {held.name: held.tensor for held in self.holdings() if held.role == "parameter" or held.trainable}
+            return {
+                named.name: named.tensor
+                for named in self.model_tensors()
+                if named.role == "parameter" or named.trainable
+            }
         stores = (
             (name, module._parameters, key) for name, owner, key in self._slots if (module := owner()) is not None
         )
@@ -83,8 +87,8 @@ class Models:
     def owners(self) -> list[tuple[str, nn.Module]]:
         """Each parameter's name, with the module that it is registered in."""
         if self._slots is None:
-            owned = (held for held in self.holdings() if held.role == "parameter")
-            return [(held.name, held.module) for held in owned if held.module is not None]
+            owned = (named for named in self.model_tensors() if named.role == "parameter")
+            return [(named.name, named.module) for named in owned if named.module is not None]
         return [(name, module) for name, owner, _ in self._slots if (module := owner()) is not None]
 
     def trainables(self) -> dict[str, Tensor]:
@@ -106,9 +110,9 @@ class Models:
         self.history.clear()
         self.discover()
 
-    def journal(self, holdings: Holdings) -> None:
+    def journal(self, model_tensors: ModelTensors) -> None:
         """Write the inventory, if it has changed."""
-        tensors = [held.describe(self._built_at.get(id(held.table))) for held in holdings]
+        tensors = [named.describe(self._built_at.get(id(named.table))) for named in model_tensors]
         if tensors != self._journaled:
             self._journaled, self.inventories = tensors, self.inventories + 1
             self._recorder.tell(Inventory(tensors=tensors))
@@ -118,24 +122,24 @@ class Models:
         if self.knows(module):
             return False
         self._members[id(module)] = module
-        known = self.holdings()
+        known = self.model_tensors()
         self._members.update({key: member for key, (_, member) in known.modules.items()})
-        if all(key in known.tensors for key in Holdings().add(module).tensors):
+        if all(key in known.tensors for key in ModelTensors().add(module).tensors):
             return False
         root = self._topmost(module)
-        own = Holdings().add(root)
+        own = ModelTensors().add(root)
         self._members.update({key: member for key, (_, member) in own.modules.items()})
         # A root that turns out to be part of this one is named from here on.
         self._roots = [(reference, prefix) for reference, prefix in self._roots if id(reference()) not in own.modules]
         prefix = ""
-        if {held.name for held in own} & {held.name for held in self.holdings()}:
+        if {named.name for named in own} & {named.name for named in self.model_tensors()}:
             self._prefixed[kind := type(root).__name__] += 1
             prefix = f"{kind}#{self._prefixed[kind] + 1}."
         self._roots.append((weakref.ref(root), prefix))
-        for held in own:
-            if id(held.tensor) not in known.tensors:
-                self.history.pop(prefix + held.name, None)  # an earlier model's, now gone
-        self.holdings()
+        for named in own:
+            if id(named.tensor) not in known.tensors:
+                self.history.pop(prefix + named.name, None)  # an earlier model's, now gone
+        self.model_tensors()
         return True
 
     def adopt_for_good(self, module: nn.Module) -> None:
@@ -145,11 +149,11 @@ class Models:
         some ranks only, so it is dropped until its next use.
         """
         self.adopt(module)
-        known, own = self.holdings(), Holdings().add(module)
-        naming = {held.model for held in known if id(held.tensor) in own.tensors}
+        known, own = self.model_tensors(), ModelTensors().add(module)
+        naming = {named.model for named in known if id(named.tensor) in own.tensors}
         roots = (root for index in naming if (root := self._roots[index][0]()) is not None)
-        names = [held.name for held in known if held.model in naming]
-        borrowed = any(id(module) not in Holdings().add(root).modules for root in roots)
+        names = [named.name for named in known if named.model in naming]
+        borrowed = any(id(module) not in ModelTensors().add(root).modules for root in roots)
         if borrowed and not any(self.history[name].synced for name in names):
             self._roots = [each for index, each in enumerate(self._roots) if index not in naming]
             self._members.clear()

@@ -10,7 +10,7 @@ from rig.hooks.clock import Clock
 from rig.hooks.compiled import CompileHooks
 from rig.hooks.data_parallel import DataParallelHooks
 from rig.hooks.ddp import DDPHooks
-from rig.hooks.finals import Finals
+from rig.hooks.final_weights import FinalWeights
 from rig.hooks.forward import ForwardHooks
 from rig.hooks.graphs import GraphHooks
 from rig.hooks.inputs import InputHooks
@@ -46,7 +46,7 @@ class Observer:
         self._clock = clock = Clock(recorder, running=in_script)
         ddp, inputs = DDPHooks(recorder, models, clock), InputHooks(recorder, models)
         reductions = ReductionHooks(recorder, models, ddp)
-        self._finals = Finals(recorder, models, in_script)
+        self._finals = FinalWeights(recorder, models, in_script)
         self._forward = ForwardHooks(recorder, models, clock)
         self._forward.listeners.append(inputs.before_forward)
         self._backward = BackwardHooks(recorder, models, clock, inputs, reductions)
@@ -92,14 +92,14 @@ class Observer:
         replicas, splits = errors.attached(error)
         crash = Crashed(errors=replicas or [errors.outline(error)], splits=splits, in_join=self.recorder.joining)
         with self.recorder.observing("the tensors at the crash", "run"):
-            holdings = self.models.holdings()
-            self.models.journal(holdings)
-            crash.errors = replicas or [errors.describe(error, holdings)]
+            model_tensors = self.models.model_tensors()
+            self.models.journal(model_tensors)
+            crash.errors = replicas or [errors.describe(error, model_tensors)]
             crash.ungraded = self._backward.ungraded
-            for held in holdings:
-                if held.trainable and held.tensor.grad is not None:
-                    crash.gradients[held.name] = layout_name(held.tensor.grad)
-                sparse = held.trainable and held.table is not None and held.table.sparse
-                if sparse and id(held.table) not in self._forward.tables_called:
-                    crash.unused_tables.append(held.name)
+            for named in model_tensors:
+                if named.trainable and named.tensor.grad is not None:
+                    crash.gradients[named.name] = layout_name(named.tensor.grad)
+                sparse = named.trainable and named.table is not None and named.table.sparse
+                if sparse and id(named.table) not in self._forward.tables_called:
+                    crash.unused_tables.append(named.name)
         self.recorder.tell(crash)

@@ -85,9 +85,9 @@ class OptimizerHooks:
         result = original(module, *args, **kwargs)
         with self._recorder.observing("a restored model", "step"):
             self._models.adopt(module)
-            missing, held = set(getattr(result, "missing_keys", ())), self._models.holdings().tensors
+            missing, named = set(getattr(result, "missing_keys", ())), self._models.model_tensors().tensors
             loaded = (id(parameter) for name, parameter in module.named_parameters() if name not in missing)
-            names = [held[key].name for key in loaded if key in held]
+            names = [named[key].name for key in loaded if key in named]
             self._recorder.emit(Restored(what="weights", names=names, where=frames.caller()))
         return result
 
@@ -104,7 +104,7 @@ class OptimizerHooks:
         if unknown := [each for _, each in parameters if id(each) not in current]:
             if new := [each for each in unknown if id(each) not in given]:
                 self._models.adopt_owners(new)
-            self._models.journal(self._models.holdings())
+            self._models.journal(self._models.model_tensors())
             current = {id(parameter): name for name, parameter in self._models.parameters().items()}
         names, entries = set(current.values()), []
         for group, parameter in parameters:
@@ -170,7 +170,7 @@ class OptimizerHooks:
             self._reader.before(optimizer, self._entries(optimizer))
             if self._inventory != self._models.inventories:
                 self._inventory = self._models.inventories
-                for name, kind in self._models.holdings().refusing.items():
+                for name, kind in self._models.model_tensors().refusing.items():
                     self._recorder.unchecked("step", name, f"a {kind} does not let the rig read it")
 
     @uncompiled

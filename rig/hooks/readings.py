@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from rig import virtual
-from rig.hooks.holdings import dtype_name, is_readable
 from rig.hooks.meter import Meter
+from rig.hooks.model_tensors import dtype_name, is_readable
 from rig.sparse.layouts import is_sparse
 
 SWEEP_BYTES = 1 << 20

@@ -9,7 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 from rig.hooks.clipping import before_clipping
 from rig.hooks.ddp import DDPHooks
-from rig.hooks.holdings import dtype_name, is_readable
+from rig.hooks.model_tensors import dtype_name, is_readable
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder
 from rig.journal.events import Reduced, Reduction, Sketch

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from rig.hooks.holdings import Holdings, is_readable, keeps_statistics
 from rig.hooks.meter import Meter
+from rig.hooks.model_tensors import ModelTensors, is_readable, keeps_statistics
 from rig.journal.events import LostUpdate
 
 _How = Literal["in place", "buffer assigned", "attribute assigned"]
@@ -15,19 +15,21 @@ _How = Literal["in place", "buffer assigned", "attribute assigned"]
 
 class Replica:
     def __init__(self, module: nn.Module, prefix: str) -> None:
-        self.holdings = Holdings().add(module, prefix)
-        self._before = {key: vars(each) | each._buffers for key, (_, each) in self.holdings.modules.items()}
+        self.model_tensors = ModelTensors().add(module, prefix)
+        self._before = {key: vars(each) | each._buffers for key, (_, each) in self.model_tensors.modules.items()}
 
     def fingerprints(self, meter: Meter) -> dict[str, str]:
         return {
-            held.name: meter.fingerprint(held.tensor)
-            for held in self.holdings
-            if held.role != "attribute" and is_readable(held.tensor) and not keeps_statistics(held.module, held.name)
+            named.name: meter.fingerprint(named.tensor)
+            for named in self.model_tensors
+            if named.role != "attribute"
+            and is_readable(named.tensor)
+            and not keeps_statistics(named.module, named.name)
         }
 
     def assignments(self, meter: Meter) -> Iterator[tuple[str, _How, bool]]:
         """Each buffer or attribute that was assigned to, and whether its value changed."""
-        for key, (path, module) in self.holdings.modules.items():
+        for key, (path, module) in self.model_tensors.modules.items():
             now = vars(module) | module._buffers
             # weight_norm, spectral_norm and pruning derive an attribute anew in every forward pass.
             hooks = module._forward_pre_hooks.values()

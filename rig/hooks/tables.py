@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from rig.hooks import torchrec
-from rig.hooks.holdings import submodules
+from rig.hooks.model_tensors import submodules
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, is_off
 
@@ -33,7 +33,7 @@ class TableHooks:
             return
         with self._recorder.observing("sharded and fused tables", "step"):
             self._seen.update({id(each): each for _, each in submodules(module, "")})
-            path = self._models.holdings().modules.get(id(module), ("", None))[0]
+            path = self._models.model_tensors().modules.get(id(module), ("", None))[0]
             parameters = _registered(module, f"{path}." if path else "")
             self._parameters[module] = set(map(id, parameters.values()))
             for name in parameters or [path or type(module).__name__]:

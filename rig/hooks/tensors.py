@@ -11,7 +11,7 @@ from torch.jit import _builtins
 
 from rig.hooks import frames
 from rig.hooks.forward import journal_violation
-from rig.hooks.holdings import is_readable
+from rig.hooks.model_tensors import is_readable
 from rig.hooks.recorder import Recorder, around, is_off
 from rig.journal.events import InvalidSparse, Resized
 from rig.patching import replace

@@ -9,9 +9,9 @@ from torch.optim import Optimizer
 
 from rig.hooks import frames
 from rig.hooks.ddp import DDPHooks
-from rig.hooks.finals import Finals
+from rig.hooks.final_weights import FinalWeights
 from rig.hooks.forward import journal_violation
-from rig.hooks.holdings import is_readable
+from rig.hooks.model_tensors import is_readable
 from rig.hooks.models import Models
 from rig.hooks.readings import EVERY_ROW, Rows, mismatch, misplaced_state, read_state, setting
 from rig.hooks.recorder import Recorder
@@ -34,7 +34,7 @@ class Entry:
 
 class UpdateReader:
     def __init__(
-        self, recorder: Recorder, models: Models, ddp: DDPHooks, reductions: ReductionHooks, finals: Finals
+        self, recorder: Recorder, models: Models, ddp: DDPHooks, reductions: ReductionHooks, finals: FinalWeights
     ) -> None:
         self._recorder, self._meter, self._models = recorder, recorder.meter, models
         self._ddp, self._reductions, self._finals = ddp, reductions, finals

@@ -208,12 +208,12 @@ def encode(record: object) -> bytes:
 
 def write_atomically(path: Path, content: bytes) -> None:
     """A reader sees the old content or the new, never a part."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    raw = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
-        draft.write_bytes(content)
-        draft.replace(path)
+        raw.write_bytes(content)
+        raw.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        raw.unlink(missing_ok=True)
 
 
 def read_shared(path: Path) -> bytes:

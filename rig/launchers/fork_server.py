@@ -16,7 +16,7 @@ import traceback
 from multiprocessing.connection import Connection, wait
 from typing import NoReturn
 
-from rig.launchers import kinship
+from rig.launchers import process_tree
 from rig.launchers.jobs import Job, carrier
 
 # Every optimizer imports torch._dynamo, which takes as long as torch itself.
@@ -41,7 +41,7 @@ def answer_jobs(descriptor: int) -> NoReturn:
     A job that has loaded more than this server may call it too, and so become a server itself.
     """
     client = Connection(descriptor)
-    kinship.adopt_orphans()  # what a job leaves running becomes ours to end
+    process_tree.adopt_orphans()  # what a job leaves running becomes ours to end
     gc.freeze()  # a collection in a child would copy every page that it looks at
     gc.enable()
     woken, waker = socket.socketpair()
@@ -65,7 +65,7 @@ def answer_jobs(descriptor: int) -> NoReturn:
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm sends it twice, and to a server that is ending anyway
         signal.set_wakeup_fd(-1)
-        kinship.end_children()
+        process_tree.end_children()
         os._exit(0)
 
 
@@ -104,7 +104,7 @@ def _answer(client: Connection, jobs: set[int], private: tuple[socket.socket, ..
 
 def _detach(server: int) -> None:
     os.setsid()
-    kinship.die_with_parent()
+    process_tree.die_with_parent()
     if os.getppid() != server:
         os._exit(1)
     for number in (signal.SIGCHLD, signal.SIGTERM):
@@ -152,5 +152,5 @@ def _reap(jobs: set[int]) -> list[tuple[int, int]]:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(pid, signal.SIGKILL)  # its data loaders; a group's id is not reused while it has members
     if ended and not jobs:
-        kinship.end_children()
+        process_tree.end_children()
     return ended

@@ -1,4 +1,4 @@
-"""Holds back Ctrl-C and its kin until the ranks are stopped and the report is written."""
+"""Defers SIGINT, SIGTERM and SIGHUP until the ranks are stopped and the report is written."""
 
 import signal
 import threading

@@ -15,9 +15,9 @@ from rig.errors import UsageError
 from rig.journal.folder import RunFolder, write_atomically
 from rig.journal.records import Plan
 from rig.launchers import attempts, interrupts, notices, verdicts
-from rig.launchers.crew import Crew, Watched
-from rig.launchers.meeting import Decision, Meeting, Member
+from rig.launchers.node_supervisor import NodeSupervisor, Watched
 from rig.launchers.outside import Place
+from rig.launchers.rendezvous import Decision, Member, Rendezvous
 from rig.launchers.supervisor import Process
 from rig.report.model import Report
 from rig.training.assignment import CannotStart
@@ -56,18 +56,18 @@ def join(
 
         folder = RunFolder.at(out, plan.name)
         patience = max(plan.timeout or 0, LEAST_PATIENCE_SECONDS)
-        meeting = Meeting(place, None if out is None or out_differs else folder.path, patience, interrupted)
-        meeting.me.terms = terms
+        rendezvous = Rendezvous(place, None if out is None or out_differs else folder.path, patience, interrupted)
+        rendezvous.me.terms = terms
         if isinstance(problem, UsageError):
-            meeting.me.refusal = str(problem)
+            rendezvous.me.refusal = str(problem)
         elif problem is not None:
-            meeting.me.obstacle = str(problem)
+            rendezvous.me.obstacle = str(problem)
         plan = replace(plan, run_id=secrets.token_hex(8), ranks=place.ranks)
         if place.rank == 0:
-            decision = _chair(meeting, folder, plan, on_claim)
+            decision = _chair(rendezvous, folder, plan, on_claim)
         else:
             try:
-                decision = meeting.attend()
+                decision = rendezvous.attend()
             except CannotStart as error:
                 report = verdicts.unstarted(folder, plan, str(error))
                 if place.local_rank == 0:
@@ -77,10 +77,12 @@ def join(
             raise UsageError(decision.refusal)
         folder, plan = RunFolder(Path(decision.folder)), decision.plan
         stops = (lambda: gives_up() or place.is_orphaned()) if gives_up else interrupted
-        crew = Crew(folder, plan, place.rank, stops, watched)
-        with crew.pulsing():
+        node_supervisor = NodeSupervisor(folder, plan, place.rank, stops, watched)
+        with node_supervisor.pulsing():
             if decision.obstacle is None:
-                crew.supervise(partial(start, folder, plan, place.rank), fail_fast and partial(fail_fast, folder, plan))
+                node_supervisor.supervise(
+                    partial(start, folder, plan, place.rank), fail_fast and partial(fail_fast, folder, plan)
+                )
             if place.rank == 0:
                 if decision.obstacle is None:
                     report = verdicts.judged(folder, plan)
@@ -92,7 +94,7 @@ def join(
                 return report
         if reason := storage_problem():
             notices.say(f"rank {place.rank} could not write to {folder.path}: {reason}.")
-        if not crew.await_verdict():
+        if not node_supervisor.await_verdict():
             message = f"Rank 0's supervisor was killed, or cannot reach {folder.path}."
             return verdicts.without_verdict(folder, plan, "run.killed", message)
         with contextlib.suppress(UsageError):
@@ -101,12 +103,14 @@ def join(
         return verdicts.without_verdict(folder, plan, "run.evidence-missing", "Rank 0 has stored no verdict.")
 
 
-def _chair(meeting: Meeting, folder: RunFolder, plan: Plan, on_claim: Callable[[RunFolder], None] | None) -> Decision:
+def _chair(
+    rendezvous: Rendezvous, folder: RunFolder, plan: Plan, on_claim: Callable[[RunFolder], None] | None
+) -> Decision:
     try:
-        members = meeting.gather()
+        members = rendezvous.gather()
         obstacle = next((f"Rank {rank}: {each.obstacle}" for rank, each in enumerate(members) if each.obstacle), None)
     except CannotStart as error:
-        members, obstacle = [meeting.me], str(error)
+        members, obstacle = [rendezvous.me], str(error)
     try:
         if refusal := next((member.refusal for member in members if member.refusal), None):
             raise UsageError(refusal)
@@ -118,7 +122,7 @@ def _chair(meeting: Meeting, folder: RunFolder, plan: Plan, on_claim: Callable[[
         decision = Decision(folder=str(folder.path), plan=plan, obstacle=obstacle)
     except UsageError as error:
         decision = Decision(refusal=str(error))
-    meeting.decide(members, decision)
+    rendezvous.decide(members, decision)
     return decision
 
 

@@ -1,4 +1,4 @@
-"""Time as a process that waits for others lives it."""
+"""Elapsed time, excluding time spent suspended."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""Stands outside the ranks: notices deaths and stalls, ends what is left, and records how each rank ended."""
+"""Runs outside the ranks: detects exits and stalls, stops the remaining ranks, and records how each ended."""
 
 import contextlib
 import signal
@@ -13,7 +13,7 @@ import psutil
 from rig.journal.folder import STACK_SIGNAL, RankFolder, encode, stat_shared, write_atomically
 from rig.journal.reader import has_finished
 from rig.journal.records import Cause, Ending
-from rig.launchers import kinship
+from rig.launchers import process_tree
 from rig.launchers.stopwatch import Stopwatch
 
 POLL_SECONDS = 0.01
@@ -38,7 +38,7 @@ class Rank:
     folder: RankFolder
 
 
-class Lookout:
+class StallDetector:
     """Follows the journals of a whole job, for a reason to stop it. `heartbeats` counts progress that they lack."""
 
     def __init__(
@@ -77,7 +77,7 @@ class Supervisor:
     ) -> None:
         self._run_id, self._interrupted = run_id, interrupted
         self._running: list[Rank] = []
-        self._lookout = Lookout(timeout, fail_fast, heartbeats)
+        self._stall_detector = StallDetector(timeout, fail_fast, heartbeats)
 
     @property
     def busy(self) -> bool:
@@ -85,7 +85,7 @@ class Supervisor:
 
     def add(self, rank: Rank) -> None:
         self._running.append(rank)
-        self._lookout.journals.append(rank.folder.journal)
+        self._stall_detector.journals.append(rank.folder.journal)
 
     def watch(self, on_progress: Callable[[], None], pause: float = POLL_SECONDS) -> Cause:
         """Return when all ranks have ended or the rest must be stopped, with the reason for stopping them."""
@@ -95,7 +95,7 @@ class Supervisor:
                 failed_at = time.monotonic()
             if self._interrupted():
                 return "interrupt"
-            if failed_at is None and (cause := self._lookout.look(on_progress)):
+            if failed_at is None and (cause := self._stall_detector.look(on_progress)):
                 return cause
             if failed_at is not None and time.monotonic() - failed_at > GRACE_SECONDS:
                 return "peer"
@@ -121,7 +121,7 @@ class Supervisor:
                 rank.process.send_signal(number)
             if number == signal.SIGSTOP and self._running:
                 time.sleep(frozen_seconds)  # for other supervisors to freeze theirs
-        deadline = time.monotonic() + kinship.KILL_SECONDS
+        deadline = time.monotonic() + process_tree.KILL_SECONDS
         for rank in self._running:
             while (status := rank.process.poll()) is None and time.monotonic() < deadline:
                 time.sleep(POLL_SECONDS)

@@ -15,7 +15,7 @@ from rig.config.schema import Config
 from rig.errors import UsageError
 from rig.journal.folder import RunFolder
 from rig.journal.reader import latest_step, tail
-from rig.launchers import attempts, interrupts, kinship, plans, verdicts
+from rig.launchers import attempts, interrupts, plans, process_tree, verdicts
 from rig.launchers.jobs import Job
 from rig.launchers.progress import bar
 from rig.report.model import Report
@@ -76,7 +76,7 @@ def _run_agent(ranks: int, scratch: Path, interrupted: Callable[[], bool], updat
             stdout=log,
             stderr=log,
             start_new_session=True,
-            preexec_fn=kinship.die_with_parent,  # its workers notice, and end their ranks
+            preexec_fn=process_tree.die_with_parent,  # its workers notice, and end their ranks
         )
     told = False
     while (status := agent.poll()) is None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rig.hooks.holdings import dtype_name
+from rig.hooks.model_tensors import dtype_name
 from rig.journal.measurements import Difference
 from rig.references.distance import MOST_ROWS, fitted_scale, norm, wide
 from rig.sparse.layouts import is_sparse, parts

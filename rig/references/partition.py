@@ -12,11 +12,11 @@ from torch import Tensor
 
 from rig.sparse.layouts import parts
 
-Sharding = Literal["partition", "dropped", "repeated", "unrelated"]
+BatchSplit = Literal["partition", "dropped", "repeated", "unrelated"]
 _DEEPEST = 6
 
 
-def sharding(whole: Any, shards: Sequence[Any]) -> Sharding:
+def sharding(whole: Any, shards: Sequence[Any]) -> BatchSplit:
     batches = [dict(_leaves(batch, "", _DEEPEST)) for batch in (whole, *shards)]
     alike = all(batch.keys() == batches[0].keys() for batch in batches)
     groups: dict[Any, list[list[Tensor]]] = defaultdict(lambda: [[] for _ in batches])

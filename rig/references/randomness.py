@@ -23,7 +23,7 @@ class State:
     numbers: dict[tuple[int, str], float]
 
 
-class Surroundings:
+class GlobalState:
     def __init__(self, gpus: Sequence[int], classes: Iterable[type]) -> None:
         functions = (each for kind in classes for base in kind.__mro__ for each in vars(base).values())
         homes = (each for each in functions if isinstance(each, FunctionType))

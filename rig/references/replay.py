@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from rig.hooks import isolation
 from rig.hooks.copies import Snapshot
 from rig.patching import replace
-from rig.references import excuses, stand_ins
-from rig.references.randomness import GENERATORS, State, Surroundings, read_generator
+from rig.references import exemptions, wrapper_stubs
+from rig.references.exact_check import ExactCheck
+from rig.references.randomness import GENERATORS, GlobalState, State, read_generator
 from rig.references.trace import Trace
-from rig.references.twin import Twin
 from rig.training.setup import Setup, Training, UnderAutocast
 
 SMALL = 32 << 20  # bytes of state that may be held twice over, and widened
@@ -58,12 +58,12 @@ class Replay:
         setup: Setup,
         step: int,
         snapshot: Snapshot,
-        surroundings: Surroundings,
+        global_state: GlobalState,
         states: Sequence[State],
         alone: dist.ProcessGroup | None,
     ) -> None:
         self._setup, self._step, self._snapshot = setup, step, snapshot
-        self._surroundings, self._states, self._alone = surroundings, states, alone
+        self._global_state, self._states, self._alone = global_state, states, alone
         self.small = snapshot.nbytes <= SMALL
 
     def run(
@@ -71,7 +71,7 @@ class Replay:
         rank: int | None,
         steer: Callable[[Pass], None],
         conditions: Conditions = AS_THE_RUN,
-        twins: list[Twin] | None = None,
+        exact_checks: list[ExactCheck] | None = None,
         last: bool = False,
     ) -> Pass:
         """One rank's step, or with `None` the global batch's. `steer` sets the trace's callbacks."""
@@ -79,20 +79,20 @@ class Replay:
             copy, trace = made.copy, made.trace
             batch = self._batch(copy, rank, conditions.dtype)
             steer(made)
-            twin = None if twins is None else Twin(copy.model, self._setup.config.tolerance)
-            if twin is not None and twins is not None:
-                twins.append(twin)
+            exact_check = None if exact_checks is None else ExactCheck(copy.model, self._setup.config.tolerance)
+            if exact_check is not None and exact_checks is not None:
+                exact_checks.append(exact_check)
                 steered = trace.on_backward
 
                 def after_backward() -> None:
-                    twin.check_gradients()
+                    exact_check.check_gradients()
                     steered()
 
                 trace.on_backward = after_backward
-            catching = twin.catching() if twin else nullcontext()
+            catching = exact_check.catching() if exact_check else nullcontext()
             with self._noting_quirks(made), catching, trace.following(), suppress(Enough):
                 copy.step(batch)
-            if twin is not None and twin.drew:
+            if exact_check is not None and exact_check.drew:
                 made.quirks["random numbers"] = None
         return made
 
@@ -116,7 +116,7 @@ class Replay:
             gc.collect()  # while an earlier copy lives, writing to a table would copy it again
         try:
             copy = self._snapshot.open(
-                stand_ins.unwrapped if rank is None else stand_ins.chunked, group, conditions.dtype, last
+                wrapper_stubs.unwrapped if rank is None else wrapper_stubs.chunked, group, conditions.dtype, last
             )
             made = Pass(copy, Trace(copy.trained))
             if conditions.evaluating:
@@ -125,8 +125,8 @@ class Replay:
                 object.__setattr__(copy.workload, "loss", copy.workload.loss.loss)
             state = self._states[rank or 0]
             if conditions.forgetting:
-                state = excuses.forget_world_size(copy, state, self._setup.seat.world_size)
-            self._surroundings.write(state)
+                state = exemptions.forget_world_size(copy, state, self._setup.rank_info.world_size)
+            self._global_state.write(state)
             precision = _full_precision() if conditions.ieee else nullcontext()
             with isolation.isolated(group, allowed=lambda: not made.trace.in_optimizer), _silenced(), precision:
                 yield made
@@ -139,10 +139,10 @@ class Replay:
     @contextmanager
     def _noting_quirks(self, made: Pass) -> Iterator[None]:
         holds_any = any(issubclass(kind, GENERATORS) for kind in self._snapshot.kinds)
-        held = Snapshot(made.copy, seeking=GENERATORS).found if holds_any else []
+        named = Snapshot(made.copy, seeking=GENERATORS).found if holds_any else []
 
         def random_states() -> Any:
-            return self._surroundings.read().generators, [read_generator(each) for each in held]
+            return self._global_state.read().generators, [read_generator(each) for each in named]
 
         before, original = random_states(), F.batch_norm
 

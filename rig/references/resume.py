@@ -14,13 +14,13 @@ import torch.distributed as dist
 
 from rig import virtual
 from rig.hooks.copies import Snapshot
-from rig.hooks.holdings import Holdings
+from rig.hooks.model_tensors import ModelTensors
 from rig.hooks.observer import Observer
 from rig.hooks.recorder import paused
 from rig.journal.measurements import Difference, Lost, Resumed
-from rig.references import distance, stand_ins
+from rig.references import distance, wrapper_stubs
 from rig.references.distance import HALF, Rule
-from rig.references.randomness import Surroundings
+from rig.references.randomness import GlobalState
 from rig.references.replay import NotApplicable, Pass
 from rig.references.saved_state import differing
 from rig.references.trace import Trace
@@ -47,7 +47,7 @@ class Unused:
             raise NotApplicable(self._problem)
         if self._snapshot is None:
             return loading.load(self._target)
-        workload: Workload = self._snapshot.open(stand_ins.unwrapped, last=True)
+        workload: Workload = self._snapshot.open(wrapper_stubs.unwrapped, last=True)
         return workload
 
 
@@ -57,35 +57,35 @@ class Resume:
         setup: Setup,
         run: Training,
         observer: Observer,
-        surroundings: Surroundings,
+        global_state: GlobalState,
         group: dist.ProcessGroup | None,
         make_step: Callable[[int, Training], None],
     ) -> None:
         """`make_step` trains one step and advances the schedulers."""
         self._setup, self._run, self._observer, self._recorder = setup, run, observer, observer.recorder
-        self._surroundings, self._group, self._make_step = surroundings, group, make_step
+        self._global_state, self._group, self._make_step = global_state, group, make_step
 
     @contextmanager
     def around(self, step: int, unused: Unused) -> Iterator[None]:
         """The run makes its own step inside."""
-        state = self._surroundings.read()
+        state = self._global_state.read()
         try:
-            with paused(), self._surroundings.kept(), TemporaryDirectory(prefix="rig-checkpoint-") as folder:
+            with paused(), self._global_state.kept(), TemporaryDirectory(prefix="rig-checkpoint-") as folder:
                 fresh = self._restarted(unused.take(), Path(folder))
-                before, compared = differing(self._run, fresh, self._setup.seat.rank)
+                before, compared = differing(self._run, fresh, self._setup.rank_info.rank)
         except NotApplicable as reason:
             self._recorder.unchecked("step", "the resume", str(reason))
             yield
             return
-        self._run.name_tensors(Holdings().add(self._run.model))
-        fresh.name_tensors(Holdings().add(fresh.model))
+        self._run.name_tensors(ModelTensors().add(self._run.model))
+        fresh.name_tensors(ModelTensors().add(fresh.model))
         with Trace(dict(self._run.trained)).following() as trace:
             yield
         self._recorder.phase("making the resumed step")
-        with paused(), self._surroundings.kept():
-            self._surroundings.write(state)
+        with paused(), self._global_state.kept():
+            self._global_state.write(state)
             difference = self._repeat(step, fresh, trace)
-            after, _ = differing(self._run, fresh, self._setup.seat.rank)
+            after, _ = differing(self._run, fresh, self._setup.rank_info.rank)
         before = {key: each for key, each in before.items() if trace.inherits or each.kind != "gradient"}
         self._recorder.emit(Resumed(compared=compared, lost=_lost(before, after, difference), difference=difference))
 

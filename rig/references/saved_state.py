@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rig import virtual
-from rig.hooks.holdings import Holdings, is_readable, keeps_statistics
+from rig.hooks.model_tensors import ModelTensors, is_readable, keeps_statistics
 from rig.journal.measurements import Lost
 from rig.references import randomness
 from rig.sparse.fingerprints import fingerprint
@@ -30,20 +30,20 @@ def differing(run: Training, fresh: Training, rank: int) -> tuple[dict[str, Lost
 
 
 def _state(training: Training, rank: int) -> Iterator[tuple[Lost, Hashable]]:
-    holdings = Holdings().add(training.model)
-    training.name_tensors(holdings)
+    model_tensors = ModelTensors().add(training.model)
+    training.name_tensors(model_tensors)
     names = {id(tensor): name for name, tensor in training.trained.items()}
-    for held in holdings:
-        if rank and keeps_statistics(held.module, held.name):  # a checkpoint usually has only rank 0's
+    for named in model_tensors:
+        if rank and keeps_statistics(named.module, named.name):  # a checkpoint usually has only rank 0's
             continue
-        unsaved = held.module is not None and held.name.rpartition(".")[2] in held.module._non_persistent_buffers_set
-        if held.role == "attribute" or unsaved:
-            lost = Lost(name=held.name, kind="attribute", what="its values", trained=id(held.tensor) in names)
+        unsaved = named.module is not None and named.name.rpartition(".")[2] in named.module._non_persistent_buffers_set
+        if named.role == "attribute" or unsaved:
+            lost = Lost(name=named.name, kind="attribute", what="its values", trained=id(named.tensor) in names)
         else:
-            lost = Lost(name=held.name, kind="weights", what="its values", trained=True)
-        yield lost, _digest(held.tensor)
+            lost = Lost(name=named.name, kind="weights", what="its values", trained=True)
+        yield lost, _digest(named.tensor)
     for name, tensor in training.trained.items():
-        if id(tensor) not in holdings.tensors:
+        if id(tensor) not in model_tensors.tensors:
             yield Lost(name=name, kind="weights", what="its values", trained=True), _digest(tensor)
         if tensor.grad is not None:
             yield Lost(name=name, kind="gradient", what="its gradient"), _digest(tensor.grad)
@@ -56,11 +56,11 @@ def _state(training: Training, rank: int) -> Iterator[tuple[Lost, Hashable]]:
             Lost(name=name, kind="scheduler", what=f"{type(scheduler).__name__}'s state", trained=True),
             _digest(state),
         )
-    owners = [("workload", training.workload), *holdings.modules.values()]
+    owners = [("workload", training.workload), *model_tensors.modules.values()]
     for path, owner in owners:
         for key, value in vars(owner).items():
             name = f"{path}.{key}".removeprefix(".")
-            yield from _of_attribute(name, value, holdings, training, isinstance(owner, nn.Module))
+            yield from _of_attribute(name, value, model_tensors, training, isinstance(owner, nn.Module))
 
 
 def _of_optimizer(optimizer: Optimizer, names: dict[int, str]) -> Iterator[tuple[Lost, Hashable]]:
@@ -77,11 +77,11 @@ def _of_optimizer(optimizer: Optimizer, names: dict[int, str]) -> Iterator[tuple
 
 
 def _of_attribute(
-    name: str, value: Any, holdings: Holdings, training: Training, of_module: bool
+    name: str, value: Any, model_tensors: ModelTensors, training: Training, of_module: bool
 ) -> Iterator[tuple[Lost, Hashable]]:
     if any(value is each for each in (*training.optimizers, *training.schedulers, training.wrapped)):
         return
-    if id(value) in holdings.tensors or id(value) in holdings.modules:
+    if id(value) in model_tensors.tensors or id(value) in model_tensors.modules:
         return
     if isinstance(value, randomness.GENERATORS):
         yield Lost(name=name, kind="object", what="its random state"), randomness.read_generator(value)

@@ -8,10 +8,10 @@ import torch
 
 from rig import virtual
 from rig.references.distance import HALF, Rule, norm, plus, wide
+from rig.references.exact_check import ExactCheck
+from rig.references.rank_summary import RankSummary
 from rig.references.replay import AS_THE_RUN, Conditions, NotApplicable, Replay, until_backward
-from rig.references.testimony import Testimony
 from rig.references.trace import Gradients
-from rig.references.twin import Twin
 
 
 @dataclass
@@ -24,24 +24,24 @@ class Average:
 
 def average(
     replay: Replay,
-    testimonies: Sequence[Testimony],
+    rank_summaries: Sequence[RankSummary],
     names: Sequence[str],
     conditions: Conditions = AS_THE_RUN,
-    twins: list[Twin] | None = None,
+    exact_checks: list[ExactCheck] | None = None,
 ) -> Average:
     mean = Average(dict.fromkeys(names), dict.fromkeys(names, 0.0))
-    for rank, told in enumerate(testimonies):
+    for rank, told in enumerate(rank_summaries):
         if not told.losses:
             raise NotApplicable("no call of backward() ends before the first update")
-        made = replay.run(rank, until_backward(len(told.losses)), conditions, twins)
+        made = replay.run(rank, until_backward(len(told.losses)), conditions, exact_checks)
         mean.losses.append(made.trace.losses)
         mean.quirks |= made.quirks
         with virtual.suspended():
             for name in names:
                 if (gradient := made.trace.backward.get(name)) is not None:
                     # DDP divides before it sums duplicates, and in half precision that decides how they round.
-                    share = wide(torch.div(gradient, len(testimonies)) if gradient.is_sparse else gradient)
-                    share = share if gradient.is_sparse else share / len(testimonies)
+                    share = wide(torch.div(gradient, len(rank_summaries)) if gradient.is_sparse else gradient)
+                    share = share if gradient.is_sparse else share / len(rank_summaries)
                     mean.gradients[name] = plus(mean.gradients[name], share)
                     mean.magnitudes[name] += norm(share)
     return mean
@@ -64,10 +64,10 @@ def rule(mean: Average, dtypes: dict[str, torch.dtype], ranks: int, loosely: tor
     return Rule(extra=extra, least_row=1e-4 if torch.float16 in dtypes.values() else 0.0)
 
 
-def reproduces(mean: Average, testimonies: Sequence[Testimony]) -> bool:
+def reproduces(mean: Average, rank_summaries: Sequence[RankSummary]) -> bool:
     """Whether the replay's losses are those that the ranks had."""
     return all(
         len(own) == len(told.losses)
         and all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(own, told.losses, strict=True))
-        for own, told in zip(mean.losses, testimonies, strict=True)
+        for own, told in zip(mean.losses, rank_summaries, strict=True)
     )

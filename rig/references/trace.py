@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from rig import virtual
 from rig.hooks import capture
 from rig.hooks.copies import duplicate
-from rig.hooks.holdings import is_readable
+from rig.hooks.model_tensors import is_readable
 from rig.patching import replace
 from rig.sparse.layouts import peak
 
@@ -121,11 +121,11 @@ class Trace:
             del self._stepping[-1:]
 
     def _note_update(self, optimizer: Optimizer) -> None:
-        held = (id(tensor) for group in optimizer.param_groups for tensor in group["params"])
+        named = (id(tensor) for group in optimizer.param_groups for tensor in group["params"])
         settings = [
             {key: value for key, value in group.items() if isinstance(value, float)} for group in optimizer.param_groups
         ]
-        self.updates.append(Update(self._read([self._names[key] for key in held if key in self._names]), settings))
+        self.updates.append(Update(self._read([self._names[key] for key in named if key in self._names]), settings))
         self.on_update(optimizer, self.updates[-1])
 
     def _read(self, names: list[str]) -> Gradients:

@@ -40,7 +40,7 @@ def fails(report: Report, cause: Cause | None) -> bool:
     return cause.weight is Weight.SKIP and any(not code.startswith("run.") for code in found - set(report.expect))
 
 
-def excuses(report: Report, cause: Cause | None, ranks: Ranks) -> bool:
+def is_expected_crash(report: Report, cause: Cause | None, ranks: Ranks) -> bool:
     """Whether the body crashed of the fault that `expect` names, and of nothing that the checks did not see."""
     if cause is None or cause.weight in (Weight.UNEXPECTED_PASS, Weight.SKIP) or not report.expected:
         return False

@@ -7,10 +7,10 @@ from typing import Any
 import pytest
 
 from rig.launchers import forking
-from rig.testing.stand_in import StandIn
+from rig.testing.proxy import TestProxy
 from rig.testing.template import Template
 
-_STAND_IN = pytest.StashKey[StandIn]()
+_PROXY = pytest.StashKey[TestProxy]()
 _THREAD_MARGIN_SECONDS = 20
 
 
@@ -28,14 +28,14 @@ class Controller:
             return  # a doctest in a marked module
         with suppress(forking.ServerLost):  # it is met again in the test's setup, which can report it
             self._template_for(item)
-        item.stash[_STAND_IN] = stand_in = StandIn(item, self._template_for)
-        vars(item).update(setup=stand_in.setup, runtest=stand_in.call, teardown=stand_in.teardown)
+        item.stash[_PROXY] = proxy = TestProxy(item, self._template_for)
+        vars(item).update(setup=proxy.setup, runtest=proxy.call, teardown=proxy.teardown)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if _STAND_IN in item.stash:
-            item.stash[_STAND_IN].complete(report)
+        if _PROXY in item.stash:
+            item.stash[_PROXY].complete(report)
         return report
 
     @pytest.hookimpl(wrapper=True)
@@ -49,10 +49,10 @@ class Controller:
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
         """pytest-timeout's thread would end the whole session, so it is set to come only after the ranks are ended."""
-        stand_in = item.stash.get(_STAND_IN, None)
-        if stand_in is None or stand_in.outer_timeout is not None:
+        proxy = item.stash.get(_PROXY, None)
+        if proxy is None or proxy.outer_timeout is not None:
             return None
-        stand_in.outer_timeout = settings.timeout
+        proxy.outer_timeout = settings.timeout
         later = settings._replace(timeout=settings.timeout + _THREAD_MARGIN_SECONDS)
         return bool(item.config.hook.pytest_timeout_set_timer(item=item, settings=later))
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rig.errors import UsageError
-from rig.hooks.holdings import Holdings, is_readable, keeps_statistics
+from rig.hooks.model_tensors import ModelTensors, is_readable, keeps_statistics
 
 Role = Literal["value", "parameter", "statistic", "attribute", "state", "setting"]
 
@@ -73,7 +73,7 @@ class _Walk:
             )
 
     def _module(self, module: nn.Module, name: str) -> Iterator[tuple[str, Leaf]]:
-        for held in Holdings().add(module, _below(name, "")):
+        for held in ModelTensors().add(module, _below(name, "")):
             self._names[id(held.tensor)] = held.name
             role: Role = (
                 "parameter" if held.role == "parameter" else "attribute" if held.role == "attribute" else "value"

@@ -22,7 +22,7 @@ from rig.journal.events import Crashed
 from rig.testing import fixtures, marker, measuring, second_session, stacks, threads
 from rig.testing.messages import Message, Order, Reported, Seated, Warned
 from rig.training import devices, rendezvous
-from rig.training.strategies import Seat
+from rig.training.strategies import RankInfo
 
 # A rank that left at once could break the connection of one that is still receiving. One that stayed for ever would
 # turn a collective that it never enters into a hang.
@@ -137,8 +137,8 @@ class Runner:
             torch.cuda.set_device(device)
         path, timeout = order.folder.rendezvous(0), options.timeout or 0
         store = rendezvous.open_store(path, order.run_id, order.rank, options.world_size, timeout, one_node=True)
-        seat = Seat("ddp", options.world_size, order.rank, device)
-        devices.connect(seat, options.backend, store, timeout)
+        rank_info = RankInfo("ddp", options.world_size, order.rank, device)
+        devices.connect(rank_info, options.backend, store, timeout)
         self._config.stash[marker.PLACE] = marker.Place(order.rank, options.world_size, device)
 
     def _phase(self, item: pytest.Item, when: Literal["setup", "call", "teardown"], **keywords: Any) -> bool:

@@ -14,7 +14,7 @@ from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 from rig import virtual
 from rig.errors import UsageError
 from rig.training.assignment import Assignment, CannotStart
-from rig.training.strategies import Seat
+from rig.training.strategies import RankInfo
 
 _SLURM_GPU_GRANTS = ("SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
 
@@ -57,11 +57,11 @@ def provide(device: str, count: int, on_note: Callable[[str, str], None]) -> Abs
     return virtual.virtual_gpus(count, on_note=on_note) if device == "virtual" else nullcontext()
 
 
-def connect(seat: Seat, backend: str, store: Store, timeout: float) -> None:
+def connect(rank_info: RankInfo, backend: str, store: Store, timeout: float) -> None:
     """Start the default process group, in place of any earlier one."""
     if dist.is_initialized():
         dist.destroy_process_group()
     # The supervisor must notice a stall before the group does.
     patience = timedelta(seconds=min(timeout * 2 + 1800, 1e8))
     store = PrefixStore(backend, store)
-    dist.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.ranks, timeout=patience)
+    dist.init_process_group(backend, store=store, rank=rank_info.rank, world_size=rank_info.ranks, timeout=patience)

@@ -13,30 +13,30 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from rig.config.hunt_case import Case
 from rig.config.schema import MAX_SEED, Config
 from rig.hooks.copies import gradient_hooks
-from rig.hooks.holdings import TABLES
+from rig.hooks.model_tensors import TABLES
 from rig.hooks.observer import Observer
 from rig.journal.events import MAKING_THE_BATCH, Connected, Loss
 from rig.patterns import matches_any
-from rig.references.randomness import Surroundings, seed_everything
-from rig.references.referee import Referee
+from rig.references.parity_runner import ParityRunner
+from rig.references.randomness import GlobalState, seed_everything
 from rig.references.resume import Resume, Unused
 from rig.training import devices
 from rig.training.rewriting import Rewriting
 from rig.training.setup import Setup, Training
-from rig.training.strategies import Seat
+from rig.training.strategies import RankInfo
 from rig.training.workload import Workload
 
 
 class Loop:
-    def __init__(self, workload: Workload, config: Config, seat: Seat, observer: Observer) -> None:
-        self._workload, self._config, self._seat, self._observer = workload, config, seat, observer
-        self._recorder, self._setup = observer.recorder, Setup(config, seat)
+    def __init__(self, workload: Workload, config: Config, rank_info: RankInfo, observer: Observer) -> None:
+        self._workload, self._config, self._rank_info, self._observer = workload, config, rank_info, observer
+        self._recorder, self._setup = observer.recorder, Setup(config, rank_info)
         self._own_group: dist.ProcessGroup | None = None
         self._unused = None if config.resume is None else Unused(workload, config.workload)
         self._setup.prepare(workload)
 
     def run(self, store: Store | None) -> None:
-        config, seat, setup = self._config, self._seat, self._setup
+        config, rank_info, setup = self._config, self._rank_info, self._setup
         model = self._build() if store is None else self._connect_and_build(store)
         self._observer.models.adopt(model)
         setup.initialise_lazy_layers(self._workload, model)
@@ -45,16 +45,16 @@ class Loop:
         training = setup.optimizers(self._workload, model)
         self._recorder.phase("wrapping the model")
         own_hooks = gradient_hooks(model.parameters())
-        if not setup.wrap(training) and seat.strategy == "dp":
+        if not setup.wrap(training) and rank_info.strategy == "dp":
             self._recorder.unchecked("placement", "tensors on replicas", "`wrap` returned no DataParallel")
-        surroundings = Surroundings(seat.gpus, dict.fromkeys(map(type, (self._workload, *model.modules()))))
-        resume = Resume(setup, training, self._observer, surroundings, self._own_group, self._step_unwatched)
+        global_state = GlobalState(rank_info.gpus, dict.fromkeys(map(type, (self._workload, *model.modules()))))
+        resume = Resume(setup, training, self._observer, global_state, self._own_group, self._step_unwatched)
         with ExitStack() as stack:
             if config.parity:
                 added = gradient_hooks(model.parameters()).keys() - own_hooks.keys()
-                referee = Referee(setup, training, self._observer, surroundings, self._own_group, added)
-                watchers.append(stack.enter_context(closing(referee)))
-            seed_everything((config.seed + 1 + seat.rank) % (MAX_SEED + 1))  # so that dropout differs by rank
+                parity_runner = ParityRunner(setup, training, self._observer, global_state, self._own_group, added)
+                watchers.append(stack.enter_context(closing(parity_runner)))
+            seed_everything((config.seed + 1 + rank_info.rank) % (MAX_SEED + 1))  # so that dropout differs by rank
             for step in range(config.steps):
                 self._recorder.begin_step(step)
                 with resume.around(step, self._unused) if self._unused and step == config.resume else nullcontext():
@@ -70,7 +70,9 @@ class Loop:
         with ExitStack() as stack:
             for watcher in watchers:
                 stack.enter_context(watcher.watching(step))
-            loss = _number(training.step(self._setup.batch(self._workload, step, self._seat.rank, self._seat.ranks)))
+            loss = _number(
+                training.step(self._setup.batch(self._workload, step, self._rank_info.rank, self._rank_info.ranks))
+            )
             if loss is not None:
                 self._recorder.emit(Loss(value=loss if math.isfinite(loss) else None))
         for scheduler in training.schedulers:
@@ -80,13 +82,15 @@ class Loop:
         with ExitStack() as stack:
             for rewriting in self._rewriting(training.model):
                 stack.enter_context(rewriting.watching(step))
-            loss = _number(training.step(self._setup.batch(training.workload, step, self._seat.rank, self._seat.ranks)))
+            loss = _number(
+                training.step(self._setup.batch(training.workload, step, self._rank_info.rank, self._rank_info.ranks))
+            )
         for scheduler in training.schedulers:
             self._advance(scheduler, loss)
 
     def _rewriting(self, model: nn.Module) -> list[Any]:
         case = self._config.hunt_case
-        return [] if case is None else [Rewriting(Case.parse(case), model, self._seat, self._recorder)]
+        return [] if case is None else [Rewriting(Case.parse(case), model, self._rank_info, self._recorder)]
 
     def _build(self) -> nn.Module:
         self._recorder.phase("building the model")
@@ -97,8 +101,8 @@ class Loop:
         asked, timeout = self._config.backend, self._config.timeout
         backend = "gloo" if asked == "auto" else asked
         self._recorder.phase("connecting to the other ranks")
-        devices.connect(self._seat, backend, store, timeout)
-        undecided = asked == "auto" and self._seat.device.type == "cuda"
+        devices.connect(self._rank_info, backend, store, timeout)
+        undecided = asked == "auto" and self._rank_info.device.type == "cuda"
         if not undecided:
             self._recorder.emit(Connected(backend=backend))
         model = self._build()
@@ -109,7 +113,7 @@ class Loop:
             self._recorder.emit(Connected(backend="gloo" if count else "nccl", forced_by=tables))
             if not count:
                 del model
-                devices.connect(self._seat, "nccl", store, timeout)
+                devices.connect(self._rank_info, "nccl", store, timeout)
                 model = self._build()
         self._own_group = dist.new_group(backend="gloo")
         return model
@@ -130,7 +134,7 @@ class Loop:
         total = torch.tensor(loss, dtype=torch.float64)
         if self._own_group is not None:  # each rank's own loss would part the learning rates
             dist.all_reduce(total, group=self._own_group)
-        scheduler.step(total.item() / self._seat.ranks)
+        scheduler.step(total.item() / self._rank_info.ranks)
 
 
 def _number(loss: Any) -> float | None:

@@ -20,7 +20,7 @@ from rig.journal.folder import STACK_SIGNAL, RankFolder
 from rig.training import devices, loading, rendezvous
 from rig.training.assignment import Assignment, CannotStart, Clearance
 from rig.training.loop import Loop
-from rig.training.strategies import Seat, seated
+from rig.training.strategies import RankInfo, seated
 
 
 def try_out(config: Config, workload: dict[str, Any] | bytes, gpus: int, answer: Path) -> int:
@@ -51,7 +51,7 @@ def train(assignment: Assignment) -> int:
     observer = Observer(open_journal(folder.journal, assignment.run_id, assignment.rank, meter).write, meter)
     recorder = observer.recorder
     device = devices.of_rank(assignment)
-    seat = Seat(config.strategy, config.world_size, assignment.rank, torch.device(device))
+    rank_info = RankInfo(config.strategy, config.world_size, assignment.rank, torch.device(device))
     recorder.emit(Started(torch=str(torch.__version__), device=device, emulated=assignment.device == "virtual"))
 
     def note(what: str, reason: str) -> None:
@@ -60,13 +60,13 @@ def train(assignment: Assignment) -> int:
     with ExitStack() as stack:
         stack.enter_context(devices.provide(assignment.device, config.world_size, note))
         stack.enter_context(observer.installed())
-        stack.enter_context(seated(seat))
-        if seat.device.type == "cuda":
-            torch.cuda.set_device(seat.device)
+        stack.enter_context(seated(rank_info))
+        if rank_info.device.type == "cuda":
+            torch.cuda.set_device(rank_info.device)
         try:
             recorder.phase("loading the workload")
             workload = loading.load(assignment.workload)
-            Loop(workload, config, seat, observer).run(rendezvous.store(assignment))
+            Loop(workload, config, rank_info, observer).run(rendezvous.store(assignment))
         except BaseException as error:
             traceback.print_exc()
             observer.journal_crash(error)

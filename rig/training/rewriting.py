@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from rig import virtual
 from rig.config.hunt_case import Case
-from rig.hooks.holdings import TABLES, Holdings, is_readable
+from rig.hooks.model_tensors import TABLES, ModelTensors, is_readable
 from rig.hooks.recorder import Recorder, is_off
 from rig.journal.measurements import Rewritten
-from rig.references import stand_ins
-from rig.training.strategies import Seat
+from rig.references import wrapper_stubs
+from rig.training.strategies import RankInfo
 
 _BAG_INPUTS = ("input", "offsets", "per_sample_weights")
 _ONLY_BAGS = ("empty", "some-empty")
@@ -25,14 +25,14 @@ _listeners: list[Callable[[str, Any], None]] = []
 
 
 class Rewriting:
-    def __init__(self, case: Case, model: nn.Module, seat: Seat, recorder: Recorder) -> None:
+    def __init__(self, case: Case, model: nn.Module, rank_info: RankInfo, recorder: Recorder) -> None:
         self._case, self._recorder = case, recorder
-        self._concerned = seat.rank == (case.rank or 0) % seat.ranks
+        self._concerned = rank_info.rank == (case.rank or 0) % rank_info.ranks
         self._seen: set[str] = set()
         self._rewriters: list[_Rewriter] = []
-        for name, module in Holdings().add(model).modules.values():
+        for name, module in ModelTensors().add(model).modules.values():
             if isinstance(module, TABLES) and case.table in (None, name):
-                self._rewriters.append(rewriter := _Rewriter(case, name, seat))
+                self._rewriters.append(rewriter := _Rewriter(case, name, rank_info))
                 module.register_forward_pre_hook(rewriter.before, with_kwargs=True)
                 if case.kind == "count" and isinstance(module, nn.EmbeddingBag) and module.mode == "sum":
                     module.register_forward_hook(rewriter.after, with_kwargs=True)
@@ -59,8 +59,8 @@ class Rewriting:
 class _Rewriter:
     """A function of the case, the step, the share and the ids alone, so that a reference's copy does the same."""
 
-    def __init__(self, case: Case, name: str, seat: Seat) -> None:
-        self._case, self._name, self._seat, self.step = case, name, seat, 0
+    def __init__(self, case: Case, name: str, rank_info: RankInfo) -> None:
+        self._case, self._name, self._rank_info, self.step = case, name, rank_info, 0
 
     def before(self, table: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (call := self._call(table, args, kwargs)) is None:
@@ -98,9 +98,9 @@ class _Rewriter:
         return call if wanted else None
 
     def _share(self, ids: Tensor) -> int:
-        if self._seat.strategy != "dp":
+        if self._rank_info.strategy != "dp":
             return dist.get_rank() if dist.is_initialized() else 0
-        return stand_ins.playing[-1] if stand_ins.playing else torch.device(virtual.device_of(ids)).index or 0
+        return wrapper_stubs.playing[-1] if wrapper_stubs.playing else torch.device(virtual.device_of(ids)).index or 0
 
     def _resizes(self, table: Any, call: inspect.BoundArguments) -> bool:
         """Only a bag's number of ids is no part of the output's shape."""
@@ -129,7 +129,7 @@ class _Rewriter:
         return dict(zip(_BAG_INPUTS, (ids, offsets, weights), strict=True))
 
     def _same_shape(self, table: Any, ids: Tensor) -> Tensor | None:
-        kind, rows, shares = self._case.kind, table.num_embeddings, self._seat.world_size
+        kind, rows, shares = self._case.kind, table.num_embeddings, self._rank_info.world_size
         places = torch.arange(ids.numel(), device=ids.device).to(ids.dtype).reshape(ids.shape)
         if kind in ("one-id", "count"):
             count = self._case.count_at(self.step) or ids.numel()

@@ -10,11 +10,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from rig.config.schema import Config
-from rig.hooks.holdings import Holdings
+from rig.hooks.model_tensors import ModelTensors
 from rig.references.randomness import seed_everything
 from rig.training import strategies
 from rig.training.batches import moved
-from rig.training.strategies import Seat
+from rig.training.strategies import RankInfo
 from rig.training.workload import Workload
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class Training:
     schedulers: list[LRScheduler]
     trained: dict[str, Tensor] = field(default_factory=dict)
 
-    def name_tensors(self, known: Holdings) -> None:
+    def name_tensors(self, known: ModelTensors) -> None:
         """Find what the optimizers train, under the names that findings use."""
         groups = [group for optimizer in self.optimizers for group in getattr(optimizer, "param_groups", ())]
         tensors = {id(tensor): tensor for group in groups for tensor in group["params"]}
@@ -57,19 +57,19 @@ class UnderAutocast:
 
 
 class Setup:
-    def __init__(self, config: Config, seat: Seat) -> None:
-        self.config, self.seat = config, seat
+    def __init__(self, config: Config, rank_info: RankInfo) -> None:
+        self.config, self.rank_info = config, rank_info
         # fp32 casts nothing, so a model that is built in float64 stays so.
         self._cast = None if config.autocast or config.dtype == "fp32" else DTYPES[config.dtype]
 
     def prepare(self, workload: Workload) -> None:
         if self.config.autocast:
-            loss = UnderAutocast(workload.loss, self.seat.device.type, DTYPES[self.config.dtype])
+            loss = UnderAutocast(workload.loss, self.rank_info.device.type, DTYPES[self.config.dtype])
             object.__setattr__(workload, "loss", loss)
 
     def model(self, workload: Workload) -> nn.Module:
         seed_everything(self.config.seed)
-        model = _require(workload.model(), nn.Module, "model").to(self.seat.device)
+        model = _require(workload.model(), nn.Module, "model").to(self.rank_info.device)
         return model if self._cast is None else model.to(self._cast)
 
     def optimizers(self, workload: Workload, model: nn.Module) -> Training:
@@ -82,7 +82,7 @@ class Setup:
         if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
             modes = [(module, module.training) for module in model.modules()]
             with torch.no_grad():
-                workload.loss(model.eval(), self.batch(workload, 0, self.seat.rank, self.seat.ranks))
+                workload.loss(model.eval(), self.batch(workload, 0, self.rank_info.rank, self.rank_info.ranks))
             for module, training in modes:
                 module.training = training
 
@@ -97,7 +97,7 @@ class Setup:
         return replicated
 
     def batch(self, workload: Workload, step: int, rank: int, ranks: int, dtype: torch.dtype | None = None) -> Any:
-        return moved(workload.batch(step, rank, ranks), self.seat.device, dtype or self._cast)
+        return moved(workload.batch(step, rank, ranks), self.rank_info.device, dtype or self._cast)
 
 
 def _require(value: Any, kind: type[T], method: str) -> T:

@@ -14,7 +14,7 @@ from rig.training.batches import moved
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """This process's place in the run."""
 
     strategy: str
@@ -34,30 +34,30 @@ class Seat:
         return list(range(self.world_size)) if self.strategy == "dp" else [self.device.index]
 
 
-_seats: list[Seat] = []
+_rank_infos: list[RankInfo] = []
 
 
 @contextmanager
-def seated(seat: Seat) -> Iterator[None]:
-    _seats.append(seat)
+def seated(rank_info: RankInfo) -> Iterator[None]:
+    _rank_infos.append(rank_info)
     try:
         yield
     finally:
-        _seats.pop()
+        _rank_infos.pop()
 
 
 def wrap(model: nn.Module, batch_dim: int, rank_local: Sequence[str], ddp_options: dict[str, Any]) -> nn.Module:
-    if not _seats or (seat := _seats[-1]).strategy == "single":
+    if not _rank_infos or (rank_info := _rank_infos[-1]).strategy == "single":
         return model
-    if seat.strategy == "dp":
-        return nn.DataParallel(model, device_ids=list(range(seat.world_size)), dim=batch_dim)
+    if rank_info.strategy == "dp":
+        return nn.DataParallel(model, device_ids=list(range(rank_info.world_size)), dim=batch_dim)
     names = [name for name, _ in (*model.named_parameters(), *model.named_buffers())]
     if local := [name for name in names if matches_any(name, rank_local)]:
         # DDP's broadcast knows a top-level parameter as "name", and its reducer as ".name".
         dotted = [f".{name}" for name in local if "." not in name]
         ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *local, *dotted]
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
-    device_ids = None if seat.device.type == "cpu" else [seat.device.index]
+    device_ids = None if rank_info.device.type == "cpu" else [rank_info.device.index]
     return DistributedDataParallel(model, **{"device_ids": device_ids, "dim": batch_dim, **ddp_options})
 
 

@@ -24,8 +24,8 @@ def test_a_factor_of_the_world_size_is_found(dtype, ranks, power, tmp_path):
     plan = Plan(run_id="", name="", ranks=ranks, strategy="ddp", world_size=ranks, device="cpu")
     judgement = Judgement(plan, RunFolder(tmp_path))
     judgement.see([Step(0, events, frozenset(events))])
-    assert [each.code for each in judgement.ledger.drafts] == ["reduction.not-the-mean"] * bool(power)
-    assert [each.reason for each in judgement.ledger.skipped["reduction"]] == [
+    assert [each.code for each in judgement.log.raw_findings] == ["reduction.not-the-mean"] * bool(power)
+    assert [each.reason for each in judgement.log.skipped["reduction"]] == [
         f"{dtype} cannot sum {ranks} ranks' gradients reliably"
     ]
 

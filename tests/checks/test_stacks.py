@@ -2,7 +2,7 @@
 
 import pytest
 
-from rig.checks.whereabouts import Remains
+from rig.checks.positions import RankExit
 
 PYTHON = """Fatal Python error: Aborted
 
@@ -21,4 +21,4 @@ Current thread's C stack trace (most recent call first):
 
 @pytest.mark.parametrize("stack", [PYTHON, PYTHON + NATIVE], ids=["3.13", "3.14"])
 def test_the_place_is_the_main_threads_own_line(stack):
-    assert Remains(ending=None, stack=stack).place == "train.py:23"
+    assert RankExit(ending=None, stack=stack).place == "train.py:23"

@@ -73,7 +73,7 @@ class PastDataParallel(Toy):
         return super().loss(model if self.fixed else model.module, batch)
 
 
-@fault("run.nothing-compared", None, remedy="With strategy dp or ddp", says="no parameter in step")
+@fault("run.nothing-compared", None, remedy="With strategy dp or ddp", says="No parameter is synchronised")
 class NeverWrapped(Toy):
     def wrap(self, model):
         for parameter in model.parameters():

@@ -20,7 +20,7 @@ from rig.cli.main import main
 from rig.config.compose import compose
 from rig.journal.folder import RankFolder, RunFolder
 from rig.journal.records import Ending, Plan
-from rig.launchers import crew, interrupts, joined, joining, kinship, outside, supervisor, verdicts
+from rig.launchers import interrupts, joined, joining, node_supervisor, outside, process_tree, supervisor, verdicts
 from rig.launchers.outside import Place
 from rig.training import devices, rendezvous
 from rig.training.assignment import Assignment
@@ -106,7 +106,7 @@ def test_a_node_that_does_not_see_the_folder(present, missing, tmp_path, monkeyp
 
 
 def test_a_killed_supervisor_is_no_stall(tmp_path, monkeypatch):
-    monkeypatch.setattr(crew, "LOST_SECONDS", 4)
+    monkeypatch.setattr(node_supervisor, "LOST_SECONDS", 4)
     program = f"""
 import os, signal
 from rig.launchers import joining, outside
@@ -121,9 +121,9 @@ joining.join(place, {str(tmp_path)!r}, plan, lambda *_: os.kill(os.getpid(), sig
 
 
 def test_a_watched_rank_outlives_a_supervisor_that_is_silent(tmp_path, monkeypatch):
-    monkeypatch.setattr(crew, "LOST_SECONDS", 0.2)
-    monkeypatch.setattr(crew, "_PULSE_SECONDS", 600)
-    launch(tmp_path, ["import time; time.sleep(1.5)"] * 2, watched=crew.Watched(int, 30))
+    monkeypatch.setattr(node_supervisor, "LOST_SECONDS", 0.2)
+    monkeypatch.setattr(node_supervisor, "_PULSE_SECONDS", 600)
+    launch(tmp_path, ["import time; time.sleep(1.5)"] * 2, watched=node_supervisor.Watched(int, 30))
     endings = [verdicts.read_ending(RunFolder(tmp_path).rank(0, rank)) for rank in range(2)]
     assert [(each.cause, each.status) for each in endings] == [("itself", 0)] * 2
 
@@ -131,28 +131,28 @@ def test_a_watched_rank_outlives_a_supervisor_that_is_silent(tmp_path, monkeypat
 def test_a_stall_is_ended_on_time_though_stat_is_stale(tmp_path, monkeypatch):
     """As on NFS, where only opening a file shows what another node has written."""
     (journal := tmp_path / "journal").touch()
-    stale, lookout = journal.stat(), supervisor.Lookout(0.3, None)
-    lookout.journals.append(journal)
+    stale, stall_detector = journal.stat(), supervisor.StallDetector(0.3, None)
+    stall_detector.journals.append(journal)
     with monkeypatch.context() as patch:
         patch.setattr(os, "stat", lambda *_, **__: stale)
         for size in range(1, 7):
             journal.write_bytes(b"." * size)
-            assert lookout.look(lambda: None) is None
+            assert stall_detector.look(lambda: None) is None
             time.sleep(0.15)
         time.sleep(0.3)
-        assert lookout.look(lambda: None) == "stall"
+        assert stall_detector.look(lambda: None) == "stall"
 
 
 def test_on_several_nodes_a_journal_is_synced_for_the_others(tmp_path, monkeypatch):
     folder, synced = RunFolder(tmp_path), []
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
-    with crew.Crew(folder, msgspec.structs.replace(PLAN, ranks=2, nodes=2), 1, bool).pulsing():
+    with node_supervisor.NodeSupervisor(folder, msgspec.structs.replace(PLAN, ranks=2, nodes=2), 1, bool).pulsing():
         folder.rank(0, 1).journal.touch()
         wait_until(lambda: folder.rank(0, 1).journal.stat().st_ino in synced, 10)
 
 
 def test_a_rank_that_survives_sigkill_is_not_waited_for(tmp_path, monkeypatch):
-    monkeypatch.setattr(kinship, "KILL_SECONDS", 0.1)
+    monkeypatch.setattr(process_tree, "KILL_SECONDS", 0.1)
     hung = SimpleNamespace(pid=os.getpid(), poll=lambda: None, send_signal=lambda number: None)
     (own := supervisor.Supervisor("run", None, bool)).add(supervisor.Rank(hung, RankFolder(tmp_path)))
     own.stop("stall")

@@ -12,7 +12,7 @@ from rig.hooks.meter import Meter
 from rig.hooks.recorder import Recorder
 from rig.launchers import hunt_cases
 from rig.training.rewriting import Rewriting
-from rig.training.strategies import Seat
+from rig.training.strategies import RankInfo
 from rig.workloads.dlrm import Dlrm
 from tests.toys import DuplicateDroppingTable, Net, Toy, TwoOptimizers, roots
 from tests.workloads.test_guards import WithOldBackward, WithOldSparseAdam
@@ -113,8 +113,8 @@ def test_shrinking_finds_the_threshold_the_table_and_the_rank(seed):
 
 def looked_up(case, table, *args, step=0, **kwargs):
     """The output, and the positional inputs that reached the table."""
-    seat, seen = Seat("single", 1, 0, torch.device("cpu")), []
-    rewriting = Rewriting(case, table, seat, Recorder(lambda event: None, Meter()))
+    rank_info, seen = RankInfo("single", 1, 0, torch.device("cpu")), []
+    rewriting = Rewriting(case, table, rank_info, Recorder(lambda event: None, Meter()))
     table.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
     with rewriting.watching(step):
         return table(*args, **kwargs), seen

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from rig.references.twin import Twin
+from rig.references.exact_check import ExactCheck
 from rig.workloads.duplicate_indices import DuplicateIndices
 from tests.toys import LastDuplicateWins, Net, Toy, roots, sparse
 
@@ -17,7 +17,7 @@ IDS = torch.tensor([1, 2, 2, 0, 5, 2, 7, 0, 0, 1, 9, 2])
 
 def judged(compute, model=None):
     """Whether each comparison that the twin made exceeds its threshold."""
-    twin = Twin(model or nn.Module(), None)
+    twin = ExactCheck(model or nn.Module(), None)
     with twin.catching():
         output = compute()
         output.backward(torch.randn_like(output))

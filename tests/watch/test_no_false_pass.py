@@ -143,9 +143,9 @@ def test_a_requirement_that_cannot_be_met_is_refused(keys, said, run):
 def test_a_reference_that_fails_gives_no_verdict(run):
     class BreaksTheReferences(Toy):
         def model(self):
-            from rig.references.hearing import Hearing
+            from rig.references.step_comparison import StepComparison
 
-            Hearing.hold = lambda self: 1 / 0
+            StepComparison.hold = lambda self: 1 / 0
             return super().model()
 
     report = run(BreaksTheReferences(), device="cpu")

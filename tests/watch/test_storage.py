@@ -19,9 +19,9 @@ from tests.watch.test_as_usual import TORCHRUN
 from tests.watch.test_inside import train
 
 IMPATIENT = """
-from rig.launchers import crew
+from rig.launchers import node_supervisor
 from rig.launchers.watch import waiting
-crew.LOST_SECONDS = waiting.PATIENCE_SECONDS = 1
+node_supervisor.LOST_SECONDS = waiting.PATIENCE_SECONDS = 1
 """
 RIG = f"{IMPATIENT}\nimport sys; from rig.cli.main import main; sys.exit(main(sys.argv[2:]))"
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from rig.checks.crashes.scene import Scene
-from rig.checks.ledger import Draft
+from rig.checks.crashes.context import CrashContext
+from rig.checks.finding_log import RawFinding
 from rig.journal.events import TensorInfo
 
 _DEVICES = (
@@ -14,93 +14,95 @@ _DTYPES = r"expected scalar type|same (d|data )?type|expected dtype|to have type
 _SIZES = r"size|shape|dim"
 
 
-def _misfit(scene: Scene) -> Iterator[Draft]:
-    split = list(_split_operand(scene))
+def _misfit(context: CrashContext) -> Iterator[RawFinding]:
+    split = list(_split_operand(context))
     yield from split
-    if scene.says(_DEVICES):
-        yield from _misplaced(scene)
+    if context.says(_DEVICES):
+        yield from _misplaced(context)
     elif split:  # the sizes were checked first, and the devices would have failed next
-        yield from (_unmoved(tensor, scene) for tensor in _strays(scene.on_line, scene) if tensor.role == "attribute")
-    elif scene.says(_DTYPES):
-        yield from _uncast(scene)
+        yield from (
+            _unmoved(tensor, context) for tensor in _strays(context.on_line, context) if tensor.role == "attribute"
+        )
+    elif context.says(_DTYPES):
+        yield from _uncast(context)
 
 
-def _strays(tensors: list[TensorInfo], scene: Scene) -> list[TensorInfo]:
+def _strays(tensors: list[TensorInfo], context: CrashContext) -> list[TensorInfo]:
     """A scalar on the CPU may meet any device."""
-    away = [tensor for tensor in tensors if tensor.device != scene.home]
+    away = [tensor for tensor in tensors if tensor.device != context.home]
     return [tensor for tensor in away if tensor.shape or tensor.device != "cpu"]
 
 
-def _misplaced(scene: Scene) -> Iterator[Draft]:
-    for parameter in scene.state.updating.parameters if scene.state.updating else ():
+def _misplaced(context: CrashContext) -> Iterator[RawFinding]:
+    for parameter in context.state.updating.parameters if context.state.updating else ():
         for key, device in parameter.misplaced_state.items():
             message = f"The optimizer's `{key}` for {parameter.name} is on {device}, and the parameter is not."
-            yield Draft("placement.optimizer-state", message, parameter.name)
+            yield RawFinding("placement.optimizer-state", message, parameter.name)
             return
-    on_line = _strays(scene.on_line, scene)
-    in_reach = [tensor for tensor in _strays(scene.operands, scene) if tensor.device in scene.error.message]
+    on_line = _strays(context.on_line, context)
+    in_reach = [tensor for tensor in _strays(context.operands, context) if tensor.device in context.error.message]
     # A stray on the line that is no attribute may still have been computed from one.
     for candidates in (on_line, in_reach):
         if attributes := [tensor for tensor in candidates if tensor.role == "attribute"]:
-            yield _unmoved(attributes[0], scene)
+            yield _unmoved(attributes[0], context)
             return
     tensor = next(iter(on_line + in_reach), None)
     if tensor is None:
-        yield Draft("placement.wrong-device", f"An operation on {scene.home} got a tensor from another device.")
+        yield RawFinding("placement.wrong-device", f"An operation on {context.home} got a tensor from another device.")
     elif tensor.role == "parameter" and tensor.layout != "dense":
         message = f"{tensor.name} is a {tensor.layout} parameter, and `.to()` left it on {tensor.device}."
-        yield Draft("placement.sparse-parameter", message, tensor.name)
+        yield RawFinding("placement.sparse-parameter", message, tensor.name)
     else:
-        message = f"{tensor.name} is on {tensor.device}, and is used on {scene.home}."
-        yield Draft("placement.wrong-device", message, tensor.name, severity="error")
+        message = f"{tensor.name} is on {tensor.device}, and is used on {context.home}."
+        yield RawFinding("placement.wrong-device", message, tensor.name, severity="error")
 
 
-def _unmoved(tensor: TensorInfo, scene: Scene) -> Draft:
-    runner = "the model" if scene.error.replica is None else f"replica {scene.error.replica}"
-    return _unregistered(tensor, f"it stayed on {tensor.device}, while {runner} runs on {scene.home}")
+def _unmoved(tensor: TensorInfo, context: CrashContext) -> RawFinding:
+    runner = "the model" if context.error.replica is None else f"replica {context.error.replica}"
+    return _unregistered(tensor, f"it stayed on {tensor.device}, while {runner} runs on {context.home}")
 
 
-def _uncast(scene: Scene) -> Iterator[Draft]:
-    weights = {tensor.dtype for tensor in scene.tensors if tensor.role == "parameter"}
-    for tensor in scene.on_line:
+def _uncast(context: CrashContext) -> Iterator[RawFinding]:
+    weights = {tensor.dtype for tensor in context.tensors if tensor.role == "parameter"}
+    for tensor in context.on_line:
         if tensor.role == "attribute" and "float" in tensor.dtype and weights and tensor.dtype not in weights:
             yield _unregistered(tensor, f"it stayed {tensor.dtype}, while the weights are {', '.join(sorted(weights))}")
             return
 
 
-def _unregistered(tensor: TensorInfo, consequence: str) -> Draft:
+def _unregistered(tensor: TensorInfo, consequence: str) -> RawFinding:
     kind = "tensor" if tensor.layout == "dense" else f"{tensor.layout} tensor"
     message = f"{tensor.name} is a {kind} that is neither a parameter nor a buffer of the model, so {consequence}."
     case = "If it is trained" if tensor.trainable else None
-    return Draft("placement.unregistered-tensor", message, tensor.name, case=case)
+    return RawFinding("placement.unregistered-tensor", message, tensor.name, case=case)
 
 
-def _split_operand(scene: Scene) -> Iterator[Draft]:
+def _split_operand(context: CrashContext) -> Iterator[RawFinding]:
     """torch's message names two sizes: one is the matrix's and the whole input's, the other a share's."""
-    if not scene.says(_SIZES) or scene.says(_DEVICES):
+    if not context.says(_SIZES) or context.says(_DEVICES):
         return
-    named = {int(number) for number in re.findall(r"\d+", scene.error.message)}
-    for matrix in scene.on_line:
+    named = {int(number) for number in re.findall(r"\d+", context.error.message)}
+    for matrix in context.on_line:
         if len(matrix.shape) < 2 or (matrix.layout == "dense" and matrix.role not in ("attribute", "buffer")):
             continue
         for whole in (size for size in reversed(matrix.shape) if size in named):
-            if (cut := _cut(scene, matrix, whole, named)) is not None:
+            if (cut := _cut(context, matrix, whole, named)) is not None:
                 shape = " x ".join(map(str, matrix.shape))
                 message = f"The product with {matrix.name} ({shape}) contracts a dimension of size {whole}. {cut}"
-                case = "Under DDP" if scene.ddp_ranks else None
-                yield Draft("placement.split-operand", message, matrix.name, case=case)
+                case = "Under DDP" if context.ddp_ranks else None
+                yield RawFinding("placement.split-operand", message, matrix.name, case=case)
                 return
 
 
-def _cut(scene: Scene, matrix: TensorInfo, whole: int, named: set[int]) -> str | None:
-    for split in scene.crash.splits:
+def _cut(context: CrashContext, matrix: TensorInfo, whole: int, named: set[int]) -> str | None:
+    for split in context.crash.splits:
         if split.shape[split.dim : split.dim + 1] == (whole,) and named & (set(split.sizes) - {whole}):
             sizes = ", ".join(map(str, split.sizes))
             return f"DataParallel cut the input {list(split.shape)} along that dimension, into {sizes}."
-    if (ranks := scene.ddp_ranks) > 1:
+    if (ranks := context.ddp_ranks) > 1:
         largest = -(-whole // ranks)
         shares = named & {whole // ranks, largest, whole % largest if largest else 0} - {0, whole}
-        for tensor in scene.operands:
+        for tensor in context.operands:
             if tensor is not matrix and tensor.role == "other" and tensor.shape and tensor.shape[0] in shares:
                 return f"This rank has only its share of the other operand: {tensor.name} has {tensor.shape[0]} rows."
     return None

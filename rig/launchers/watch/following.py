@@ -16,10 +16,10 @@ from rig.journal.folder import RankFolder, RunFolder, encode, read_shared, write
 from rig.journal.reader import Journal
 from rig.journal.records import Cause, Ending, Plan
 from rig.launchers import verdicts
-from rig.launchers.supervisor import GRACE_SECONDS, Lookout, Process, Rank, Supervisor
+from rig.launchers.supervisor import GRACE_SECONDS, Process, Rank, StallDetector, Supervisor
 from rig.launchers.verdicts import read_ending
+from rig.launchers.watch.live_judge import LiveJudge
 from rig.launchers.watch.processes import Descendant
-from rig.launchers.watch.vigil import Vigil
 from rig.report.model import Report
 
 POLL_SECONDS = 0.05  # the supervisor shares its cores with the training
@@ -37,32 +37,32 @@ class Following:
         self._launches: list[Plan] = []
         self._supervisor = Supervisor(plan.run_id, None, lambda: False)
 
-    def run(self, interrupted: Callable[[], bool], vigil: Vigil) -> Report:
+    def run(self, interrupted: Callable[[], bool], live_judge: LiveJudge) -> Report:
         """Return the stored report, when all processes have ended."""
         self._supervisor.add(Rank(self._first, self._script))
-        lookout = Lookout(
+        stall_detector = StallDetector(
             self._base.timeout,
-            lambda: vigil(self._folder, (self._launches or [self._base])[-1]),
-            vigil.inbox.heartbeats,
+            lambda: live_judge(self._folder, (self._launches or [self._base])[-1]),
+            live_judge.inbox.heartbeats,
         )
-        lookout.journals.append(self._script.journal)
+        stall_detector.journals.append(self._script.journal)
         cause: Cause = "interrupt"
         try:
-            cause = self._watch(lookout, interrupted)
+            cause = self._watch(stall_detector, interrupted)
         finally:
             self._supervisor.stop(cause)
         plan = self._conclude() if self._launches else self._conclude_alone()
-        if problem := vigil.inbox.close() or self._problem:
+        if problem := live_judge.inbox.close() or self._problem:
             # A whole launch may be missing. Without this record, `rig report` cannot pass the others either.
             with contextlib.suppress(OSError):
                 self._script.ending.unlink()
         return verdicts.conclude(self._folder, plan, verdicts.judged(self._folder, plan), problem)
 
-    def _watch(self, lookout: Lookout, interrupted: Callable[[], bool]) -> Cause:
+    def _watch(self, stall_detector: StallDetector, interrupted: Callable[[], bool]) -> Cause:
         failed_at = None
         while True:
             self._supervisor.collect()
-            self._discover(lookout)
+            self._discover(stall_detector)
             if not self._supervisor.busy:
                 return "itself"
             if interrupted():
@@ -72,11 +72,11 @@ class Following:
                 failed_at = failed_at or time.monotonic()
                 if time.monotonic() - failed_at > GRACE_SECONDS:
                     return "peer"
-            elif cause := lookout.look(lambda: None):
+            elif cause := stall_detector.look(lambda: None):
                 return cause
             time.sleep(POLL_SECONDS)
 
-    def _discover(self, lookout: Lookout) -> None:
+    def _discover(self, stall_detector: StallDetector) -> None:
         with contextlib.suppress(OSError):
             for attempt in itertools.count(self._base.attempt + len(self._launches)):
                 ranks = int(str(self._folder.ranks(attempt).readlink()))
@@ -87,7 +87,7 @@ class Following:
                 self._known.add(folder)
                 self._supervisor.add(rank := Rank(Descendant(folder, int(pid), self._first), folder))
                 self._on_rank(rank)
-                lookout.journals.append(folder.journal)
+                stall_detector.journals.append(folder.journal)
 
     def _conclude_alone(self) -> Plan:
         try:

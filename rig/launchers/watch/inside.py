@@ -17,12 +17,12 @@ from rig.errors import RunFailed
 from rig.journal.folder import STACK_SIGNAL, RunFolder
 from rig.journal.records import Plan
 from rig.launchers import attempts, joining, outside
-from rig.launchers.crew import Watched
+from rig.launchers.node_supervisor import Watched
 from rig.launchers.outside import Place
 from rig.launchers.watch import waiting
 from rig.launchers.watch.following import Following
+from rig.launchers.watch.live_judge import LiveJudge
 from rig.launchers.watch.request import Request
-from rig.launchers.watch.vigil import Vigil
 from rig.report.model import Report
 from rig.training.script import exits
 from rig.training.script.agent import Agent
@@ -109,8 +109,8 @@ class Inside:
 
     def _supervise(self) -> None:
         try:
-            with closing(Vigil(self._request)) as vigil:
-                report = self._alone(vigil) if (place := _place()) is None else self._joined(place, vigil)
+            with closing(LiveJudge(self._request)) as live_judge:
+                report = self._alone(live_judge) if (place := _place()) is None else self._joined(place, live_judge)
         except BaseException as error:
             (self._verdict if self._order.done() else self._order).set_exception(error)
             return
@@ -120,30 +120,30 @@ class Inside:
         elif self._me.status == -signal.SIGKILL and self._request.timeout and _stalled(report):
             _end_program(report.exit_code)
 
-    def _alone(self, vigil: Vigil) -> Report:
+    def _alone(self, live_judge: LiveJudge) -> Report:
         folder = RunFolder.at(self._request.out, self._request.name)
         plan = attempts.begin(folder, self._request.plan())
-        self._start(vigil, folder, plan, None)
-        self._announce(report := Following(self._me, folder, plan, lambda _: None).run(lambda: False, vigil))
+        self._start(live_judge, folder, plan, None)
+        self._announce(report := Following(self._me, folder, plan, lambda _: None).run(lambda: False, live_judge))
         return report
 
-    def _joined(self, place: Place, vigil: Vigil) -> Report:
+    def _joined(self, place: Place, live_judge: LiveJudge) -> Report:
         out, plan = self._request.out, self._request.plan()
         plan.world_size = place.ranks
         return joining.join(
             place,
             out,
             plan,
-            partial(self._start, vigil),
+            partial(self._start, live_judge),
             announce=self._announce,
-            fail_fast=vigil,
-            watched=Watched(vigil.inbox.heartbeats, waiting.PATIENCE_SECONDS),
-            storage_problem=vigil.inbox.close,
+            fail_fast=live_judge,
+            watched=Watched(live_judge.inbox.heartbeats, waiting.PATIENCE_SECONDS),
+            storage_problem=live_judge.inbox.close,
         )
 
-    def _start(self, vigil: Vigil, folder: RunFolder, plan: Plan, rank: int | None) -> _ThisProcess:
+    def _start(self, live_judge: LiveJudge, folder: RunFolder, plan: Plan, rank: int | None) -> _ThisProcess:
         self._run = folder, plan
-        self._order.set_result(self._request.order(folder, plan, rank, vigil.inbox))
+        self._order.set_result(self._request.order(folder, plan, rank, live_judge.inbox))
         self._seated.wait()
         return self._me
 

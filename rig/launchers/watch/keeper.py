@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 
 import psutil
 
-from rig.launchers import boot, kinship
+from rig.launchers import boot, process_tree
 
 _SENT_TO_WHOLE_JOBS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -73,13 +73,13 @@ def serve(descriptor: int) -> None:
     for number in _SENT_TO_WHOLE_JOBS:
         if signal.getsignal(number) != signal.SIG_IGN:  # the command inherits that, and no handler
             signal.signal(number, lambda *_: None)
-    kinship.adopt_orphans()
+    process_tree.adopt_orphans()
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
     with contextlib.suppress(EOFError, ConnectionError):
         command, environment = connection.recv()
         try:
-            child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=kinship.die_with_parent)
+            child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=process_tree.die_with_parent)
         except OSError as error:
             connection.send(error)
             return
@@ -91,7 +91,7 @@ def serve(descriptor: int) -> None:
         connection.send(child.pid)
         threading.Thread(target=_reap, args=(child.pid, connection), daemon=True).start()
         connection.recv()  # nothing more is sent, so this ends when the supervisor does
-    kinship.end_children()
+    process_tree.end_children()
     os._exit(0)
 
 

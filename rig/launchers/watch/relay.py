@@ -5,7 +5,7 @@ import os
 import signal
 from collections.abc import Iterator, Sequence
 
-from rig.checks.whereabouts import read_idle
+from rig.checks.positions import read_idle
 from rig.journal.events import Idle
 from rig.journal.folder import RankFolder, stat_shared
 from rig.launchers import interrupts, notices

@@ -15,16 +15,16 @@ from msgspec import structs
 from rig.errors import UsageError
 from rig.journal.folder import RunFolder, read_shared, stat_shared
 from rig.journal.records import Cause, Plan
-from rig.launchers import attempts, joining, kinship, notices, outside, verdicts
-from rig.launchers.crew import Watched
+from rig.launchers import attempts, joining, notices, outside, process_tree, verdicts
+from rig.launchers.node_supervisor import Watched
 from rig.launchers.outside import Place
 from rig.launchers.supervisor import Rank, Supervisor
 from rig.launchers.watch import variables, waiting
 from rig.launchers.watch.following import POLL_SECONDS, Following
+from rig.launchers.watch.live_judge import LiveJudge
 from rig.launchers.watch.processes import Script
 from rig.launchers.watch.relay import Relay, relaying
 from rig.launchers.watch.request import Request
-from rig.launchers.watch.vigil import Vigil
 from rig.report.model import Report
 from rig.training.idling import is_running
 
@@ -36,12 +36,12 @@ def run(request: Request, announce: Callable[[Report], None]) -> Report:
     place = outside.find()
     if place is not None and request.nproc_per_node is not None:
         raise UsageError(f"--nproc-per-node starts ranks, and {place.launcher} has already. Drop one of the two.")
-    kinship.adopt_orphans()
+    process_tree.adopt_orphans()
     with relaying() as relay:
         report = _Job(request, place, relay, announce).wait()
     own = relay.scripts[-(request.nproc_per_node or 1) :]  # those of --parity's one-rank run come first
     if report.checks["run"].status != "passed" and (relay.arrived or any(each.poll() != 0 for each in own)):
-        kinship.end_children()
+        process_tree.end_children()
     else:
         for script in relay.scripts:
             script.release()
@@ -95,14 +95,14 @@ def _run_here(
     try:
         _run_reference(request, folder, plan, relay)
         relay.folders = []
-        with contextlib.closing(Vigil(request)) as vigil:
+        with contextlib.closing(LiveJudge(request)) as live_judge:
             if plan.ranks:
-                _run_ranks(request, folder, plan, environment, relay, vigil, on_start)
-                return verdicts.conclude(folder, plan, verdicts.judged(folder, plan), vigil.inbox.close())
-            order, own = request.order(folder, plan, None, vigil.inbox), folder.script(plan.attempt)
+                _run_ranks(request, folder, plan, environment, relay, live_judge, on_start)
+                return verdicts.conclude(folder, plan, verdicts.judged(folder, plan), live_judge.inbox.close())
+            order, own = request.order(folder, plan, None, live_judge.inbox), folder.script(plan.attempt)
             first = Script(_target(request), environment, order, own, relay)
             on_start(folder, plan)
-            return Following(first, folder, plan, relay.add_rank).run(relay.gives_up, vigil)
+            return Following(first, folder, plan, relay.add_rank).run(relay.gives_up, live_judge)
     except OSError as error:
         return verdicts.conclude(folder, plan, verdicts.unstarted(folder, plan, str(error)))
 
@@ -113,17 +113,17 @@ def _run_ranks(
     plan: Plan,
     environment: Mapping[str, str],
     relay: Relay,
-    vigil: Vigil,
+    live_judge: LiveJudge,
     on_start: _OnStart,
 ) -> None:
-    fail_fast = partial(vigil, folder, plan)
-    supervisor = Supervisor(plan.run_id, plan.timeout, relay.gives_up, fail_fast, vigil.inbox.heartbeats)
+    fail_fast = partial(live_judge, folder, plan)
+    supervisor = Supervisor(plan.run_id, plan.timeout, relay.gives_up, fail_fast, live_judge.inbox.heartbeats)
     relay.folders = [folder.rank(plan.attempt, rank) for rank in range(plan.ranks)]
     cause: Cause = "interrupt"
     try:
         with variables.listening("127.0.0.1") as listener:
             for rank, own in enumerate(relay.folders):
-                order = request.order(folder, plan, rank, vigil.inbox, None if rank else listener.fileno())
+                order = request.order(folder, plan, rank, live_judge.inbox, None if rank else listener.fileno())
                 given = variables.as_torchrun(environment, plan, rank, listener.getsockname()[1])
                 supervisor.add(Rank(Script(_target(request), given, order, own, relay), own))
         on_start(folder, plan)
@@ -148,25 +148,25 @@ def _join(
             environment, listener = variables.under_srun(place, folder, plan, give_up)
         relay.folders = [folder.rank(plan.attempt, each) for each in range(plan.ranks)]
         with listener or contextlib.nullcontext():
-            order = request.order(folder, plan, rank, vigil.inbox, listener.fileno() if listener else None)
+            order = request.order(folder, plan, rank, live_judge.inbox, listener.fileno() if listener else None)
             script = Script(_target(request), environment, order, relay.folders[rank], relay)
         on_start(folder, plan)
         return script
 
     plan = structs.replace(request.plan(), world_size=place.ranks)
     terms = f"--every {request.every}\n--parity {request.parity}\n--virtual-gpus {request.virtual_gpus}"
-    with contextlib.closing(Vigil(request)) as vigil:
+    with contextlib.closing(LiveJudge(request)) as live_judge:
         return joining.join(
             place,
             request.out,
             plan,
             start,
             announce=announce,
-            fail_fast=vigil,
+            fail_fast=live_judge,
             terms=terms,
             gives_up=relay.gives_up,
-            watched=Watched(vigil.inbox.heartbeats, waiting.LAUNCH_PATIENCE_SECONDS),
-            storage_problem=vigil.inbox.close,
+            watched=Watched(live_judge.inbox.heartbeats, waiting.LAUNCH_PATIENCE_SECONDS),
+            storage_problem=live_judge.inbox.close,
         )
 
 

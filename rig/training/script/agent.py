@@ -1,4 +1,4 @@
-"""The rig's part in one process of a watched script. No failure of its own reaches the script."""
+"""Installs the hooks in one process of a watched script. Its own failures never reach the script."""
 
 import os
 import sys
@@ -24,8 +24,8 @@ from rig.journal.events import (
     Updating,
 )
 from rig.training.idling import Watchdog
+from rig.training.script.journal_claim import JournalClaim
 from rig.training.script.order import Order
-from rig.training.script.seat import Seat
 
 if TYPE_CHECKING:
     from rig.training.script.hooking import Hooking
@@ -37,14 +37,14 @@ _TAKEN = "RIG_WATCH_TAKEN"  # the place of the rank that this process descends f
 class Agent:
     def __init__(self, order: Order) -> None:
         self._order, self._pid = order, os.getpid()
-        self._seat = Seat(order, events.algorithm(order.on_gpus))
+        self._claim = JournalClaim(order, events.algorithm(order.on_gpus))
         self._hooking: Hooking | None = None
         self._watchdog: Watchdog | None = None
         self._last_event, self._step = time.time(), 0
         self._last_training = 0.0
         self._ended = self._child_failed = False
         self._begin()
-        self._guard_seat()
+        self._restart_watchdog()
         os.register_at_fork(after_in_child=self._forked)
 
     def attach(self, late: bool = False) -> None:
@@ -61,7 +61,7 @@ class Agent:
         if self._hooking is not None:
             self._hooking.close()
         self._hooking, self._ended = None, True
-        self._seat.release_signals()
+        self._claim.release_signals()
         if self._order.rank is None:
             os.environ.pop(_TAKEN, None)
 
@@ -80,16 +80,16 @@ class Agent:
         if self._ended or os.getpid() != self._pid:
             return
         self._ended = True
-        self._guard_seat()
+        self._restart_watchdog()
         with self._harmless("the script's end"):
-            if error is not None and self._seat.folder is None and (place := _place_in_environment()):
-                self._seat.take(*place)
-            if self._seat.folder is not None:
+            if error is not None and self._claim.folder is None and (place := _place_in_environment()):
+                self._claim.take(*place)
+            if self._claim.folder is not None:
                 self._journal_end(status, error)
-        self._seat.leave(status)
+        self._claim.leave(status)
 
     def _journal_end(self, status: int, error: BaseException | None) -> None:
-        if self._child_failed and self._seat.place is None and error is None:
+        if self._child_failed and self._claim.place is None and error is None:
             self._tell(Unwatched(what="A process that the script started failed before it was a rank."))
         if self._hooking is not None:
             self._hooking.journal_end(status, error)
@@ -110,18 +110,18 @@ class Agent:
         self._last_event, self._step = max(self._last_event, event.time), event.step
         if not isinstance(event, Phase):
             self._last_training = self._last_event
-        if self._seat.place is None and isinstance(event, Updating):
+        if self._claim.place is None and isinstance(event, Updating):
             self._take(*(_place_in_environment() or (0, 1)))
-        self._seat.write(event)
+        self._claim.write(event)
 
     def _grouped(self, rank: int, ranks: int) -> None:
         """The script is making its default process group."""
-        if self._order.rank is not None or self._seat.place == (rank, ranks) or self._hooking is None:
+        if self._order.rank is not None or self._claim.place == (rank, ranks) or self._hooking is None:
             return
         with self._harmless("a new rank"):
-            if self._seat.place is not None:  # it has trained alone before
+            if self._claim.place is not None:  # it has trained alone before
                 self._hooking.journal_end(0, None)
-                self._seat.leave(0)
+                self._claim.leave(0)
                 self._start_afresh(self._hooking)
             elif os.getpid() != self._pid:
                 self._pid, self._ended = os.getpid(), False
@@ -134,17 +134,17 @@ class Agent:
         self._begin()
 
     def _take(self, rank: int, ranks: int) -> None:
-        self._seat.take(rank, ranks)
+        self._claim.take(rank, ranks)
         if ranks > 1:
             os.environ[_TAKEN] = f"{rank}/{ranks}"
-        self._guard_seat()
+        self._restart_watchdog()
 
-    def _guard_seat(self) -> None:
+    def _restart_watchdog(self) -> None:
         if self._watchdog is not None:
             self._watchdog.stop()
-        if self._seat.folder is not None and not self._ended:
+        if self._claim.folder is not None and not self._ended:
             self._watchdog = Watchdog(
-                self._seat.folder, lambda: self._last_event, self._collective, self._order.supervisor
+                self._claim.folder, lambda: self._last_event, self._collective, self._order.supervisor
             )
 
     def _collective(self) -> Collective | None:
@@ -153,7 +153,7 @@ class Agent:
     def _forked(self) -> None:
         """Most likely a data loader, unless it goes on to make a process group."""
         self._ended = True
-        self._seat.forget()
+        self._claim.forget()
         if self._hooking is not None:
             self._hooking.pause()
 

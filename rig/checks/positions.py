@@ -1,4 +1,4 @@
-"""Where each rank stood when a run stopped, and who was waiting for whom."""
+"""Where each rank was when a run stopped, and which ranks it was waiting for."""
 
 import re
 from collections import defaultdict
@@ -22,7 +22,7 @@ _SHOWN_FRAMES = 4
 
 
 @dataclass(frozen=True)
-class Remains:
+class RankExit:
     """What a rank left beside its events."""
 
     ending: Ending | None
@@ -78,13 +78,13 @@ def read_idle(folder: RankFolder) -> Idle | None:
         return None
 
 
-class Whereabouts:
-    def __init__(self, ranks: dict[int, RankState], remains: dict[int, Remains], clocks: Clocks) -> None:
-        self._ranks, self._remains, self._clocks = ranks, remains, clocks
+class RankPositions:
+    def __init__(self, ranks: dict[int, RankState], exits: dict[int, RankExit], clocks: Clocks) -> None:
+        self._ranks, self._exits, self._clocks = ranks, exits, clocks
 
     def standstill(self) -> float:
         """For how many seconds, at the least, no rank had a new event."""
-        common, idle = self._clocks.common, {rank: left.idle for rank, left in self._remains.items() if left.idle}
+        common, idle = self._clocks.common, {rank: left.idle for rank, left in self._exits.items() if left.idle}
         looked = [common(rank, each.since + each.seconds) for rank, each in idle.items()]
         latest = (common(rank, state.last_event) for rank, state in self._ranks.items())
         return max(looked) - max(latest) if looked else 0.0
@@ -98,7 +98,7 @@ class Whereabouts:
     def describe(self) -> str:
         """A sentence on who waits for whom, if any rank waits, then each rank's position and stack."""
         alike: dict[str, list[int]] = defaultdict(list)
-        for rank, left in self._remains.items():
+        for rank, left in self._exits.items():
             place = left.place or next((error.where for error in self._errors(rank)), None)
             line = self.position(rank) + (f", in {place}" if place else "")
             line += f", waiting in {_named(left.pending)}" if left.pending else ""
@@ -112,7 +112,7 @@ class Whereabouts:
         def progress(rank: int) -> tuple[bool, int, bool]:
             state = self._ranks[rank]
             waits = state.activity == "backward" or state.activity.startswith("waiting")
-            return self._remains[rank].pending is not None, -1 if state.step is None else state.step, waits
+            return self._exits[rank].pending is not None, -1 if state.step is None else state.step, waits
 
         least = min(map(progress, stalled))
         return [rank for rank in stalled if progress(rank) == least]
@@ -126,13 +126,13 @@ class Whereabouts:
             why = f" for {numbered('rank', late)} to call it" if late else ": check their address and port"
             return f"{_subject(meeting, 'waits', 'wait').capitalize()} in init_process_group{why}."
         waiting: dict[str, list[int]] = defaultdict(list)
-        for rank, left in self._remains.items():
+        for rank, left in self._exits.items():
             if left.pending is not None:
                 waiting[f"{left.pending.name}{_occasion(left)}"].append(rank)
         if not waiting:
             return None
         clauses = [f"{_subject(ranks, 'waits', 'wait')} in {what}" for what, ranks in waiting.items()]
-        absent = [rank for rank, left in self._remains.items() if left.pending is None]
+        absent = [rank for rank, left in self._exits.items() if left.pending is None]
         if absent:
             ended = all(self._ranks[rank].finished for rank in absent)
             have, be = ("has", "is") if len(absent) == 1 else ("have", "are")
@@ -145,7 +145,7 @@ class Whereabouts:
         return f"{sentence[0].upper()}{sentence[1:]}{self._reason(len(waiting), absent)}."
 
     def _reason(self, kinds: int, absent: list[int]) -> str:
-        pending = {rank: left for rank, left in self._remains.items() if left.pending}
+        pending = {rank: left for rank, left in self._exits.items() if left.pending}
         training = [rank for rank, left in pending.items() if left.waits_for_backward]
         wrapper = [rank for rank, left in pending.items() if left.waits_for_ddp]
         steps = {rank: state.step or 0 for rank, state in self._ranks.items()}
@@ -167,7 +167,7 @@ def _subject(ranks: list[int], one: str, several: str) -> str:
     return f"{numbered('rank', ranks)} {one if len(ranks) == 1 else several}"
 
 
-def _occasion(left: Remains) -> str:
+def _occasion(left: RankExit) -> str:
     if left.waits_for_backward:
         return " during backward"
     return " as DDP's forward pass begins" if left.waits_for_ddp else ""
@@ -182,7 +182,7 @@ def _located(frame: tuple[str, str, str]) -> str:
     return f"{frame[0].rpartition('/')[2]}:{frame[1]}"
 
 
-def _stack(left: Remains) -> str:
+def _stack(left: RankExit) -> str:
     """The user's innermost frames, and the innermost of all."""
     frames = [frame for frame in left.frames if not _PLUMBING.search(frame[0])]
     own = [frame for frame in frames[1:] if not _NOT_THE_USERS.search(frame[0])]

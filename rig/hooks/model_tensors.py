@@ -27,7 +27,7 @@ _LONGEST = 1024  # items looked at in one container, which may be a whole vocabu
 
 
 @dataclass
-class Held:
+class NamedTensor:
     name: str
     tensor: Tensor
     role: Role
@@ -58,20 +58,20 @@ class Held:
         )
 
 
-class Holdings:
+class ModelTensors:
     """The modules and tensors under some roots. It holds them strongly, so a hook drops it before it returns."""
 
     def __init__(self) -> None:
         self.modules: dict[int, tuple[str, nn.Module]] = {}
-        self.tensors: dict[int, Held] = {}
+        self.tensors: dict[int, NamedTensor] = {}
         self.refusing: dict[str, str] = {}  # the tensors that are left out since they cannot be described, by type
         self._model = 0
         self._loose: list[tuple[str, nn.Module, Any]] = []
 
-    def __iter__(self) -> Iterator[Held]:
+    def __iter__(self) -> Iterator[NamedTensor]:
         return iter(self.tensors.values())
 
-    def add(self, root: nn.Module, prefix: str = "", model: int = 0) -> "Holdings":
+    def add(self, root: nn.Module, prefix: str = "", model: int = 0) -> "ModelTensors":
         self._model = model
         self._add_module(root, prefix, registered=True)
         # Attributes come last: a tensor that is also registered, as an RNN's weights are, goes by that name.
@@ -101,9 +101,9 @@ class Holdings:
         for role, store in stores:
             for name, tensor in store.items():
                 if tensor is not None and self._admits(prefix + name, tensor):
-                    held = self._add_tensor(prefix + name, tensor, role if registered else "attribute", module)
-                    if name == "weight" and isinstance(module, TABLES) and held.table is None:
-                        held.table = module
+                    named = self._add_tensor(prefix + name, tensor, role if registered else "attribute", module)
+                    if name == "weight" and isinstance(module, TABLES) and named.table is None:
+                        named.table = module
         for name, child in module._modules.items():
             if child is not None:
                 self._add_module(child, f"{prefix}{name}.", registered)
@@ -116,11 +116,11 @@ class Holdings:
             self.refusing[name] = type(tensor).__name__
         return not refuses
 
-    def _add_tensor(self, name: str, tensor: Tensor, role: Role, module: nn.Module) -> Held:
-        held = self.tensors.setdefault(id(tensor), Held(name, tensor, role, module, model=self._model))
-        if held.name != name:
-            held.aliases.append(name)
-        return held
+    def _add_tensor(self, name: str, tensor: Tensor, role: Role, module: nn.Module) -> NamedTensor:
+        named = self.tensors.setdefault(id(tensor), NamedTensor(name, tensor, role, module, model=self._model))
+        if named.name != name:
+            named.aliases.append(name)
+        return named
 
 
 def submodules(root: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from rig import virtual
-from rig.hooks.holdings import TABLES, Holdings
+from rig.hooks.model_tensors import TABLES, ModelTensors
 from rig.journal.measurements import Difference
 from rig.patching import replace
 from rig.references import operations
@@ -23,10 +23,10 @@ _LOOKUPS = {name: inspect.signature(getattr(F, name)) for name in ("embedding", 
 _PLAIN = (nn.Embedding.forward, nn.EmbeddingBag.forward)
 
 
-class Twin(TorchFunctionMode):
+class ExactCheck(TorchFunctionMode):
     def __init__(self, model: nn.Module, tolerance: float | None) -> None:
         super().__init__()
-        self._tolerance, self._holdings = tolerance, Holdings().add(model)
+        self._tolerance, self._model_tensors = tolerance, ModelTensors().add(model)
         self._busy, self._tracked, self._emulated = False, 0, virtual.is_active()
         self._arrived: list[tuple[Call, Tensor]] = []
         self.differences: list[Difference] = []
@@ -38,12 +38,12 @@ class Twin(TorchFunctionMode):
         with ExitStack() as stack:
             for name in _LOOKUPS:  # from outside, so that a lookup which was put in its place is the one checked
                 replace(stack, F, name, self._around_function(name, getattr(F, name)))
-            for _, module in self._holdings.modules.values():
+            for _, module in self._model_tensors.modules.values():
                 if isinstance(module, TABLES) and ("forward" in vars(module) or type(module).forward not in _PLAIN):
                     replace(stack, module, "forward", self._around_module(module, module.forward))
             stack.enter_context(self)
             stack.callback(self._arrived.clear)
-            stack.callback(setattr, self, "_holdings", Holdings())
+            stack.callback(setattr, self, "_holdings", ModelTensors())
             yield
 
     def check_gradients(self) -> None:
@@ -133,7 +133,7 @@ class Twin(TorchFunctionMode):
             self.differences.append(difference)
 
     def _name(self, tensor: Tensor) -> str | None:
-        return held.name if (held := self._holdings.tensors.get(id(tensor))) else None
+        return named.name if (named := self._model_tensors.tensors.get(id(tensor))) else None
 
     @contextmanager
     def _guarded(self, name: str) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Tells the supervisor that a long reference is no stall, and gives up one that does not end."""
+"""Sends heartbeats during a long reference run, and stops one that takes too long."""
 
 import signal
 import threading
@@ -16,7 +16,7 @@ class TookTooLong(BaseException):
     pass
 
 
-class Patience:
+class Deadline:
     def __init__(self, timeout: float, beat: Callable[[], None]) -> None:
         self._timeout, self._beat = timeout, beat
         self._deadline: float | None = None

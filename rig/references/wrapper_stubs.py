@@ -1,4 +1,4 @@
-"""What takes a wrapper's place in a reference run, which has one process and one device."""
+"""Replacements for DataParallel and DDP in a reference run, which has one process."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext

@@ -1,21 +1,21 @@
-"""All that is known about one exception."""
+"""One exception, with the state of the rank that raised it."""
 
 import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rig.checks.ledger import Ledger
+from rig.checks.finding_log import FindingLog
 from rig.checks.ranks import RankState
 from rig.journal.events import Crashed, Raised, TensorInfo
 
 
 @dataclass(frozen=True)
-class Scene:
+class CrashContext:
     error: Raised
     crash: Crashed
     state: RankState
-    ledger: Ledger
+    log: FindingLog
     peers: Mapping[int, RankState]
 
     def says(self, pattern: str) -> bool:

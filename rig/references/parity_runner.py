@@ -1,4 +1,4 @@
-"""Stands around each step on every rank: keeps the state before it, and has rank 0 compute the references after."""
+"""Runs on every rank: saves the state before each step, and has the step compared afterwards."""
 
 import gc
 import sys
@@ -17,41 +17,41 @@ from rig import virtual
 from rig.hooks.copies import Snapshot, left_reduction_open
 from rig.hooks.observer import Observer
 from rig.hooks.recorder import paused
-from rig.references.hearing import Evidence, Hearing
-from rig.references.patience import Patience, TookTooLong
-from rig.references.randomness import Surroundings
+from rig.references.deadline import Deadline, TookTooLong
+from rig.references.randomness import GlobalState
+from rig.references.rank_summary import Post, RankSummary, gradient_prints
 from rig.references.replay import SMALL, NotApplicable, Replay
-from rig.references.testimony import Post, Testimony, gradient_prints
+from rig.references.step_comparison import Evidence, StepComparison
 from rig.references.trace import Trace, Update
 from rig.training.setup import Setup, Training
 
 _WORKING = "computing the references"
 
 
-class Referee:
+class ParityRunner:
     def __init__(
         self,
         setup: Setup,
         training: Training,
         observer: Observer,
-        surroundings: Surroundings,
+        global_state: GlobalState,
         group: dist.ProcessGroup | None,
         wrapping_hooks: Collection[int],
     ) -> None:
         """`wrapping_hooks` are the gradient hooks that `wrap` added. They are under test, so references lack them."""
         self._setup, self._training, self._observer, self._recorder = setup, training, observer, observer.recorder
-        self._surroundings, self._wrapping_hooks = surroundings, wrapping_hooks
-        self._judges, self._several = setup.seat.rank == 0, setup.seat.ranks > 1
+        self._global_state, self._wrapping_hooks = global_state, wrapping_hooks
+        self._judges, self._several = setup.rank_info.rank == 0, setup.rank_info.ranks > 1
         self._post = Post(group) if group is not None and self._several else None
         self._alone = None if group is None else dist.new_group([0], backend="gloo")
-        self._patience = (
-            Patience(setup.config.timeout, lambda: self._recorder.phase(_WORKING)) if self._judges else None
+        self._deadline = (
+            Deadline(setup.config.timeout, lambda: self._recorder.phase(_WORKING)) if self._judges else None
         )
         self._given_up = False
 
     @contextmanager
     def watching(self, step: int) -> Iterator[None]:
-        told, trace = Testimony(self._surroundings.read()), Trace({})
+        told, trace = RankSummary(self._global_state.read()), Trace({})
         snapshot: Snapshot | None = None
         with self._guarded(0.0):
             snapshot = self._before(told)
@@ -60,24 +60,24 @@ class Referee:
         with trace.following():
             yield
         took, told.losses = time.monotonic() - began, trace.losses
-        testimonies = self._gather(told)
-        if testimonies is not None and snapshot is not None:
+        rank_summaries = self._gather(told)
+        if rank_summaries is not None and snapshot is not None:
             self._recorder.phase(_WORKING)
-            with self._guarded(took * self._setup.seat.world_size), self._surroundings.kept(), self._shielded():
-                self._judge(step, Evidence(self._training, snapshot, trace, testimonies))
+            with self._guarded(took * self._setup.rank_info.world_size), self._global_state.kept(), self._shielded():
+                self._judge(step, Evidence(self._training, snapshot, trace, rank_summaries))
             large, snapshot.tensors = snapshot.nbytes > SMALL, []
             if large:
                 gc.collect()  # a copy in a reference cycle would still be there when the next one is made
 
     def close(self) -> None:
-        if self._patience is not None:
-            self._patience.close()
+        if self._deadline is not None:
+            self._deadline.close()
 
-    def _before(self, told: Testimony) -> Snapshot | None:
+    def _before(self, told: RankSummary) -> Snapshot | None:
         if self._given_up:
             return None
         training = self._training
-        training.name_tensors(self._observer.models.holdings())
+        training.name_tensors(self._observer.models.model_tensors())
         try:
             snapshot = Snapshot(training, self._wrapping_hooks)
         except Exception as error:
@@ -94,7 +94,7 @@ class Referee:
         snapshot.keep({id(each) for each in changing})
         return snapshot
 
-    def _trace(self, told: Testimony) -> Trace:
+    def _trace(self, told: RankSummary) -> Trace:
         trained = self._training.trained
         trace = Trace(trained, copying=self._judges and not self._given_up)
 
@@ -112,7 +112,7 @@ class Referee:
         trace.on_backward, trace.on_update = after_backward, before_update
         return trace
 
-    def _gather(self, told: Testimony) -> list[Testimony] | None:
+    def _gather(self, told: RankSummary) -> list[RankSummary] | None:
         if self._post is None:
             return [told]
         if not self._judges:
@@ -127,17 +127,20 @@ class Referee:
         return [told, *self._post.receive()]
 
     def _judge(self, step: int, evidence: Evidence) -> None:
-        if any(told.joined for told in evidence.testimonies):
+        if any(told.joined for told in evidence.rank_summaries):
             raise NotApplicable("under Join the ranks make different numbers of updates")
         if not evidence.trace.applied:
             self._recorder.unchecked("parity", "some steps", "no optimizer of torch's made an update in them")
             return
         for wrapper in evidence.snapshot.wrappers:
-            if isinstance(wrapper, DistributedDataParallel) and wrapper.process_group.size() != self._setup.seat.ranks:
+            if (
+                isinstance(wrapper, DistributedDataParallel)
+                and wrapper.process_group.size() != self._setup.rank_info.ranks
+            ):
                 raise NotApplicable("DDP runs on a part of the ranks")
-        states = [told.surroundings for told in evidence.testimonies]
-        replay = Replay(self._setup, step, evidence.snapshot, self._surroundings, states, self._alone)
-        Hearing(self._setup, self._recorder, evidence, replay).hold()
+        states = [told.global_state for told in evidence.rank_summaries]
+        replay = Replay(self._setup, step, evidence.snapshot, self._global_state, states, self._alone)
+        StepComparison(self._setup, self._recorder, evidence, replay).hold()
 
     @contextmanager
     def _shielded(self) -> Iterator[None]:
@@ -164,7 +167,7 @@ class Referee:
     def _guarded(self, expected: float) -> Iterator[None]:
         """Nothing that goes wrong in a reference reaches the training."""
         try:
-            with paused(), self._patience.lasting(expected) if self._patience else nullcontext():
+            with paused(), self._deadline.lasting(expected) if self._deadline else nullcontext():
                 yield
         except NotApplicable as reason:
             self._recorder.unchecked("parity", "the references", str(reason))

@@ -28,19 +28,19 @@ def divides_by_a_constant(alone: Trace, of_the_run: Gradients, ranks: int) -> bo
         return not any(exceeds(compare(each, raw, Rule())) for each in (undone, of_the_run))
 
 
-def kept_world_size(copy: Training, surroundings: State, world_size: int) -> str | None:
+def kept_world_size(copy: Training, global_state: State, world_size: int) -> str | None:
     """The name of a variable that still tells the lone process that it has peers."""
     attributes = [item for owner in _owners(copy) for item in owner.items()]
-    variables = [(name, value) for (_, name), value in surroundings.numbers.items()]
+    variables = [(name, value) for (_, name), value in global_state.numbers.items()]
     return next((name for name, value in (*attributes, *variables) if _keeps(name, value, world_size)), None)
 
 
-def forget_world_size(copy: Training, surroundings: State, world_size: int) -> State:
+def forget_world_size(copy: Training, global_state: State, world_size: int) -> State:
     """Set all such variables to 1: in the copy, and in the state that is returned."""
     for owner in _owners(copy):
         owner.update({name: 1 for name, value in owner.items() if _keeps(name, value, world_size)})
-    numbers = {key: 1 if _keeps(key[1], value, world_size) else value for key, value in surroundings.numbers.items()}
-    return replace(surroundings, numbers=numbers)
+    numbers = {key: 1 if _keeps(key[1], value, world_size) else value for key, value in global_state.numbers.items()}
+    return replace(global_state, numbers=numbers)
 
 
 def off_by_the_world_size(differences: list[Difference], world_size: int) -> bool:

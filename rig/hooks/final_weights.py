@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rig.hooks.holdings import is_readable
+from rig.hooks.model_tensors import is_readable
 from rig.hooks.models import History, Models
 from rig.hooks.readings import EVERY_ROW, read_state
 from rig.hooks.recorder import Recorder, around
@@ -27,7 +27,7 @@ class _Mark(NamedTuple):
     identity: tuple[int, int] | None = None
 
 
-class Finals:
+class FinalWeights:
     """A script may change weights after its last update, so each reading says whether that has happened."""
 
     def __init__(self, recorder: Recorder, models: Models, in_script: bool) -> None:
@@ -74,7 +74,7 @@ class Finals:
         self._release()
         with self._recorder.observing("the final weights", "step"):
             states = {id(key): state for optimizer in optimizers for key, state in optimizer.state.items()}
-            self._models.journal(self._models.holdings())
+            self._models.journal(self._models.model_tensors())
             living = {name: each for name, each in self._models.parameters().items() if is_readable(each)}
             gone = [name for name, history in self._models.history.items() if history.reached or history.updates]
             parameters = [self._read(name, each, states.get(id(each), {})) for name, each in living.items()]

@@ -1,4 +1,4 @@
-"""Holds one step to the four references, on rank 0.
+"""Compares one step with the four references, on rank 0.
 
 A reference that agrees needs no more. One that differs is a finding only once the healthy reasons are ruled out.
 """
@@ -17,12 +17,12 @@ from rig.hooks.copies import Snapshot, communication_hooks
 from rig.hooks.recorder import Recorder
 from rig.journal.measurements import Compared, Difference, Reference
 from rig.patterns import matches_any
-from rig.references import distance, excuses, partition, shards
+from rig.references import distance, exemptions, partition, shards
 from rig.references.distance import HALF, Rule, exceeds, widened
+from rig.references.exact_check import ExactCheck
+from rig.references.rank_summary import RankSummary, disputed
 from rig.references.replay import Conditions, Enough, NotApplicable, Pass, Replay, until_update
-from rig.references.testimony import Testimony, disputed
 from rig.references.trace import Gradients, Trace
-from rig.references.twin import Twin
 from rig.references.updates import UpdateReplay
 from rig.training.setup import DTYPES, Setup, Training
 from rig.training.workload import Workload
@@ -35,14 +35,14 @@ class Evidence:
     training: Training
     snapshot: Snapshot
     trace: Trace
-    testimonies: list[Testimony]
+    rank_summaries: list[RankSummary]
 
 
-class Hearing:
+class StepComparison:
     def __init__(self, setup: Setup, recorder: Recorder, evidence: Evidence, replay: Replay) -> None:
-        self._config, self._seat, self._recorder = setup.config, setup.seat, recorder
-        self._evidence, self._replay, self._told = evidence, replay, evidence.testimonies
-        self._twins: list[Twin] = []
+        self._config, self._rank_info, self._recorder = setup.config, setup.rank_info, recorder
+        self._evidence, self._replay, self._told = evidence, replay, evidence.rank_summaries
+        self._exact_checks: list[ExactCheck] = []
         self._mean: shards.Average | None = None
         self._alibi: str | None = None  # why rank 0's state cannot stand for the other ranks'
         self._global_differs = False
@@ -73,15 +73,15 @@ class Hearing:
         made: Pass | None = None
         with self._attempt("shard replay"):
             self._replay_shards()
-        twins = None if self._mean else self._twins
-        if self._seat.world_size > 1:
+        exact_checks = None if self._mean else self._exact_checks
+        if self._rank_info.world_size > 1:
             with self._attempt("global batch"):
                 if self._config.hunt_case:
                     raise NotApplicable("the hunt rewrites each share's ids on its own")
                 self._require_comparable()
                 if self._replay.small:  # one pass serves two references
-                    made = self._replay.run(None, updates.steer, twins=twins)
-                self._compare_global(made or self._replay.run(None, self._without_updates, twins=twins))
+                    made = self._replay.run(None, updates.steer, exact_checks=exact_checks)
+                self._compare_global(made or self._replay.run(None, self._without_updates, exact_checks=exact_checks))
         with self._attempt("optimizer replay"):
             self._compare_updates(updates, made or self._replay.run(None, updates.steer, last=not self._replay.small))
         self._report()
@@ -97,9 +97,9 @@ class Hearing:
                 raise NotApplicable(f"{name} changes gradients on purpose")
 
     def _replay_shards(self) -> None:
-        if differing := disputed(self._told, lambda told: told.holdings):
+        if differing := disputed(self._told, lambda told: told.model_tensors):
             self._alibi = f"{differing[0]} differs by rank"
-        self._mean = mean = shards.average(self._replay, self._told, self._names, twins=self._twins)
+        self._mean = mean = shards.average(self._replay, self._told, self._names, exact_checks=self._exact_checks)
         if shards.reproduces(mean, self._told):
             self._alibi = None
         elif len({told.state for told in self._told}) > 1:
@@ -120,8 +120,8 @@ class Hearing:
 
     def _order_is_open(self) -> bool:
         """Whether half-precision sums may be made in another order than the replay's."""
-        replicas = self._seat.strategy == "dp" and self._seat.world_size > 1
-        real_gpu = self._seat.device.type == "cuda" and not virtual.is_active()
+        replicas = self._rank_info.strategy == "dp" and self._rank_info.world_size > 1
+        real_gpu = self._rank_info.device.type == "cuda" and not virtual.is_active()
         accumulates = len(self._told) > 1 and (len(self._told[0].losses) > 1 or self._evidence.trace.inherits)
         return replicas or real_gpu or (accumulates and not self._config.autocast)
 
@@ -178,7 +178,7 @@ class Hearing:
             self._recorder.unchecked("parity", "small differences from the global batch", "half precision hides them")
         sharding = self._rule_out_batches(made, differences, quirks) if exceeds(differences) else None
         if in_training:
-            self._recorder.unchecked("parity", "the global batch in training mode", excuses.because_of(in_training))
+            self._recorder.unchecked("parity", "the global batch in training mode", exemptions.because_of(in_training))
         self._global_differs &= not exceeds(differences)
         self._results["global batch"] = _compared("global batch", differences, sharding=sharding)
 
@@ -209,7 +209,7 @@ class Hearing:
         self._rule_out_ranks()
         if made.trace.repeats or self._evidence.trace.repeats:
             raise NotApplicable("a step makes several updates, each from a part of its batch")
-        sharding: partition.Sharding = "partition"
+        sharding: partition.BatchSplit = "partition"
         if len(self._told) > 1:
             whole, parts = self._replay.batches()
             with virtual.suspended():
@@ -219,12 +219,14 @@ class Hearing:
         if sharding != "partition":
             return sharding
         if quirks:
-            raise NotApplicable(excuses.because_of(quirks))
+            raise NotApplicable(exemptions.because_of(quirks))
         by_hand = not self._evidence.snapshot.wrappers and len(self._told) > 1
-        if by_hand and excuses.divides_by_a_constant(made.trace, self._applied, len(self._told)):
+        if by_hand and exemptions.divides_by_a_constant(made.trace, self._applied, len(self._told)):
             raise NotApplicable(f"one process divides its gradients by {len(self._told)} too, as if it had peers")
-        name = excuses.kept_world_size(made.copy, self._told[0].surroundings, self._seat.world_size)
-        if name and (excuses.off_by_the_world_size(differences, self._seat.world_size) or self._uses_world_size(made)):
+        name = exemptions.kept_world_size(made.copy, self._told[0].global_state, self._rank_info.world_size)
+        if name and (
+            exemptions.off_by_the_world_size(differences, self._rank_info.world_size) or self._uses_world_size(made)
+        ):
             raise NotApplicable(f"`{name}` keeps the world size from before the step")
         return None
 
@@ -244,7 +246,7 @@ class Hearing:
             differences = updates.compare(run, made.copy)
         if exceeds(differences):
             scaled = any(issubclass(kind, torch.amp.GradScaler) for kind in self._evidence.snapshot.kinds)
-            unsure = self._global_differs or (self._seat.world_size > 1 and "global batch" not in self._results)
+            unsure = self._global_differs or (self._rank_info.world_size > 1 and "global batch" not in self._results)
             if len(made.trace.updates) != len(trace.updates) and (scaled or made.trace.repeats):
                 raise NotApplicable("one process makes another number of updates")
             if made.trace.repeats or (unsure and type(run.workload).train_step is not Workload.train_step):
@@ -287,10 +289,10 @@ class Hearing:
                 self._recorder.unchecked(
                     "parity", "shard replay", "the ranks sum their gradients, and the step allows for it"
                 )
-        for twin in self._twins:
-            for what, reason in twin.skipped.items():
+        for exact_check in self._exact_checks:
+            for what, reason in exact_check.skipped.items():
                 self._recorder.unchecked("parity", what, reason)
-        if exact := [difference for twin in self._twins for difference in twin.differences]:
+        if exact := [difference for exact_check in self._exact_checks for difference in exact_check.differences]:
             self._recorder.emit(_compared("exact twin", exact))
         for result in results.values():
             self._recorder.emit(result)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rig import virtual
 from rig.hooks.copies import Snapshot
-from rig.hooks.holdings import Holdings, is_readable, keeps_statistics
+from rig.hooks.model_tensors import ModelTensors, is_readable, keeps_statistics
 from rig.hooks.recorder import paused
 from rig.references.randomness import State
 from rig.sparse.fingerprints import fingerprint
@@ -22,10 +22,10 @@ _GLANCE = 1 << 14  # entries of a tensor that are read to tell whether the ranks
 
 
 @dataclass
-class Testimony:
-    surroundings: State
+class RankSummary:
+    global_state: State
     state: str = ""  # a digest of the workload, the model and the optimizers before the step
-    holdings: dict[str, str] = field(default_factory=dict)
+    model_tensors: dict[str, str] = field(default_factory=dict)
     carried: dict[str, str] = field(default_factory=dict)  # gradients that earlier steps left
     losses: list[float] = field(default_factory=list)
     backward: dict[str, str] = field(default_factory=dict)
@@ -36,9 +36,9 @@ class Testimony:
         with virtual.suspended():
             glances = {id(tensor): _glance(tensor) for tensor in snapshot.tensors}
             self.state = xxhash.xxh3_64_hexdigest(snapshot.structure + "".join(glances.values()).encode())
-            for held in Holdings().add(training.model):
-                if not keeps_statistics(held.module, held.name):
-                    self.holdings[held.name] = glances.get(id(held.tensor), "")
+            for named in ModelTensors().add(training.model):
+                if not keeps_statistics(named.module, named.name):
+                    self.model_tensors[named.name] = glances.get(id(named.tensor), "")
             self.carried = {name: glances.get(id(tensor.grad), "") for name, tensor in training.trained.items()}
 
 
@@ -49,7 +49,7 @@ class Post:
         self._group, self._unread = group, 0
         self._under_way: list[tuple[Tensor, dist.Work | None]] = []
 
-    def send(self, told: Testimony) -> None:
+    def send(self, told: RankSummary) -> None:
         with paused(), virtual.suspended():
             payload = torch.frombuffer(bytearray(pickle.dumps(told)), dtype=torch.uint8)
             earlier, pieces = self._under_way, (torch.tensor([len(payload)], device="cpu"), payload)
@@ -59,16 +59,16 @@ class Post:
     def skip(self) -> None:
         self._unread += 1
 
-    def receive(self) -> list[Testimony]:
+    def receive(self) -> list[RankSummary]:
         """Those of the other ranks, for this step."""
         with paused(), virtual.suspended():
             rounds, self._unread = self._unread + 1, 0
             return [[self._receive(rank) for _ in range(rounds)][-1] for rank in range(1, self._group.size())]
 
-    def _receive(self, rank: int) -> Testimony:
+    def _receive(self, rank: int) -> RankSummary:
         dist.recv(size := torch.tensor([0], device="cpu"), rank, self._group)
         dist.recv(payload := torch.empty(int(size), dtype=torch.uint8, device="cpu"), rank, self._group)
-        told: Testimony = pickle.loads(payload.numpy().tobytes())
+        told: RankSummary = pickle.loads(payload.numpy().tobytes())
         return told
 
 
@@ -87,9 +87,9 @@ def gradient_prints(trained: dict[str, Tensor], names: Sequence[str]) -> dict[st
         }
 
 
-def disputed(testimonies: Sequence[Testimony], part: Callable[[Testimony], dict[str, str]]) -> list[str]:
+def disputed(rank_summaries: Sequence[RankSummary], part: Callable[[RankSummary], dict[str, str]]) -> list[str]:
     """The names on which the ranks do not all agree."""
-    told = [part(each) for each in testimonies]
+    told = [part(each) for each in rank_summaries]
     return [name for name in {key: None for each in told for key in each} if len({each.get(name) for each in told}) > 1]
 
 

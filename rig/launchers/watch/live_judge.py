@@ -16,7 +16,7 @@ from rig.report.terminal import printable
 _LOOK_SECONDS = 0.25
 
 
-class Vigil:
+class LiveJudge:
     """Call it about once a second. It answers whether to stop the job.
 
     It judges on threads: that can take minutes, in which signals must be passed on, and its failure must end no job.
@@ -46,7 +46,7 @@ class Vigil:
         judgement = judge.Judgement(plan, folder)
         for step in reader.steps(journals):
             judgement.see([step])
-            if policy.has_error(plan, judgement.ledger.drafts):
+            if policy.has_error(plan, judgement.log.raw_findings):
                 self._failed.set()
                 return
 

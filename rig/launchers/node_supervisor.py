@@ -1,4 +1,4 @@
-"""One supervisor of several, each with a rank of its own. They speak through files in the run's folder."""
+"""Supervises one rank of an outside launch. The supervisors communicate through files in the run's folder."""
 
 import contextlib
 import itertools
@@ -13,7 +13,7 @@ from typing import cast
 from rig.journal.folder import RunFolder, encode, read_shared, stat_shared, sync, write_atomically
 from rig.journal.records import Cause, Ending, Plan
 from rig.launchers.stopwatch import Stopwatch
-from rig.launchers.supervisor import GRACE_SECONDS, Lookout, Process, Rank, Supervisor
+from rig.launchers.supervisor import GRACE_SECONDS, Process, Rank, StallDetector, Supervisor
 
 LOST_SECONDS = 30.0  # without a pulse, after which a supervisor counts as killed
 _LOST_AFTER_STOP_SECONDS = 8.0  # within the 30 s that torchrun and Slurm leave between TERM and KILL
@@ -30,7 +30,7 @@ class Watched:
     patience: float  # seconds to wait for a silent supervisor, once this rank has ended
 
 
-class Crew:
+class NodeSupervisor:
     def __init__(
         self, folder: RunFolder, plan: Plan, rank: int, interrupted: Callable[[], bool], watched: Watched | None = None
     ) -> None:
@@ -111,8 +111,8 @@ class Crew:
 
     def _watch(self, fail_fast: Callable[[], bool] | None) -> Cause:
         heartbeats = self._watched.heartbeats if self._watched else int
-        lookout = Lookout(self._plan.timeout, None if self._rank else fail_fast, heartbeats)
-        lookout.journals += [folder.journal for folder in self._folders if self._plan.timeout]
+        stall_detector = StallDetector(self._plan.timeout, None if self._rank else fail_fast, heartbeats)
+        stall_detector.journals += [folder.journal for folder in self._folders if self._plan.timeout]
         failed_at, cause = None, None
         while True:
             patience = self._patience(stalled=cause == "stall")
@@ -130,8 +130,8 @@ class Crew:
             elif self._interrupted() or (self._rank and self._silence(0) > patience):
                 return "interrupt"
             elif self._rank:  # it looks for a stall only in place of a silent rank 0
-                cause = lookout.look(lambda: None) if self._silence(0) > _LOST_AFTER_STOP_SECONDS else None
-            elif cause := lookout.look(lambda: None):
+                cause = stall_detector.look(lambda: None) if self._silence(0) > _LOST_AFTER_STOP_SECONDS else None
+            elif cause := stall_detector.look(lambda: None):
                 # Ranks that wait for a node that was killed have not stalled.
                 doubtful = any(self._silence(rank) > 2 * _PULSE_SECONDS for rank in self._others)
                 if cause != "stall" or not doubtful:

@@ -50,7 +50,7 @@ class Decision(Struct, kw_only=True):
     obstacle: str | None = None
 
 
-class Meeting:
+class Rendezvous:
     def __init__(self, place: Place, out: Path | None, patience: float, interrupted: Callable[[], bool]) -> None:
         self._place, self._patience, self._interrupted = place, patience, interrupted
         key = place.launch if out else f"{place.launch} {place.address}"

@@ -1,4 +1,4 @@
-"""Takes a distributed test's place in pytest's process: each phase waits for the ranks, and ends as theirs did."""
+"""Represents a distributed test in pytest's process: each phase waits for the ranks' results."""
 
 import secrets
 import shutil
@@ -19,7 +19,7 @@ from rig.testing.template import Template
 _DEFAULT_SECONDS = 300
 
 
-class StandIn:
+class TestProxy:
     def __init__(self, item: pytest.Function, template_for: Callable[[pytest.Item], Template]) -> None:
         self._item, self._template_for = item, template_for
         self._ranks: Ranks | None = None
@@ -57,7 +57,7 @@ class StandIn:
         if report is not None and checking.fails(report, cause):
             self._failed = True
             pytest.fail(str(report), pytrace=False)
-        if report is not None and checking.excuses(report, cause, ranks):
+        if report is not None and checking.is_expected_crash(report, cause, ranks):
             self._failed = True
             return
         if report is not None and report.findings and (cause is None or cause.weight is not Weight.SKIP):

@@ -1,4 +1,4 @@
-"""Where checks put their findings, and say how much they compared and what they could not."""
+"""Collects the checks' findings, their counts of comparisons, and what they skipped."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from rig.report.model import Severity, Skipped
 
 
 @dataclass(eq=False)
-class Draft:
+class RawFinding:
     """A finding whose place in the report is not yet known."""
 
     code: str
@@ -20,46 +20,46 @@ class Draft:
     where: str | None = None
     severity: Severity | None = None  # None: the code's usual one
     case: str | None = None  # which of the code's remedies applies
-    cause: "Draft | None" = None
+    cause: "RawFinding | None" = None
 
     @property
     def level(self) -> Severity:
         return self.severity or CODES[self.code].severity
 
     @property
-    def root(self) -> "Draft":
+    def root(self) -> "RawFinding":
         return self if self.cause is None else self.cause.root
 
 
-class Ledger:
+class FindingLog:
     def __init__(self) -> None:
-        self._drafts: dict[tuple[str, str | None], Draft] = {}
+        self._raw_findings: dict[tuple[str, str | None], RawFinding] = {}
         self.compared: Counter[str] = Counter()
         self.skipped: defaultdict[str, dict[Skipped, None]] = defaultdict(dict)
-        self.spoilt: set[str] = set()  # families whose hooks failed
+        self.incomplete_families: set[str] = set()  # families whose hooks failed
 
     @property
-    def drafts(self) -> list[Draft]:
-        return list(self._drafts.values())
+    def raw_findings(self) -> list[RawFinding]:
+        return list(self._raw_findings.values())
 
-    def add(self, draft: Draft, key: str | None = None) -> Draft:
+    def add(self, raw: RawFinding, key: str | None = None) -> RawFinding:
         """Keep the first finding of each code and tensor (or `key`), with every rank that showed it in that step."""
-        kept = self._drafts.setdefault((draft.code, key or draft.tensor or draft.where or draft.message), draft)
-        if draft.level == "error" and kept.level != "error":
-            kept.severity, kept.message, kept.case = "error", draft.message, draft.case
-            kept.where = kept.where or draft.where
-        if kept.step == draft.step:
-            kept.ranks = sorted({*kept.ranks, *draft.ranks})
+        kept = self._raw_findings.setdefault((raw.code, key or raw.tensor or raw.where or raw.message), raw)
+        if raw.level == "error" and kept.level != "error":
+            kept.severity, kept.message, kept.case = "error", raw.message, raw.case
+            kept.where = kept.where or raw.where
+        if kept.step == raw.step:
+            kept.ranks = sorted({*kept.ranks, *raw.ranks})
         return kept
 
-    def find(self, *codes: str) -> list[Draft]:
-        return [draft for draft in self._drafts.values() if draft.code in codes]
+    def find(self, *codes: str) -> list[RawFinding]:
+        return [raw for raw in self._raw_findings.values() if raw.code in codes]
 
-    def first(self, *codes: str) -> Draft | None:
+    def first(self, *codes: str) -> RawFinding | None:
         return next(iter(self.find(*codes)), None)
 
-    def first_error(self, *codes: str) -> Draft | None:
-        return next((draft for draft in self.find(*codes) if draft.level == "error"), None)
+    def first_error(self, *codes: str) -> RawFinding | None:
+        return next((raw for raw in self.find(*codes) if raw.level == "error"), None)
 
     def skip(self, family: str, what: str, reason: str) -> None:
         self.skipped[family][Skipped(what=what, reason=reason)] = None

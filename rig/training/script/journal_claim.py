@@ -1,4 +1,4 @@
-"""Where a process's events go: to its rank's journal, once it is known to be a rank."""
+"""Claims a rank's journal for a process of a watched script, once its rank is known."""
 
 import contextlib
 import faulthandler
@@ -20,7 +20,7 @@ _MOST_EARLY_EVENTS = 100_000
 _Files = tuple[RankFolder, JournalWriter, TextIO]  # the last is for stacks
 
 
-class Seat:
+class JournalClaim:
     """A script may launch its ranks several times. Each launch takes the next attempt that has its world size.
 
     Until it is a rank, the script's first process keeps its journal in the attempt's `script` folder.
