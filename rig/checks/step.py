@@ -63,6 +63,8 @@ class StepCheck(Check):
                         if each.reached:
                             self._reached[each.name, each.generation] = None
                         if earlier is None or _supersedes(each, earlier):
+                            if earlier and not each.anew:  # on some ranks the optimizer may have been freed since
+                                each.state = each.state or earlier.state
                             self._finals[each.name][rank] = (event, each)
                 elif isinstance(event, Updating):
                     self._in_ddp -= {(rank, each.name) for each in event.parameters if each.start is not None}

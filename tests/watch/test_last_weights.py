@@ -1,5 +1,6 @@
 """What no update has read is read at the end, also of a model that is freed before it."""
 
+import gc
 import weakref
 
 import pytest
@@ -109,4 +110,16 @@ def test_a_gradient_that_is_zero_only_at_the_checked_steps(tmp_path):
             optimizer.zero_grad()
             (net(torch.ones(2, 4)) - 1).square().mean().backward()
             optimizer.step()
+    assert (watch.report.verdict, roots(watch.report)) == ("pass", [])
+
+
+@TWO_RANKS
+def test_an_optimizer_that_only_one_rank_has_freed(rank, tmp_path):
+    with rig.watch(out=tmp_path) as watch:
+        model = DistributedDataParallel(nn.Linear(4, 1))
+        optimizers = [torch.optim.Adam(model.parameters())]
+        model(torch.ones(4) + rank).backward()
+        optimizers[0].step()
+        del optimizers[:rank]
+        gc.collect()
     assert (watch.report.verdict, roots(watch.report)) == ("pass", [])

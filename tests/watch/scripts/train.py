@@ -44,7 +44,9 @@ def train(rank=None, launch=0):
     if options.out and rank == 0:
         torch.save([net.state_dict(), [each.state_dict()["state"] for each in optimizers], torch.rand(3)], options.out)
     if dist.is_initialized():
-        dist.barrier()
+        # Outlives `model`. DDP's reducer would free the group with the GIL held, which gloo's threads may still need.
+        group = dist.group.WORLD
+        dist.barrier(group)
         dist.destroy_process_group()
 
 
