@@ -43,7 +43,7 @@ class ExactCheck(TorchFunctionMode):
                     replace(stack, module, "forward", self._around_module(module, module.forward))
             stack.enter_context(self)
             stack.callback(self._arrived.clear)
-            stack.callback(setattr, self, "_holdings", ModelTensors())
+            stack.callback(setattr, self, "_model_tensors", ModelTensors())
             yield
 
     def check_gradients(self) -> None:
