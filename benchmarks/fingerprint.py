@@ -6,7 +6,7 @@ import time
 
 import torch
 
-from rig.hooks.session import choose_meter
+from rig.rank.session import choose_meter
 
 MEBIBYTES = 512
 ROUNDS = 15

@@ -12,10 +12,11 @@ from pathlib import Path
 
 import msgspec
 
-from rig.journal.events import Event, Finished, Header, Reduced, Wrapping
-from rig.journal.folder import RunFolder, encode
-from rig.journal.reader import Journal
-from rig.launchers import verdicts
+from rig.checks import judge
+from rig.store.events import Event, Finished, Header, Reduced, Wrapping
+from rig.store.folder import RunFolder, encode
+from rig.store.reader import Journal
+from rig.store.run import StoredRun, load_plan
 
 SHAPES = [(256, 200, 100), (2, 200_000, 4)]  # ranks, steps, tensors
 _MARK = 987_654_321
@@ -47,7 +48,7 @@ def record(tensors: int, out: Path) -> RunFolder:
 
 def generate(real: RunFolder, folder: RunFolder, ranks: int, steps: int) -> None:
     """Even ranks copy rank 0, and odd ones rank 1, so the mean of their gradients stays the same."""
-    plan = msgspec.structs.replace(verdicts.load_plan(real), ranks=ranks, world_size=ranks)
+    plan = msgspec.structs.replace(load_plan(real), ranks=ranks, world_size=ranks)
     folder.claim(plan)
     for rank in range(ranks):
         source, own = real.rank(0, rank % 2), folder.rank(0, rank)
@@ -74,10 +75,10 @@ def _lines(events: list[Event], ranks: int) -> bytes:
     return b"".join(msgspec.json.encode(event) + b"\n" for event in events)
 
 
-def judge(folder: RunFolder) -> tuple[float, int]:
+def timed(folder: RunFolder) -> tuple[float, int]:
     """CPU seconds, and the most MiB."""
     began = time.process_time()
-    report = verdicts.judged(folder, verdicts.load_plan(folder))
+    report = judge.judge(StoredRun.open(folder))
     assert (report.verdict, report.checks["reduction"].status) == ("pass", "passed"), str(report)
     return time.process_time() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
 
@@ -90,7 +91,7 @@ if __name__ == "__main__":
                 real, results = pool.apply(record, (tensors, Path(scratch, "real"))), []
                 for length in (steps // 10, steps):
                     generate(real, folder := RunFolder(Path(scratch, str(length))), ranks, length)
-                    results.append(pool.apply(judge, (folder,)))
+                    results.append(pool.apply(timed, (folder,)))
             (short, little), (long, much) = results
             print(
                 f"{ranks} ranks x {steps:,} steps x {tensors} tensors: {long:.1f} s and {much} MiB; "

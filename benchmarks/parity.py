@@ -17,9 +17,9 @@ import torch.distributed as dist
 from hydra.utils import get_class
 
 import rig
-from rig.journal.folder import RunFolder
-from rig.journal.measurements import Compared
-from rig.journal.reader import Journal
+from rig.store.folder import RunFolder
+from rig.store.measurements import Compared
+from rig.store.reader import Journal
 
 WORKLOADS = {
     "dlrm": "rig.workloads.dlrm.Dlrm",

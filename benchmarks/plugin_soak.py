@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.plugin import BODY, WITH_PLUGIN, under_pytest
-from rig.launchers import process_tree
+from rig.launch import process_tree
 
 
 def main() -> None:

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from rig.checks.updates import updates_of
-from rig.journal import reader
-from rig.journal.folder import RunFolder
-from rig.launchers import verdicts
+from rig.launch import verdicts
 from rig.report.model import Finding
+from rig.store import reader
+from rig.store.folder import RunFolder
+from rig.store.run import load_plan
 
 HERE = Path(__file__).parent
 FAULTS: dict[str, dict[str, Any]] = {case["name"]: case for case in json.loads((HERE / "index.json").read_text())}
@@ -59,7 +60,7 @@ def diagnosis(name: str, broken: Outcome, fixed: Outcome) -> Finding | None:
 
 
 def _weights_differ(folder: RunFolder) -> bool:
-    plan = verdicts.load_plan(folder)
+    plan = load_plan(folder)
     journals = [reader.Journal(folder.rank(plan.attempt, r).journal, plan.run_id, r) for r in range(plan.ranks)]
     for step in reader.steps(journals):
         for by_rank in updates_of(step).values():

@@ -9,9 +9,11 @@ import cloudpickle
 
 from rig.config.compose import from_keywords
 from rig.errors import UsageError
-from rig.launchers import pickling
-from rig.launchers.launch import Instance, launch
+from rig.launch import pickling
+from rig.launch.workload import Caller, Instance, validate
 from rig.report.model import Report
+from rig.search import local
+from rig.search.slurm import waiting
 
 
 def run(workload: Any = None, **keys: Any) -> Report:
@@ -23,9 +25,13 @@ def run(workload: Any = None, **keys: Any) -> Report:
     """
     if workload is None or isinstance(workload, dict | str):
         keys = keys if workload is None else {**keys, "workload": workload}
-        return launch(from_keywords(keys, has_workload=False), progress=True, embedded=True)
-    config = from_keywords(keys, has_workload=True)
-    return launch(config, _pack(workload), progress=True, embedded=True)
+        config, instance = from_keywords(keys, has_workload=False), None
+    else:
+        config, instance = from_keywords(keys, has_workload=True), _pack(workload)
+    if config.launcher == "slurm":
+        validate(config)
+        return waiting.run_one(config, instance, progress=True)
+    return local.run(config, instance, Caller(progress=True, embedded=True))
 
 
 def _pack(workload: Any) -> Instance:

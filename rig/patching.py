@@ -9,7 +9,7 @@ from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-_HIDDEN = (__file__, *(str(Path(__file__).parent / part) for part in ("hooks", "training/script")))
+_HIDDEN = (__file__, *(str(Path(__file__).parent / part) for part in ("hooks", "rank/script")))
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _NOT_REBOUND = {"torch", "rig", *sys.stdlib_module_names}  # they compare their own functions by identity
 _TRAMPOLINE = """

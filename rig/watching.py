@@ -6,9 +6,9 @@ from pathlib import Path
 from types import TracebackType
 
 from rig.errors import UsageError
-from rig.launchers import notices
-from rig.launchers.watch.inside import Inside
-from rig.launchers.watch.request import WARN_AFTER_SECONDS, Request
+from rig.launch import notices
+from rig.launch.watch.inside import Inside
+from rig.launch.watch.request import WARN_AFTER_SECONDS, Request
 from rig.report import terminal
 from rig.report.model import Report
 

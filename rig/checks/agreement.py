@@ -9,10 +9,10 @@ from rig.checks.check import Check
 from rig.checks.finding_log import RawFinding
 from rig.checks.ranks import split_by_majority
 from rig.checks.updates import Update
-from rig.journal.events import Event, Final, FinalParameter, Parted
-from rig.journal.reader import Step
 from rig.patterns import matches_any
 from rig.report.wording import numbered
+from rig.store.events import Event, Final, FinalParameter, Parted
+from rig.store.reader import Step
 
 T = TypeVar("T")
 

@@ -2,9 +2,9 @@
 
 from rig.checks.finding_log import FindingLog, RawFinding
 from rig.checks.ranks import RankState
-from rig.journal.events import Event
-from rig.journal.reader import Step
-from rig.journal.records import Plan
+from rig.store.events import Event
+from rig.store.reader import Step
+from rig.store.records import Plan
 
 
 class Check:

@@ -7,8 +7,8 @@ from both sides, to within about a step.
 from math import inf
 
 from rig.checks.ranks import RankState
-from rig.journal.events import Phase, Reduced
-from rig.journal.reader import Step
+from rig.store.events import Phase, Reduced
+from rig.store.reader import Step
 
 
 class Clocks:

@@ -5,10 +5,10 @@ from itertools import groupby
 from rig.checks.check import Check
 from rig.checks.finding_log import FindingLog, RawFinding
 from rig.checks.ranks import RankState, split_by_majority
-from rig.journal.events import Fed, Reduced, Shuffled, Wrapping
-from rig.journal.reader import Step
-from rig.journal.records import Plan
 from rig.report.wording import count, numbered
+from rig.store.events import Fed, Reduced, Shuffled, Wrapping
+from rig.store.reader import Step
+from rig.store.records import Plan
 
 _FEWEST_TO_SHUFFLE = 8  # fewer samples can come in the same order by chance
 _FIRST_STEPS = 64

@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from rig.checks.finding_log import RawFinding
 from rig.checks.ranks import RankState, split_by_majority
 from rig.checks.updates import Update
-from rig.journal.events import FinalParameter
 from rig.report.wording import numbered
+from rig.store.events import FinalParameter
 
 
 def between_updates(name: str, updates: Mapping[int, Update], state: RankState) -> Iterator[RawFinding]:

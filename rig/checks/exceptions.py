@@ -7,7 +7,7 @@ from rig.checks.crashes.context import CrashContext
 from rig.checks.crashes.gradients import UNFINISHED_REDUCTION
 from rig.checks.finding_log import FindingLog, RawFinding
 from rig.checks.ranks import RankState
-from rig.journal.events import Crashed, Raised
+from rig.store.events import Crashed, Raised
 
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe.*gloo|gloo.*(Broken pipe|Connection refused|[Rr]ead error)"

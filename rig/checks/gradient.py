@@ -7,20 +7,11 @@ from rig.checks.check import Check
 from rig.checks.finding_log import FindingLog, RawFinding
 from rig.checks.overflow import NON_FINITE, Overflows
 from rig.checks.ranks import RankState
-from rig.journal.events import (
-    BeforeUpdate,
-    Final,
-    Gradient,
-    InvalidSparse,
-    Resized,
-    StillScaled,
-    TensorInfo,
-    Updating,
-)
-from rig.journal.reader import Step
-from rig.journal.records import Plan
 from rig.report.model import Severity
 from rig.report.wording import listed, numbered
+from rig.store.events import BeforeUpdate, Final, Gradient, InvalidSparse, Resized, StillScaled, TensorInfo, Updating
+from rig.store.reader import Step
+from rig.store.records import Plan
 
 
 @dataclass

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from rig.checks.ranks import RankState
 from rig.checks.updates import Update, updates_of
-from rig.journal import reader
-from rig.journal.folder import RunFolder
-from rig.journal.records import Plan
 from rig.report import marks
 from rig.report.model import Finding, HeatMap
+from rig.store import reader
+from rig.store.folder import RunFolder
+from rig.store.records import Plan
 
 MOST_COLUMNS = 128
 MOST_ROWS = 32

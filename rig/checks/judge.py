@@ -1,184 +1,200 @@
-"""From a run's folder to its report."""
+"""From a stored run to its report. Nothing here writes a file or reads a clock, and only `_decide` sets a verdict."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import signal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from rig.checks import policy
-from rig.checks.check import Check
-from rig.checks.data import DataCheck
-from rig.checks.finding_log import FindingLog, RawFinding
-from rig.checks.gradient import GradientCheck
-from rig.checks.one_rank import OneRankCheck
-from rig.checks.parity import ParityCheck
-from rig.checks.placement import PlacementCheck
-from rig.checks.positions import RankExit, read_idle
-from rig.checks.ranks import RankState
-from rig.checks.reduction import ReductionCheck
-from rig.checks.run import RunCheck
-from rig.checks.step import StepCheck
-from rig.checks.summary import summarise
+from rig.checks import evaluation
+from rig.checks.evaluation import Results
+from rig.checks.exceptions import quote
+from rig.checks.registry import BUILT_IN, Checks
 from rig.errors import UsageError
-from rig.journal import reader, records
-from rig.journal.events import Loss
-from rig.journal.folder import RankFolder, RunFolder
-from rig.journal.reader import Journal, Step
-from rig.journal.records import WATCH, Ending, Plan
 from rig.report import storage
 from rig.report.codes import CODES
-from rig.report.model import CheckResult, Finding, Report, Verdict
-
-CHECKS: tuple[type[Check], ...] = (PlacementCheck, GradientCheck, ReductionCheck, StepCheck, DataCheck, ParityCheck)
-_MOST_LOSSES = 1000
-_SEVERITIES = ("error", "warning", "note")
-
-
-def judge(folder: RunFolder, plan: Plan, attempt: int = 0) -> Report:
-    if not plan.ranks:  # as for a watched script that has yet to start them
-        return without_evidence(folder, plan, "run.evidence-missing", "No rank has begun to train.")
-    folders = {rank: folder.rank(attempt, rank) for rank in range(plan.ranks)}
-    journals = [Journal(each.journal, plan.run_id, rank) for rank, each in folders.items()]
-    judgement = Judgement(plan, folder)
-    judgement.see(reader.steps(journals))
-    exits = {journal.rank: _read_exit(folders[journal.rank], journal, journals[0]) for journal in journals}
-    return judgement.report(exits)
+from rig.report.model import Attempt, CheckResult, Finding, Report, Skipped
+from rig.store.events import Crashed, Unwatched
+from rig.store.reader import Journal
+from rig.store.records import WATCH
+from rig.store.run import StoredRun, read_ending
 
 
-def without_evidence(folder: RunFolder, plan: Plan, code: str, message: str) -> Report:
-    """The report of a run that has not ended, or could not be judged."""
-    judgement = Judgement(plan, folder)
-    judgement.log.add(RawFinding(code, message))
-    return judgement.report({})
+@dataclass(frozen=True)
+class Problem:
+    """A reason against a pass that no journal shows, such as a full disk or Slurm's time limit."""
+
+    code: str
+    message: str
+    fix: str | None = None
+    """In place of the code's usual remedy."""
+    explains_gaps: bool = False
+    """Whether killed ranks and missing evidence follow from it."""
 
 
-class Judgement:
-    def __init__(self, plan: Plan, folder: RunFolder) -> None:
-        self._plan, self._folder, self.log = plan, folder, FindingLog()
-        self._ranks = {rank: RankState() for rank in range(plan.ranks)}
-        self._run = RunCheck(plan, self._ranks, self.log)
-        checks = {check.family: check(plan, self._ranks, self.log) for check in CHECKS}
-        if plan.strategy == WATCH:  # a script has no references
-            checks["parity"] = OneRankCheck(plan, self._ranks, self.log, folder)
-        self._checks = [*checks.values(), self._run]
-        for family in checks if plan.every > 1 else ():
-            self.log.skip(family, "the steps in between", f"one step in {plan.every} was checked")
-        self._losses: dict[int, list[tuple[int, float | None]]] = {}
-        self._stride = 1
-
-    def see(self, steps: Iterable[Step]) -> None:
-        for step in steps:
-            for rank, events in step.events.items():
-                for event in events:
-                    self._ranks[rank].see(event)
-            for check in self._checks:
-                check.see(step)
-            self._keep_losses(step)
-
-    def report(self, exits: dict[int, RankExit]) -> Report:
-        plan, states = self._plan, self._ranks.values()
-        for check in self._checks if exits else ():
-            check.finish()
-        self._run.conclude(exits)
-        findings = list(_numbered(list(policy.apply(plan, self.log.raw_findings))))
-        if exits and (unmet := list(self._unmet(findings))):
-            raw_findings = [*self.log.raw_findings, *unmet]
-            findings = list(_numbered(list(policy.apply(plan, raw_findings))))
-        faults = {each.code for each in findings if each.severity == "error" and each.caused_by is None}
-        undecided = any(CODES[each.code].no_verdict for each in findings)
-        verdict: Verdict = "fail" if faults else "incomplete" if undecided else "pass"
-        return Report(
-            verdict=verdict,
-            expected=bool(faults) and faults == set(plan.expect) and not undecided,
-            emulated=plan.device == "virtual" or any(state.emulated for state in states),
-            findings=findings,
-            checks={check.family: self._result(check.family, findings) for check in self._checks},
-            expect=plan.expect,
-            run=summarise(plan, list(states), self._folder),
-            losses=self._losses,
-        )
-
-    def _unmet(self, findings: Sequence[Finding]) -> Iterator[RawFinding]:
-        """The required families that were not checked. `--parity` needs no second reason where there is an error."""
-        if any(CODES[each.code].no_verdict for each in findings) or not self._run.ran_to_the_end:
-            return
-        plan, failed = self._plan, any(each.severity == "error" for each in findings)
-        implied = ["parity"] if plan.strategy == WATCH and plan.parity and not failed else []
-        for family in dict.fromkeys([*plan.require, *implied]):
-            if (result := self._result(family, findings)).status == "not_checked":
-                reasons = (f"{each.what}: {each.reason}" for each in result.skipped)
-                yield RawFinding(
-                    "run.not-checked", "\n".join([f"{family} is required, and was not checked.", *reasons])
-                )
-
-    def _keep_losses(self, step: Step) -> None:
-        """Every `_stride`th loss and the latest, with the stride doubled whenever there are too many."""
-        totals: dict[int, float | None] = {}
-        for rank, loss in step.of(Loss):
-            earlier = totals.get(rank, 0.0) if loss.accumulated else 0.0
-            totals[rank] = None if earlier is None or loss.value is None else earlier + loss.value
-        for rank, total in totals.items():
-            losses = self._losses.setdefault(rank, [])
-            if len(losses) > 1 and losses[-1][0] % self._stride:
-                losses.pop()
-            losses.append((step.number, total))
-            if len(losses) > _MOST_LOSSES:
-                self._stride *= 2
-                for series in self._losses.values():
-                    series[1:-1] = [point for point in series[1:-1] if point[0] % self._stride == 0]
-
-    def _result(self, family: str, findings: Sequence[Finding]) -> CheckResult:
-        own = [finding for finding in findings if finding.code.startswith(f"{family}.")]
-        compared = self.log.compared[family]
-        if any(finding.severity == "error" for finding in own):
-            return CheckResult(status="failed", compared=compared, skipped=list(self.log.skipped[family]))
-        finished = all(state.finished for state in self._ranks.values())
-        if undecided := [finding for finding in own if CODES[finding.code].no_verdict]:
-            self.log.skip(family, "the run as a whole", f"see {undecided[0].code}")
-        elif not finished:
-            self.log.skip(family, "the later steps" if compared else "any step", "the run ended early")
-        elif not compared and not self.log.skipped[family]:
-            self.log.skip(family, "any step", "the run had nothing for it to compare")
-        passed = compared and finished and not undecided and family not in self.log.incomplete_families
-        skipped = list(self.log.skipped[family])
-        return CheckResult(status="passed" if passed else "not_checked", compared=compared, skipped=skipped)
+def judge(run: StoredRun, checks: Checks = BUILT_IN) -> Report:
+    if not run.plan.ranks:  # a watched script that has yet to start them
+        return without_evidence(run, Problem("run.evidence-missing", "No rank has begun to train."), checks)
+    report = _of_attempt(run, checks)
+    while (earlier := _launch_before_evaluation(run, report, checks)) is not None:
+        run, report = earlier, _of_attempt(earlier, checks)
+    report = _with_earlier_attempts(report, run, checks)
+    if report.verdict == "pass" and (problem := next(_problems_of_script(run), None)):
+        return with_problem(report, problem)
+    return report
 
 
-def _numbered(raw_findings: list[RawFinding]) -> Iterator[Finding]:
-    """Causes first, errors before warnings and the earlier before the later, each followed by its consequences."""
-
-    def when(raw: RawFinding) -> tuple[int, float]:
-        return -1 if raw.step is None else raw.step, raw.time
-
-    def place(raw: RawFinding) -> tuple[object, ...]:
-        root = raw.root
-        importance = _SEVERITIES.index(root.level), not CODES[root.code].no_verdict
-        return *importance, *when(root), order[root], raw is not root, *when(raw)
-
-    order = {raw: index for index, raw in enumerate(raw_findings)}
-    ids = {raw: number for number, raw in enumerate(sorted(raw_findings, key=place), start=1)}
-    for raw, number in ids.items():
-        yield Finding(
-            id=number,
-            caused_by=None if raw.cause is None else ids[raw.root],
-            code=raw.code,
-            severity=raw.level,
-            step=raw.step,
-            ranks=raw.ranks,
-            tensor=raw.tensor,
-            where=raw.where,
-            message=raw.message,
-            fix=CODES[raw.code].fix_for(raw.tensor, raw.case),
-        )
+def without_evidence(run: StoredRun, problem: Problem, checks: Checks = BUILT_IN) -> Report:
+    """The report of a run that has not begun or cannot be read."""
+    report = _report(run, evaluation.without_journals(run, checks))
+    report = replace(report, checks=report.checks | {"run": CheckResult(status="not_checked", compared=0)})
+    return _with_earlier_attempts(with_problem(report, problem), run, checks)
 
 
-def _read_exit(folder: RankFolder, journal: Journal, first: Journal) -> RankExit:
-    problem, ending = journal.problem, None
-    if None not in (journal.algorithm, first.algorithm) and journal.algorithm != first.algorithm:
-        problem = f"its fingerprints are {journal.algorithm}, and rank 0's are {first.algorithm}"
+def with_problem(report: Report, problem: Problem) -> Report:
+    """The problem comes after the errors, which stay errors."""
+    number, code = max((each.id for each in report.findings), default=0) + 1, CODES[problem.code]
+    added = Finding(
+        id=number, code=code.name, severity="warning", message=problem.message, fix=problem.fix or code.remedy
+    )
+    gaps = {each.id for each in report.findings if each.code in ("run.killed", "run.evidence-missing")}
+    findings = [
+        replace(each, caused_by=number) if problem.explains_gaps and {each.id, each.caused_by} & gaps else each
+        for each in report.findings
+    ]
+    faults = {each.id for each in root_errors(findings)}
+    findings.insert(sum(each.id in faults or each.caused_by in faults for each in findings), added)
+    return _decide(report, findings)
+
+
+def root_errors(findings: Sequence[Finding]) -> list[Finding]:
+    return [each for each in findings if each.severity == "error" and each.caused_by is None]
+
+
+def prevents_verdict(finding: Finding) -> bool:
+    return finding.code in CODES and CODES[finding.code].no_verdict
+
+
+def _decide(report: Report, findings: list[Finding]) -> Report:
+    """The report with these findings, and with the verdict and statuses that follow from them."""
+    faults = {each.code for each in root_errors(findings)}
+    undecided = next(filter(prevents_verdict, findings), None)
+    failed = {each.code.partition(".")[0] for each in findings if each.severity == "error"}
+    checks = {name: replace(each, status="failed") if name in failed else each for name, each in report.checks.items()}
+    if undecided and "run" not in failed and (own := checks.get("run")):
+        whole = Skipped(what="the run as a whole", reason=f"see {undecided.code}")
+        skipped = own.skipped if any(each.what == whole.what for each in own.skipped) else [*own.skipped, whole]
+        checks["run"] = replace(own, status="not_checked", skipped=skipped)
+    return replace(
+        report,
+        findings=findings,
+        checks=checks,
+        verdict="fail" if faults else "incomplete" if undecided else "pass",
+        expected=bool(faults) and faults == set(report.expect) and not undecided,
+    )
+
+
+def _report(run: StoredRun, results: Results) -> Report:
+    report = Report(
+        verdict="incomplete",
+        emulated=results.emulated,
+        checks=results.checks,
+        expect=run.plan.expect,
+        run=replace(results.summary, nodes=run.plan.nodes, attempt=run.plan.attempt),
+        losses=results.losses,
+        heat_map=results.heat_map,
+    )
+    return _decide(report, results.findings)
+
+
+def _of_attempt(run: StoredRun, checks: Checks) -> Report:
+    results = evaluation.evaluate(run, checks)
+    report = _without_lost_peers(_report(run, results), run)
+    if results.finished and not any(map(prevents_verdict, report.findings)):
+        for message in list(_unmet_requirements(report, run)):
+            report = with_problem(report, Problem("run.not-checked", message))
+    return report
+
+
+def _unmet_requirements(report: Report, run: StoredRun) -> Iterator[str]:
+    """`--parity` implies that parity is required, but needs no second reason where there is an error."""
+    plan = run.plan
+    for family in (each for each in plan.own_checks if each not in report.checks):
+        yield f"The run had a check of its own, {family}, which is not loaded now. Name its module with --check."
+    implied = ["parity"] if plan.strategy == WATCH and plan.parity and report.verdict != "fail" else []
+    for family in dict.fromkeys([*plan.require, *implied]):
+        if (result := report.checks.get(family)) and result.status == "not_checked":
+            reasons = (f"{each.what}: {each.reason}" for each in result.skipped)
+            yield "\n".join([f"{family} is required, and was not checked.", *reasons])
+        elif result is None and family not in plan.own_checks:
+            yield f"{family} is required, and there is no such check."
+
+
+def _without_lost_peers(report: Report, run: StoredRun) -> Report:
+    """To lose a peer, or to time out waiting for it, is no fault of the training if that peer was killed."""
+    if not (lost := [each for each in root_errors(report.findings) if each.code in ("run.peer-lost", "run.stall")]):
+        return report
+    endings = [read_ending(folder) for folder in run.ranks()]
+    if any(each and each.cause == "stall" for each in endings):  # the supervisors were alive, and ended the stall
+        lost = [each for each in lost if each.code != "run.stall"]
+    killed = any(each and (each.cause, each.status) == ("itself", -signal.SIGKILL) for each in endings)
+    codes = ["run.killed"] * killed + ["run.evidence-missing"] * (None in endings)
+    if not lost or (missing := next((each for each in report.findings if each.code in codes), None)) is None:
+        return report
+    lost += [each for each in report.findings if each.caused_by in {root.id for root in lost}]
+    warnings = [replace(each, severity="warning", caused_by=missing.caused_by or missing.id) for each in lost]
+    return _decide(report, [*(each for each in report.findings if each not in lost), *warnings])
+
+
+def _launch_before_evaluation(run: StoredRun, report: Report, checks: Checks) -> StoredRun | None:
+    """If a script's last launch only evaluated, the report is about the one before it."""
+    if report.losses or not run.plan.attempt or run.is_restart(run.plan.attempt):
+        return None
+    findings = _of_attempt(replace(run, last=False), checks).findings
+    if {each.code for each in findings if each.severity != "note"} != {"run.nothing-compared"}:
+        return None
+    return (earlier := run.launch(run.plan.attempt - 1)) and replace(earlier, last=True)
+
+
+def _problems_of_script(run: StoredRun) -> Iterator[Problem]:
+    """Of the process that started the ranks, if a watched script did."""
+    if (script := run.script()) is None:
+        return
+    for event in Journal(script.journal, run.plan.run_id, 0):
+        if isinstance(event, Unwatched):
+            yield Problem("run.not-checked", event.what)
+        elif isinstance(event, Crashed):
+            message = f"A thread of the process that started the ranks raised {quote(event.errors[0])}"
+            yield Problem("run.not-checked", message)
+    if (ending := read_ending(script)) is None or ending.status:
+        message = "The ranks have ended, and nothing records that the script which started them ended well."
+        yield Problem("run.evidence-missing", message)
+
+
+def _with_earlier_attempts(report: Report, run: StoredRun, checks: Checks) -> Report:
+    """A restart is meant to get past a crash, which becomes a warning. It does not undo wrong training."""
+    findings, attempts = list(report.findings), []
+    for number in range(run.plan.attempt):
+        restarted = run.is_restart(number + 1)
+        if (earlier := _earlier_report(run, number, checks)) is None:
+            attempts.append(Attempt(number=number, verdict="incomplete", codes=["run.evidence-missing"]))
+            continue
+        roots = [each for each in earlier.findings if each.caused_by is None and each.severity != "note"]
+        codes = {each.code: None for each in roots if each.severity == "error" or prevents_verdict(each)}
+        attempts.append(Attempt(number=number, verdict=earlier.verdict, codes=list(codes), restarted=restarted))
+        # A launch without a backward pass only evaluated, and so has nothing to compare.
+        trained = [each for each in roots if earlier.losses or each.code != "run.nothing-compared"]
+        for each in root_errors(roots) if restarted else trained:
+            if all((known.code, known.tensor) != (each.code, each.tensor) for known in findings):
+                each = replace(each, id=len(findings) + 1, message=f"In attempt {number}: {each.message}")
+                if restarted and each.code.startswith("run.") and not run.plan.strict:
+                    each = replace(each, severity="warning")
+                findings.insert(0 if each.severity == "error" else len(findings), each)
+    return _decide(replace(report, earlier=attempts), findings)
+
+
+def _earlier_report(run: StoredRun, number: int, checks: Checks) -> Report | None:
+    if not run.is_restart(number + 1) and (launch := run.launch(number)):
+        return _of_attempt(launch, checks)
     try:
-        ending = storage.load(folder.ending, Ending, records.FORMAT, "the record of a rank's end")
-    except UsageError as error:
-        problem = problem or (str(error).rstrip(".") if folder.ending.exists() else "nothing records how it ended")
-    if ending is not None and ending.run_id != journal.run_id:
-        problem, ending = f"the record of its end is that of run {ending.run_id}", None
-    output = reader.tail(folder.log, 1000).decode(errors="replace").strip().splitlines()
-    stack = reader.tail(folder.stack, 1 << 16).decode(errors="replace")
-    return RankExit(ending, problem, stack, output[-1].strip() if output else "", read_idle(folder))
+        return storage.load_report(run.folder.earlier_report(number))
+    except UsageError:
+        return None

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from rig.checks.finding_log import RawFinding
-from rig.journal.events import Fed, Updating, Wrapping
-from rig.journal.reader import Step
+from rig.store.events import Fed, Updating, Wrapping
+from rig.store.reader import Step
 
 
 class Modes:

@@ -10,12 +10,12 @@ from rig.checks.ranks import RankState
 from rig.checks.sketches import Vector
 from rig.checks.updates import Update, updates_of
 from rig.errors import UsageError
-from rig.journal import reader, records
-from rig.journal.events import Fed
-from rig.journal.folder import RunFolder
-from rig.journal.reader import Step
-from rig.journal.records import Plan
 from rig.report import storage
+from rig.store import loading, reader, records
+from rig.store.events import Fed
+from rig.store.folder import RunFolder
+from rig.store.reader import Step
+from rig.store.records import Plan
 
 _SAME_WEIGHTS = 1e-5  # of a tensor's norm; the two runs round differently, and drift apart
 _OF_THE_TENSOR = 1e-3  # ten times the rule for identical weights, for that drift
@@ -67,7 +67,7 @@ class OneRankCheck(Check):
 
     def _open(self, folder: RunFolder) -> Iterator[Step] | None:
         try:
-            plan = storage.load(folder.plan, Plan, records.FORMAT, "a run's plan")
+            plan = loading.load(folder.plan, Plan, records.FORMAT, "a run's plan")
         except UsageError as error:
             self.skip("any step", str(error))
             return None

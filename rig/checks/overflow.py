@@ -1,9 +1,9 @@
 """Losses that are not finite, and updates that GradScaler skips. Neither gives an optimizer a bad gradient to see."""
 
 from rig.checks.finding_log import FindingLog, RawFinding
-from rig.journal.events import Event, Loss, Overflowed, Updating
-from rig.journal.reader import Step
 from rig.report.wording import count
+from rig.store.events import Event, Loss, Overflowed, Updating
+from rig.store.reader import Step
 
 NON_FINITE = ("gradient.non-finite", "step.non-finite")
 _LASTING_LOSSES = 2

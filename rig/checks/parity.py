@@ -6,10 +6,10 @@ from rig.checks import resumes
 from rig.checks.check import Check
 from rig.checks.finding_log import FindingLog, RawFinding
 from rig.checks.ranks import RankState
-from rig.journal.measurements import Compared, Difference, Resumed
-from rig.journal.reader import Step
-from rig.journal.records import Plan
 from rig.report.wording import numbered
+from rig.store.measurements import Compared, Difference, Resumed
+from rig.store.reader import Step
+from rig.store.records import Plan
 
 _AGAINST = {
     "shard replay": "the mean of the ranks' own, replayed in one process",

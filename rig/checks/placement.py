@@ -5,11 +5,11 @@ from collections import defaultdict
 from rig.checks.check import Check
 from rig.checks.finding_log import FindingLog, RawFinding
 from rig.checks.ranks import RankState, split_by_majority
-from rig.journal.events import Buffers, Connected, Inspected, LostUpdate, Replicated, Updating
-from rig.journal.reader import Step
-from rig.journal.records import Plan
 from rig.patterns import matches_any
 from rig.report.wording import listed, numbered
+from rig.store.events import Buffers, Connected, Inspected, LostUpdate, Replicated, Updating
+from rig.store.reader import Step
+from rig.store.records import Plan
 
 
 class PlacementCheck(Check):

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from rig.checks.finding_log import RawFinding
 from rig.config.spelling import nearest
 from rig.errors import UsageError
-from rig.journal.records import Plan
 from rig.patterns import matches, matches_any
 from rig.report.codes import CODES
 from rig.report.model import Severity
+from rig.store.records import Plan
 
 
 def validate(expect: Iterable[str], silence: Iterable[str], promote: Iterable[str]) -> None:

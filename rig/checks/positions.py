@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from rig.checks.clocks import Clocks
 from rig.checks.ranks import RankState
 from rig.errors import UsageError
-from rig.journal.events import ENTERING_DDP, FORMAT, MEETING, Collective, Idle, Raised
-from rig.journal.folder import RankFolder
-from rig.journal.records import Ending
-from rig.report import storage
 from rig.report.wording import numbered
+from rig.store import loading
+from rig.store.events import ENTERING_DDP, FORMAT, MEETING, Collective, Idle, Raised
+from rig.store.folder import RankFolder
+from rig.store.records import Ending
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _NOT_THE_USERS = re.compile(
@@ -73,7 +73,7 @@ class RankExit:
 
 def read_idle(folder: RankFolder) -> Idle | None:
     try:
-        return storage.load(folder.idle, Idle, FORMAT, "the record of a quiet rank")
+        return loading.load(folder.idle, Idle, FORMAT, "the record of a quiet rank")
     except UsageError:
         return None
 

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
-from rig.journal import events
-from rig.journal.events import Event, TensorInfo
+from rig.store import events
+from rig.store.events import Event, TensorInfo
 
 _ACTIVITIES: dict[type[Event], str] = {
     events.Inspected: "forward",

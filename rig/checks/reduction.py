@@ -7,9 +7,9 @@ from rig.checks.check import Check
 from rig.checks.finding_log import FindingLog, RawFinding
 from rig.checks.ranks import RankState
 from rig.checks.sketches import Vector
-from rig.journal.events import Reduced, Reduction
-from rig.journal.reader import Step
-from rig.journal.records import Plan
+from rig.store.events import Reduced, Reduction
+from rig.store.reader import Step
+from rig.store.records import Plan
 
 _LEAST_TOLERANCE = 2e-5  # healthy fp32 stays under 5e-7, and one dropped row in 8,192 gives 6e-4
 _MOST_TOLERANCE = 0.25

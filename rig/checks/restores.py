@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from rig.checks.finding_log import RawFinding
 from rig.checks.updates import Update
-from rig.journal.events import Restored, Updating
-from rig.journal.reader import Step
+from rig.store.events import Restored, Updating
+from rig.store.reader import Step
 
 
 class Restores:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rig.checks.finding_log import RawFinding
-from rig.journal.measurements import Lost, Resumed
+from rig.store.measurements import Lost, Resumed
 
 _CODE = "step.lost-on-resume"
 

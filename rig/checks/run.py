@@ -12,10 +12,10 @@ from rig.checks.exceptions import interrupted, judge_crash, lost_peer, quote, ti
 from rig.checks.finding_log import FindingLog, RawFinding
 from rig.checks.positions import RankExit, RankPositions
 from rig.checks.ranks import RankState
-from rig.journal.events import Approximated, Caught, Crashed, OutOfRange, Unchecked, Unwatched
-from rig.journal.reader import Step
-from rig.journal.records import Ending, Plan
 from rig.report.wording import numbered
+from rig.store.events import Approximated, Caught, Crashed, OutOfRange, Unchecked, Unwatched
+from rig.store.reader import Step
+from rig.store.records import Ending, Plan
 
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1}
 _FAILURES = (

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rig.journal.events import Sketch
+from rig.store.events import Sketch
 
 _ROUNDOFF = {"bfloat16": 2**-8, "float16": 2**-11}
 

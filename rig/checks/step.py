@@ -11,10 +11,10 @@ from rig.checks.overflow import NON_FINITE
 from rig.checks.ranks import RankState
 from rig.checks.restores import Restores
 from rig.checks.updates import Update, updates_of
-from rig.journal.events import AfterUpdate, Final, FinalParameter, Updating, Wrapping
-from rig.journal.reader import Step
-from rig.journal.records import Plan
 from rig.report.wording import count, numbered
+from rig.store.events import AfterUpdate, Final, FinalParameter, Updating, Wrapping
+from rig.store.reader import Step
+from rig.store.records import Plan
 
 _Finals = dict[str, dict[int, tuple[Final, FinalParameter]]]  # by name and rank
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rig.checks.ranks import RankState
-from rig.journal.folder import RunFolder
-from rig.journal.records import WATCH, Plan
 from rig.report.model import RunSummary
+from rig.store.folder import RunFolder
+from rig.store.records import WATCH, Plan
 
 _DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float64": "fp64"}
 

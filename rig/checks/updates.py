@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from rig.journal.events import AfterUpdate, BeforeUpdate, Updated, Updating
-from rig.journal.reader import Step
+from rig.store.events import AfterUpdate, BeforeUpdate, Updated, Updating
+from rig.store.reader import Step
 
 
 @dataclass

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TextIO
 
-from rig.launchers import notices
+from rig.launch import notices
 
 if TYPE_CHECKING:
     from rig.report.model import Report

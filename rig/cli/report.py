@@ -6,10 +6,10 @@ from pathlib import Path
 from rig.cli import output
 from rig.cli.flags import Parser
 from rig.errors import UsageError
-from rig.journal.folder import RunFolder
-from rig.launchers.sweeps import merging
 from rig.report import files, matrix, terminal
 from rig.report.summary import Summary
+from rig.search.sweeps import merging
+from rig.store.folder import RunFolder
 
 HELP = """\
 usage: rig report DIR [--to FOLDER]

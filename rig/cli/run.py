@@ -101,10 +101,11 @@ def _refuse_unsupported(arguments: list[str]) -> None:
 
 def _run(config: Config) -> int:
     # Imported here, so that help and mistakes do not wait for torch.
-    from rig.launchers.launch import launch
+    from rig.launch.workload import Caller
+    from rig.search import local
 
     if config.launcher == "slurm":
         from rig.cli import sweep
 
         return sweep.submit_one(config)
-    return launch(config, progress=output.wants_progress(), announce=output.show).exit_code
+    return local.run(config, None, Caller(output.wants_progress(), announce=output.show)).exit_code

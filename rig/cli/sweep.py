@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from rig.cli import output, report
 from rig.config.schema import Config, Slurm
 from rig.config.sweep import Variant
-from rig.journal.folder import RunFolder
-from rig.launchers import plans
-from rig.launchers.slurm import submitting, waiting
-from rig.launchers.sweeps import manifest, merging, running, vetting
-from rig.launchers.sweeps.manifest import Cell, SweepFolder
+from rig.launch import plans
+from rig.rank.assignment import CannotStart
 from rig.report.model import Report
 from rig.report.terminal import outcome, printable
 from rig.report.wording import count
-from rig.training.assignment import CannotStart
+from rig.search.slurm import submitting, waiting
+from rig.search.sweeps import manifest, merging, running, vetting
+from rig.search.sweeps.manifest import Cell, SweepFolder
+from rig.store.folder import RunFolder
 
 
 def run(variants: Sequence[Variant]) -> int:

@@ -9,9 +9,9 @@ from pathlib import Path
 from rig.cli import output
 from rig.cli.flags import Parser
 from rig.errors import UsageError
-from rig.launchers import notices
-from rig.launchers.watch import run
-from rig.launchers.watch.request import WARN_AFTER_SECONDS, Request
+from rig.launch import notices
+from rig.launch.watch import run
+from rig.launch.watch.request import WARN_AFTER_SECONDS, Request
 from rig.report import terminal
 from rig.report.model import Report
 

@@ -14,7 +14,7 @@ from rig.hooks.model_tensors import is_readable
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around
 from rig.hooks.reductions import ReductionHooks
-from rig.journal.events import Loss
+from rig.store.events import Loss
 
 
 class BackwardHooks:

@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from rig.errors import is_error
 from rig.hooks import errors, frames, loops
 from rig.hooks.recorder import Recorder, around, is_off
-from rig.journal.events import Caught, Raised
+from rig.store.events import Caught, Raised
 
 
 class CaughtHooks:

@@ -18,7 +18,7 @@ from rig.hooks.model_tensors import tensors_in
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around
 from rig.hooks.replicas import Replica, lost_updates
-from rig.journal.events import Raised, Replicated, Split, Wrapping
+from rig.store.events import Raised, Replicated, Split, Wrapping
 
 
 @dataclass

@@ -20,7 +20,7 @@ from rig.hooks.compiled import uncompiled
 from rig.hooks.model_tensors import is_readable, keeps_statistics
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around
-from rig.journal.events import Buffers, Parted, Rejoined, Wrapping
+from rig.store.events import Buffers, Parted, Rejoined, Wrapping
 
 
 @dataclass

@@ -11,7 +11,7 @@ from torch import nn
 from rig import virtual
 from rig.hooks import frames
 from rig.hooks.model_tensors import ModelTensors, NamedTensor, tensors_in
-from rig.journal.events import Operand, Raised, Split
+from rig.store.events import Operand, Raised, Split
 
 _ATTACHED = "_rig_replicas"
 _LONGEST_MESSAGE = 2000

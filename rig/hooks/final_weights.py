@@ -12,8 +12,8 @@ from rig.hooks.model_tensors import is_readable
 from rig.hooks.models import History, Models
 from rig.hooks.readings import EVERY_ROW, read_state
 from rig.hooks.recorder import Recorder, around
-from rig.journal.events import Final, FinalParameter
 from rig.sparse.layouts import is_sparse
+from rig.store.events import Final, FinalParameter
 
 _PROBE = 256  # values
 

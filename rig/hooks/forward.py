@@ -16,8 +16,8 @@ from rig.hooks.lookups import Lookups
 from rig.hooks.model_tensors import TABLES, NamedTensor, is_readable, keeps_statistics, tensors_in
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, is_off
-from rig.journal.events import ENTERING_DDP, Inspected, InvalidSparse
 from rig.sparse.layouts import is_sparse
+from rig.store.events import ENTERING_DDP, Inspected, InvalidSparse
 
 _INSPECTIONS_OF_CONSTANTS = 2
 

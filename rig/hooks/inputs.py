@@ -15,9 +15,9 @@ from rig.hooks import frames
 from rig.hooks.model_tensors import TABLES, is_readable, tensors_in, wrapped_by
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around
-from rig.journal.events import Fed, Shuffled
 from rig.sparse.fingerprints import sum_over_rows
 from rig.sparse.layouts import is_sparse
+from rig.store.events import Fed, Shuffled
 
 _HEAD = 16
 _MOST_INPUTS = 256  # between two backward passes, which may be for ever in an evaluation that records gradients

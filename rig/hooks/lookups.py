@@ -12,8 +12,8 @@ from rig.hooks.host_copies import SLOTS, HostCopies, can_copy
 from rig.hooks.model_tensors import TABLES, is_readable
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder
-from rig.journal.events import OutOfRange
 from rig.sparse.host import Array
+from rig.store.events import OutOfRange
 
 _PLAIN = tuple(table.forward for table in TABLES)
 

@@ -17,9 +17,9 @@ from msgspec import Struct
 from torch import Tensor
 
 from rig.hooks.host_copies import HostCopies
-from rig.journal.events import Sketch, algorithm
 from rig.sparse import fingerprints, host, invariants, layouts, sketches
 from rig.sparse.layouts import is_sparse
+from rig.store.events import Sketch, algorithm
 
 T = TypeVar("T")
 

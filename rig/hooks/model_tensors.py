@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rig import virtual
 from rig.hooks import torchrec
-from rig.journal.events import TensorInfo
 from rig.sparse.layouts import is_sparse, layout_name
+from rig.store.events import TensorInfo
 
 Role = Literal["parameter", "buffer", "attribute", "other"]
 

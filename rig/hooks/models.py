@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from rig.hooks import frames
 from rig.hooks.model_tensors import TABLES, ModelTensors, wrapped_by
 from rig.hooks.recorder import Recorder, around
-from rig.journal.events import Inventory, TensorInfo
+from rig.store.events import Inventory, TensorInfo
 
 
 @dataclass

@@ -22,8 +22,8 @@ from rig.hooks.reductions import ReductionHooks
 from rig.hooks.scaling import ScalingHooks
 from rig.hooks.tensors import TensorHooks
 from rig.hooks.updates import UpdateReader
-from rig.journal.events import Crashed, Event, Finished
 from rig.sparse.layouts import layout_name
+from rig.store.events import Crashed, Event, Finished
 
 
 class _Installable(Protocol):

@@ -18,7 +18,7 @@ from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around, is_off
 from rig.hooks.tables import TableHooks
 from rig.hooks.updates import Entry, UpdateReader
-from rig.journal.events import Overflowed, Restored
+from rig.store.events import Overflowed, Restored
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -17,8 +17,8 @@ from rig import virtual
 from rig.hooks import activities, capture
 from rig.hooks.backends import backend_name
 from rig.hooks.recorder import Recorder, around
-from rig.journal.events import MEETING, Collective, Connected
 from rig.patching import forget_own_frames, replace
+from rig.store.events import MEETING, Collective, Connected
 
 
 def install(stack: ExitStack, recorder: Recorder, on_group: Callable[[int, int], None]) -> None:

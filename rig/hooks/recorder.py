@@ -15,8 +15,8 @@ from rig import virtual
 from rig.errors import from_signal_handler
 from rig.hooks import activities, capture
 from rig.hooks.meter import Lost, Meter
-from rig.journal.events import DEVICE_FAILED, Event, Phase, Unchecked, Unwatched
 from rig.patching import forget_own_frames, replace
+from rig.store.events import DEVICE_FAILED, Event, Phase, Unchecked, Unwatched
 
 _HEARTBEAT_SECONDS = 0.2
 _MOST_HELD_BACK = 256

@@ -12,9 +12,9 @@ from rig.hooks.ddp import DDPHooks
 from rig.hooks.model_tensors import dtype_name, is_readable
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder
-from rig.journal.events import Reduced, Reduction, Sketch
 from rig.sparse.layouts import is_sparse, parts
 from rig.sparse.sketches import PROJECTIONS
+from rig.store.events import Reduced, Reduction, Sketch
 
 _NOTHING: Sketch = [0.0] * (PROJECTIONS + 1)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rig.hooks.meter import Meter
 from rig.hooks.model_tensors import ModelTensors, is_readable, keeps_statistics
-from rig.journal.events import LostUpdate
+from rig.store.events import LostUpdate
 
 _How = Literal["in place", "buffer assigned", "attribute assigned"]
 

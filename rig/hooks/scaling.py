@@ -17,7 +17,7 @@ from rig.hooks.clipping import before_clipping
 from rig.hooks.compiled import uncompiled
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around, is_off
-from rig.journal.events import StillScaled
+from rig.store.events import StillScaled
 
 _FAR_BELOW = 16  # a limit that is nearer to the scale has been multiplied by it
 

@@ -13,8 +13,8 @@ from rig.hooks import frames
 from rig.hooks.forward import journal_violation
 from rig.hooks.model_tensors import is_readable
 from rig.hooks.recorder import Recorder, around, is_off
-from rig.journal.events import InvalidSparse, Resized
 from rig.patching import replace
+from rig.store.events import InvalidSparse, Resized
 
 _CONSTRUCTORS = [f"sparse_{kind}_tensor" for kind in ("coo", "csr", "csc", "bsr", "bsc", "compressed")]
 

@@ -16,8 +16,8 @@ from rig.hooks.models import Models
 from rig.hooks.readings import EVERY_ROW, Rows, mismatch, misplaced_state, read_state, setting
 from rig.hooks.recorder import Recorder
 from rig.hooks.reductions import ReductionHooks, can_sketch
-from rig.journal.events import AfterUpdate, BeforeUpdate, Event, Gradient, InvalidSparse, Overflowed, Updated, Updating
 from rig.sparse.layouts import layout_name, parts
+from rig.store.events import AfterUpdate, BeforeUpdate, Event, Gradient, InvalidSparse, Overflowed, Updated, Updating
 
 
 @dataclass

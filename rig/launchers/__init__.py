@@ -1,1 +1,1 @@
-"""Starts ranks, stands outside them, and has their evidence judged. Only the fork server's process imports torch."""
+"""Only `python -m rig.launchers.slurm`, which stored sbatch files call."""

@@ -4,10 +4,11 @@ import os
 from pathlib import Path
 
 from rig.errors import UsageError
-from rig.journal.folder import RunFolder, encode, write_atomically
 from rig.report import junit, page, storage
 from rig.report.summary import FORMAT, Merged, Summary
 from rig.report.wording import SIGNATURE
+from rig.store import loading
+from rig.store.folder import RunFolder, encode, write_atomically
 
 _HEAD_BYTES = 300
 
@@ -58,11 +59,11 @@ def _require_no_other_run(folder: RunFolder) -> None:
 
 def _require_own_report(path: Path) -> None:
     try:
-        if storage.holds(path, Merged):
-            storage.load(path, Merged, FORMAT, "a merged report", storage.MAX_REPORT_BYTES)
+        if loading.holds(path, Merged):
+            loading.load(path, Merged, FORMAT, "a merged report", loading.MAX_REPORT_BYTES)
         elif os.path.lexists(path) and not os.path.lexists(RunFolder(path.parent).manifest):  # else ours, but damaged
             storage.load_report(path)
-    except storage.NewerFormat:
+    except loading.NewerFormat:
         raise
     except UsageError:
         raise _in_the_way(path) from None

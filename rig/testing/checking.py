@@ -1,9 +1,10 @@
 """Has the journals of a test with `checks` judged, as those of any other run."""
 
 from rig.checks import judge as judging
-from rig.journal.folder import encode, write_atomically
-from rig.journal.records import Plan
 from rig.report.model import Report
+from rig.store.folder import encode, write_atomically
+from rig.store.records import Plan
+from rig.store.run import StoredRun
 from rig.testing.outcome import Cause, Weight
 from rig.testing.ranks import Ranks
 
@@ -26,7 +27,7 @@ def judge(name: str, ranks: Ranks) -> Report:
     write_atomically(order.folder.plan, encode(plan))
     for rank in ranks.all:
         write_atomically(rank.files.ending, encode(rank.ending))
-    report = judging.judge(order.folder, plan)
+    report = judging.judge(StoredRun(order.folder, plan))
     write_atomically(order.folder.report, encode(report))
     return report
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from rig.launchers import forking
+from rig.launch import forking
 from rig.testing.proxy import TestProxy
 from rig.testing.template import Template
 

@@ -103,7 +103,7 @@ def given(marks: Sequence[pytest.Mark]) -> dict[str, Any]:
 
 
 def _validated(chosen: Options) -> Options:
-    from rig.launchers.local import MAX_WORLD_SIZE
+    from rig.launch.local import MAX_WORLD_SIZE
 
     if type(chosen.world_size) is not int or not 1 <= chosen.world_size <= MAX_WORLD_SIZE:
         raise UsageError(

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from rig.journal.folder import RankFolder, RunFolder
+from rig.store.folder import RankFolder, RunFolder
 from rig.testing.marker import Options
 
 

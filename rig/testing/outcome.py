@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 
-from rig.journal.reader import tail
 from rig.report.wording import numbered
+from rig.store.reader import tail_text
 from rig.testing import stacks
 from rig.testing.messages import Reported
 from rig.testing.ranks import Rank, Ranks
@@ -106,4 +106,4 @@ def _death(status: int) -> str:
 
 
 def _read(path: Path) -> str:
-    return tail(path, _MOST_OUTPUT).decode(errors="replace")
+    return tail_text(path, _MOST_OUTPUT)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import pytest
 
 from rig.errors import UsageError
-from rig.journal.folder import RunFolder
+from rig.store.folder import RunFolder
 from rig.testing import checking, fixtures, marker, measuring, outcome, ownership
 from rig.testing.messages import Order, Reported
 from rig.testing.outcome import Weight

@@ -18,10 +18,10 @@ from rig import virtual
 from rig.checks.exceptions import lost_peer
 from rig.errors import UsageError
 from rig.hooks import errors
-from rig.journal.events import Crashed
+from rig.rank import devices, rendezvous
+from rig.store.events import Crashed
 from rig.testing import fixtures, marker, measuring, second_session, stacks, threads
 from rig.testing.messages import Message, Order, Reported, Seated, Warned
-from rig.training import devices, rendezvous
 from rig.training.strategies import RankInfo
 
 # A rank that left at once could break the connection of one that is still receiving. One that stayed for ever would
@@ -127,7 +127,7 @@ class Runner:
         if kind == "virtual":
             self._devices.enter_context(virtual.virtual_gpus(options.world_size))
         if options.checked:
-            from rig.hooks.session import observed
+            from rig.rank.session import observed
 
             journal = order.files(order.rank).journal
             self._checks.enter_context(

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import msgspec
 
-from rig.journal.folder import STACK_SIGNAL
-from rig.journal.records import Cause, Ending
-from rig.launchers import environment, forking
-from rig.launchers.jobs import Job
+from rig.launch import environment, forking
+from rig.launch.jobs import Job
+from rig.store.folder import STACK_SIGNAL
+from rig.store.records import Cause, Ending
 from rig.testing.messages import Message, Order, RankFiles, Reported, Seated, Warned
 
 _POLL_SECONDS = 0.003

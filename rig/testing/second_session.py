@@ -16,7 +16,7 @@ import pytest
 import torch
 from _pytest.config import _prepareconfig, create_terminal_writer
 
-from rig.launchers import fork_server
+from rig.launch import fork_server
 from rig.testing import marker
 from rig.testing.messages import Invocation
 

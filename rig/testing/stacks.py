@@ -11,9 +11,9 @@ from pathlib import Path
 from types import TracebackType
 from typing import NoReturn
 
-from rig.journal.folder import STACK_SIGNAL
+from rig.store.folder import STACK_SIGNAL
 
-_MACHINERY = re.compile(r'File ".*/(_pytest|pluggy|rig/(testing|launchers|virtual))/')
+_MACHINERY = re.compile(r'File ".*/(_pytest|pluggy|rig/(testing|launch|virtual))/')
 
 
 @contextmanager

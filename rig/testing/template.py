@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from rig.launchers import forking
-from rig.launchers.jobs import Job
-from rig.launchers.supervisor import POLL_SECONDS
+from rig.launch import forking
+from rig.launch.jobs import Job
+from rig.launch.supervisor import POLL_SECONDS
 from rig.testing.messages import Invocation
 
 _IMPORT_SECONDS = 300

@@ -1,1 +1,1 @@
-"""What a rank runs."""
+"""The Workload class, and how its model, optimizers and batches are built."""

@@ -11,9 +11,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from rig.config.schema import Config
 from rig.hooks.model_tensors import ModelTensors
-from rig.references.randomness import seed_everything
 from rig.training import strategies
 from rig.training.batches import moved
+from rig.training.randomness import seed_everything
 from rig.training.strategies import RankInfo
 from rig.training.workload import Workload
 

@@ -1,10 +1,11 @@
 """Stores ranks' events as a run would, and judges them."""
 
 from rig.checks.judge import judge
-from rig.journal.events import FORMAT, Header
-from rig.journal.folder import RunFolder, encode
-from rig.journal.records import WATCH, Ending, Plan
-from rig.journal.writer import JournalWriter
+from rig.store.events import FORMAT, Header
+from rig.store.folder import RunFolder, encode
+from rig.store.records import WATCH, Ending, Plan
+from rig.store.run import StoredRun
+from rig.store.writer import JournalWriter
 
 
 def ending(status=0, cause="itself", time=0.0):
@@ -24,4 +25,6 @@ def judged(path, journals, endings, idle=None, stacks=None):
         own.stack.write_text((stacks or {}).get(rank, ""))
         if rank in (idle or {}):
             own.idle.write_bytes(encode(idle[rank]))
-    return judge(folder, Plan(run_id="run", name="run", ranks=ranks, strategy=WATCH, world_size=ranks, device="cuda"))
+    return judge(
+        StoredRun(folder, Plan(run_id="run", name="run", ranks=ranks, strategy=WATCH, world_size=ranks, device="cuda"))
+    )

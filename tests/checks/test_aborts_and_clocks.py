@@ -4,11 +4,12 @@ import signal
 
 import pytest
 
-from rig.journal import events
-from rig.journal.events import ENTERING_DDP, Collective, Crashed, Finished, Idle, Phase, Raised, Reduced
-from rig.journal.folder import RunFolder
-from rig.journal.records import WATCH, Plan
-from rig.launchers import verdicts
+from rig.checks import judge
+from rig.store import events
+from rig.store.events import ENTERING_DDP, Collective, Crashed, Finished, Idle, Phase, Raised, Reduced
+from rig.store.folder import RunFolder
+from rig.store.records import WATCH, Plan
+from rig.store.run import StoredRun
 from tests.checks.stored import ending, judged
 from tests.toys import roots
 
@@ -57,7 +58,7 @@ def test_a_timeout_after_a_node_died_is_no_fault_of_the_training(tmp_path, recor
     if not recorded:
         folder.rank(0, 1).ending.unlink()
     plan = Plan(run_id="run", name="run", ranks=2, strategy=WATCH, world_size=2, device="cuda")
-    report = verdicts.judged(folder, plan)
+    report = judge.judge(StoredRun(folder, plan))
     assert (report.exit_code, report.findings[0].ranks) == (3, [1])
     assert ("warning", "run.stall") in [(each.severity, each.code) for each in report.findings]
 

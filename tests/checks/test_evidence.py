@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 
 import rig
-from rig.journal.folder import RunFolder
-from rig.launchers import verdicts
+from rig.checks import judge
+from rig.launch import verdicts
 from rig.report import storage
+from rig.store.folder import RunFolder
+from rig.store.run import StoredRun, load_plan
 from tests.toys import Toy
 
 SAMPLES = Path(__file__).parent.parent / "samples"
@@ -17,7 +19,7 @@ SAMPLES = Path(__file__).parent.parent / "samples"
 
 def judge_again(path):
     folder = RunFolder(path)
-    return verdicts.judged(folder, verdicts.load_plan(folder))
+    return judge.judge(StoredRun.open(folder))
 
 
 @pytest.fixture(scope="module")
@@ -106,4 +108,4 @@ def test_another_runs_met_expectation_does_not_stand_for_this_one(tmp_path):
     failed = RunFolder(shutil.copytree(SAMPLES / "run-format-1-crashed", tmp_path / "failed"))
     other = json.loads((SAMPLES / "run-format-1/report.json").read_text())
     failed.report.write_text(json.dumps(other | {"expect": ["step.hyperparameters-differ"], "expected": True}))
-    assert verdicts.current(failed).run.id == verdicts.load_plan(failed).run_id
+    assert verdicts.current(failed).run.id == load_plan(failed).run_id

@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rig.journal.folder import RunFolder, encode
-from rig.launchers import verdicts
+from rig.checks import judge
+from rig.store.folder import RunFolder, encode
+from rig.store.run import StoredRun, load_plan
 
 SAMPLES = sorted((Path(__file__).parents[1] / "samples").glob("*/run.json"))
 ODD = [None, True, 0, -1, 1, 7, 2**62, 10**30, 1e308, -1e308, 0.5, "", "x", "#", [], [0], [None], [1e308] * 5, {}]
@@ -24,7 +25,7 @@ def slots(value):
 @pytest.mark.parametrize("sample", [path.parent for path in SAMPLES], ids=lambda path: path.name)
 def test_any_edit_gets_a_report(sample, tmp_path):
     folder = RunFolder(shutil.copytree(sample, tmp_path / "run"))
-    plan = verdicts.load_plan(folder)
+    plan = load_plan(folder)
     whole = {path: path.read_bytes().splitlines() for path in sorted(folder.path.rglob("journal.jsonl"))}
 
     @settings(max_examples=150)
@@ -46,7 +47,7 @@ def test_any_edit_gets_a_report(sample, tmp_path):
                     holder[key] = random.choice(alike if alike and how < 0.9 else ODD)
                     lines[at] = json.dumps(event).encode()
             path.write_bytes(b"\n".join(lines) + b"\n")
-        report = verdicts.judged(folder, plan)
+        report = judge.judge(StoredRun(folder, plan))
         assert json.loads(encode(report))["verdict"] == report.verdict
         assert report.run.name in str(report)
 

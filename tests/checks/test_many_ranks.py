@@ -4,11 +4,7 @@ import random
 
 import pytest
 
-from rig.checks.judge import Judgement
-from rig.journal.events import Finished, Phase, Reduced, Reduction
-from rig.journal.folder import RunFolder
-from rig.journal.reader import Step
-from rig.journal.records import Plan
+from rig.store.events import Finished, Phase, Reduced, Reduction
 from tests.checks.stored import ending, judged
 
 
@@ -20,14 +16,12 @@ def test_a_factor_of_the_world_size_is_found(dtype, ranks, power, tmp_path):
     reduced = [sum(column) / ranks * ranks**power * draw.gauss(1, 0.02) for column in zip(*local, strict=True)]
     reduced.append(ranks ** (power - 0.5))
     gradients = [Reduction(name="weight", local=[*own, 1.0], reduced=reduced, dtype=dtype) for own in local]
-    events = {rank: [Reduced(by="DDP", index=1, gradients=[each])] for rank, each in enumerate(gradients)}
-    plan = Plan(run_id="", name="", ranks=ranks, strategy="ddp", world_size=ranks, device="cpu")
-    judgement = Judgement(plan, RunFolder(tmp_path))
-    judgement.see([Step(0, events, frozenset(events))])
-    assert [each.code for each in judgement.log.raw_findings] == ["reduction.not-the-mean"] * bool(power)
-    assert [each.reason for each in judgement.log.skipped["reduction"]] == [
-        f"{dtype} cannot sum {ranks} ranks' gradients reliably"
-    ]
+    journals = [[Reduced(by="DDP", index=1, gradients=[each]), Finished()] for each in gradients]
+    report = judged(tmp_path, journals, [ending()] * ranks)
+    found = [each.code for each in report.findings if each.code.startswith("reduction.")]
+    assert found == ["reduction.not-the-mean"] * bool(power)
+    reasons = [each.reason for each in report.checks["reduction"].skipped]
+    assert reasons == [f"{dtype} cannot sum {ranks} ranks' gradients reliably"]
 
 
 @pytest.mark.parametrize("steps", [1, 12])

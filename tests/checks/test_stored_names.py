@@ -1,6 +1,6 @@
 """An event's kind in a journal comes from its class's name, so renaming the class would change the stored format."""
 
-from rig.journal import events, measurements
+from rig.store import events, measurements
 
 KINDS = """
     approximated buffers caught compared connected crashed fed final finished inspected invalidsparse inventory loss

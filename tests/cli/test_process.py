@@ -51,7 +51,7 @@ def test_a_launch_that_raises_is_never_a_verdict(command, monkeypatch, error, co
     def launch(config, **options):
         raise error
 
-    monkeypatch.setattr("rig.launchers.launch.launch", launch)
+    monkeypatch.setattr("rig.search.local.run", launch)
     result = command("workload._target_=mine.Model")
     assert (result.code, result.out) == (code, "")
     assert words in result.err

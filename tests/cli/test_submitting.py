@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from rig.launchers.slurm import commands, jobs
-from rig.launchers.sweeps.manifest import SweepFolder
+from rig.launch.slurm import commands
+from rig.search.slurm import jobs
+from rig.search.sweeps.manifest import SweepFolder
 
 ROOT = Path(__file__).parents[2]
 SWEEP = ["-m", "+scenario=spmm_ddp", "launcher=slurm", "slurm.setup=:", "out=out"]

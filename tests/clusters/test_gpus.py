@@ -106,7 +106,7 @@ def test_a_task_that_cannot_learn_its_gpus_does_not_start(busy, tmp_path):
 
 @pytest.mark.parametrize(("shell", "srun"), [("salloc", "srun"), ("srun --pty", "srun --overlap")])
 def test_an_interactive_shell_is_no_launch_and_an_srun_in_it_is(shell, srun, busy, tmp_path):
-    find = "from rig.launchers.outside import find; print(find())"
+    find = "from rig.launch.outside import find; print(find())"
     lines = f"python -c '{find}' >found\n{srun} python -m rig watch --out out note.py </dev/null\nexit\n"
     (tmp_path / "typed").write_text(lines)
     start = [*shell.split(), "-wn1", "-n2", "--gres=gpu:2", *["bash"] * (shell != "salloc")]

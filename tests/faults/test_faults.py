@@ -7,7 +7,7 @@ from tests.faults import data, gradient, hidden, parity, placement, runs, step  
 from tests.faults.cases import CASES
 from tests.toys import roots
 
-# Their remedies are to read a log, to run again or to mend another finding. tests/launchers covers the codes.
+# Their remedies are to read a log, to run again or to mend another finding. tests/launch covers the codes.
 NOT_A_CHANGE_TO_THE_MODEL = {
     "parity.one-rank-differs",  # only a script can show it: tests/watch
     "run.collective-mismatch",

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from rig.journal.folder import RunFolder
-from rig.launchers import verdicts
+from rig.launch import verdicts
 from rig.sparse.sketches import sketch
+from rig.store.folder import RunFolder
 from tests.toys import Net, Toy, roots
 
 pytestmark = pytest.mark.gpu

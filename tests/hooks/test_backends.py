@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 import rig
 from rig.hooks import process_groups
 from rig.hooks.observer import Observer
-from rig.journal.events import Connected
+from rig.store.events import Connected
 from tests.toys import Net, roots
 from tests.watch.test_inside import train
 

@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import rig
 from rig.hooks.observer import Observer
-from rig.journal.events import Unchecked, Updated
+from rig.store.events import Unchecked, Updated
 from tests.toys import my_rank, roots
 
 STEPS = 3

@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from rig.hooks import activities, process_groups
 from rig.hooks.meter import DeviceMeter, Meter
 from rig.hooks.observer import Observer
-from rig.journal.events import Phase, Started, Unchecked, Updated
-from rig.references.trace import Trace
+from rig.replay.trace import Trace
+from rig.store.events import Phase, Started, Unchecked, Updated
 from tests.checks.stored import ending, judged
 from tests.toys import Net, roots
 

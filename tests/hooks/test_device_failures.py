@@ -9,7 +9,7 @@ from torch import nn
 
 from rig.hooks.meter import DeviceMeter
 from rig.hooks.observer import Observer
-from rig.journal.events import Restored, Started, Unchecked
+from rig.store.events import Restored, Started, Unchecked
 from tests.checks.stored import ending, judged
 from tests.toys import Net, Toy, my_rank, roots
 

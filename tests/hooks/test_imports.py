@@ -15,8 +15,8 @@ from torch.autograd import backward
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
 
 from rig.hooks.observer import Observer
-from rig.journal.events import InvalidSparse, Loss, StillScaled, Unchecked
 from rig.patching import replace
+from rig.store.events import InvalidSparse, Loss, StillScaled, Unchecked
 from rig.virtual import virtual_gpus
 
 CLIPS = {

@@ -14,7 +14,7 @@ from rig import virtual
 from rig.hooks.meter import DeviceMeter, Meter
 from rig.hooks.observer import Observer
 from rig.hooks.readings import SWEEP_BYTES
-from rig.journal.events import InvalidSparse, Phase, Reduced, Unchecked, Updated
+from rig.store.events import InvalidSparse, Phase, Reduced, Unchecked, Updated
 from tests.faults import data, gradient, hidden, placement, step  # noqa: F401 (they fill the register)
 from tests.faults.cases import CASES
 from tests.toys import Net, roots

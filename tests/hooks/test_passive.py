@@ -10,7 +10,7 @@ from torch import nn
 
 from rig.hooks import updates
 from rig.hooks.observer import Observer
-from rig.journal.events import Inventory, Unchecked, Updated
+from rig.store.events import Inventory, Unchecked, Updated
 from tests.toys import Net, Toy
 
 

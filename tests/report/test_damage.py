@@ -16,11 +16,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rig.checks import judge
 from rig.cli.main import main
-from rig.journal import reader
-from rig.journal.folder import RunFolder
-from rig.launchers import verdicts
-from rig.report import storage
+from rig.launch import verdicts
+from rig.store import loading, reader
+from rig.store.folder import RunFolder
+from rig.store.run import StoredRun, load_plan
 from tests.toys import Toy
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -127,7 +128,7 @@ def test_a_file_past_its_limit_is_refused_by_name(name, tmp_path):
     folder, path = copied(name, tmp_path)
     if WAITING in name:
         shutil.rmtree(folder / "slurm")  # or the reason that Slurm gave is shown instead
-    os.truncate(path, storage.MAX_REPORT_BYTES + 1)  # a hole, which takes no room
+    os.truncate(path, loading.MAX_REPORT_BYTES + 1)  # a hole, which takes no room
     code, said = report(folder)
     limit = "16 GiB" if path.name in ("report.json", "sweep.json") else "256 MiB"
     assert (code != 0, f"{path} is not " in said, f"the limit is {limit}" in said) == (True, True, True), said
@@ -255,7 +256,7 @@ def test_a_run_leaves_only_text_so_it_has_nothing_to_unpickle(run, tmp_path):
 
 def test_more_journals_than_the_soft_limit_of_open_files(tmp_path):
     folder = RunFolder(copied("run/run.json", tmp_path)[0])
-    plan, first = verdicts.load_plan(folder), folder.rank(0, 0)
+    plan, first = load_plan(folder), folder.rank(0, 0)
     plan.ranks = plan.world_size = 150
     for rank in range(3, plan.ranks):
         shutil.copytree(first.path, folder.rank(0, rank).path)
@@ -263,15 +264,15 @@ def test_more_journals_than_the_soft_limit_of_open_files(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (120, limits[1]))
     try:
-        assert verdicts.judged(folder, plan).checks["run"].compared == plan.ranks
+        assert judge.judge(StoredRun(folder, plan)).checks["run"].compared == plan.ranks
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_text_in_another_encoding(tmp_path):
     folder = RunFolder(copied("run/run.json", tmp_path)[0])
-    plan = verdicts.load_plan(folder)
+    plan = load_plan(folder)
     plan.command = "café caf\udce9"
-    verdicts.store(folder, verdicts.judged(folder, plan))
+    verdicts.store(folder, judge.judge(StoredRun(folder, plan)))
     assert verdicts.stored(folder).run.command == "café caf?"
     assert report(tmp_path / "caf\udce9")[1].startswith("rig: out: the path")

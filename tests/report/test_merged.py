@@ -12,13 +12,14 @@ from xml.etree import ElementTree
 
 import pytest
 
-from rig.checks import heat_map
+from rig.checks import heat_map, judge
 from rig.cli.main import main
-from rig.journal.folder import RunFolder
-from rig.journal.records import Plan
-from rig.launchers import attempts, verdicts
+from rig.launch import attempts, verdicts
 from rig.report import charts
 from rig.report.model import CheckResult, HeatMap
+from rig.store.folder import RunFolder
+from rig.store.records import Plan
+from rig.store.run import StoredRun
 from tests.clusters.needs import need
 from tests.toys import Toy
 
@@ -29,7 +30,7 @@ SPELT_OUT = HOSTILE.replace("\x1b", "\\x1b").replace("\x00", "\\x00").replace("\
 
 @pytest.fixture
 def drifted():
-    return verdicts.judged(RunFolder(SAMPLE), verdicts.load_plan(RunFolder(SAMPLE)))
+    return judge.judge(StoredRun.open(RunFolder(SAMPLE)))
 
 
 def put(folder, report):

@@ -243,7 +243,7 @@ def test_a_session_that_does_not_use_it_loads_next_to_nothing(pytester):
 
         def test_it():
             assert "rig.testing.plugin" in sys.modules
-            assert not {"torch", "rig.launchers", "msgspec", "psutil"} & set(sys.modules)
+            assert not {"torch", "rig.launch", "msgspec", "psutil"} & set(sys.modules)
         """)
     pytester.runpytest_subprocess("--disable-plugin-autoload", "-p", "rig.testing.plugin").assert_outcomes(passed=1)
 

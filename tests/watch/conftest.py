@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rig.journal.folder import RunFolder
-from rig.journal.reader import latest_step
-from rig.launchers import verdicts
+from rig.launch import verdicts
+from rig.store.folder import RunFolder
+from rig.store.reader import latest_step
 from tests.clusters.needs import wait_until
 from tests.toys import roots
 

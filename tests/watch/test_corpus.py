@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 import rig
 from corpus import score
-from rig.journal.folder import RunFolder
-from rig.launchers import verdicts
+from rig.launch import verdicts
+from rig.store.folder import RunFolder
 from tests.toys import roots
 
 PLAIN = [name for name, case in score.FAULTS.items() if (case["kind"], case["flags"][1:]) == ("silent", ["2"])]

@@ -143,7 +143,7 @@ def test_a_requirement_that_cannot_be_met_is_refused(keys, said, run):
 def test_a_reference_that_fails_gives_no_verdict(run):
     class BreaksTheReferences(Toy):
         def model(self):
-            from rig.references.step_comparison import StepComparison
+            from rig.replay.step_comparison import StepComparison
 
             StepComparison.hold = lambda self: 1 / 0
             return super().model()

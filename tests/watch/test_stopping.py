@@ -5,8 +5,8 @@ import signal
 
 import psutil
 
-from rig.journal.events import Collective, Idle
-from rig.launchers.watch.relay import is_deadlock
+from rig.launch.watch.relay import is_deadlock
+from rig.store.events import Collective, Idle
 from tests.clusters.needs import wait_until
 
 FORKED = ("train.py", "--start", "fork")

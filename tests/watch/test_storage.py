@@ -12,15 +12,15 @@ from pathlib import Path
 import pytest
 
 import rig
-from rig.launchers import verdicts
+from rig.launch import verdicts
 from tests.clusters.needs import need, wait_until
 from tests.toys import Net
 from tests.watch.test_as_usual import TORCHRUN
 from tests.watch.test_inside import train
 
 IMPATIENT = """
-from rig.launchers import node_supervisor
-from rig.launchers.watch import waiting
+from rig.launch import node_supervisor
+from rig.launch.watch import waiting
 node_supervisor.LOST_SECONDS = waiting.PATIENCE_SECONDS = 1
 """
 RIG = f"{IMPATIENT}\nimport sys; from rig.cli.main import main; sys.exit(main(sys.argv[2:]))"

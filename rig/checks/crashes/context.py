@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rig.checks.finding_log import FindingLog
 from rig.checks.ranks import RankState
-from rig.journal.events import Crashed, Raised, TensorInfo
+from rig.store.events import Crashed, Raised, TensorInfo
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from rig.checks.crashes.context import CrashContext
 from rig.checks.finding_log import RawFinding
 from rig.checks.gradient import missed_by_ddp, turned_dense
-from rig.journal.events import DEVICE_FAILED
 from rig.report.wording import listed
+from rig.store.events import DEVICE_FAILED
 
 UNFINISHED_REDUCTION = "Expected to have finished reduction"
 _REFUSED_LAYOUT = (

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from rig.checks.crashes.context import CrashContext
 from rig.checks.finding_log import RawFinding
-from rig.journal.events import TensorInfo
+from rig.store.events import TensorInfo
 
 _DEVICES = (
     r"same device|different (devices|from other tensors)|on device:? c|expected device|to be a? ?CUDA|is on (cpu|cuda)"

@@ -1,1 +1,1 @@
-"""`launcher=slurm`: job arrays, by sbatch, squeue and scontrol. Files are the record, since sacct may be absent."""
+"""Only `python -m rig.launchers.slurm`, which stored sbatch files call."""

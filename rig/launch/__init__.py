@@ -1,0 +1,1 @@
+"""One run: starting its ranks, supervising them, and storing the report."""

@@ -1,0 +1,1 @@
+"""What a single run needs of Slurm: its commands, and the GPUs that it granted."""

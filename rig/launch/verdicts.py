@@ -1,0 +1,69 @@
+"""Stores and loads a run's report: at its start, at its end, and in between."""
+
+import os
+from dataclasses import replace
+
+from rig.checks import judge
+from rig.checks.judge import Problem
+from rig.checks.registry import BUILT_IN, Checks
+from rig.launch import notices
+from rig.rank.assignment import CannotStart
+from rig.report import storage
+from rig.report.model import Report
+from rig.store.folder import RunFolder, encode, write_atomically
+from rig.store.records import Plan
+from rig.store.run import StoredRun, load_plan
+
+
+def without_verdict(folder: RunFolder, plan: Plan, code: str, message: str) -> Report:
+    return judge.without_evidence(StoredRun(folder, plan), Problem(code, message))
+
+
+def unstarted(folder: RunFolder, plan: Plan, reason: str) -> Report:
+    return without_verdict(folder, plan, "run.rig-failed", f"The run could not start. {reason}")
+
+
+def pending(folder: RunFolder, plan: Plan, message: str) -> Report:
+    return replace(without_verdict(folder, plan, "run.evidence-missing", message), final=False)
+
+
+def current(folder: RunFolder, checks: Checks = BUILT_IN) -> Report:
+    """The stored report if it is final, and otherwise what the journals show now. Nothing is written."""
+    has_plan = os.path.lexists(folder.plan)
+    if os.path.lexists(folder.report) or not has_plan:
+        report = stored(folder)
+        if not has_plan or (report.final and _is_own(report, folder)):
+            return replace(report, run=replace(report.run, out=str(folder.path)))  # the folder may have moved
+    return replace(judge.judge(StoredRun.open(folder), checks), final=False)
+
+
+def stored(folder: RunFolder) -> Report:
+    return storage.load_report(folder.report)
+
+
+def store(folder: RunFolder, report: Report) -> None:
+    """On a full disk, any verdict but a pass can still be shown."""
+    try:
+        write_atomically(folder.report, encode(report))
+    except OSError as error:
+        problem = f"{folder.report} cannot be written: {error.strerror}"
+        if report.verdict == "pass":
+            raise CannotStart(f"{problem}, so there is no verdict.") from None
+        notices.say(f"{problem}.")
+
+
+def conclude(folder: RunFolder, report: Report, storage_problem: str = "") -> Report:
+    """Store the final report. What comes back is no pass if that fails, or if a rank could not store its events."""
+    if storage_problem:
+        message = f"Not all evidence could be written to {folder.path}: {storage_problem}."
+        report = judge.with_problem(report, Problem("run.evidence-missing", message))
+    try:
+        store(folder, report)
+    except CannotStart as error:
+        return judge.with_problem(report, Problem("run.evidence-missing", str(error)))
+    return report
+
+
+def _is_own(report: Report, folder: RunFolder) -> bool:
+    """Another run's pass, or its met `expect`, must not count for this one."""
+    return (report.verdict != "pass" and report.exit_code != 0) or report.run.id == load_plan(folder).run_id

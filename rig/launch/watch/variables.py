@@ -1,0 +1,74 @@
+"""The environment from which a script's ranks learn where they are."""
+
+import os
+import socket
+import time
+from collections.abc import Callable, Mapping
+
+from rig.launch import environment
+from rig.launch.outside import Place
+from rig.launch.slurm import grants
+from rig.store.folder import RunFolder, read_shared, write_atomically
+from rig.store.records import Plan
+
+_OF_A_LAUNCH = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_", "SLURM_", "MASTER_")
+
+
+def as_torchrun(base: Mapping[str, str], plan: Plan, rank: int, port: int) -> dict[str, str]:
+    """For one node, with all traffic on loopback."""
+    own = environment.of_local_rank(plan.run_id, rank, plan.ranks)
+    del own[environment.RANK_MARK], own["OMP_NUM_THREADS"]
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"} | ({"OMP_NUM_THREADS": "1"} if plan.ranks > 1 else {})
+    return {
+        **defaults,
+        **grants.only_granted(),
+        **base,
+        **own,
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "ROLE_NAME": "default",
+        "ROLE_RANK": str(rank),
+        "ROLE_WORLD_SIZE": str(plan.ranks),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_RUN_ID": plan.run_id,
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+    }
+
+
+def for_one_rank() -> dict[str, str]:
+    """This environment, with no trace of the launch and with one GPU."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(_OF_A_LAUNCH)}
+    kept |= grants.only_granted()
+    return kept | {"CUDA_VISIBLE_DEVICES": kept.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]}
+
+
+def under_srun(
+    place: Place, folder: RunFolder, plan: Plan, give_up: Callable[[], bool]
+) -> tuple[dict[str, str], socket.socket | None]:
+    """torchrun's variables where srun has set none, and on rank 0 the socket for its store."""
+    defaults = {
+        **grants.only_granted(),
+        "RANK": str(place.rank),
+        "WORLD_SIZE": str(place.ranks),
+        "LOCAL_RANK": str(place.gpu),
+        "LOCAL_WORLD_SIZE": str(place.local_ranks),
+    }
+    path, listener = folder.rendezvous(plan.attempt), None
+    given_port = os.environ.get("MASTER_PORT")
+    if place.rank == 0:
+        nearby = plan.nodes == 1 and "MASTER_ADDR" not in os.environ
+        listener = None if given_port else listening("127.0.0.1" if nearby else "")
+        port = listener.getsockname()[1] if listener else given_port
+        write_atomically(path, f"{'127.0.0.1' if nearby else socket.gethostname()} {port}".encode())
+    while not (address := read_shared(path)):
+        if give_up():
+            raise RuntimeError("rank 0 did not start")
+        time.sleep(0.05)
+    defaults["MASTER_ADDR"], defaults["MASTER_PORT"] = address.decode().split()
+    return defaults | dict(os.environ), listener
+
+
+def listening(address: str) -> socket.socket:
+    return socket.create_server((address, 0), backlog=socket.SOMAXCONN)

@@ -1,0 +1,143 @@
+"""Claims a rank's journal for a process of a watched script, once its rank is known."""
+
+import contextlib
+import faulthandler
+import itertools
+import os
+import signal
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import TextIO
+
+from rig.rank.script.order import Order
+from rig.rank.script.storage import Storage
+from rig.store.events import FORMAT, Event, Header, Phase
+from rig.store.folder import STACK_SIGNAL, RankFolder, RunFolder, write_atomically
+from rig.store.writer import JournalWriter
+
+_MOST_EARLY_EVENTS = 100_000
+_Files = tuple[RankFolder, JournalWriter, TextIO]  # the last is for stacks
+
+
+class JournalClaim:
+    """A script may launch its ranks several times. Each launch takes the next attempt that has its world size.
+
+    Until it is a rank, the script's first process keeps its journal in the attempt's `script` folder.
+    No failure of the file system is raised here. Without a journal, events only count as heartbeats.
+    """
+
+    def __init__(self, order: Order, algorithm: str) -> None:
+        self._order, self._algorithm, self._run = order, algorithm, RunFolder.at(order.folder, "")
+        self._writer: JournalWriter | None = None
+        self._stacks: TextIO | None = None
+        self._early: list[Event] = []
+        self._storage = Storage(order)
+        self._lock, self._pid = threading.RLock(), os.getpid()
+        self._inherited: list[object] = []
+        self.folder: RankFolder | None = None
+        self.place: tuple[int, int] | None = None  # the rank, and the number of ranks
+        if order.rank is not None:
+            self.place = order.rank, order.ranks
+            self._move(partial(self._create, self._run.rank(order.attempt, order.rank), order.rank))
+        else:
+            self._move(self._create_first)
+
+    def write(self, event: Event) -> None:
+        if self.place is None:
+            if isinstance(event, Phase) and self._early and isinstance(self._early[-1], Phase):
+                self._early.pop()
+            if len(self._early) < _MOST_EARLY_EVENTS:
+                self._early.append(event)
+        with self._lock:
+            if (writer := self._writer) is None or writer.broken:
+                self._storage.heartbeat()
+            elif not self._storage.write(partial(writer.append, line := writer.encode(event)), len(line)):
+                writer.broken = True
+
+    def take(self, rank: int, ranks: int) -> None:
+        self._move(partial(self._create_in_launch, rank, ranks))
+        self.place, early, self._early = (rank, ranks), self._early, []
+        for event in early:
+            self.write(event)
+
+    def leave(self, status: int) -> None:
+        """The supervisor learns the status of no process but its own child."""
+        writer, folder = self._writer, self.folder if self.place is not None and self._order.rank is None else None
+
+        def finish() -> None:
+            if writer is not None:
+                writer.close()
+            if folder is not None:
+                write_atomically(folder.status, str(status).encode())
+
+        if writer is not None:
+            self._storage.complete(finish)
+        self.forget()
+
+    def forget(self) -> None:
+        if os.getpid() != self._pid:
+            self._inherited.append(self._writer)  # on NFS, closing it would wait for the server
+            self._lock, self._pid, self._storage = threading.RLock(), os.getpid(), Storage(self._order)
+        self._writer = self.folder = self.place = None
+        self._early = []
+
+    def release_signals(self) -> None:
+        if self._stacks is not None:
+            _give_back_signal()
+            self._storage.write(self._stacks.close)
+        self._storage.close()
+
+    def _move(self, create: Callable[[], _Files | None]) -> None:
+        created: list[_Files | None] = []
+        earlier, earlier_stacks = self._writer, self._stacks
+        in_time = self._storage.complete(lambda: created.append(create()))
+        self._writer = self.folder = None
+        if earlier is not None:
+            self._storage.write(earlier.close)
+        if not (in_time and created and created[0]):
+            self._storage.close()
+            return
+        self.folder, self._writer, self._stacks = created[0]
+        if os.getpid() != self._order.supervisor and (earlier_stacks is not None or not faulthandler.is_enabled()):
+            faulthandler.enable(self._stacks)
+        if callable(signal.getsignal(STACK_SIGNAL)):  # submitit saves a checkpoint on it
+            _give_back_signal()
+        else:
+            faulthandler.register(STACK_SIGNAL, self._stacks)
+        if earlier_stacks is not None:
+            self._storage.write(earlier_stacks.close)
+
+    def _create_first(self) -> _Files | None:
+        with contextlib.suppress(FileExistsError):
+            return self._create(self._run.script(self._order.attempt), 0)
+        return None
+
+    def _create_in_launch(self, rank: int, ranks: int) -> _Files:
+        for attempt in itertools.count(self._order.attempt):
+            if self._launch_has(attempt, ranks):
+                (folder := self._run.rank(attempt, rank)).path.mkdir(exist_ok=True)
+                with contextlib.suppress(FileExistsError):
+                    files = self._create(folder, rank)
+                    break
+        write_atomically(folder.process, str(os.getpid()).encode())
+        return files
+
+    def _launch_has(self, attempt: int, ranks: int) -> bool:
+        (path := self._run.ranks(attempt)).parent.mkdir(exist_ok=True)
+        with contextlib.suppress(FileExistsError):  # a link is made whole or not at all
+            path.symlink_to(str(ranks))
+        return str(path.readlink()) == str(ranks)
+
+    def _create(self, folder: RankFolder, rank: int) -> _Files:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        header = Header(format=FORMAT, run_id=self._order.run_id, rank=rank, fingerprint=self._algorithm)
+        return folder, JournalWriter(folder.journal, header), folder.stack.open("w")
+
+
+def _give_back_signal() -> None:
+    """faulthandler puts back what it found, even over a handler that the program has set since."""
+    faulthandler.unregister(STACK_SIGNAL)
+    if callable(own := signal.getsignal(STACK_SIGNAL)):
+        with contextlib.suppress(ValueError):  # only the main thread may
+            signal.signal(STACK_SIGNAL, own)

@@ -1,0 +1,105 @@
+"""Names the state in which two trainings differ."""
+
+import pickle
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from rig import virtual
+from rig.hooks.model_tensors import ModelTensors, is_readable, keeps_statistics
+from rig.sparse.fingerprints import fingerprint
+from rig.sparse.layouts import coalesced
+from rig.store.measurements import Lost
+from rig.training import randomness
+from rig.training.setup import Training
+
+_DEEPEST = 5
+_PLAIN = (int, float, str, bytes, type(None))
+
+
+def differing(run: Training, fresh: Training, rank: int) -> tuple[dict[str, Lost], int]:
+    """What differs, under keys that stay the same from step to step, and how much was compared."""
+    with virtual.suspended():
+        wanted, found = (
+            {f"{lost.kind} {lost.name} {lost.what}": (lost, value) for lost, value in _state(each, rank)}
+            for each in (run, fresh)
+        )
+    return {key: lost for key, (lost, value) in wanted.items() if found.get(key, (lost, None))[1] != value}, len(wanted)
+
+
+def _state(training: Training, rank: int) -> Iterator[tuple[Lost, Hashable]]:
+    model_tensors = ModelTensors().add(training.model)
+    training.name_tensors(model_tensors)
+    names = {id(tensor): name for name, tensor in training.trained.items()}
+    for named in model_tensors:
+        if rank and keeps_statistics(named.module, named.name):  # a checkpoint usually has only rank 0's
+            continue
+        unsaved = named.module is not None and named.name.rpartition(".")[2] in named.module._non_persistent_buffers_set
+        if named.role == "attribute" or unsaved:
+            lost = Lost(name=named.name, kind="attribute", what="its values", trained=id(named.tensor) in names)
+        else:
+            lost = Lost(name=named.name, kind="weights", what="its values", trained=True)
+        yield lost, _digest(named.tensor)
+    for name, tensor in training.trained.items():
+        if id(tensor) not in model_tensors.tensors:
+            yield Lost(name=name, kind="weights", what="its values", trained=True), _digest(tensor)
+        if tensor.grad is not None:
+            yield Lost(name=name, kind="gradient", what="its gradient"), _digest(tensor.grad)
+    for optimizer in training.optimizers:
+        yield from _of_optimizer(optimizer, names)
+    for number, scheduler in enumerate(training.schedulers):
+        state = scheduler.state_dict() if hasattr(scheduler, "state_dict") else vars(scheduler)
+        name = f"schedulers[{number}]"
+        yield (
+            Lost(name=name, kind="scheduler", what=f"{type(scheduler).__name__}'s state", trained=True),
+            _digest(state),
+        )
+    owners = [("workload", training.workload), *model_tensors.modules.values()]
+    for path, owner in owners:
+        for key, value in vars(owner).items():
+            name = f"{path}.{key}".removeprefix(".")
+            yield from _of_attribute(name, value, model_tensors, training, isinstance(owner, nn.Module))
+
+
+def _of_optimizer(optimizer: Optimizer, names: dict[int, str]) -> Iterator[tuple[Lost, Hashable]]:
+    kind = type(optimizer).__name__
+    inner = getattr(optimizer, "optim", optimizer)  # ZeroRedundancyOptimizer keeps its shard of the state there
+    for group in getattr(optimizer, "param_groups", ()):
+        settings = {key: value for key, value in group.items() if key not in ("params", "initial_lr")}
+        for position, tensor in enumerate(group["params"]):
+            name = names[id(tensor)]
+            if state := getattr(inner, "state", {}).get(tensor):
+                yield Lost(name=name, kind="optimizer", what=f"{kind}'s state", trained=True), _digest(state)
+            for key, value in () if position else settings.items():
+                yield Lost(name=name, kind="setting", what=f"{kind}'s {key}", trained=True), _digest(value)
+
+
+def _of_attribute(
+    name: str, value: Any, model_tensors: ModelTensors, training: Training, of_module: bool
+) -> Iterator[tuple[Lost, Hashable]]:
+    if any(value is each for each in (*training.optimizers, *training.schedulers, training.wrapped)):
+        return
+    if id(value) in model_tensors.tensors or id(value) in model_tensors.modules:
+        return
+    if isinstance(value, randomness.GENERATORS):
+        yield Lost(name=name, kind="object", what="its random state"), randomness.read_generator(value)
+    elif isinstance(value, Tensor):
+        yield Lost(name=name, kind="object", what="its values"), _digest(value)
+    elif not isinstance(value, type) and callable(getattr(value, "state_dict", None)):  # a scaler, an average
+        yield Lost(name=name, kind="object", what=f"{type(value).__name__}'s state"), _digest(value.state_dict())
+    elif isinstance(value, _PLAIN) or not of_module:
+        yield Lost(name=name, kind="value", what="its value"), _digest(value)
+
+
+def _digest(value: Any, depth: int = _DEEPEST) -> Hashable:
+    if isinstance(value, Tensor):
+        return fingerprint(coalesced(value)) if is_readable(value) else type(value).__name__
+    if isinstance(value, _PLAIN):
+        return pickle.dumps(value) if isinstance(value, float) and value != value else value
+    if isinstance(value, dict) and depth:
+        return frozenset((_digest(key, 0), _digest(each, depth - 1)) for key, each in value.items())
+    if isinstance(value, list | tuple) and depth:
+        return tuple(_digest(each, depth - 1) for each in value)
+    return type(value).__name__

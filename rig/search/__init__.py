@@ -1,0 +1,1 @@
+"""Many runs: the edge hunt, sweeps and Slurm job arrays."""

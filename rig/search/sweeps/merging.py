@@ -1,0 +1,110 @@
+"""Reads whatever a folder holds, a run, a sweep or a heap of runs, into one summary."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from rig.errors import UsageError
+from rig.launch import plans, verdicts
+from rig.report import files
+from rig.report.model import Report
+from rig.report.summary import Entry, Merged, Summary
+from rig.search.slurm import endings, jobs
+from rig.search.sweeps.manifest import ALONE, Cell, SweepFolder
+from rig.store import loading
+from rig.store.folder import RunFolder
+from rig.store.records import Plan
+
+_DEEPEST = 6  # so that naming a home folder by mistake does not read a whole disk
+
+
+def read(path: Path) -> Summary:
+    """Nothing is written."""
+    if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long.
+        raise UsageError(f"{path} is not a folder. Name the `out` of a run or of a sweep.")
+    if os.path.lexists(SweepFolder(path).manifest):
+        return of_sweep(SweepFolder(path), settle=False)
+    if _is_run(path):
+        return Summary(path, [Entry(ALONE, {}, verdicts.current(RunFolder(path)))], alone=True)
+    if not (entries := _of_heap(path, (path.resolve(),))):
+        raise UsageError(f"{path} holds no run and no sweep. Name the `out` of one, or the folder above several.")
+    return Summary(path, entries)
+
+
+def of_sweep(sweep: SweepFolder, *, settle: bool) -> Summary:
+    """With `settle`, the reason why Slurm ended a cell is stored with it, since Slurm soon forgets."""
+    cells = sweep.load().cells
+    reports = {index: _of_cell(sweep, cell) for index, cell in enumerate(cells)}
+    for index, report in endings.explain(sweep, reports).items():
+        reports[index], folder = report, sweep.cell(cells[index])
+        if settle and report.final and _may_replace(folder):
+            folder.path.mkdir(exist_ok=True)
+            verdicts.store(folder, report)
+    entries = [Entry(cell.folder, cell.settings, reports[index]) for index, cell in enumerate(cells)]
+    return Summary(sweep.path, entries, alone=cells[0].folder == ALONE)
+
+
+def begin(sweep: SweepFolder, cells: Iterable[Cell]) -> None:
+    """Make these cells wait for their turn. The merged report is incomplete from now on, whatever it said before."""
+    for cell in cells:
+        sweep.mark_waiting(cell)
+    jobs.forget(sweep)
+    files.write(of_sweep(sweep, settle=False), sweep.path)
+
+
+def _may_replace(folder: RunFolder) -> bool:
+    """Not a verdict that has only now become visible, nor a file that this release cannot read."""
+    try:
+        stored = verdicts.stored(folder)
+    except UsageError:
+        return not os.path.lexists(folder.report)
+    return not stored.final or stored.verdict == "incomplete"
+
+
+def _of_cell(sweep: SweepFolder, cell: Cell) -> Report:
+    folder = sweep.cell(cell)
+    try:
+        return verdicts.current(folder)
+    except loading.NewerFormat:
+        raise
+    except UsageError as error:
+        reason = str(error) if _is_run(folder.path) else "The run left no result."
+        return verdicts.pending(folder, plans.plan(sweep.config(cell)), reason)
+
+
+def _of_heap(path: Path, trail: tuple[Path, ...]) -> list[Entry]:
+    """Nothing, unless a run is somewhere below. `trail` holds this folder and those above, which a link may name."""
+    children = [child for child in sorted(path.iterdir()) if child.is_dir() and not child.name.startswith(".")]
+    entries = [entry for child in children if child.resolve() not in trail for entry in _of_child(child, trail)]
+    # A folder whose runs are all damaged counts too; one of some other program's empty folders does not.
+    runs = any(entry.report.run.id for entry in entries)
+    begun = len(trail) > 1 and any(os.path.lexists(RunFolder(child).plan) for child in children)
+    return entries if runs or begun else []
+
+
+def _of_child(path: Path, trail: tuple[Path, ...]) -> Iterator[Entry]:
+    """An empty folder stands for a run that was expected and never began."""
+    below: list[Entry] = []
+    try:
+        if os.path.lexists(SweepFolder(path).manifest):
+            below = of_sweep(SweepFolder(path), settle=False).entries
+        elif _is_run(path):
+            yield Entry(path.name, {}, verdicts.current(RunFolder(path)))
+        elif all(each.name.startswith(".meeting-") for each in path.iterdir()):
+            yield _unknown(path, "The run left no result.")
+        elif len(trail) < _DEEPEST:
+            below = _of_heap(path, (*trail, path.resolve()))
+    except (UsageError, OSError) as error:
+        yield _unknown(path, str(error))
+    yield from (replace(entry, folder=str(Path(path.name, entry.folder))) for entry in below)
+
+
+def _unknown(path: Path, reason: str) -> Entry:
+    plan = Plan(run_id="", name=path.name, ranks=0, strategy="unknown", world_size=0, device="", dtype="")
+    return Entry(path.name, {}, verdicts.pending(RunFolder(path), plan, reason))
+
+
+def _is_run(path: Path) -> bool:
+    folder = RunFolder(path)
+    return os.path.lexists(folder.plan) or (os.path.lexists(folder.report) and not loading.holds(folder.report, Merged))

@@ -1,0 +1,246 @@
+"""The names of everything in a run's folder."""
+
+import contextlib
+import json
+import os
+import secrets
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from rig.errors import UsageError
+from rig.store.records import Plan
+
+STACK_SIGNAL = signal.SIGUSR2  # makes a rank write its threads' stacks to `RankFolder.stack`
+_MOST_SHARED_BYTES = 4 << 20  # the longest message has a word for each of 65,536 ranks
+
+
+@dataclass(frozen=True)
+class RankFolder:
+    path: Path
+
+    @property
+    def journal(self) -> Path:
+        return self.path / "journal.jsonl"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "output.log"
+
+    @property
+    def stack(self) -> Path:
+        return self.path / "stack.txt"
+
+    @property
+    def ending(self) -> Path:
+        return self.path / "ending.json"
+
+    @property
+    def process(self) -> Path:
+        """The id of a rank that a watched script started itself."""
+        return self.path / "process"
+
+    @property
+    def status(self) -> Path:
+        """And the exit status that it is about to end with."""
+        return self.path / "status"
+
+    @property
+    def left(self) -> Path:
+        """After an interrupt: this rank has ended, and waits for others that may be saving a checkpoint."""
+        return self.path / "left"
+
+    @property
+    def idle(self) -> Path:
+        return self.path / "idle.json"
+
+    @property
+    def pulse(self) -> Path:
+        """Under torchrun or srun: an empty file, touched as long as this rank's supervisor works."""
+        return self.path / "pulse"
+
+    @property
+    def done(self) -> Path:
+        """What `pulse` is then renamed to. Neither step needs space, so both work on a full disk."""
+        return self.path / "done"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    REFERENCE = "reference"
+
+    path: Path
+
+    @classmethod
+    def at(cls, out: str | Path | None, name: str) -> "RunFolder":
+        """The folder `out`, or a fresh one. Nothing is created yet."""
+        if out is None:
+            stem = "".join(c if c.isalnum() or c in "._-" else "_" for c in name)[:60]
+            out = Path("outputs", f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{stem}_{secrets.token_hex(3)}")
+        path = Path(out).expanduser().absolute()
+        if str(path).encode(errors="replace").decode() != str(path):
+            raise UsageError(f"out: the path {str(path)!a} is not UTF-8, so a report cannot name it. Choose another.")
+        return cls(path)
+
+    @property
+    def plan(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.json"
+
+    @property
+    def manifest(self) -> Path:
+        """Only in a sweep's folder, and in that of a run that was submitted to Slurm."""
+        return self.path / "sweep.json"
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def page(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def junit(self) -> Path:
+        return self.path / "junit.xml"
+
+    def attempt(self, attempt: int) -> Path:
+        return self.path / f"attempt-{attempt}"
+
+    def rendezvous(self, attempt: int) -> Path:
+        return self.attempt(attempt) / "rendezvous"
+
+    def stop(self, attempt: int) -> Path:
+        """Under torchrun or srun: why every supervisor must end its rank."""
+        return self.attempt(attempt) / "stop"
+
+    def judged(self, attempt: int) -> Path:
+        """Under torchrun or srun: the verdict has been stored and shown, so the supervisors may leave."""
+        return self.attempt(attempt) / "judged"
+
+    def earlier_report(self, attempt: int) -> Path:
+        return self.attempt(attempt) / "report.json"
+
+    def rank(self, attempt: int, rank: int) -> RankFolder:
+        return RankFolder(self.attempt(attempt) / f"rank-{rank}")
+
+    def script(self, attempt: int) -> RankFolder:
+        """For a watched script's first process, as long as that is no rank."""
+        return RankFolder(self.attempt(attempt) / "script")
+
+    def ranks(self, attempt: int) -> Path:
+        """A link whose text is the number of ranks that a watched script has started."""
+        return self.attempt(attempt) / "ranks"
+
+    @property
+    def reference(self) -> "RunFolder":
+        """The one-rank run of `rig watch --parity`."""
+        return RunFolder(self.path / self.REFERENCE)
+
+    def require_free(self) -> None:
+        """Refuse a folder in which a run would overwrite anything. Unrelated files may stay."""
+        if any(os.path.lexists(path) for path in (self.plan, self.report, self.attempt(0), self.reference.plan)):
+            raise self._taken()
+        if os.path.lexists(self.config):
+            raise UsageError(f"out: a run would overwrite {self.config}. Choose another folder.")
+
+    def claim(self, plan: Plan) -> None:
+        """Make the folder this run's. Of two runs that race for it, one is refused. A failure leaves nothing."""
+        self.require_free()
+        missing = missing_folders(self.path)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                file = self.plan.open("xb")
+            except FileExistsError:
+                raise self._taken() from None
+        except OSError as error:
+            remove_empty(missing)
+            raise self.unwritable(error) from None
+        try:
+            with file:
+                file.write(encode(plan))
+        except OSError as error:
+            self.release(missing)
+            raise self.unwritable(error) from None
+
+    def release(self, made: Sequence[Path]) -> None:
+        """Undo the claim of a run that never started. `made` is what `missing_folders` gave before the claim."""
+        for path in (self.report, self.config, self.plan):
+            with contextlib.suppress(OSError):
+                path.unlink()
+        remove_empty(made)
+
+    def unwritable(self, error: OSError) -> UsageError:
+        reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        return UsageError(f"out: cannot write to {self.path}: {reason}. Choose another folder.")
+
+    def _taken(self) -> UsageError:
+        return UsageError(f"out: {self.path} holds another run. Choose another folder, or drop `out` for a fresh one.")
+
+
+def missing_folders(path: Path) -> list[Path]:
+    """Those that `path.mkdir(parents=True)` would make, innermost first."""
+    return [each for each in (path, *path.parents) if not os.path.lexists(each)]
+
+
+def remove_empty(folders: Sequence[Path]) -> None:
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+def encode(record: object) -> bytes:
+    try:
+        content = msgspec.json.encode(record)
+    except UnicodeEncodeError:  # an argument or a file's name in another encoding
+        content = json.dumps(msgspec.to_builtins(record), ensure_ascii=False).encode(errors="replace")
+    return msgspec.json.format(content, indent=1) + b"\n"
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """A reader sees the old content or the new, never a part."""
+    raw = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        raw.write_bytes(content)
+        raw.replace(path)
+    finally:
+        raw.unlink(missing_ok=True)
+
+
+def read_shared(path: Path) -> bytes:
+    """What another node has written; nothing if it has not yet."""
+    try:
+        with _open_shared(path) as file:
+            return file.read(_MOST_SHARED_BYTES)
+    except OSError:
+        return b""
+
+
+def stat_shared(path: Path) -> os.stat_result | None:
+    """NFS may answer `stat` from a cache for a minute, but asks the server when a file is opened."""
+    try:
+        with _open_shared(path) as file:
+            return os.fstat(file.fileno())
+    except OSError:
+        return None
+
+
+def sync(path: Path) -> None:
+    """NFS may hold back this node's writes to a file until it is closed or synced, through any descriptor."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def _open_shared(path: Path) -> BinaryIO:
+    # NFS remembers for a minute that a name was absent, unless its folder is opened again.
+    os.close(os.open(path.parent, os.O_RDONLY))
+    return path.open("rb")

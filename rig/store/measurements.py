@@ -1,0 +1,64 @@
+"""What the reference runs write down. Like the events, these types are part of the journal's format."""
+
+from typing import Literal
+
+from msgspec import field
+
+from rig.store.events import Event, Record
+
+Reference = Literal["exact twin", "shard replay", "global batch", "optimizer replay"]
+
+
+class Difference(Record, kw_only=True):
+    """How far a tensor is from its reference. `error` and `threshold` are relative to the reference's norm."""
+
+    tensor: str | None
+    error: float
+    threshold: float
+    scale: float | None = None  # the factor on the reference that explains nearly all of the error
+    rows: list[int] = field(default_factory=list)  # the worst first
+    lost_rows: list[int] = field(default_factory=list)  # zero here, and not in the reference
+    worst: tuple[float, float] | None = None  # the worst entry, and the reference's
+    what: str = "gradient"
+    terms: int = 0  # how many were summed into the worst row
+    dtype: str | None = None
+    where: str | None = None
+
+    @property
+    def exceeds(self) -> bool:
+        return self.error > self.threshold or bool(self.lost_rows)
+
+
+class Compared(Event, kw_only=True):
+    """One step against one reference."""
+
+    reference: Reference
+    tensors: int  # those that were not all zero on both sides
+    differences: list[Difference] = field(default_factory=list)  # those beyond their thresholds, or else the closest
+    sharding: Literal["dropped", "repeated"] | None = None  # what the shards do to samples of the global batch
+    hooked: bool = False  # DDP has a communication hook of the user's
+
+
+class Lost(Record, kw_only=True):
+    """Something that a loaded checkpoint did not bring back."""
+
+    name: str
+    kind: Literal["weights", "attribute", "optimizer", "setting", "scheduler", "object", "value", "gradient"]
+    what: str
+    trained: bool = False  # training is sure to depend on it
+
+
+class Resumed(Event, kw_only=True):
+    """This step was made again by fresh objects that had loaded a checkpoint."""
+
+    compared: int
+    lost: list[Lost] = field(default_factory=list)
+    difference: Difference | None = None
+
+
+class Rewritten(Event, kw_only=True):
+    """A hunt's case changed the ids of this lookup module."""
+
+    table: str
+    bags: bool = False
+    padded: bool = False

@@ -1,0 +1,273 @@
+"""Supervisors that meet in one folder. Threads stand for the launch's processes, and short programs for its ranks."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+from torch.distributed import TCPStore
+
+import rig
+from rig.cli.main import main
+from rig.config.compose import compose
+from rig.launch import interrupts, joined, joining, node_supervisor, outside, process_tree, supervisor, verdicts
+from rig.launch.outside import Place
+from rig.rank import devices, rendezvous
+from rig.rank.assignment import Assignment
+from rig.store.folder import RankFolder, RunFolder
+from rig.store.records import Ending, Plan
+from rig.store.run import read_ending
+from tests.clusters.needs import wait_until
+from tests.clusters.workloads import Scripted
+
+PLAN = Plan(run_id="", name="it", ranks=0, strategy="watch", world_size=3, device="cpu")
+SLEEP = "import time; time.sleep(600)"
+
+
+def launch(out, programs, present=None, plan=PLAN, agent="first", each=None, **options):
+    shown = []
+
+    def process(rank):
+        def start(folder, plan, rank):
+            return subprocess.Popen([sys.executable, "-c", programs[rank]])
+
+        place = Place("torchrun", rank, len(programs), rank, len(programs), launch="same", agent=agent)
+        own = options | (each or {}).get(rank, {})
+        try:
+            return joining.join(place, out, plan, start, announce=shown.append, **own)
+        except rig.UsageError as error:
+            return error
+
+    with ThreadPoolExecutor(len(programs)) as pool:
+        return list(pool.map(process, present or range(len(programs)))), shown
+
+
+def causes(out, attempt=0):
+    paths = sorted(out.glob(f"attempt-{attempt}/rank-*/ending.json"))
+    return [msgspec.json.decode(path.read_bytes(), type=Ending).cause for path in paths]
+
+
+def test_one_folder_and_one_verdict_that_all_return(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    reports, shown = launch(None, ["", "", ""])
+    (out,) = (tmp_path / "outputs").iterdir()
+    assert reports == shown * 3 == [verdicts.stored(RunFolder(out))] * 3
+
+
+def test_a_failed_rank_a_stall_and_fail_fast_each_stop_all(tmp_path):
+    launch(tmp_path / "a", [SLEEP, SLEEP, "exit(7)"])
+    launch(tmp_path / "b", ["", SLEEP, SLEEP], plan=msgspec.structs.replace(PLAN, timeout=2))
+    launch(tmp_path / "c", [SLEEP] * 2, fail_fast=lambda folder, plan: True)
+    assert causes(tmp_path / "a") == ["peer", "peer", "itself"]
+    assert causes(tmp_path / "b")[1:] == ["stall", "stall"]
+    assert causes(tmp_path / "c") == ["fail-fast"] * 2
+
+
+def test_a_job_that_stood_suspended_has_neither_stalled_nor_lost_a_node(tmp_path, monkeypatch):
+    """To a process that is resumed, the clock has jumped. Here it does so by an hour, once both ranks run."""
+    clock, mark = time.monotonic, tmp_path / "running"
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + 3600 * mark.exists())
+    program = f"import time; time.sleep(0.5); open({str(mark)!r}, 'w'); time.sleep(1)"
+    launch(tmp_path / "out", [program] * 2, plan=msgspec.structs.replace(PLAN, timeout=60))
+    endings = [json.loads(path.read_text()) for path in tmp_path.glob("out/attempt-0/rank-*/ending.json")]
+    assert [(each["cause"], each["status"]) for each in endings] == [("itself", 0)] * 2
+
+
+def test_a_restart_is_a_new_attempt_and_another_launch_is_refused(tmp_path):
+    launch(tmp_path, ["", ""])
+    reports, _ = launch(tmp_path, ["", "", ""])
+    assert (reports[2].run.attempt, len(causes(tmp_path, 0)), len(causes(tmp_path, 1))) == (1, 2, 3)
+    refusals, shown = launch(tmp_path, ["", ""], agent="second")
+    assert (["holds another run" in str(each) for each in refusals], shown) == ([True, True], [])
+
+
+@pytest.mark.parametrize(
+    ("own", "words"), [({"problem": rig.UsageError("no such class")}, "no such class"), ({"terms": "a"}, "rank 1 on")]
+)
+def test_one_ranks_refusal_is_everybodys_and_leaves_no_folder(own, words, tmp_path):
+    refusals, _ = launch(tmp_path / "deep/out", ["", ""], each={1: own})
+    assert [words in str(each) for each in refusals] == [True, True]
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(("present", "missing"), [([0], "rank 1"), ([1], "rank 0")])
+def test_a_node_that_does_not_see_the_folder(present, missing, tmp_path, monkeypatch):
+    monkeypatch.setattr(joining, "LEAST_PATIENCE_SECONDS", 0.2)
+    (report,), _ = launch(tmp_path, ["", ""], present=present)
+    assert report.exit_code == 3
+    assert f"no sign of {missing}" in report.findings[0].message
+
+
+def test_a_killed_supervisor_is_no_stall(tmp_path, monkeypatch):
+    monkeypatch.setattr(node_supervisor, "LOST_SECONDS", 4)
+    program = f"""
+import os, signal
+from rig.launch import joining, outside
+from rig.store.records import Plan
+place = outside.Place("torchrun", 1, 2, 1, 2, launch="same")
+plan = {PLAN!r}
+joining.join(place, {str(tmp_path)!r}, plan, lambda *_: os.kill(os.getpid(), signal.SIGKILL), announce=print)
+"""
+    with subprocess.Popen([sys.executable, "-c", program]):
+        (report,), _ = launch(tmp_path, [SLEEP, ""], present=[0], plan=msgspec.structs.replace(PLAN, timeout=2))
+    assert (report.verdict, report.findings[0].code, report.findings[0].ranks) == ("incomplete", "run.killed", [1])
+
+
+def test_a_watched_rank_outlives_a_supervisor_that_is_silent(tmp_path, monkeypatch):
+    monkeypatch.setattr(node_supervisor, "LOST_SECONDS", 0.2)
+    monkeypatch.setattr(node_supervisor, "_PULSE_SECONDS", 600)
+    launch(tmp_path, ["import time; time.sleep(1.5)"] * 2, watched=node_supervisor.Watched(int, 30))
+    endings = [read_ending(RunFolder(tmp_path).rank(0, rank)) for rank in range(2)]
+    assert [(each.cause, each.status) for each in endings] == [("itself", 0)] * 2
+
+
+def test_a_stall_is_ended_on_time_though_stat_is_stale(tmp_path, monkeypatch):
+    """As on NFS, where only opening a file shows what another node has written."""
+    (journal := tmp_path / "journal").touch()
+    stale, stall_detector = journal.stat(), supervisor.StallDetector(0.3, None)
+    stall_detector.journals.append(journal)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "stat", lambda *_, **__: stale)
+        for size in range(1, 7):
+            journal.write_bytes(b"." * size)
+            assert stall_detector.look(lambda: None) is None
+            time.sleep(0.15)
+        time.sleep(0.3)
+        assert stall_detector.look(lambda: None) == "stall"
+
+
+def test_on_several_nodes_a_journal_is_synced_for_the_others(tmp_path, monkeypatch):
+    folder, synced = RunFolder(tmp_path), []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    with node_supervisor.NodeSupervisor(folder, msgspec.structs.replace(PLAN, ranks=2, nodes=2), 1, bool).pulsing():
+        folder.rank(0, 1).journal.touch()
+        wait_until(lambda: folder.rank(0, 1).journal.stat().st_ino in synced, 10)
+
+
+def test_a_rank_that_survives_sigkill_is_not_waited_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(process_tree, "KILL_SECONDS", 0.1)
+    hung = SimpleNamespace(pid=os.getpid(), poll=lambda: None, send_signal=lambda number: None)
+    (own := supervisor.Supervisor("run", None, bool)).add(supervisor.Rank(hung, RankFolder(tmp_path)))
+    own.stop("stall")
+    ending = read_ending(RankFolder(tmp_path))
+    assert (ending.cause, ending.status) == ("stall", -signal.SIGKILL)
+
+
+SRUN = {"SLURM_PROCID": "4", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "5", "SLURM_LOCALID": "0"}
+TORCHRUN = {"RANK": "3", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "none"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "found"),
+    [
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, None),  # a batch shell
+        (SRUN | {"SLURM_PTY_PORT": "1"}, None),
+        (SRUN | {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"}, None),
+        ({"RANK": "0"}, None),
+        (SRUN | {"SLURM_STEP_TASKS_PER_NODE": "2(x2),1", "SLURM_NODEID": "2"}, ("srun", 4, 5, 0, 1)),
+        (SRUN | {"SLURM_STEP_TASKS_PER_NODE": "1,4", "SLURM_NODEID": "1"}, ("srun", 4, 5, 0, 4)),
+        (SRUN | TORCHRUN, ("torchrun", 3, 8, 1, 2)),
+    ],
+)
+def test_what_counts_as_a_launch(variables, found):
+    place = outside.find(variables)
+    assert (place and (place.launcher, place.rank, place.ranks, place.local_rank, place.local_ranks)) == found
+
+
+@pytest.mark.parametrize(("visible", "device"), [(1, "cuda:0"), (4, "cuda:2")])
+def test_a_task_that_sees_only_its_own_gpu(visible, device, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: visible)
+    assert devices.of_rank(Assignment(None, {}, "cuda", None, "", 0, rank=6, local_rank=2, nodes=2)) == device
+
+
+def test_the_launch_overrides_a_scenarios_world_size_and_references_follow():
+    config = compose(["+scenario=rank_drift", "+workload.shards=${world_size}"])
+    fitted = joined._fitted(config, outside.find(TORCHRUN))
+    assert (fitted.world_size, fitted.workload["shards"]) == (8, 8)
+
+
+@pytest.fixture
+def refusal(tmp_path, monkeypatch, capsys):
+    """The message of a command line that is refused under torchrun."""
+
+    def refusal(*arguments, **variables):
+        monkeypatch.chdir(tmp_path)
+        for name, value in (TORCHRUN | variables).items():
+            monkeypatch.setenv(name, value)
+        assert (main(["+scenario=dlrm_ddp", *arguments]), list(tmp_path.iterdir())) == (2, [])
+        return capsys.readouterr().err
+
+    return refusal
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("world_size=2", "world_size=2, but torchrun started 8"),
+        ("strategy=dp", "takes one process"),
+        ("launcher=slurm", "without torchrun"),
+        ("--multirun seed=1,2", "without torchrun"),
+    ],
+)
+def test_what_conflicts_with_a_launch(arguments, words, refusal):
+    assert words in refusal(*arguments.split())
+
+
+@pytest.mark.parametrize(("launcher", "device"), [("local", "cpu"), ("local", "virtual"), ("torchrun", "virtual")])
+def test_a_run_on_one_machine_listens_only_on_loopback(launcher, device, run, tmp_path):
+    report = run(Scripted("listen", tmp_path), launcher=launcher, device=device)
+    assert (report.verdict, report.run.world_size) == ("pass", 2), str(report)
+    assert set((tmp_path / "listening").read_text().split()) - {"::1"} == {"127.0.0.1"}
+
+
+def test_a_rank_refuses_the_store_of_another_run(tmp_path):
+    config, folder = compose(["+scenario=spmm_ddp"]), RunFolder(tmp_path)
+    folder.attempt(0).mkdir()
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    other = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    other.set("run", "theirs/0")
+    folder.rendezvous(0).write_text(f"127.0.0.1 {port}")
+    assert rendezvous.store(Assignment(config, {}, "cpu", folder, "theirs", 0, rank=1, nodes=2)).check(["run"])
+    with pytest.raises(ConnectionError, match="belongs to another run"):
+        rendezvous.store(Assignment(config, {}, "cpu", folder, "ours", 0, rank=1, nodes=2))
+
+
+def test_a_time_limits_second_sigterm_is_held_back_too():
+    with interrupts.held_back() as arrived:
+        signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGTERM)
+    assert arrived == [signal.SIGTERM] * 2
+
+
+@pytest.mark.parametrize(("ranks", "words"), [(2000, "at most 1,024"), (10**12, "at most 65,536")])
+def test_an_absurd_launch_is_refused(ranks, words, refusal):
+    assert words in refusal(WORLD_SIZE=str(ranks))
+
+
+def test_a_requeued_job_does_not_wash_out_wrong_training(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert run(Scripted("drift", tmp_path), out=tmp_path / "out").verdict == "fail"
+    with pytest.raises(rig.UsageError, match="holds another run"):
+        run(Scripted("pass", tmp_path), out=tmp_path / "out")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    report = run(Scripted("pass", tmp_path), out=tmp_path / "out")
+    assert (report.exit_code, report.run.attempt) == (1, 1)
+    assert report.findings[0].message.startswith("In attempt 0: ")
+
+
+def test_a_rank_that_vanished_with_its_supervisor_is_not_the_trainings_fault(run, tmp_path):
+    report = run(Scripted("killed", tmp_path), out=tmp_path / "out")
+    folder = RunFolder(tmp_path / "out")
+    folder.rank(0, 1).ending.unlink()
+    verdicts.store(folder, replace(report, final=False))
+    afresh = verdicts.current(folder)
+    assert (afresh.verdict, afresh.findings[0].code) == ("incomplete", "run.evidence-missing")
