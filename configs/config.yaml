@@ -16,6 +16,7 @@ strict: false     # make every warning an error
 silence: []       # warnings to drop: CODE or CODE:TENSOR, as glob patterns
 promote: []       # warnings to make errors, in the same form
 require: []       # families that must be checked, or there is no verdict
+check: []         # modules that hold your own checks: dotted names or .py paths
 parity: true      # compare each step with references that one process computes
 tolerance: null   # the relative error that parity allows; null derives it from the dtype
 resume: null      # save and restore before this step, and require the step to be the same

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from types import TracebackType
 
+from rig.config import settings
 from rig.errors import UsageError
 from rig.launch import notices
 from rig.launch.watch.inside import Inside
@@ -33,6 +34,7 @@ class watch:
         promote: Iterable[str] = (),
         rank_local: Iterable[str] = (),
         require: Iterable[str] = (),
+        check: Iterable[str | Path] | Path = (),
     ) -> None:
         request = Request(
             name=Path(sys.argv[0]).name if sys.argv and sys.argv[0] else "python",
@@ -47,6 +49,7 @@ class watch:
             promote=_listed(promote),
             rank_local=_listed(rank_local),
             require=_listed(require),
+            check=settings.modules("check", check if isinstance(check, str | Path) else list(check)),
         )
         request.validate(flags=False)
         self._inside = Inside(request, _show)

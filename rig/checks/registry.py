@@ -11,7 +11,9 @@ from rig.checks.parity import ParityCheck
 from rig.checks.placement import PlacementCheck
 from rig.checks.reduction import ReductionCheck
 from rig.checks.step import StepCheck
-from rig.config import required
+from rig.config.spelling import unknown
+from rig.errors import UsageError
+from rig.report.codes import FAMILIES
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,8 @@ class Checks:
     ) -> None:
         """Refuse unknown codes and families. `flags`: name the settings as the command line does."""
         policy.validate(expect, silence, promote)
-        required.families("--require" if flags else "require", list(require))
+        for name in (each for each in require if each not in FAMILIES):
+            raise UsageError(f"{'--' * flags}require: {unknown('family', name, FAMILIES)}")
 
 
 BUILT_IN = Checks((PlacementCheck, GradientCheck, ReductionCheck, StepCheck, DataCheck, ParityCheck))

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from rig.cli import output
 from rig.cli.flags import Parser
-from rig.config import compose
+from rig.config import compose, interpolation, keywords
 from rig.config.schema import KEYS, Config
 from rig.errors import UsageError
 
@@ -28,6 +28,7 @@ flags:
   --cfg job, -c job           print the config and do not run
   --resolve                   with --cfg: replace ${{...}} references by their values
   --package KEY, -p KEY       with --cfg: print only this key
+  --check MODULE              the same as check=[MODULE]; may be repeated
   --strict                    the same as strict=true
   --version, --help
 
@@ -52,6 +53,7 @@ class _RunParser(Parser):
         super().__init__("rig")
         self.add_config_dir()
         self.add_argument("--cfg", "-c", choices=["job"])
+        self.add_argument("--check", action="append")
         self.add_argument("--package", "-p")
         self.add_argument("--multirun", "-m", action="store_true")
         for flag in ("--resolve", "--strict", "--version"):
@@ -70,6 +72,10 @@ def main(arguments: list[str]) -> int:
     flags, overrides = _RunParser().read(arguments)
     if flags.strict:
         overrides.append("strict=true")
+    if flags.check:
+        if any(each.lstrip("+").startswith("check=") for each in overrides):
+            raise UsageError("check is given twice, as --check and as check=. Keep one.")
+        overrides.append(keywords.argument("check", interpolation.escape(flags.check)))
     if flags.help:
         lines = compose.DEFAULTS_FILE.read_text(encoding="utf-8").splitlines()
         output.say(HELP.format(keys=indent("\n".join(line for line in lines if not line.startswith("#")), "  ")))

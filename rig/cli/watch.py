@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rig.cli import output
 from rig.cli.flags import Parser
+from rig.config import settings
 from rig.errors import UsageError
 from rig.launch import notices
 from rig.launch.watch import run
@@ -31,6 +32,7 @@ Under torchrun or srun it joins the launch: torchrun ... -m -- rig watch --out D
   --every N             check every Nth step
   --parity              run the script on one rank first, and compare gradients; its side effects happen twice
   --parity-args 'ARGS'  added to that run's arguments, for its own batch size and output folder
+  --check MODULE        also run your own checks, from a dotted name or a .py path; may be repeated
   --strict              count every warning as an error
   --require FAMILY,...  give no verdict unless these families were checked
   --silence CODE[:TENSOR], --promote CODE[:TENSOR]
@@ -39,7 +41,7 @@ Under torchrun or srun it joins the launch: torchrun ... -m -- rig watch --out D
 """
 _NUMBERS = {"nproc-per-node": int, "virtual-gpus": int, "every": int, "timeout": float, "warn-after": float}
 _SWITCHES = ("fail-fast", "parity", "strict")
-_LISTS = ("silence", "promote", "rank-local", "require")
+_LISTS = ("silence", "promote", "rank-local", "require", "check")
 
 
 def main(arguments: list[str]) -> int:
@@ -53,6 +55,7 @@ def main(arguments: list[str]) -> int:
         parser.error("watch needs a script, or --module and a module")
     if (extra := flags.pop("parity_args", None)) is not None and "parity" not in flags:
         parser.error("--parity-args needs --parity")
+    flags["check"] = settings.modules("--check", flags.get("check"))
     again = shlex.join([word for word in own if not word.startswith("--out=")])
     command = f"python -m rig watch {again}{' ' * bool(again)}{shlex.join(target)}"
     request = Request(name=_name(target), target=target, command=command, parity_args=_words(extra), **flags)

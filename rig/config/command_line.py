@@ -90,7 +90,7 @@ def _value(argument: str, override: Override) -> Any:
     if override.is_sweep_override():
         if override.key_or_group.startswith("slurm.") and override.key_or_group != "slurm.setup":
             return text  # Slurm's own list, as in slurm.partition=short,long
-        may_be_list = "." in key or override.key_or_group in ("expect", "silence", "promote")
+        may_be_list = "." in key or override.key_or_group in ("expect", "silence", "promote", "check")
         hint = f" For a list, type '{key}=[{text}]'." if may_be_list and "(" not in text else ""
         raise UsageError(f"{argument} names several values, and a run takes one. For a sweep, add --multirun.{hint}")
     value = override.value()

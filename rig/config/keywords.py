@@ -30,9 +30,9 @@ def parse(keywords: Mapping[str, Any]) -> Request:
             continue
         request.assign(Assignment(key, value, "add"))
         if key == "workload" and isinstance(value, dict):
-            request.arguments += [_argument(f"workload.{name}", item) for name, item in value.items()]
+            request.arguments += [argument(f"workload.{name}", item) for name, item in value.items()]
         elif key != "out":
-            request.arguments.append(_argument(key, value))
+            request.arguments.append(argument(key, value))
     return request
 
 
@@ -43,7 +43,7 @@ def _config_dirs(given: object) -> list[Any]:
     return folders
 
 
-def _argument(key: str, value: object) -> str:
+def argument(key: str, value: object) -> str:
     plus = "+" if "." in key and key != "workload._target_" else ""
     return f"{plus}{key}={_spell(value)}"
 

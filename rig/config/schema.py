@@ -56,6 +56,7 @@ class Config:
     silence: list[str] = field(default_factory=list)
     promote: list[str] = field(default_factory=list)
     require: list[str] = field(default_factory=list)
+    check: list[str] = field(default_factory=list)
     parity: bool = True
     tolerance: float | None = None
     resume: int | None = None

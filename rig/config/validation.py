@@ -9,7 +9,7 @@ from functools import partial
 from numbers import Integral, Real
 from typing import Any, get_args
 
-from rig.config import required, schema
+from rig.config import schema, settings
 from rig.config.hunt_case import Case
 from rig.config.schema import Config
 from rig.config.spelling import unknown
@@ -246,7 +246,8 @@ _RULES: dict[str, Callable[[str, object], Any]] = {
     "strict": _flag,
     "silence": partial(_codes, tensors=True),
     "promote": partial(_codes, tensors=True),
-    "require": required.families,
+    "require": settings.families,
+    "check": settings.modules,
     "description": _line,
     "slurm": _slurm,
 }

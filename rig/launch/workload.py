@@ -50,7 +50,7 @@ def validate(config: Config) -> None:
             "rig.run was called inside a rank, as the workload's module was imported there. "
             'Put the call under `if __name__ == "__main__":`.'
         )
-    registry.load().validate(config.expect, config.silence, config.promote, config.require)
+    registry.load(config.check).validate(config.expect, config.silence, config.promote, config.require)
 
 
 def run(config: Config, instance: Instance | None, caller: Caller) -> Report:

@@ -1,7 +1,7 @@
 """What `@pytest.mark.distributed` says."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
@@ -23,7 +23,7 @@ EMULATED = ("rig.emulated", True)  # a user property, and so a part of the JUnit
 
 _CHOICES = {"device": ("auto", "cuda", "virtual", "cpu"), "backend": ("gloo", "nccl")}
 _AXES = ("world_size", "device", "backend")
-_POLICY_KEYS = ("expect", "silence", "promote", "strict")
+_POLICY_KEYS = ("expect", "silence", "promote", "strict", "check")
 
 
 class Place(NamedTuple):
@@ -44,6 +44,7 @@ class Options:
     checks: bool | dict[str, Any] = False
     timeout: float | None = None
     require: str | Sequence[str] = ()
+    check: Sequence[str] = ()  # given within `checks`
 
     @property
     def checked(self) -> bool:
@@ -51,17 +52,19 @@ class Options:
 
     @property
     def policy(self) -> dict[str, Any]:
-        return self.checks if isinstance(self.checks, dict) else {}
+        return (
+            {key: each for key, each in self.checks.items() if key != "check"} if isinstance(self.checks, dict) else {}
+        )
 
     @property
     def families(self) -> list[str]:
         """Those that `require` names."""
-        from rig.config import required
+        from rig.config import settings
 
-        return required.families("require", list(self.require) if isinstance(self.require, tuple) else self.require)
+        return settings.families("require", list(self.require) if isinstance(self.require, tuple) else self.require)
 
 
-OPTIONS = tuple(field.name for field in fields(Options))
+OPTIONS = tuple(field.name for field in fields(Options) if field.name != "check")
 
 
 def parametrize(metafunc: pytest.Metafunc, marks: Sequence[pytest.Mark]) -> None:
@@ -103,6 +106,7 @@ def given(marks: Sequence[pytest.Mark]) -> dict[str, Any]:
 
 
 def _validated(chosen: Options) -> Options:
+    from rig.config import settings
     from rig.launch.local import MAX_WORLD_SIZE
 
     if type(chosen.world_size) is not int or not 1 <= chosen.world_size <= MAX_WORLD_SIZE:
@@ -119,20 +123,23 @@ def _validated(chosen: Options) -> Options:
         raise UsageError(f"timeout is a positive number of seconds, not {chosen.timeout!r}.")
     if not isinstance(chosen.checks, bool | dict) or chosen.policy.keys() - _POLICY_KEYS:
         raise UsageError(f"checks is True, False or a dict of {', '.join(_POLICY_KEYS)}, not {chosen.checks!r}.")
-    if chosen.policy:
-        _validate_policy(chosen.policy)
+    if isinstance(chosen.checks, dict):
+        chosen = replace(chosen, check=settings.modules("check", chosen.checks.get("check")))
+    if chosen.checked:
+        _validate_policy(chosen)
     if chosen.families and not chosen.checked:
         raise UsageError("require needs checks=True.")
     return chosen
 
 
-def _validate_policy(keys: dict[str, Any]) -> None:
-    from rig.checks import policy
+def _validate_policy(chosen: Options) -> None:
+    from rig.checks import registry
 
-    lists = {key: keys.get(key, []) for key in _POLICY_KEYS if key != "strict"}
+    keys = chosen.policy
+    lists = {key: keys.get(key, []) for key in _POLICY_KEYS if key not in ("strict", "check")}
     for key, codes in lists.items():
         if not isinstance(codes, list) or not all(isinstance(code, str) for code in codes):
             raise UsageError(f"{key} is a list of finding codes, not {codes!r}.")
     if not isinstance(keys.get("strict", False), bool):
         raise UsageError(f"strict is True or False, not {keys['strict']!r}.")
-    policy.validate(**lists)
+    registry.load(chosen.check).validate(**lists, require=chosen.families)

@@ -6,8 +6,8 @@ import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rig.checks import policy
-from rig.config import required
+from rig.checks import registry
+from rig.config import settings
 from rig.errors import UsageError
 from rig.launch.local import MAX_WORLD_SIZE
 from rig.launch.watch import waiting
@@ -39,6 +39,7 @@ class Request:
     silence: list[str] = field(default_factory=list)
     promote: list[str] = field(default_factory=list)
     require: list[str] = field(default_factory=list)
+    check: list[str] = field(default_factory=list)
     rank_local: list[str] = field(default_factory=list)
 
     def validate(self, flags: bool) -> None:
@@ -58,9 +59,10 @@ class Request:
                 raise refuse(key, "a number of seconds above 0")
         if self.out is not None and not (isinstance(self.out, str | os.PathLike) and str(self.out)):
             raise refuse("out", "a folder")
-        policy.validate([], self.silence, self.promote)
+        require = settings.families("require", self.require)
+        registry.load(self.check).validate([], self.silence, self.promote, require, flags=flags)
         key = "--require" if flags else "require"
-        if "parity" in required.families(key, self.require) and not self.parity:
+        if "parity" in require and not self.parity:
             raise UsageError(f"{key} names parity, which a script gets only from `rig watch --parity`.")
 
     def plan(self) -> Plan:
@@ -79,7 +81,7 @@ class Request:
             strict=self.strict,
             silence=self.silence,
             promote=self.promote,
-            require=required.families("require", self.require),
+            require=settings.families("require", self.require),
             parity=self.parity,
         )
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from rig.checks import policy
+from rig.checks import registry
 from rig.config.schema import Config, Slurm
 from rig.config.sweep import Variant, in_cell
 from rig.errors import UsageError
@@ -42,7 +42,7 @@ def vet(variants: Sequence[Variant], *, progress: bool) -> None:
 
 def _to_try(config: Config) -> Config | None:
     """Check what needs no import, and return the config with which to load the workload on this machine."""
-    policy.validate(config.expect, config.silence, config.promote)
+    registry.load(config.check).validate(config.expect, config.silence, config.promote, config.require)
     if config.launcher != "slurm":
         require_one_machine(config)
         return config
