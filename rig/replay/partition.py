@@ -2,14 +2,14 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields, is_dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import numpy
 import torch
 from torch import Tensor
 
+from rig.containers import members
 from rig.sparse.layouts import parts
 
 BatchSplit = Literal["partition", "dropped", "repeated", "unrelated"]
@@ -88,21 +88,5 @@ def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, Tensor]]:
             values = parts(value)[-1].cpu()
             yield path, torch.view_as_real(values) if values.is_complex() else values
     elif depth:
-        for key, item in _members(value):
-            yield from _leaves(item, path + key, depth - 1)
-
-
-def _members(value: Any) -> list[tuple[str, Any]]:
-    if isinstance(value, list):
-        return [(f"[{index}]", item) for index, item in enumerate(value)]
-    if isinstance(value, tuple):
-        return [(f".{index}", item) for index, item in enumerate(value)]
-    if isinstance(value, Mapping):
-        return [(f".{key}", item) for key, item in value.items()]
-    if is_dataclass(value):
-        return [(f".{each.name}", getattr(value, each.name)) for each in fields(value)]
-    return (
-        []
-        if callable(value) and not hasattr(value, "to")
-        else [(f".{key}", item) for key, item in getattr(value, "__dict__", {}).items()]
-    )
+        for key, item in members(value, any_object=True) or ():
+            yield from _leaves(item, path + (f"[{key}]" if isinstance(value, list) else f".{key}"), depth - 1)

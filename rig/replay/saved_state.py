@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rig import virtual
+from rig.containers import members
 from rig.hooks.model_tensors import ModelTensors, is_readable, keeps_statistics
 from rig.sparse.fingerprints import fingerprint
 from rig.sparse.layouts import coalesced
@@ -98,8 +99,6 @@ def _digest(value: Any, depth: int = _DEEPEST) -> Hashable:
         return fingerprint(coalesced(value)) if is_readable(value) else type(value).__name__
     if isinstance(value, _PLAIN):
         return pickle.dumps(value) if isinstance(value, float) and value != value else value
-    if isinstance(value, dict) and depth:
-        return frozenset((_digest(key, 0), _digest(each, depth - 1)) for key, each in value.items())
-    if isinstance(value, list | tuple) and depth:
-        return tuple(_digest(each, depth - 1) for each in value)
+    if depth and (items := members(value)) is not None:
+        return frozenset((_digest(key, 0), _digest(each, depth - 1)) for key, each in items)
     return type(value).__name__

@@ -1,7 +1,7 @@
 """Takes apart what an assertion is given, into tensors and plain values under the names that a user would use."""
 
 from collections.abc import ItemsView, Iterator, Mapping, Sequence, Set, ValuesView
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, is_dataclass
 from enum import Enum
 from typing import Any, Literal
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rig.containers import field_values
 from rig.errors import UsageError
 from rig.hooks.model_tensors import ModelTensors, is_readable, keeps_statistics
 
@@ -63,7 +64,7 @@ class _Walk:
             for key, item in items:
                 yield from self.through(item, _below(name, key) if isinstance(key, str) else f"{name}[{key!r}]", role)
         elif is_dataclass(value) and not isinstance(value, type):
-            yield from self.through({each.name: getattr(value, each.name) for each in fields(value)}, name, role)
+            yield from self.through(field_values(value), name, role)
         elif hasattr(value, "state_dict"):  # a scheduler or a scaler
             yield from self.through(value.state_dict(), name, "setting")
         elif role != "setting":  # a setting may be a function, which says nothing in another process
