@@ -9,7 +9,7 @@ import cloudpickle
 
 from rig.config.compose import from_keywords
 from rig.errors import UsageError
-from rig.launch import pickling
+from rig.launch.fork import pickling
 from rig.launch.workload import Caller, Instance, validate
 from rig.report.model import Report
 from rig.search import local

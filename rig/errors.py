@@ -8,6 +8,10 @@ class UsageError(ValueError):
     """Wrong usage or configuration (exit 2). The message names the key and the valid choices."""
 
 
+class CannotStart(RuntimeError):
+    """The run cannot start, although its input is valid (exit 3)."""
+
+
 class RunFailed(AssertionError):
     """Raised by `Report.raise_on_failure`. The message is the report as the terminal shows it."""
 

@@ -7,8 +7,7 @@ from importlib import import_module
 
 from rig.cli import output
 from rig.config.spelling import nearest
-from rig.errors import UsageError
-from rig.rank.assignment import CannotStart
+from rig.errors import CannotStart, UsageError
 
 WRONG_USAGE = 2
 NO_VERDICT = 3

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from rig.cli import output, report
 from rig.config.schema import Config, Slurm
 from rig.config.sweep import Variant
+from rig.errors import CannotStart
 from rig.launch import plans
-from rig.rank.assignment import CannotStart
 from rig.report.model import Report
 from rig.report.terminal import outcome, printable
 from rig.report.wording import count

@@ -10,7 +10,7 @@ _holding: list[list[int]] = []
 
 
 @contextmanager
-def held_back() -> Iterator[list[int]]:
+def deferred() -> Iterator[list[int]]:
     """Yields the list to which arriving signals are added. Only the main thread gets signals."""
     if _holding:  # a sweep must learn that its cell was interrupted, and so must a supervisor's thread
         yield _holding[0]

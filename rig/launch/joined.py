@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from rig.config.compose import to_yaml, with_world_size
 from rig.config.schema import MAX_WORLD_SIZE, Config
-from rig.errors import UsageError
-from rig.launch import environment, forking, plans, trial
-from rig.launch.jobs import Job
+from rig.errors import CannotStart, UsageError
+from rig.launch import environment, plans, trial
+from rig.launch.fork import client
+from rig.launch.fork.jobs import Job
 from rig.launch.joining import join
-from rig.launch.outside import Place
+from rig.launch.outside import LaunchInfo
 from rig.launch.supervisor import Process
-from rig.rank.assignment import Assignment, CannotStart
+from rig.rank.assignment import Assignment
 from rig.report.model import Report
 from rig.store.folder import RunFolder
 from rig.store.records import Plan
@@ -21,7 +22,7 @@ _SAME_EVERYWHERE = ("strategy", "world_size", "device", "backend", "dtype", "aut
 
 
 def run(
-    place: Place,
+    place: LaunchInfo,
     config: Config,
     instance: plans.Instance | None,
     argv: Sequence[str],
@@ -33,10 +34,10 @@ def run(
     problem: UsageError | CannotStart | None = None
     clearance = None
     try:
-        clearance = trial.clear(config, workload, argv, gpus)
+        clearance = trial.load(config, workload, argv, gpus)
     except (UsageError, CannotStart) as error:
         problem = error
-    except (forking.ServerLost, OSError) as error:  # the trial needs a temporary folder
+    except (client.ServerLost, OSError) as error:  # the trial needs a temporary folder
         problem = CannotStart(str(error))
 
     def start(folder: RunFolder, plan: Plan, rank: int) -> Process:
@@ -49,7 +50,7 @@ def run(
         )
         log = folder.rank(plan.attempt, rank).log
         job = Job.of("rig.rank.main:train", assignment, log=log, argv=argv, environment=variables)
-        return forking.server().start(job)
+        return client.server().start(job)
 
     def save_config(folder: RunFolder) -> None:
         folder.config.write_text(to_yaml(config), encoding="utf-8")
@@ -70,7 +71,7 @@ def run(
     )
 
 
-def _fitted(config: Config, place: Place) -> Config:
+def _fitted(config: Config, place: LaunchInfo) -> Config:
     started = f"{place.launcher} started {place.ranks}"
     if config.hunt:
         raise UsageError(f"hunt=true starts ranks of its own. Run it without {place.launcher}.")

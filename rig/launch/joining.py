@@ -12,13 +12,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from rig.checks import judge
-from rig.errors import UsageError
+from rig.errors import CannotStart, UsageError
 from rig.launch import attempts, interrupts, notices, verdicts
 from rig.launch.node_supervisor import NodeSupervisor, Watched
-from rig.launch.outside import Place
+from rig.launch.outside import LaunchInfo
 from rig.launch.rendezvous import Decision, Member, Rendezvous
 from rig.launch.supervisor import Process
-from rig.rank.assignment import CannotStart
 from rig.report.model import Report
 from rig.store.folder import RunFolder, write_atomically
 from rig.store.records import Plan
@@ -28,7 +27,7 @@ LEAST_PATIENCE_SECONDS = 300.0  # a node's first import from a network file syst
 
 
 def join(
-    place: Place,
+    place: LaunchInfo,
     out: str | Path | None,
     plan: Plan,
     start: Callable[[RunFolder, Plan, int], Process],
@@ -51,7 +50,7 @@ def join(
     `gives_up` says when to end the rank, if not at the first interrupt. `storage_problem` is asked once the rank
     has ended.
     """
-    with interrupts.held_back() as arrived:
+    with interrupts.deferred() as arrived:
 
         def interrupted() -> bool:
             return bool(arrived) or place.is_orphaned()

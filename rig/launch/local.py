@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from rig.launch import environment, forking, progress
-from rig.launch.jobs import Job
+from rig.launch import environment, progress
+from rig.launch.fork import client
+from rig.launch.fork.jobs import Job
 from rig.launch.supervisor import Rank, Supervisor
 from rig.rank.assignment import Assignment
 from rig.store.reader import latest_step
@@ -15,7 +16,7 @@ MAX_WORLD_SIZE = 64
 
 def run(first: Assignment, argv: Sequence[str], interrupted: Callable[[], bool], show_progress: bool) -> None:
     """Start rank 0 with this assignment and the others with its like, and return when all have ended."""
-    config, run_id, server = first.config, first.run_id, forking.server()
+    config, run_id, server = first.config, first.run_id, client.server()
     supervisor = Supervisor(run_id, config.timeout, interrupted)
     cause: Cause = "interrupt"
     try:

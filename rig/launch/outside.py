@@ -15,7 +15,7 @@ from rig.store.records import MAX_RANKS
 
 
 @dataclass(frozen=True)
-class Place:
+class LaunchInfo:
     """This process's place in an outside launch."""
 
     launcher: str
@@ -49,7 +49,7 @@ class Place:
         return self.parent not in (None, os.getppid())
 
 
-def find(variables: Mapping[str, str] = os.environ) -> Place | None:
+def find(variables: Mapping[str, str] = os.environ) -> LaunchInfo | None:
     # RANK comes first: under `srun torchrun`, SLURM_PROCID counts agents.
     if {"RANK", "WORLD_SIZE"} <= variables.keys() and ("TORCHELASTIC_RUN_ID" in variables or _set_by_hand(variables)):
         place = _under_torchrun(variables)
@@ -88,14 +88,14 @@ def _is_srun_task(variables: Mapping[str, str]) -> bool:
         return False
 
 
-def _under_torchrun(variables: Mapping[str, str]) -> Place:
+def _under_torchrun(variables: Mapping[str, str]) -> LaunchInfo:
     rank, ranks = _number(variables, "RANK"), _number(variables, "WORLD_SIZE")
     # LOG_DIR/attempt_K/LOCAL_RANK/error.json, where LOG_DIR is a fresh folder of the agent's.
     logs = Path(variables.get("TORCHELASTIC_ERROR_FILE", "")).parts[:-3]
     agent = f"{socket.gethostname()}:{Path(*logs) if logs else os.getppid()}"
     local_rank = _number(variables, "LOCAL_RANK", rank)
     local_ranks = _number(variables, "LOCAL_WORLD_SIZE", local_rank + 1 if "LOCAL_RANK" in variables else ranks)
-    return Place(
+    return LaunchInfo(
         "torchrun",
         rank,
         ranks,
@@ -125,12 +125,12 @@ def _has_own_gpu(variables: Mapping[str, str], local_rank: int, local_ranks: int
     return len(offered) >= local_ranks and (local_rank == 0 or own == [offered[local_rank]])
 
 
-def _under_srun(variables: Mapping[str, str]) -> Place:
+def _under_srun(variables: Mapping[str, str]) -> LaunchInfo:
     local_rank, node = _number(variables, "SLURM_LOCALID"), _number(variables, "SLURM_NODEID")
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", variables.get("SLURM_STEP_TASKS_PER_NODE", ""))  # 2(x3),1
     by_node = [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
     local_ranks = by_node[node] if node < len(by_node) else local_rank + 1
-    return Place(
+    return LaunchInfo(
         "srun",
         _number(variables, "SLURM_PROCID"),
         _number(variables, "SLURM_STEP_NUM_TASKS", _number(variables, "SLURM_NTASKS", 1)),

@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass
 
 from rig.config.schema import Config
-from rig.rank.assignment import Clearance
+from rig.rank.assignment import TrialResult
 from rig.store.records import Plan
 
 
@@ -21,7 +21,7 @@ def name_of(config: Config, instance: Instance | None = None) -> str:
     return instance.name if instance else config.scenario or config.workload["_target_"]
 
 
-def plan(config: Config, instance: Instance | None = None, clearance: Clearance | None = None) -> Plan:
+def plan(config: Config, instance: Instance | None = None, clearance: TrialResult | None = None) -> Plan:
     return Plan(
         run_id=secrets.token_hex(8),
         name=name_of(config, instance),

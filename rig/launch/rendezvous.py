@@ -16,11 +16,10 @@ import msgspec
 import xxhash
 from msgspec import Struct
 
-from rig.errors import UsageError
+from rig.errors import CannotStart, UsageError
 from rig.launch import notices
-from rig.launch.outside import Place
+from rig.launch.outside import LaunchInfo
 from rig.launch.stopwatch import Stopwatch
-from rig.rank.assignment import CannotStart
 from rig.report.wording import numbered
 from rig.store.folder import encode, missing_folders, read_shared, remove_empty, write_atomically
 from rig.store.records import Plan
@@ -51,7 +50,7 @@ class Decision(Struct, kw_only=True):
 
 
 class Rendezvous:
-    def __init__(self, place: Place, out: Path | None, patience: float, interrupted: Callable[[], bool]) -> None:
+    def __init__(self, place: LaunchInfo, out: Path | None, patience: float, interrupted: Callable[[], bool]) -> None:
         self._place, self._patience, self._interrupted = place, patience, interrupted
         key = place.launch if out else f"{place.launch} {place.address}"
         self._room = (out or Path("outputs").absolute()) / f".meeting-{xxhash.xxh3_64_hexdigest(key.encode())}"

@@ -14,7 +14,7 @@ from pathlib import Path
 from rig.config.schema import Config
 from rig.errors import UsageError
 from rig.launch import attempts, interrupts, plans, process_tree, verdicts
-from rig.launch.jobs import Job
+from rig.launch.fork.jobs import Job
 from rig.launch.progress import bar
 from rig.report.model import Report
 from rig.store.folder import RunFolder
@@ -29,7 +29,7 @@ def run(
     folder, plan = RunFolder.at(config.out, plans.name_of(config, instance)), plans.plan(config, instance)
     attempts.require_free(folder, plan)
     config = replace(config, out=str(folder.path), out_is_timed=False)
-    with tempfile.TemporaryDirectory(prefix="rig-") as name, interrupts.held_back() as arrived:
+    with tempfile.TemporaryDirectory(prefix="rig-") as name, interrupts.deferred() as arrived:
         scratch = Path(name)
         path = Job.of("", log=None, argv=argv, environment={}).path
         (scratch / "order").write_bytes(pickle.dumps((path, pickle.dumps((config, instance, list(argv))))))

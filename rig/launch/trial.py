@@ -9,25 +9,26 @@ from pathlib import Path
 from typing import Any
 
 from rig.config.schema import Config
-from rig.errors import UsageError
-from rig.launch import environment, forking
-from rig.launch.jobs import Job
+from rig.errors import CannotStart, UsageError
+from rig.launch import environment
+from rig.launch.fork import client
+from rig.launch.fork.jobs import Job
 from rig.launch.stopwatch import Stopwatch
 from rig.launch.supervisor import POLL_SECONDS
-from rig.rank.assignment import CannotStart, Clearance
+from rig.rank.assignment import TrialResult
 from rig.store.reader import tail_text
 
 _LEAST_SECONDS = 120  # a first import from a network file system can be slow, whatever `timeout` is
 
 
-def clear(config: Config, workload: dict[str, Any] | bytes, argv: Sequence[str], gpus: int | None = None) -> Clearance:
+def load(config: Config, workload: dict[str, Any] | bytes, argv: Sequence[str], gpus: int | None = None) -> TrialResult:
     """`gpus` is how many this process must see, if not `world_size`."""
     with tempfile.TemporaryDirectory(prefix="rig-") as scratch:
         log, answer = Path(scratch, "log"), Path(scratch, "answer")
         variables = environment.of_local_rank("trial", 0, config.ranks) | environment.gpus(config.device)
         arguments = (config, workload, gpus or config.world_size, answer)
         job = Job.of("rig.rank.main:try_out", *arguments, log=log, argv=argv, environment=variables)
-        child = forking.server().start(job)
+        child = client.server().start(job)
         stopwatch, patience = Stopwatch(), max(config.timeout, _LEAST_SECONDS)
         try:
             while (status := child.poll()) is None:
@@ -39,7 +40,7 @@ def clear(config: Config, workload: dict[str, Any] | bytes, argv: Sequence[str],
         if not answer.exists():
             last = tail_text(log, 1000).strip().rpartition("\n")[2]
             raise CannotStart(f"The process that loaded the workload ended with status {status}. {last}".strip())
-        result: Clearance | UsageError | CannotStart = pickle.loads(answer.read_bytes())
+        result: TrialResult | UsageError | CannotStart = pickle.loads(answer.read_bytes())
     if isinstance(result, Exception):
         raise result
     return result

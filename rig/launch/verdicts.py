@@ -6,8 +6,8 @@ from dataclasses import replace
 from rig.checks import judge
 from rig.checks.judge import Problem
 from rig.checks.registry import BUILT_IN, Checks
+from rig.errors import CannotStart
 from rig.launch import notices
-from rig.rank.assignment import CannotStart
 from rig.report import storage
 from rig.report.model import Report
 from rig.store.folder import RunFolder, encode, write_atomically

@@ -10,22 +10,10 @@ from functools import partial
 from rig.checks import judge, registry
 from rig.config.compose import to_yaml
 from rig.config.schema import Config
-from rig.errors import UsageError
-from rig.launch import (
-    attempts,
-    environment,
-    forking,
-    interrupts,
-    joined,
-    local,
-    outside,
-    plans,
-    torchrun,
-    trial,
-    verdicts,
-)
+from rig.errors import CannotStart, UsageError
+from rig.launch import attempts, environment, interrupts, joined, local, outside, plans, torchrun, trial, verdicts
 from rig.launch.plans import Instance
-from rig.rank.assignment import Assignment, CannotStart
+from rig.rank.assignment import Assignment
 from rig.report.model import Report
 from rig.store.folder import RunFolder
 from rig.store.run import StoredRun
@@ -80,10 +68,10 @@ def _run_here(config: Config, instance: Instance | None, argv: Sequence[str], pr
     attempts.require_free(folder, plans.plan(config, instance))
     workload = instance.pickled if instance else config.workload
     try:
-        clearance, obstacle = trial.clear(config, workload, argv), None
-    except (CannotStart, forking.ServerLost, OSError) as error:  # the trial needs a temporary folder
+        clearance, obstacle = trial.load(config, workload, argv), None
+    except (CannotStart, OSError) as error:  # the trial needs a temporary folder
         clearance, obstacle = None, str(error)
-    with interrupts.held_back() as arrived:
+    with interrupts.deferred() as arrived:
         plan = attempts.begin(folder, plans.plan(config, instance, clearance), partial(save_config, config))
         try:
             if obstacle is not None:
@@ -91,7 +79,7 @@ def _run_here(config: Config, instance: Instance | None, argv: Sequence[str], pr
             first = Assignment(config, workload, plan.device, folder, plan.run_id, plan.attempt, rank=0)
             local.run(first, argv, lambda: bool(arrived), progress)
             report = judge.judge(StoredRun(folder, plan))
-        except (CannotStart, forking.ServerLost, OSError) as error:
+        except (CannotStart, OSError) as error:
             report = verdicts.unstarted(folder, plan, str(error))
         verdicts.store(folder, report)
     if arrived and embedded:

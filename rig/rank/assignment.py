@@ -7,12 +7,8 @@ from rig.config.schema import Config
 from rig.store.folder import RunFolder
 
 
-class CannotStart(RuntimeError):
-    """The run cannot start, and its input is not to blame."""
-
-
 @dataclass(frozen=True)
-class Clearance:
+class TrialResult:
     """What a trial load of the workload found out."""
 
     device: str

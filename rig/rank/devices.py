@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from rig import virtual
-from rig.errors import UsageError
-from rig.rank.assignment import Assignment, CannotStart
+from rig.errors import CannotStart, UsageError
+from rig.rank.assignment import Assignment
 from rig.training.strategies import RankInfo
 
 _SLURM_GPU_GRANTS = ("SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")

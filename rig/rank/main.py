@@ -12,10 +12,10 @@ import torch
 
 from rig import virtual
 from rig.config.schema import Config
-from rig.errors import UsageError
+from rig.errors import CannotStart, UsageError
 from rig.hooks.observer import Observer
 from rig.rank import devices, rendezvous
-from rig.rank.assignment import Assignment, CannotStart, Clearance
+from rig.rank.assignment import Assignment, TrialResult
 from rig.rank.loop import Loop
 from rig.rank.session import choose_meter, open_journal
 from rig.store.events import Approximated, Started
@@ -26,12 +26,12 @@ from rig.training.strategies import RankInfo, seated
 
 def try_out(config: Config, workload: dict[str, Any] | bytes, gpus: int, answer: Path) -> int:
     """Load the workload as a rank would, and write down the clearance or the refusal."""
-    result: Clearance | UsageError | CannotStart
+    result: TrialResult | UsageError | CannotStart
     try:
         device = devices.choose(config.device, gpus)
         with devices.provide(device, config.world_size, on_note=lambda what, reason: None):
             rank_local = loading.load(workload).rank_local
-        result = Clearance(device, [rank_local] if isinstance(rank_local, str) else list(map(str, rank_local)))
+        result = TrialResult(device, [rank_local] if isinstance(rank_local, str) else list(map(str, rank_local)))
     except UsageError as error:
         result = UsageError(str(error))
     except CannotStart as error:

@@ -50,7 +50,7 @@ def run(config: Config, instance: Instance | None, caller: Caller) -> Report:
     workload.require_one_machine(config)
     folder = RunFolder.at(config.out, plans.name_of(config, instance))
     ordinary = replace(config, hunt=False)
-    with interrupts.held_back() as arrived:
+    with interrupts.deferred() as arrived:
         missing = missing_folders(folder.path)
         plan = attempts.begin(folder, plans.plan(config, instance), partial(save_config, config))
         scratch = folder.attempt(plan.attempt) / "hunt"

@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from rig.launch import forking
+from rig.launch.fork import client
 from rig.testing.proxy import TestProxy
 from rig.testing.template import Template
 
@@ -20,13 +20,13 @@ class Controller:
         config.add_cleanup(self._drop_template)
 
     def warm_up(self) -> None:
-        forking.server()
+        client.server()
 
     def adopt(self, item: pytest.Item) -> None:
         """From now on the item's own setup and call happen on ranks."""
         if not isinstance(item, pytest.Function):
             return  # a doctest in a marked module
-        with suppress(forking.ServerLost):  # it is met again in the test's setup, which can report it
+        with suppress(client.ServerLost):  # it is met again in the test's setup, which can report it
             self._template_for(item)
         item.stash[_PROXY] = proxy = TestProxy(item, self._template_for)
         vars(item).update(setup=proxy.setup, runtest=proxy.call, teardown=proxy.teardown)

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from rig.launch import pickling
+from rig.launch.fork import pickling
 from rig.testing.messages import Order
 
 _OF_EACH_PROCESS = ("_pytest.", "xdist.")  # fixtures such as `pytestconfig`, and parameters

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import msgspec
 
-from rig.launch import environment, forking
-from rig.launch.jobs import Job
+from rig.launch import environment
+from rig.launch.fork import client
+from rig.launch.fork.jobs import Job
 from rig.store.folder import STACK_SIGNAL
 from rig.store.records import Cause, Ending
 from rig.testing.messages import Message, Order, RankFiles, Reported, Seated, Warned
@@ -27,7 +28,7 @@ _STACK_SECONDS = 2.0
 @dataclass
 class Rank:
     number: int
-    process: forking.Child
+    process: client.Child
     files: RankFiles
     device: str | None = None
     reports: list[Reported] = field(default_factory=list)
@@ -84,7 +85,7 @@ class Ranks:
         self.all: list[Rank] = []
         self.timed_out_after: float | None = None
 
-    def start(self, server: forking.ForkServer, *, captured: bool) -> None:
+    def start(self, server: client.ForkServer, *, captured: bool) -> None:
         order, size = self.order, self.order.options.world_size
         for number in range(size):
             files = order.files(number)

@@ -16,7 +16,7 @@ import pytest
 import torch
 from _pytest.config import _prepareconfig, create_terminal_writer
 
-from rig.launch import fork_server
+from rig.launch.fork import server
 from rig.testing import marker
 from rig.testing.messages import Invocation
 
@@ -100,7 +100,7 @@ def serve(invocation: Invocation, ready: Path) -> int:
 
     if not collected(invocation).problems and _can_fork():
         ready.touch()
-        fork_server.answer_jobs(descriptor)
+        server.answer_jobs(descriptor)
     return 1
 
 

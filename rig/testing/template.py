@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from rig.launch import forking
-from rig.launch.jobs import Job
+from rig.launch.fork import client
+from rig.launch.fork.jobs import Job
 from rig.launch.supervisor import POLL_SECONDS
 from rig.testing.messages import Invocation
 
@@ -29,10 +29,10 @@ class Template:
             basetemp=config._tmp_path_factory.getbasetemp(),  # type: ignore[attr-defined]
             worker=getattr(config, "workerinput", None),
         )
-        self._base = forking.server()
+        self._base = client.server()
         with tempfile.TemporaryDirectory(prefix="rig-") as scratch:
             self._ready = Path(scratch, "ready")
-            self._own = forking.ForkServer(self._boot)
+            self._own = client.ForkServer(self._boot)
             try:
                 deadline = time.monotonic() + _IMPORT_SECONDS
                 while self._own.alive and not self._ready.exists() and time.monotonic() < deadline:
@@ -42,10 +42,10 @@ class Template:
                     self.close()
 
     def serves(self, item: pytest.Item) -> bool:
-        return item.path == self.invocation.module and self._base is forking.server()
+        return item.path == self.invocation.module and self._base is client.server()
 
     @property
-    def server(self) -> forking.ForkServer:
+    def server(self) -> client.ForkServer:
         """Without a template, ranks come from the fork server itself and import the module on their own."""
         return self._own if self._own.alive else self._base
 
@@ -53,7 +53,7 @@ class Template:
         self._process.send_signal(signal.SIGKILL)
         self._own.close()
 
-    def _boot(self, descriptor: int) -> forking.Child:
+    def _boot(self, descriptor: int) -> client.Child:
         function = "rig.testing.second_session:serve"
         job = Job.of(function, self.invocation, self._ready, log=None, argv=sys.argv, environment={})
         # What an import prints has been shown once already, and its errors are met again by the ranks.

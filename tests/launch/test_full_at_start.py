@@ -10,7 +10,7 @@ import pytest
 
 import rig
 from rig.launch import attempts, joining
-from rig.launch.outside import Place
+from rig.launch.outside import LaunchInfo
 from rig.store.folder import RunFolder
 from tests.launch.test_joining import PLAN
 from tests.toys import Toy
@@ -66,7 +66,7 @@ def test_a_hunt_that_runs_out_of_room_later_is_incomplete(run, monkeypatch):
 def test_an_outside_launch(name, tmp_path, monkeypatch):
     refuse(monkeypatch, name)
     with pytest.raises(rig.UsageError, match="No space left"):
-        joining.join(Place("srun", 0, 1, 0, 1, "it"), tmp_path / "deep/run", PLAN, None, announce=print)
+        joining.join(LaunchInfo("srun", 0, 1, 0, 1, "it"), tmp_path / "deep/run", PLAN, None, announce=print)
     assert list(tmp_path.iterdir()) == []
 
 

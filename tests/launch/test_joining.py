@@ -19,7 +19,7 @@ import rig
 from rig.cli.main import main
 from rig.config.compose import compose
 from rig.launch import interrupts, joined, joining, node_supervisor, outside, process_tree, supervisor, verdicts
-from rig.launch.outside import Place
+from rig.launch.outside import LaunchInfo
 from rig.rank import devices, rendezvous
 from rig.rank.assignment import Assignment
 from rig.store.folder import RankFolder, RunFolder
@@ -39,7 +39,7 @@ def launch(out, programs, present=None, plan=PLAN, agent="first", each=None, **o
         def start(folder, plan, rank):
             return subprocess.Popen([sys.executable, "-c", programs[rank]])
 
-        place = Place("torchrun", rank, len(programs), rank, len(programs), launch="same", agent=agent)
+        place = LaunchInfo("torchrun", rank, len(programs), rank, len(programs), launch="same", agent=agent)
         own = options | (each or {}).get(rank, {})
         try:
             return joining.join(place, out, plan, start, announce=shown.append, **own)
@@ -112,7 +112,7 @@ def test_a_killed_supervisor_is_no_stall(tmp_path, monkeypatch):
 import os, signal
 from rig.launch import joining, outside
 from rig.store.records import Plan
-place = outside.Place("torchrun", 1, 2, 1, 2, launch="same")
+place = outside.LaunchInfo("torchrun", 1, 2, 1, 2, launch="same")
 plan = {PLAN!r}
 joining.join(place, {str(tmp_path)!r}, plan, lambda *_: os.kill(os.getpid(), signal.SIGKILL), announce=print)
 """
@@ -242,7 +242,7 @@ def test_a_rank_refuses_the_store_of_another_run(tmp_path):
 
 
 def test_a_time_limits_second_sigterm_is_held_back_too():
-    with interrupts.held_back() as arrived:
+    with interrupts.deferred() as arrived:
         signal.raise_signal(signal.SIGTERM)
         signal.raise_signal(signal.SIGTERM)
     assert arrived == [signal.SIGTERM] * 2

@@ -7,8 +7,7 @@ import subprocess
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rig.errors import UsageError
-from rig.rank.assignment import CannotStart
+from rig.errors import CannotStart, UsageError
 
 DEFAULT_ARRAY_SIZE = 1001
 _PATIENCE_SECONDS = 120

@@ -13,8 +13,8 @@ import sys
 from collections.abc import Mapping
 from functools import cache
 
+from rig.errors import CannotStart
 from rig.launch.slurm import commands
-from rig.rank.assignment import CannotStart
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 

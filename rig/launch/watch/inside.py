@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from rig.errors import RunFailed
 from rig.launch import attempts, joining, outside
 from rig.launch.node_supervisor import Watched
-from rig.launch.outside import Place
+from rig.launch.outside import LaunchInfo
 from rig.launch.watch import waiting
 from rig.launch.watch.following import Following
 from rig.launch.watch.live_judge import LiveJudge
@@ -127,7 +127,7 @@ class Inside:
         self._announce(report := Following(self._me, folder, plan, lambda _: None).run(lambda: False, live_judge))
         return report
 
-    def _joined(self, place: Place, live_judge: LiveJudge) -> Report:
+    def _joined(self, place: LaunchInfo, live_judge: LiveJudge) -> Report:
         out, plan = self._request.out, self._request.plan()
         plan.world_size = place.ranks
         return joining.join(
@@ -148,12 +148,12 @@ class Inside:
         return self._me
 
 
-def _place() -> Place | None:
+def _place() -> LaunchInfo | None:
     if (place := outside.find()) is not None or not dist.is_initialized():
         return place
     rank, ranks = dist.get_rank(), dist.get_world_size()
     launch = os.environ.get("MASTER_PORT") or str(os.getppid())
-    return Place("the program", rank, ranks, rank, ranks, launch, address=os.environ.get("MASTER_ADDR", ""))
+    return LaunchInfo("the program", rank, ranks, rank, ranks, launch, address=os.environ.get("MASTER_ADDR", ""))
 
 
 def _stalled(report: Report) -> bool:

@@ -11,8 +11,8 @@ import psutil
 from rig.launch.supervisor import Process
 from rig.launch.watch.keeper import Kept
 from rig.launch.watch.relay import Relay
-from rig.rank.idling import is_running
 from rig.rank.script.order import Order
+from rig.rank.watchdog import is_running
 from rig.store.folder import RankFolder, read_shared
 
 _FATAL = {b"Segmentation fault": signal.SIGSEGV, b"Aborted": signal.SIGABRT, b"Bus error": signal.SIGBUS}

@@ -96,7 +96,7 @@ def is_deadlock(remaining: Sequence[Idle | None], ranks: int) -> bool:
 def relaying() -> Iterator[Relay]:
     """Slurm announces a pre-emption by SIGUSR1 or SIGUSR2, which is the script's business alone."""
     others: list[int] = []
-    with interrupts.held_back() as arrived, contextlib.ExitStack() as stack:
+    with interrupts.deferred() as arrived, contextlib.ExitStack() as stack:
         for number in (signal.SIGUSR1, signal.SIGUSR2):
             if signal.getsignal(number) != signal.SIG_IGN:  # or else the script would not inherit that
                 earlier = signal.signal(number, lambda received, _: others.append(received))

@@ -16,7 +16,7 @@ from rig.checks import judge
 from rig.errors import UsageError
 from rig.launch import attempts, joining, notices, outside, process_tree, verdicts
 from rig.launch.node_supervisor import Watched
-from rig.launch.outside import Place
+from rig.launch.outside import LaunchInfo
 from rig.launch.supervisor import Rank, Supervisor
 from rig.launch.watch import variables, waiting
 from rig.launch.watch.following import POLL_SECONDS, Following
@@ -24,7 +24,7 @@ from rig.launch.watch.live_judge import LiveJudge
 from rig.launch.watch.processes import Script
 from rig.launch.watch.relay import Relay, relaying
 from rig.launch.watch.request import Request
-from rig.rank.idling import is_running
+from rig.rank.watchdog import is_running
 from rig.report.model import Report
 from rig.store.folder import RunFolder, read_shared, stat_shared
 from rig.store.records import Cause, Plan
@@ -53,7 +53,9 @@ def run(request: Request, announce: Callable[[Report], None]) -> Report:
 class _Job:
     """A thread supervises. The main thread touches no file, so it passes signals on even while a mount is stalled."""
 
-    def __init__(self, request: Request, place: Place | None, relay: Relay, announce: Callable[[Report], None]) -> None:
+    def __init__(
+        self, request: Request, place: LaunchInfo | None, relay: Relay, announce: Callable[[Report], None]
+    ) -> None:
         self._request, self._place, self._relay, self._announce = request, place, relay, announce
         self._started: tuple[RunFolder, Plan] | None = None  # once all of this supervisor's scripts are
         self._verdict: Future[Report] = Future()
@@ -135,7 +137,7 @@ def _run_ranks(
 
 
 def _join(
-    request: Request, place: Place, relay: Relay, announce: Callable[[Report], None], on_start: _OnStart
+    request: Request, place: LaunchInfo, relay: Relay, announce: Callable[[Report], None], on_start: _OnStart
 ) -> Report:
     def start(folder: RunFolder, plan: Plan, rank: int) -> Script:
         def give_up() -> bool:

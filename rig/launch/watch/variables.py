@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from rig.launch import environment
-from rig.launch.outside import Place
+from rig.launch.outside import LaunchInfo
 from rig.launch.slurm import grants
 from rig.store.folder import RunFolder, read_shared, write_atomically
 from rig.store.records import Plan
@@ -45,7 +45,7 @@ def for_one_rank() -> dict[str, str]:
 
 
 def under_srun(
-    place: Place, folder: RunFolder, plan: Plan, give_up: Callable[[], bool]
+    place: LaunchInfo, folder: RunFolder, plan: Plan, give_up: Callable[[], bool]
 ) -> tuple[dict[str, str], socket.socket | None]:
     """torchrun's variables where srun has set none, and on rank 0 the socket for its store."""
     defaults = {

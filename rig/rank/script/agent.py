@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rig.errors import from_signal_handler
-from rig.rank.idling import Watchdog
 from rig.rank.script.journal_claim import JournalClaim
 from rig.rank.script.order import Order
+from rig.rank.watchdog import Watchdog
 from rig.store import events
 from rig.store.events import (
     Collective,

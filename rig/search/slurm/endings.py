@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from rig.checks import judge
 from rig.checks.judge import Problem
-from rig.rank.assignment import CannotStart
+from rig.errors import CannotStart
 from rig.report.model import Report
 from rig.search.slurm import jobs
 from rig.search.sweeps.manifest import SweepFolder

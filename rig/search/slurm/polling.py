@@ -3,7 +3,7 @@
 import sys
 import time
 
-from rig.rank.assignment import CannotStart
+from rig.errors import CannotStart
 from rig.search.slurm import endings, jobs
 
 _LONGEST_PAUSE_SECONDS = 15.0  # each question is load on a controller that everybody shares

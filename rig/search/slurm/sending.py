@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rig.errors import UsageError
+from rig.errors import CannotStart, UsageError
 from rig.launch.slurm import commands
-from rig.rank.assignment import CannotStart
 from rig.report.wording import count
 from rig.search.slurm import jobs, scripts
 from rig.search.slurm.polling import Poller

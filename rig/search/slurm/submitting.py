@@ -8,9 +8,8 @@ from pathlib import Path
 
 from rig.config.schema import Slurm
 from rig.config.sweep import Variant
-from rig.errors import UsageError
+from rig.errors import CannotStart, UsageError
 from rig.launch.slurm import commands
-from rig.rank.assignment import CannotStart
 from rig.report.wording import count
 from rig.search.slurm import jobs, scripts
 from rig.search.slurm.sending import Batch, Sender, array_option

@@ -17,7 +17,7 @@ from rig.search.sweeps.manifest import Cell, SweepFolder
 def run_all(
     sweep: SweepFolder, cells: list[Cell], launcher: Launcher, ended: Callable[[Cell, Report], None], progress: bool
 ) -> None:
-    with interrupts.held_back() as arrived:
+    with interrupts.deferred() as arrived:
         if cells:
             merging.begin(sweep, cells)
         for cell in cells:

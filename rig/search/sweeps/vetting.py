@@ -7,11 +7,10 @@ from dataclasses import replace
 from rig.checks import registry
 from rig.config.schema import Config, Slurm
 from rig.config.sweep import Variant, in_cell
-from rig.errors import UsageError
-from rig.launch import forking, outside, trial
+from rig.errors import CannotStart, UsageError
+from rig.launch import outside, trial
 from rig.launch.progress import bar
 from rig.launch.workload import require_one_machine
-from rig.rank.assignment import CannotStart
 from rig.search.slurm.shapes import Shape
 
 
@@ -32,8 +31,8 @@ def vet(variants: Sequence[Variant], *, progress: bool) -> None:
     with bar("checking cells", len(trials), lambda: done, wanted=progress) as update:
         for variant, config in trials.values():
             try:
-                with suppress(CannotStart, forking.ServerLost):  # not the input's fault: the cell will say so itself
-                    trial.clear(config, config.workload, ["rig"])
+                with suppress(CannotStart):  # not the input's fault: the cell will say so itself
+                    trial.load(config, config.workload, ["rig"])
             except UsageError as error:
                 raise in_cell(variant.settings, error) from None
             done += 1

@@ -25,7 +25,7 @@ command = " ".join(sys.orig_argv)
 if "device_count" in command:  # spares the import of torch
     print(len(reachable()), flush=True)
     os._exit(0)
-if "rig.launch.fork_server" in command:
+if "rig.launch.fork.server" in command:
     import torch
 
     torch.cuda.is_available = lambda: bool(reachable())

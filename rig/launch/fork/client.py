@@ -13,23 +13,23 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from pathlib import Path
 
-from rig.launch.jobs import Job, carrier
+from rig.errors import CannotStart
+from rig.launch import boot
+from rig.launch.fork.jobs import Job, carrier
 
-_BOOT = Path(__file__).with_name("boot.py")
-_SERVER = "rig.launch.fork_server"
+_SERVER = "rig.launch.fork.server"
 # Read as torch or Python starts, so a change needs a new server.
 _READ_AT_START = ("TORCH", "PYTORCH_", "OMP_", "MKL_", "LD_", "PYTHONHASHSEED", "PYTHONWARNINGS", "PYTHONUTF8")
 
 
-class ServerLost(RuntimeError):
+class ServerLost(CannotStart):
     pass
 
 
-def _boot(descriptor: int) -> "subprocess.Popen[bytes]":
+def _start_server(descriptor: int) -> "subprocess.Popen[bytes]":
     return subprocess.Popen(
-        [sys.executable, "-u", "-P", _BOOT, str(descriptor), json.dumps(list(map(str, sys.path))), _SERVER],
+        [sys.executable, "-u", "-P", boot.__file__, str(descriptor), json.dumps(list(map(str, sys.path))), _SERVER],
         pass_fds=[descriptor],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
@@ -38,12 +38,12 @@ def _boot(descriptor: int) -> "subprocess.Popen[bytes]":
 
 
 class ForkServer:
-    def __init__(self, boot: Callable[[int], "subprocess.Popen[bytes] | Child"] = _boot) -> None:
-        """`boot` starts the process that serves on the descriptor that it is given."""
+    def __init__(self, start: Callable[[int], "subprocess.Popen[bytes] | Child"] = _start_server) -> None:
+        """`start` starts the process that serves on the descriptor that it is given."""
         ours, theirs = socket.socketpair()
         with theirs:
             theirs.setblocking(True)
-            self._process = boot(theirs.fileno())
+            self._process = start(theirs.fileno())
         ours.setblocking(True)
         self._connection = Connection(ours.detach())
         self._lock = threading.RLock()

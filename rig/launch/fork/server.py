@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection, wait
 from typing import NoReturn
 
 from rig.launch import process_tree
-from rig.launch.jobs import Job, carrier
+from rig.launch.fork.jobs import Job, carrier
 
 # Every optimizer imports torch._dynamo, which takes as long as torch itself.
 _PRELOADED = ("torch", "torch._dynamo", "rig.rank.main")
