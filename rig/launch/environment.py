@@ -5,14 +5,14 @@ import sys
 
 import psutil
 
-from rig.launch.slurm import grants
+from rig.launch.slurm import allocation
 
 RANK_MARK = "RIG_RUN_ID"
 
 
 def gpus(device: str) -> dict[str, str]:
     """What keeps a rank on this kind of device off the GPUs of other Slurm jobs."""
-    return {} if device in ("cpu", "virtual") else grants.only_granted() | grants.none_unless_granted()
+    return {} if device in ("cpu", "virtual") else allocation.only_granted() | allocation.none_unless_granted()
 
 
 def of_local_rank(run_id: str, rank: int, ranks: int) -> dict[str, str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from rig.errors import UsageError
-from rig.launch.slurm import grants
+from rig.launch.slurm import allocation
 from rig.store.records import MAX_RANKS
 
 
@@ -111,12 +111,12 @@ def _under_torchrun(variables: Mapping[str, str]) -> LaunchInfo:
 
 def _has_own_gpu(variables: Mapping[str, str], local_rank: int, local_ranks: int) -> bool:
     """--virtual-local-rank shows each worker one of torchrun's GPUs, and sets no variable that says so."""
-    own = grants.visible(variables)
+    own = allocation.visible(variables)
     if own is None or len(own) != 1 or local_rank >= local_ranks or "TORCHELASTIC_RUN_ID" not in variables:
         return False
     try:
         above = (process.environ() for process in psutil.Process().parents())  # a wrapper may come before torchrun
-        offered = grants.visible(next((each for each in above if "LOCAL_WORLD_SIZE" not in each), {}))
+        offered = allocation.visible(next((each for each in above if "LOCAL_WORLD_SIZE" not in each), {}))
     except psutil.Error:
         return False
     if offered is None:
@@ -143,7 +143,7 @@ def _under_srun(variables: Mapping[str, str]) -> LaunchInfo:
 
 def _bound_gpu(variables: Mapping[str, str], local_rank: int, local_ranks: int) -> int | None:
     """By the GPUs that a task sees. Slurm exports the binding options as typed, or not at all."""
-    seen = len(grants.visible(variables) or [])
+    seen = len(allocation.visible(variables) or [])
     # SLURM_GPUS_ON_NODE is new in 21.08.
     on_node = _number(variables, "SLURM_GPUS_ON_NODE", local_ranks if "SLURM_STEP_GPUS" in variables else 0)
     if not 0 < seen < on_node:

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from rig.launch import environment, outside
-from rig.launch.slurm import grants
+from rig.launch.slurm import allocation
 from rig.launch.watch import variables
 from tests.clusters.needs import need
 from tests.clusters.workloads import TARGET
@@ -83,8 +83,8 @@ def on_n1(monkeypatch):
 
     def on_n1(granted, reachable, node=""):
         answers = {"job": JOBS, "node": node, "n2": "n2\n", "n[1,3]": "n1\nn3\n"}
-        monkeypatch.setattr(grants, "_show", lambda kind, name: answers.get(kind, answers.get(name)))
-        monkeypatch.setattr(grants, "_count_reachable", lambda: reachable)
+        monkeypatch.setattr(allocation, "_show", lambda kind, name: answers.get(kind, answers.get(name)))
+        monkeypatch.setattr(allocation, "_count_reachable", lambda: reachable)
         given = {"SLURM_JOB_ID": "7", "SLURMD_NODENAME": "n1", "SLURM_CPUS_ON_NODE": "4"}
         monkeypatch.setattr(os, "environ", given | ({"SLURM_GPUS_ON_NODE": str(granted)} if granted else {}))
         return environment.gpus("auto").get("CUDA_VISIBLE_DEVICES")

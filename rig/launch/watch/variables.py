@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from rig.launch import environment
 from rig.launch.outside import LaunchInfo
-from rig.launch.slurm import grants
+from rig.launch.slurm import allocation
 from rig.store.folder import RunFolder, read_shared, write_atomically
 from rig.store.records import Plan
 
@@ -21,7 +21,7 @@ def as_torchrun(base: Mapping[str, str], plan: Plan, rank: int, port: int) -> di
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"} | ({"OMP_NUM_THREADS": "1"} if plan.ranks > 1 else {})
     return {
         **defaults,
-        **grants.only_granted(),
+        **allocation.only_granted(),
         **base,
         **own,
         "GROUP_RANK": "0",
@@ -40,7 +40,7 @@ def as_torchrun(base: Mapping[str, str], plan: Plan, rank: int, port: int) -> di
 def for_one_rank() -> dict[str, str]:
     """This environment, with no trace of the launch and with one GPU."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(_OF_A_LAUNCH)}
-    kept |= grants.only_granted()
+    kept |= allocation.only_granted()
     return kept | {"CUDA_VISIBLE_DEVICES": kept.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]}
 
 
@@ -49,7 +49,7 @@ def under_srun(
 ) -> tuple[dict[str, str], socket.socket | None]:
     """torchrun's variables where srun has set none, and on rank 0 the socket for its store."""
     defaults = {
-        **grants.only_granted(),
+        **allocation.only_granted(),
         "RANK": str(place.rank),
         "WORLD_SIZE": str(place.ranks),
         "LOCAL_RANK": str(place.gpu),

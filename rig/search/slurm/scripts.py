@@ -14,7 +14,7 @@ def for_array(options: Options, setup: Sequence[str], sweep: Path, cells: Sequen
     step = ["srun", "--export=ALL", "--kill-on-bad-exit=0"]
     if "cpus-per-task" in options:  # srun does not inherit it from Slurm 22.05 on
         step.append(f"--cpus-per-task={options['cpus-per-task']}")
-    # NCCL must see the job's other GPUs on a node. Where that exposes those of other jobs too, `grants` hides them.
+    # NCCL must see the job's other GPUs on a node. Where that exposes those of other jobs too, `allocation` hides them.
     if "gpus-per-task" in options and "gpu-bind" not in options:
         step.append("--gpu-bind=none")
     listed = "\n       ".join(textwrap.wrap(" ".join(map(str, cells)), 100))
