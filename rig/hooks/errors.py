@@ -8,7 +8,7 @@ from types import TracebackType
 
 from torch import nn
 
-from rig import virtual
+from rig import devices
 from rig.hooks import frames
 from rig.hooks.model_tensors import ModelTensors, NamedTensor, tensors_in
 from rig.store.events import Operand, Raised, Split
@@ -38,7 +38,7 @@ def outline(error: BaseException) -> Raised:
     raised.calls = [entry.tb_frame.f_code.co_qualname for entry in reversed(trace[:_MOST_CALLS])]
     if (own := frames.innermost_own([entry.tb_frame for entry in trace])) is not None:
         raised.where = frames.location(trace[own].tb_frame, trace[own].tb_lineno)
-    if isinstance(error, virtual.NotEmulated | virtual.UnsupportedTorch):
+    if isinstance(error, devices.EmulationError):
         raised.origin = "emulation"
     return raised
 

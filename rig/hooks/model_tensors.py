@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from rig import virtual
+from rig import devices
 from rig.hooks import torchrec
 from rig.sparse.layouts import is_sparse, layout_name
 from rig.store.events import TensorInfo
@@ -47,7 +47,7 @@ class NamedTensor:
             role=self.role,
             shape=() if lazy else tuple(self.tensor.shape),
             dtype=dtype_name(self.tensor),
-            device=virtual.device_of(self.tensor),
+            device=devices.current.device_of(self.tensor),
             layout=layout_name(self.tensor),
             trainable=self.trainable,
             aliases=tuple(self.aliases),

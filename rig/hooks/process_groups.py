@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.distributed import TCPStore, distributed_c10d  # type: ignore[attr-defined]
 
-from rig import virtual
+from rig import devices
 from rig.hooks import activities, capture
 from rig.hooks.backends import backend_name
 from rig.hooks.recorder import Recorder, around
@@ -115,7 +115,7 @@ def latest_collective() -> Collective | None:
 
 def _nccl_entries() -> list[dict[str, Any]]:
     """The dump queries CUDA events. That fails a capture, and on a thread with no device makes a context on GPU 0."""
-    if virtual.is_active() or not torch.cuda.is_initialized():
+    if devices.current.emulated or not torch.cuda.is_initialized():
         return []
     with capture.lock:
         in_use = filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))  # type: ignore[attr-defined]

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rig import virtual
+from rig import devices
 from rig.hooks.meter import Meter
 from rig.hooks.model_tensors import dtype_name, is_readable
 from rig.sparse.layouts import is_sparse
@@ -63,7 +63,7 @@ def mismatch(parameter: Tensor, gradient: Tensor) -> str | None:
     if gradient.dtype != parameter.dtype and getattr(parameter, "grad_dtype", parameter.dtype) == parameter.dtype:
         return f"dtype {dtype_name(gradient)} against {dtype_name(parameter)}"
     if _apart(gradient, parameter):
-        return f"device {virtual.device_of(gradient)} against {virtual.device_of(parameter)}"
+        return f"device {devices.current.device_of(gradient)} against {devices.current.device_of(parameter)}"
     return None
 
 
@@ -113,11 +113,13 @@ def _number(value: Any) -> str:
 def misplaced_state(state: dict[Any, Any], parameter: Tensor) -> dict[str, str]:
     """Scalars are exempt: torch keeps step counts on the CPU."""
     return {
-        str(key): virtual.device_of(value)
+        str(key): devices.current.device_of(value)
         for key, value in state.items()
         if isinstance(value, Tensor) and value.dim() and _apart(value, parameter)
     }
 
 
 def _apart(one: Tensor, other: Tensor) -> bool:
-    return virtual.device_of(one) != virtual.device_of(other) if virtual.is_active() else one.device != other.device
+    if devices.current.emulated:
+        return devices.current.device_of(one) != devices.current.device_of(other)
+    return one.device != other.device

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from rig import virtual
+from rig import devices
 from rig.errors import from_signal_handler
 from rig.hooks import activities, capture
 from rig.hooks.meter import Lost, Meter
@@ -176,7 +176,7 @@ class _Observation:
         self._recorder, self._what, self._families = recorder, what, families
 
     def __enter__(self) -> None:
-        self._suspension = virtual.suspended() if virtual.is_active() else None
+        self._suspension = devices.current.suspended() if devices.current.emulated else None
         if self._suspension is not None:
             self._suspension.__enter__()
         self._grad_enabled = torch.is_grad_enabled()

@@ -6,7 +6,9 @@ import threading
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
+from rig import devices
 from rig.virtual import (
     backward,
     children,
@@ -24,10 +26,11 @@ from rig.virtual import (
     threads,
 )
 from rig.virtual.errors import UnsupportedTorch
-from rig.virtual.modes import covered
+from rig.virtual.modes import covered, suspended
 from rig.virtual.patches import Patches
 from rig.virtual.probes import PROBES
 from rig.virtual.state import OnNote, process, thread
+from rig.virtual.tags import device_of, stamp, tag_of
 
 MAX_GPUS = 127  # torch.device keeps its index in a signed byte
 
@@ -37,6 +40,15 @@ _PARTS = (
 )
 _entering = threading.RLock()
 _current: list[Patches] = []
+
+
+class _EmulatedDevices(devices.Devices):
+    emulated = True
+    device_of = staticmethod(device_of)
+    suspended = staticmethod(suspended)
+
+    def place_like(self, copy: Tensor, original: Tensor) -> Tensor:
+        return copy if (tag := tag_of(original)) is None else stamp(copy, tag)
 
 
 @contextlib.contextmanager
@@ -87,6 +99,7 @@ def _activate(count: int, on_note: OnNote | None) -> Patches:
         patches.callback(_current.clear)
         process.begin(count, on_note)
         patches.callback(process.end)
+        patches.set(devices, "current", _EmulatedDevices())
         patches.callback(setattr, thread, "device", 0)
         for part in _PARTS:
             part.install(patches)

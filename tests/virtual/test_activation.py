@@ -9,6 +9,7 @@ import torch
 from torch.cuda import FloatTensor as EarlyFloatTensor
 from torch.cuda import device_count as early_device_count
 
+from rig import devices
 from rig.virtual import NotEmulated, UnsupportedTorch, device_of, is_active, probes, self_test, suspended, virtual_gpus
 
 
@@ -155,6 +156,15 @@ def test_suspended_is_local_to_its_thread(gpus):
 def test_suspended_and_device_of_work_when_inactive():
     with suspended():
         assert device_of(torch.ones(1, device="meta")) == "meta"
+
+
+def test_the_current_devices_follow_the_emulation():
+    with virtual_gpus(2):
+        tensor = torch.ones(2, device="cuda:1")
+        with devices.current.suspended():
+            copy = devices.current.place_like(tensor.clone(), tensor)
+            assert (devices.current.emulated, devices.current.device_of(copy)) == (True, "cuda:1")
+    assert (devices.current.emulated, devices.current.device_of(copy)) == (False, "cpu")
 
 
 def test_a_property_laid_over_data_runs_once(gpus, monkeypatch):
