@@ -9,17 +9,11 @@ autocast: false   # keep the weights in fp32 and compute in dtype
 launcher: local   # local, torchrun or slurm
 steps: 10         # training steps
 seed: 0           # seeds Python, numpy and torch
-timeout: 60       # seconds in which no rank has a new event
+timeout: 60       # seconds without progress on any rank, after which the run is stopped
 out: null         # the run's folder; null is a fresh one
-expect: []        # the error codes that a known-fault scenario must reproduce
-strict: false     # make every warning an error
-silence: []       # warnings to drop: CODE or CODE:TENSOR, as glob patterns
-promote: []       # warnings to make errors, in the same form
-require: []       # families that must be checked, or there is no verdict
-check: []         # modules that hold your own checks: dotted names or .py paths
 parity: true      # compare each step with references that one process computes
 tolerance: null   # the relative error that parity allows; null derives it from the dtype
-resume: null      # save and restore before this step, and require the step to be the same
+resume: null      # save and restore before this step, and require that the step gives the same result
 hunt: false       # look for ids that break the model's lookups
 hunt_case: null   # replay one case that a hunt found
 description: ""   # a scenario's line in `rig list`
@@ -28,7 +22,7 @@ slurm:            # for launcher=slurm; null leaves the choice to the cluster
   account: null
   qos: null
   time: null      # minutes, or [DAYS-]HOURS:MINUTES:SECONDS
-  nodes: null     # to spread a ddp run over
+  nodes: null     # how many nodes a ddp run uses
   gpus: null      # COUNT, TYPE or TYPE:COUNT for one run; the count defaults to world_size
   cpus_per_task: null
   mem: null       # for each node, such as 16G
@@ -38,3 +32,9 @@ slurm:            # for launcher=slurm; null leaves the choice to the cluster
   options: {}     # any further sbatch option, as NAME: VALUE, or NAME: true for a flag
   dry_run: false  # write the scripts, and submit nothing
   wait: false     # wait, and exit with the verdict
+expect: []        # the error codes that a known-fault scenario must reproduce
+strict: false     # make every warning an error
+silence: []       # warnings to drop: CODE or CODE:TENSOR, as glob patterns
+promote: []       # warnings to make errors, in the same form
+require: []       # families that must be checked, or there is no verdict
+check: []         # modules that hold your own checks: dotted names or .py paths

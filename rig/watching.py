@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from types import TracebackType
 
-from rig.config import settings
 from rig.errors import UsageError
 from rig.launch import notices
 from rig.launch.watch.inside import Inside
@@ -36,7 +35,8 @@ class watch:
         require: Iterable[str] = (),
         check: Iterable[str | Path] | Path = (),
     ) -> None:
-        request = Request(
+        request = Request.validated(
+            flags=False,
             name=Path(sys.argv[0]).name if sys.argv and sys.argv[0] else "python",
             out=out,
             virtual_gpus=virtual_gpus,
@@ -49,9 +49,8 @@ class watch:
             promote=_listed(promote),
             rank_local=_listed(rank_local),
             require=_listed(require),
-            check=settings.modules("check", check if isinstance(check, str | Path) else list(check)),
+            check=_listed(check),
         )
-        request.validate(flags=False)
         self._inside = Inside(request, _show)
         self._block = self._inside.watching()
         self._entered = False
@@ -64,7 +63,7 @@ class watch:
 
     def __enter__(self) -> "watch":
         if self._entered:
-            raise UsageError("a rig.watch serves one `with` block. Make another.")
+            raise UsageError("this rig.watch has been used already. Call rig.watch() again for each `with` block.")
         self._entered = True
         self._block.__enter__()
         return self
@@ -75,8 +74,8 @@ class watch:
         self._block.__exit__(kind, error, trace)
 
 
-def _listed(patterns: Iterable[str]) -> list[str]:
-    return [patterns] if isinstance(patterns, str) else list(map(str, patterns))
+def _listed(values: Iterable[object] | Path) -> list[str]:
+    return [str(values)] if isinstance(values, str | Path) else list(map(str, values))
 
 
 def _show(report: Report) -> None:

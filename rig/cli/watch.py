@@ -8,7 +8,6 @@ from pathlib import Path
 
 from rig.cli import output
 from rig.cli.flags import Parser
-from rig.config import settings
 from rig.errors import UsageError
 from rig.launch import notices
 from rig.launch.watch import run
@@ -55,11 +54,11 @@ def main(arguments: list[str]) -> int:
         parser.error("watch needs a script, or --module and a module")
     if (extra := flags.pop("parity_args", None)) is not None and "parity" not in flags:
         parser.error("--parity-args needs --parity")
-    flags["check"] = settings.modules("--check", flags.get("check"))
     again = shlex.join([word for word in own if not word.startswith("--out=")])
     command = f"python -m rig watch {again}{' ' * bool(again)}{shlex.join(target)}"
-    request = Request(name=_name(target), target=target, command=command, parity_args=_words(extra), **flags)
-    request.validate(flags=True)
+    request = Request.validated(
+        flags=True, name=_name(target), target=target, command=command, parity_args=_words(extra), **flags
+    )
     return run.run(request, _show).exit_code
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from rig.config.interpolation import escape
 from rig.config.library import Library
 from rig.config.request import Assignment, Request
+from rig.config.settings import as_list
 from rig.config.spelling import nearest
 from rig.config.validation import plain
 from rig.errors import UsageError
@@ -37,7 +38,7 @@ def parse(keywords: Mapping[str, Any]) -> Request:
 
 
 def _config_dirs(given: object) -> list[Any]:
-    folders = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    folders = as_list(given)
     if not all(isinstance(folder, str | os.PathLike) for folder in folders):
         raise UsageError(f"config_dir must be a folder's path or a list of them, but is {given!r}.")
     return folders

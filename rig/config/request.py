@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rig.config.library import Library, without_suffix
-from rig.config.schema import KEYS, SLURM_KEYS
+from rig.config.schema import KEYS
 from rig.config.spelling import unknown
+from rig.config.validation import check_slurm_key
 from rig.errors import UsageError
 
 
@@ -56,7 +57,6 @@ def check_key(key: object) -> None:
         choices = [name for name in ("scenario", *KEYS) if name != top]
         raise UsageError(f"{unknown('key', key, choices)} A workload's arguments go under workload.")
     if dot and top == "slurm":
-        if (name := rest.partition(".")[0]) not in SLURM_KEYS:
-            raise UsageError(f"{unknown('slurm key', name, SLURM_KEYS)} Other sbatch options go under slurm.options.")
+        check_slurm_key(rest.partition(".")[0])
     elif dot and top != "workload":
         raise UsageError(f"unknown key {key!r}: {top} has no keys under it. Set {top} as a whole.")

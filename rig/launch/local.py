@@ -11,8 +11,6 @@ from rig.rank.assignment import Assignment
 from rig.store.reader import latest_step
 from rig.store.records import Cause
 
-MAX_WORLD_SIZE = 64
-
 
 def run(first: Assignment, argv: Sequence[str], interrupted: Callable[[], bool], show_progress: bool) -> None:
     """Start rank 0 with this assignment and the others with its like, and return when all have ended."""

@@ -10,6 +10,7 @@ from functools import partial
 from rig.checks import judge, registry
 from rig.config.compose import to_yaml
 from rig.config.schema import Config
+from rig.config.settings import MAX_LOCAL_RANKS
 from rig.errors import CannotStart, UsageError
 from rig.launch import attempts, environment, interrupts, joined, local, outside, plans, torchrun, trial, verdicts
 from rig.launch.plans import Instance
@@ -55,8 +56,8 @@ def run(config: Config, instance: Instance | None, caller: Caller) -> Report:
 
 
 def require_one_machine(config: Config) -> None:
-    if config.world_size > local.MAX_WORLD_SIZE:
-        raise UsageError(f"world_size: one machine runs 1 to {local.MAX_WORLD_SIZE}, not {config.world_size}.")
+    if config.world_size > MAX_LOCAL_RANKS:
+        raise UsageError(f"world_size: one machine runs 1 to {MAX_LOCAL_RANKS}, not {config.world_size}.")
 
 
 def save_config(config: Config, folder: RunFolder) -> None:

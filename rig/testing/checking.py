@@ -21,7 +21,7 @@ def judge(name: str, ranks: Ranks) -> Report:
         world_size=size,
         device=device,
         timeout=ranks.timed_out_after,
-        require=order.options.families,
+        require=order.options.require,
         **order.options.policy,
     )
     write_atomically(order.folder.plan, encode(plan))

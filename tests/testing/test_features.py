@@ -212,15 +212,15 @@ def test_a_module_that_starts_threads_is_not_forked(session):
 
 def test_bad_markers_are_errors_of_their_own_tests(session):
     said = {
-        "world_size=0": "world_size is a number from 1 to 64, not 0",
-        "world_size=[]": "not []",
+        "world_size=0": "world_size must be a whole number from 1 to 64, but is 0",
+        "world_size=[]": "but is []",
         "size=2": "no option 'size'. The options: world_size, device",
         "2, 'cpu'": "only world_size may be given without its name",
-        "device='gpu'": "one of auto, cuda, virtual, cpu",
+        "device='gpu'": "Choose from: auto, cuda, virtual, cpu",
         "device='cpu', backend='nccl'": "needs GPUs",
         "require=['step']": "require needs checks=True",
         "checks=True, require='step,reductoin'": "Did you mean 'reduction'?",
-        "timeout=-1": "positive number",
+        "timeout=-1": "a number of seconds above 0",
         "checks={'expect': ['step.weights-difer']}": "Did you mean step.weights-differ?",
     }
     source = "".join(f"@pytest.mark.distributed({given})\ndef test_{n}(): pass\n" for n, given in enumerate(said))

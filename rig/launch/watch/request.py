@@ -1,15 +1,13 @@
 """What a user asks of `rig watch` or `rig.watch`."""
 
-import math
 import os
 import secrets
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import Annotated, Any
 
 from rig.checks import registry
-from rig.config import settings
+from rig.config.settings import LocalRanks, Policy, Seconds, convert, rule, whole
 from rig.errors import UsageError
-from rig.launch.local import MAX_WORLD_SIZE
 from rig.launch.watch import waiting
 from rig.launch.watch.inbox import Inbox
 from rig.rank.script.order import Order
@@ -21,49 +19,31 @@ _DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # asking CUDA itself woul
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class Request(Policy):
     name: str
     target: list[str] = field(default_factory=list)  # what follows `python`
     command: str | None = None
-    out: str | Path | None = None
-    nproc_per_node: int | None = None
-    virtual_gpus: int | None = None
-    timeout: float | None = None
-    warn_after: float = WARN_AFTER_SECONDS
-    every: int = 1
+    out: Annotated[str, rule("a folder", os.fspath, min_length=1)] | None = None
+    nproc_per_node: LocalRanks | None = None
+    virtual_gpus: LocalRanks | None = None
+    timeout: Seconds | None = None
+    warn_after: Seconds = WARN_AFTER_SECONDS
+    every: Annotated[int, whole(1, 10**9)] = 1
     fail_fast: bool = False
     parity: bool = False
     parity_args: list[str] = field(default_factory=list)
     sketches: bool = False
-    strict: bool = False
-    silence: list[str] = field(default_factory=list)
-    promote: list[str] = field(default_factory=list)
-    require: list[str] = field(default_factory=list)
-    check: list[str] = field(default_factory=list)
     rank_local: list[str] = field(default_factory=list)
 
-    def validate(self, flags: bool) -> None:
+    @classmethod
+    def validated(cls, *, flags: bool, **values: Any) -> "Request":
         """`flags`: name the settings as the command line does."""
-
-        def refuse(key: str, wanted: str) -> UsageError:
-            spelt = f"--{key.replace('_', '-')}" if flags else key
-            return UsageError(f"{spelt} must be {wanted}, not {getattr(self, key)!r}.")
-
-        for key, most in (("nproc_per_node", MAX_WORLD_SIZE), ("virtual_gpus", MAX_WORLD_SIZE), ("every", 10**9)):
-            value = getattr(self, key)
-            if (value is not None or key == "every") and not (type(value) is int and 1 <= value <= most):
-                raise refuse(key, f"a whole number from 1 to {most:,}")
-        for key in ("timeout", "warn_after"):
-            value = getattr(self, key)
-            if (value is not None or key != "timeout") and not (type(value) in (int, float) and 0 < value < math.inf):
-                raise refuse(key, "a number of seconds above 0")
-        if self.out is not None and not (isinstance(self.out, str | os.PathLike) and str(self.out)):
-            raise refuse("out", "a folder")
-        require = settings.families("require", self.require)
-        registry.load(self.check).validate([], self.silence, self.promote, require, flags=flags)
-        key = "--require" if flags else "require"
-        if "parity" in require and not self.parity:
-            raise UsageError(f"{key} names parity, which a script gets only from `rig watch --parity`.")
+        name = (lambda key: f"--{key.replace('_', '-')}") if flags else str
+        request = cls(**convert(cls, values, name))
+        registry.load(request.check).validate([], request.silence, request.promote, request.require, flags=flags)
+        if "parity" in request.require and not request.parity:
+            raise UsageError(f"{name('require')} names parity, which a script gets only from `rig watch --parity`.")
+        return request
 
     def plan(self) -> Plan:
         return Plan(
@@ -81,7 +61,7 @@ class Request:
             strict=self.strict,
             silence=self.silence,
             promote=self.promote,
-            require=settings.families("require", self.require),
+            require=self.require,
             parity=self.parity,
         )
 
