@@ -1,13 +1,17 @@
-"""Replacing attributes for a while, under every name that they were imported by, without showing in tracebacks."""
+"""Temporary changes to functions and attributes. They reach names that were imported earlier, and leave no frames in
+tracebacks."""
 
 import inspect
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from functools import wraps
+from contextlib import ExitStack
+from functools import partial, wraps
 from pathlib import Path
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
+
+Function = Callable[..., Any]
+Decorator = Callable[[Function], Function]
 
 _HIDDEN = (__file__, *(str(Path(__file__).parent / part) for part in ("hooks", "rank/script")))
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -25,62 +29,93 @@ def enclosing({cells}):
 """
 
 
-class _Patch:
-    """A Python function with new code, and the replacements that its calls go through, the latest first."""
+class Patches(ExitStack):
+    """A set of changes, which are undone when it closes."""
+
+    def set(self, owner: Any, name: str, value: Any, *, create: bool = False) -> None:
+        """Assign one attribute. Without `create`, it must exist already."""
+        if name in vars(owner):
+            undo = partial(setattr, owner, name, vars(owner)[name])
+        else:
+            undo = partial(delattr, owner, name)
+            if not create:
+                getattr(owner, name)
+        setattr(owner, name, value)
+        self.callback(undo)
+
+    def rebind(self, module: ModuleType, **values: Any) -> None:
+        """Assign attributes of a module, and the globals that other modules imported from it, except torch's own."""
+        pairs = []
+        for name, value in values.items():
+            old = getattr(module, name)
+            new = self._revocable(old, value) if isinstance(value, FunctionType) else value
+            self.set(module, name, new)
+            pairs.append((old, new))
+        _rebind_globals({id(old): new for old, new in pairs})
+        self.callback(lambda: _rebind_globals({id(new): old for old, new in pairs}))
+
+    def decorate(self, owner: Any, name: str, decorator: Decorator) -> None:
+        """Make calls of `owner.name` go to `decorator(original)`, however and whenever the function was imported.
+
+        The decorator may be applied again when another patch of the same function begins or ends.
+        """
+        old = getattr(owner, name)
+        inherited = isinstance(owner, type) and name not in vars(owner)
+        if isinstance(old, FunctionType) and not inherited and not old.__code__.co_flags & _RESUMABLE:
+            patch = _patched.get(old) or _PatchedFunction(old)
+            self.callback(patch.remove, patch.add(decorator))
+        elif isinstance(owner, ModuleType):
+            self.rebind(owner, **{name: decorator(old)})
+        else:
+            self.set(owner, name, decorator(old))
+
+    def wrap(self, owner: Any, name: str, wrapper: Function) -> None:
+        """Make calls of `owner.name` go to `wrapper(original, *args, **kwargs)`."""
+        self.decorate(owner, name, partial(_wrapped, wrapper))
+
+    def replace(self, owner: Any, name: str, function: Function) -> None:
+        """Make calls of `owner.name` go to `function`. It gets every argument, including those left at a default."""
+        self.decorate(owner, name, lambda original: function)
+
+    def _revocable(self, old: Function, new: Function) -> Function:
+        """A caller may keep a reference to `new`, which must call `old` again once the patch has ended."""
+        current = [new]
+        self.callback(current.__setitem__, 0, old)
+        return _wrapped(lambda _, /, *args, **kwargs: current[0](*args, **kwargs), new)
+
+
+class _PatchedFunction:
+    """The one patch of a Python function. It swaps the code object, which every reference to the function shares."""
 
     def __init__(self, function: FunctionType) -> None:
         self._function, self._original = function, _copy(function)
-        self._global = f"_rig_target_{id(function)}"  # it stays, since another thread may be about to read it
-        self._trampoline = _trampoline(function.__code__, self._global)
-        self._layers: dict[object, tuple[Callable[..., Any], list[CellType]]] = {}
-
-    def add(self, stack: ExitStack, value: Callable[..., Any]) -> None:
-        self._layers[key := object()] = value, _cells(value, self._function)
-        stack.callback(self._link)
-        stack.callback(self._layers.pop, key)
+        self._global = f"_rig_target_{id(function)}"
+        self._decorators: dict[object, Decorator] = {}  # innermost first
         self._link()
+        function.__code__ = _trampoline(function.__code__, self._global)
+        _patched[function] = self
+
+    def add(self, decorator: Decorator) -> object:
+        self._decorators[key := object()] = decorator
+        self._link()
+        return key
+
+    def remove(self, key: object) -> None:
+        del self._decorators[key]
+        self._link()
+        if not self._decorators:
+            self._function.__code__ = self._original.__code__
+            self._function.__globals__[self._global] = self._function  # another thread may be about to read it
+            del _patched[self._function]
 
     def _link(self) -> None:
-        below: Callable[..., Any] = self._original
-        for value, cells in self._layers.values():
-            for cell in cells:
-                cell.cell_contents = below
-            below = value
-        self._function.__globals__[self._global] = below
-        self._function.__code__ = self._trampoline if self._layers else self._original.__code__
-        if not self._layers:
-            del _patches[self._function]
+        target: Function = self._original
+        for decorator in self._decorators.values():
+            target = decorator(target)
+        self._function.__globals__[self._global] = target
 
 
-_patches: dict[FunctionType, _Patch] = {}
-
-
-def redirect(stack: ExitStack, function: FunctionType, value: Callable[..., Any]) -> None:
-    """Until `stack` closes, every reference to `function` runs `value`, except those in `value`'s own closure."""
-    if function not in _patches:
-        _patches[function] = _Patch(function)
-    _patches[function].add(stack, value)
-
-
-def replace(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
-    """Until `stack` closes, `value` stands for `owner.name`, however and whenever that was imported.
-
-    A Python function that `value` has in its closure is redirected. Any other function of a module, such as a builtin,
-    is rebound there and in the globals of the modules that imported it.
-    """
-    old = vars(owner).get(name)
-    if isinstance(old, FunctionType) and not old.__code__.co_flags & _RESUMABLE and _cells(value, old):
-        redirect(stack, old, value)
-        return
-    if isinstance(owner, ModuleType) and inspect.isroutine(old) and isinstance(value, FunctionType):
-        value = _revocable(stack, old, value)
-        _rebind(old, value)
-        stack.callback(_rebind, value, old)
-    if name in vars(owner):
-        stack.callback(setattr, owner, name, old)
-    else:
-        stack.callback(delattr, owner, name)
-    setattr(owner, name, value)
+_patched: dict[FunctionType, _PatchedFunction] = {}
 
 
 def forget_own_frames(error: BaseException) -> None:
@@ -91,13 +126,16 @@ def forget_own_frames(error: BaseException) -> None:
     error.__traceback__ = trace
 
 
-def _cells(value: Any, content: object) -> list[CellType]:
-    found = []
-    for cell in getattr(value, "__closure__", None) or ():
-        with suppress(ValueError):  # not yet assigned
-            if cell.cell_contents is content:
-                found.append(cell)
-    return found
+def _wrapped(wrapper: Function, original: Function) -> Function:
+    @wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return wrapper(original, *args, **kwargs)
+        except BaseException as error:
+            forget_own_frames(error)
+            raise
+
+    return call
 
 
 def _copy(function: FunctionType) -> FunctionType:
@@ -133,26 +171,12 @@ def _trampoline(code: CodeType, target: str) -> CodeType:
     return made.replace(co_name=code.co_name, co_qualname=code.co_qualname, co_firstlineno=code.co_firstlineno)
 
 
-def _revocable(stack: ExitStack, old: Callable[..., Any], new: Callable[..., Any]) -> Callable[..., Any]:
-    """A reference that is taken now and kept must lead to `old` again once `stack` has closed."""
-    current = [new]
-    stack.callback(current.__setitem__, 0, old)
-
-    @wraps(new)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return current[0](*args, **kwargs)
-        except BaseException as error:
-            forget_own_frames(error)
-            raise
-
-    return call
-
-
-def _rebind(old: object, new: object) -> None:
+def _rebind_globals(replacements: dict[int, Any]) -> None:
+    """`replacements` maps the id of each old value to the new one."""
     for name, module in list(sys.modules.items()):
         # Looking into a lazy module would import it.
         if type(module) is ModuleType and name.partition(".")[0] not in _NOT_REBOUND:
             namespace = vars(module)
-            if id(old) in map(id, namespace.values()):
-                namespace.update({key: new for key, each in list(namespace.items()) if each is old})
+            if not replacements.keys().isdisjoint(map(id, namespace.values())):
+                items = list(namespace.items())
+                namespace.update({key: replacements[id(old)] for key, old in items if id(old) in replacements})

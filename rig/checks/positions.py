@@ -15,9 +15,9 @@ from rig.store.records import Ending
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _NOT_THE_USERS = re.compile(
-    r"/torch/|/rig/(?!workloads/)|/lib/python[\d.]+t?/(?!(site|dist)-packages/)|^<(frozen|virtual|string)"
+    r"/torch/|/rig/(?!workloads/)|/lib/python[\d.]+t?/(?!(site|dist)-packages/)|^<(frozen|string)"
 )
-_PLUMBING = re.compile(r"/rig/(?!workloads/)|^<(frozen|virtual|string)")
+_PLUMBING = re.compile(r"/rig/(?!workloads/)|^<(frozen|string)")
 _SHOWN_FRAMES = 4
 
 

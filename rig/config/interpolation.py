@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from rig.config import limits
 from rig.errors import UsageError
-from rig.patching import replace
+from rig.patching import Patches
 
 _TOO_MANY = f"more than {limits.MAX_REFERENCES:,} references have to be followed, which is the limit"
 
@@ -81,10 +81,10 @@ def _limited(config: Any) -> Iterator[None]:
 
         return counted
 
-    with ExitStack() as stack:
+    with Patches() as stack:
         stack.callback(check)  # OmegaConf has wrapped the first refusal in an error of its own
         for name in ("_resolve_node_interpolation", "_evaluate_custom_resolver"):
-            replace(stack, Container, name, counting(getattr(Container, name)))
+            stack.decorate(Container, name, counting)
         yield
 
 

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from rig.hooks.model_tensors import is_readable
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around
 from rig.hooks.reductions import ReductionHooks
+from rig.patching import Patches
 from rig.store.events import Loss
 
 
@@ -29,9 +29,9 @@ class BackwardHooks:
         self._unscaled: tuple[int, torch.Tensor] | None = None  # under the id of the loss that GradScaler made of it
         self.ungraded: list[str] = []  # trainable parameters without a gradient after the last pass
 
-    def install(self, stack: ExitStack) -> None:
-        around(stack, torch.autograd, "backward")(self._backward)
-        around(stack, torch.amp.GradScaler, "scale")(self._scale)
+    def install(self, patches: Patches) -> None:
+        around(patches, torch.autograd, "backward", self._backward)
+        around(patches, torch.amp.GradScaler, "scale", self._scale)
 
     def _scale(self, original: Callable[..., Any], scaler: object, outputs: Any) -> Any:
         scaled = original(scaler, outputs)

@@ -4,7 +4,6 @@ import sys
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack
 from itertools import islice
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from rig.errors import is_error
 from rig.hooks import errors, frames, loops
 from rig.hooks.recorder import Recorder, around, is_off
+from rig.patching import Patches
 from rig.store.events import Caught, Raised
 
 
@@ -30,12 +30,12 @@ class CaughtHooks:
         self._fatal: Raised | None = None  # it ended a loop, and no update has followed
         self._survived: Raised | None = None  # the first after which training went on
 
-    def install(self, stack: ExitStack) -> None:
-        stack.callback(register_module_forward_hook(self._after_forward, always_call=True).remove)
-        stack.callback(register_optimizer_step_post_hook(self._after_step).remove)
-        around(stack, Optimizer, "__init__")(self._built)
-        around(stack, traceback.TracebackException, "__init__")(self._handled)
-        around(stack, Future, "set_exception")(self._handled)
+    def install(self, patches: Patches) -> None:
+        patches.callback(register_module_forward_hook(self._after_forward, always_call=True).remove)
+        patches.callback(register_optimizer_step_post_hook(self._after_step).remove)
+        around(patches, Optimizer, "__init__", self._built)
+        around(patches, traceback.TracebackException, "__init__", self._handled)
+        around(patches, Future, "set_exception", self._handled)
 
     def raised(self, error: BaseException) -> None:
         """It is about to leave a forward or backward pass. torch's private exceptions only direct its own flow."""

@@ -1,17 +1,17 @@
 """torch's functions that clip gradients."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
 
 from rig.hooks.recorder import around
+from rig.patching import Patches
 
 _FUNCTIONS = ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_")
 
 
-def before_clipping(stack: ExitStack, listener: Callable[[Any], None]) -> None:
+def before_clipping(patches: Patches, listener: Callable[[Any], None]) -> None:
     """`listener` gets the limit. It may be told twice of one clipping, since the first function calls the second."""
 
     def clip(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -19,4 +19,4 @@ def before_clipping(stack: ExitStack, listener: Callable[[Any], None]) -> None:
         return original(*args, **kwargs)
 
     for name in _FUNCTIONS:
-        around(stack, nn.utils, name)(clip)
+        around(patches, nn.utils, name, clip)

@@ -8,13 +8,13 @@ they break no graph: where dynamo can inline the function, it still does.
 import sys
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
 from torch.nn.modules import module as modules
 
 from rig.hooks.recorder import Recorder, around, paused
+from rig.patching import Patches
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -26,12 +26,12 @@ class CompileHooks:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
 
-    def install(self, stack: ExitStack) -> None:
-        around(stack, torch, "compile")(self._compile)
-        around(stack, torch.export, "export")(_export)
+    def install(self, patches: Patches) -> None:
+        around(patches, torch, "compile", self._compile)
+        around(patches, torch.export, "export", _export)
         if dynamo := sys.modules.get("torch._dynamo.eval_frame"):  # code may have been compiled already
             _allow_global_hooks()
-            around(stack, dynamo, "_callback_from_stance")(self._enter)
+            around(patches, dynamo, "_callback_from_stance", self._enter)
 
     def _compile(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         _allow_global_hooks()
@@ -51,10 +51,10 @@ class CompileHooks:
 
 def _export(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A strict export fails while any global module hook is registered, so the rig's are taken out meanwhile."""
-    with ExitStack() as stack, paused():
+    with Patches() as patches, paused():
         for hooks in (modules._global_forward_pre_hooks, modules._global_forward_hooks):
             for key in [key for key, hook in hooks.items() if getattr(hook, "__module__", "").startswith("rig.hooks")]:
-                stack.callback(hooks.__setitem__, key, hooks.pop(key))
+                patches.callback(hooks.__setitem__, key, hooks.pop(key))
         return original(*args, **kwargs)
 
 
@@ -75,9 +75,9 @@ def uncompiled_itself(function: _Function) -> _Function:
     return function
 
 
-def leave_uncompiled_itself(stack: ExitStack, function: Callable[..., Any]) -> None:
-    """`uncompiled_itself` for a function of torch's, until `stack` closes."""
-    stack.callback(_set, uncompiled_itself(function), _DEFAULT, _DEFAULT)
+def leave_uncompiled_itself(patches: Patches, function: Callable[..., Any]) -> None:
+    """`uncompiled_itself` for a function of torch's, until `patches` closes."""
+    patches.callback(_set, uncompiled_itself(function), _DEFAULT, _DEFAULT)
 
 
 def _set(function: Callable[..., Any], itself: Any, callees: Any) -> None:

@@ -5,7 +5,6 @@ import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +17,7 @@ from rig.hooks.model_tensors import tensors_in
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around
 from rig.hooks.replicas import Replica, lost_updates
+from rig.patching import Patches
 from rig.store.events import Raised, Replicated, Split, Wrapping
 
 
@@ -38,11 +38,11 @@ class DataParallelHooks:
         self._call: _Call | None = None
         self._journaled: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
-    def install(self, stack: ExitStack) -> None:
-        around(stack, nn.DataParallel, "forward")(self._run)
-        around(stack, nn.DataParallel, "parallel_apply")(self._apply)
+    def install(self, patches: Patches) -> None:
+        around(patches, nn.DataParallel, "forward", self._run)
+        around(patches, nn.DataParallel, "parallel_apply", self._apply)
         # torch wraps each replica's exception in one of these, and raises only the first.
-        around(stack, sys.modules["torch.nn.parallel.parallel_apply"].ExceptionWrapper, "__init__")(self._keep_error)
+        around(patches, sys.modules["torch.nn.parallel.parallel_apply"].ExceptionWrapper, "__init__", self._keep_error)
 
     def name_module(self, module: nn.Module) -> str:
         """`encoder (TreeEncoder)`, for a replica's module too."""

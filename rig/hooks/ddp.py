@@ -3,7 +3,6 @@
 import inspect
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +19,7 @@ from rig.hooks.compiled import uncompiled
 from rig.hooks.model_tensors import is_readable, keeps_statistics
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around
+from rig.patching import Patches
 from rig.store.events import Buffers, Parted, Rejoined, Wrapping
 
 
@@ -47,12 +47,12 @@ class DDPHooks:
         self.reductions = 0
         recorder.on_step(self._reset)
 
-    def install(self, stack: ExitStack) -> None:
-        around(stack, DistributedDataParallel, "__init__")(self._construct)
-        around(stack, DistributedDataParallel, "_post_forward")(self._after_forward)
+    def install(self, patches: Patches) -> None:
+        around(patches, DistributedDataParallel, "__init__", self._construct)
+        around(patches, DistributedDataParallel, "_post_forward", self._after_forward)
         uncompiled(DistributedDataParallel._post_forward)  # under `torch.compile`, DDP's forward runs between graphs
-        around(stack, Join, "__enter__")(self._enter_join)
-        around(stack, Join, "__exit__")(self._leave_join)
+        around(patches, Join, "__enter__", self._enter_join)
+        around(patches, Join, "__exit__", self._leave_join)
 
     def wrappers(self) -> list[Wrapper]:
         return list(self._wrappers.values())

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -12,6 +11,7 @@ from rig.hooks.model_tensors import is_readable
 from rig.hooks.models import History, Models
 from rig.hooks.readings import EVERY_ROW, read_state
 from rig.hooks.recorder import Recorder, around
+from rig.patching import Patches
 from rig.sparse.layouts import is_sparse
 from rig.store.events import Final, FinalParameter
 
@@ -38,9 +38,9 @@ class FinalWeights:
         self._unread: set[str] = set()  # since the last update
         self._generations: dict[str, tuple[History, int]] = {}  # a new parameter of the same name has a new history
 
-    def install(self, stack: ExitStack) -> None:
-        stack.callback(self._release)
-        around(stack, nn.Module, "load_state_dict")(self._before_load)
+    def install(self, patches: Patches) -> None:
+        patches.callback(self._release)
+        around(patches, nn.Module, "load_state_dict", self._before_load)
 
     def note(self, optimizer: Optimizer, updated: dict[str, Tensor], read_whole: Mapping[str, str]) -> None:
         """`read_whole` has the fingerprints that this update has made of whole parameters."""

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from rig.hooks.lookups import Lookups
 from rig.hooks.model_tensors import TABLES, NamedTensor, is_readable, keeps_statistics, tensors_in
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, is_off
+from rig.patching import Patches
 from rig.sparse.layouts import is_sparse
 from rig.store.events import ENTERING_DDP, Inspected, InvalidSparse
 
@@ -34,8 +34,8 @@ class ForwardHooks:
         self.listeners: list[Callable[[nn.Module, tuple[Any, ...]], None]] = []
         recorder.on_step(self._reset)
 
-    def install(self, stack: ExitStack) -> None:
-        stack.callback(register_module_forward_pre_hook(self._before_forward).remove)
+    def install(self, patches: Patches) -> None:
+        patches.callback(register_module_forward_pre_hook(self._before_forward).remove)
 
     def _reset(self) -> None:
         self._inspected = False

@@ -21,8 +21,6 @@ _PYTHON = Path(sysconfig.get_path("stdlib"))
 @cache
 def owner(filename: str) -> Owner:
     path = Path(filename)
-    if filename == "<virtual GPUs>":
-        return "rig"
     if path.is_relative_to(_RIG):
         return "user" if path.is_relative_to(_RIG / "workloads") else "rig"
     if path.is_relative_to(_TORCH):

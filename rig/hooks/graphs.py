@@ -1,8 +1,6 @@
 """Follows the capture and the replays of CUDA graphs, inside which no hook runs."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
-from functools import wraps
 from typing import Any
 
 import torch
@@ -11,54 +9,42 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from rig.hooks import capture
 from rig.hooks.clock import Clock
 from rig.hooks.recorder import Recorder, around, is_off
-from rig.patching import forget_own_frames, replace
+from rig.patching import Patches
 
 
 class GraphHooks:
     def __init__(self, recorder: Recorder, clock: Clock) -> None:
         self._recorder, self._clock = recorder, clock
 
-    def install(self, stack: ExitStack) -> None:
+    def install(self, patches: Patches) -> None:
         capture.listeners.append(self._note)
-        stack.callback(capture.listeners.remove, self._note)
-        stack.callback(capture.graphs.clear)
-        stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
+        patches.callback(capture.listeners.remove, self._note)
+        patches.callback(capture.graphs.clear)
+        patches.callback(register_optimizer_step_pre_hook(self._before_step).remove)
         # Older versions of torch have no `accelerator.Graph`.
         for kind in filter(None, (torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None))):
-            self._follow_captures(stack, kind)
-            around(stack, kind, "replay")(self._replay)
+            patches.wrap(kind, "capture_begin", self._begin_capture)  # not `around`, which is off during a capture
+            patches.wrap(kind, "capture_end", self._end_capture)
+            around(patches, kind, "replay", self._replay)
 
-    def _follow_captures(self, stack: ExitStack, kind: Any) -> None:
-        """`around` would not do: it is off from the one call to the other."""
-        begin, end = kind.capture_begin, kind.capture_end
+    def _begin_capture(self, original: Callable[..., Any], graph: object, *args: Any, **kwargs: Any) -> Any:
+        if not is_off():
+            self._recorder.flush()  # replays may be all that follows
+        with capture.lock:
+            capture.graphs.add(id(graph))
+        try:
+            return original(graph, *args, **kwargs)
+        except BaseException:
+            capture.graphs.discard(id(graph))
+            raise
 
-        @wraps(begin)
-        def capture_begin(graph: object, *args: Any, **kwargs: Any) -> Any:
+    def _end_capture(self, original: Callable[..., Any], graph: object, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(graph, *args, **kwargs)
+        finally:
+            capture.graphs.discard(id(graph))
             if not is_off():
-                self._recorder.flush()  # replays may be all that follows
-            with capture.lock:
-                capture.graphs.add(id(graph))
-            try:
-                return begin(graph, *args, **kwargs)
-            except BaseException as error:
-                capture.graphs.discard(id(graph))
-                forget_own_frames(error)
-                raise
-
-        @wraps(end)
-        def capture_end(graph: object, *args: Any, **kwargs: Any) -> Any:
-            try:
-                return end(graph, *args, **kwargs)
-            except BaseException as error:
-                forget_own_frames(error)
-                raise
-            finally:
-                capture.graphs.discard(id(graph))
-                if not is_off():
-                    self._recorder.heartbeat("capturing a CUDA graph")
-
-        replace(stack, kind, "capture_begin", capture_begin)
-        replace(stack, kind, "capture_end", capture_end)
+                self._recorder.heartbeat("capturing a CUDA graph")
 
     def _before_step(self, *_: object) -> None:
         if not torch.compiler.is_compiling() and capture.is_under_way():

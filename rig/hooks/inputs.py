@@ -3,7 +3,7 @@
 import re
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from rig.hooks import frames
 from rig.hooks.model_tensors import TABLES, is_readable, tensors_in, wrapped_by
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around
+from rig.patching import Patches
 from rig.sparse.fingerprints import sum_over_rows
 from rig.sparse.layouts import is_sparse
 from rig.store.events import Fed, Shuffled
@@ -44,9 +45,9 @@ class InputHooks:
         self._modes: set[bool] = set()  # `training` of the modules that have parameters
         self._autocast: str | None = None
 
-    def install(self, stack: ExitStack) -> None:
+    def install(self, patches: Patches) -> None:
         for sampler in (DistributedSampler, RandomSampler):
-            around(stack, sampler, "__iter__")(self._iterate)
+            around(patches, sampler, "__iter__", self._iterate)
 
     def before_forward(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         is_root = self._models.is_root(module)

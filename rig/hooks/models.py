@@ -4,7 +4,6 @@ import gc
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from rig.hooks import frames
 from rig.hooks.model_tensors import TABLES, ModelTensors, wrapped_by
 from rig.hooks.recorder import Recorder, around
+from rig.patching import Patches
 from rig.store.events import Inventory, TensorInfo
 
 
@@ -45,15 +45,15 @@ class Models:
         self.inventories = 0
         self.history: defaultdict[str, History] = defaultdict(History)
 
-    def install(self, stack: ExitStack) -> None:
+    def install(self, patches: Patches) -> None:
         def track(original: Callable[..., None], module: nn.Module, *args: Any, **kwargs: Any) -> None:
             original(module, *args, **kwargs)
             self._alive[id(module)] = module
             if isinstance(module, TABLES):
                 self._built_at[id(module)] = frames.caller()
 
-        around(stack, nn.Module, "__init__")(track)
-        around(stack, nn.Module, "__setstate__")(track)  # copies and unpickled modules
+        around(patches, nn.Module, "__init__", track)
+        around(patches, nn.Module, "__setstate__", track)  # copies and unpickled modules
 
     def model_tensors(self) -> ModelTensors:
         model_tensors = ModelTensors()

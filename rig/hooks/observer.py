@@ -1,7 +1,7 @@
 """All hooks together: what the rig's loop, or any other training code, runs under."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Protocol
 
 from rig.hooks import errors
@@ -22,12 +22,13 @@ from rig.hooks.reductions import ReductionHooks
 from rig.hooks.scaling import ScalingHooks
 from rig.hooks.tensors import TensorHooks
 from rig.hooks.updates import UpdateReader
+from rig.patching import Patches
 from rig.sparse.layouts import layout_name
 from rig.store.events import Crashed, Event, Finished
 
 
 class _Installable(Protocol):
-    def install(self, stack: ExitStack) -> None: ...
+    def install(self, patches: Patches) -> None: ...
 
 
 class Observer:
@@ -61,9 +62,9 @@ class Observer:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with ExitStack() as stack:
+        with Patches() as patches:
             for hooks in self._groups:
-                hooks.install(stack)
+                hooks.install(patches)
             yield
 
     def restart(self) -> None:

@@ -3,7 +3,6 @@
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around, is_off
 from rig.hooks.tables import TableHooks
 from rig.hooks.updates import Entry, UpdateReader
+from rig.patching import Patches
 from rig.store.events import Overflowed, Restored
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -35,17 +35,17 @@ class OptimizerHooks:
         self._inventory = 0
         self._stepped_in_graph = False
 
-    def install(self, stack: ExitStack) -> None:
-        self._tables.install(stack)
-        around(stack, Optimizer, "add_param_group")(self._add_group)
-        around(stack, Optimizer, "load_state_dict")(self._load_state)
-        around(stack, nn.Module, "load_state_dict")(self._load_weights)
-        around(stack, torch.amp.GradScaler, "step")(self._scaled_step)
-        around(stack, torch.autograd, "backward")(self._backward)
+    def install(self, patches: Patches) -> None:
+        self._tables.install(patches)
+        around(patches, Optimizer, "add_param_group", self._add_group)
+        around(patches, Optimizer, "load_state_dict", self._load_state)
+        around(patches, nn.Module, "load_state_dict", self._load_weights)
+        around(patches, torch.amp.GradScaler, "step", self._scaled_step)
+        around(patches, torch.autograd, "backward", self._backward)
         # All optimizers share the code that calls the step hooks. torch's own break the graph right after it.
-        leave_uncompiled_itself(stack, Optimizer.profile_hook_step(lambda: None))
-        stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
-        stack.callback(register_optimizer_step_post_hook(self._after_step).remove)
+        leave_uncompiled_itself(patches, Optimizer.profile_hook_step(lambda: None))
+        patches.callback(register_optimizer_step_pre_hook(self._before_step).remove)
+        patches.callback(register_optimizer_step_post_hook(self._after_step).remove)
 
     def optimizers(self) -> list[Optimizer]:
         self._note_steps_in_graph()

@@ -6,8 +6,7 @@ import os
 import socket
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
-from functools import wraps
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -17,35 +16,27 @@ from rig import devices
 from rig.hooks import activities, capture
 from rig.hooks.backends import backend_name
 from rig.hooks.recorder import Recorder, around
-from rig.patching import forget_own_frames, replace
+from rig.patching import Patches, forget_own_frames
 from rig.store.events import MEETING, Collective, Connected
 
 
-def install(stack: ExitStack, recorder: Recorder, on_group: Callable[[int, int], None]) -> None:
+def install(patches: Patches, recorder: Recorder, on_group: Callable[[int, int], None]) -> None:
     """`on_group` gets the rank and the number of ranks, even while the hooks are paused."""
-    original = distributed_c10d._new_process_group_helper
 
-    @wraps(original)
-    def create(*args: Any, **kwargs: Any) -> Any:
+    def create(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         if default := (not given["global_ranks_in_group"] and given["group_rank"] >= 0):
             on_group(given["group_rank"], given["group_size"])
             recorder.tell(Connected(backend=backend_name(given["backend"])))
             recorder.phase(MEETING)
-        try:
-            created = original(*args, **kwargs)
-        except BaseException as error:
-            forget_own_frames(error)
-            raise
+        created = original(*args, **kwargs)
         if default:
             recorder.phase("init_process_group")
         return created
 
-    replace(stack, distributed_c10d, "_new_process_group_helper", create)
-    rendezvous = vars(distributed_c10d)["rendezvous"]
-
-    @wraps(rendezvous)
-    def meet(url: str, rank: int = -1, world_size: int = -1, **kwargs: Any) -> Iterator[Any]:
+    def meet(
+        rendezvous: Callable[..., Any], url: str, rank: int = -1, world_size: int = -1, **kwargs: Any
+    ) -> Iterator[Any]:
         """A rank whose peers never come waits here."""
         try:
             meetings = rendezvous(url, rank, world_size, **kwargs)
@@ -59,7 +50,8 @@ def install(stack: ExitStack, recorder: Recorder, on_group: Callable[[int, int],
         yield met
         yield from meetings
 
-    replace(stack, distributed_c10d, "rendezvous", meet)
+    patches.wrap(distributed_c10d, "_new_process_group_helper", create)
+    patches.wrap(distributed_c10d, "rendezvous", meet)
 
 
 def _place(url: str, rank: int, ranks: int) -> tuple[int, int] | None:
@@ -70,7 +62,7 @@ def _place(url: str, rank: int, ranks: int) -> tuple[int, int] | None:
     return (rank, ranks) if 0 <= rank < ranks else None
 
 
-def serve_store_on(stack: ExitStack, listener: int) -> None:
+def serve_store_on(patches: Patches, listener: int) -> None:
     """Left alone, rank 0's store would listen on every interface, on a port that another job could take first."""
     os.set_inheritable(listener, False)
     with socket.socket(fileno=os.dup(listener)) as bound:  # the script may have set another MASTER_PORT by now
@@ -88,7 +80,7 @@ def serve_store_on(stack: ExitStack, listener: int) -> None:
             )
         return original(hostname, port, *args, **kwargs)
 
-    around(stack, sys.modules["torch.distributed.rendezvous"], "_create_c10d_store")(create)
+    around(patches, sys.modules["torch.distributed.rendezvous"], "_create_c10d_store", create)
 
 
 def latest_collective() -> Collective | None:

@@ -5,7 +5,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import wraps
 from typing import Any
 
@@ -15,7 +15,7 @@ from rig import devices
 from rig.errors import from_signal_handler
 from rig.hooks import activities, capture
 from rig.hooks.meter import Lost, Meter
-from rig.patching import forget_own_frames, replace
+from rig.patching import Patches, forget_own_frames
 from rig.store.events import DEVICE_FAILED, Event, Phase, Unchecked, Unwatched
 
 _HEARTBEAT_SECONDS = 0.2
@@ -200,15 +200,13 @@ class _Observation:
         return True
 
 
-def around(stack: ExitStack, owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Until `stack` closes, calls of `owner.name` go to the decorated function, with the original as first argument."""
+def around(patches: Patches, owner: Any, name: str, hook: Callable[..., Any]) -> None:
+    """`patches.wrap` for a hook, which must be skipped while the hooks are off."""
 
-    def install(hook: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-
+    def decorator(original: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(original)
         def hooked(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
+            if torch.compiler.is_compiling():  # dynamo cannot resume after a graph break inside `try`
                 return original(*args, **kwargs)
             try:
                 return original(*args, **kwargs) if is_off() else hook(original, *args, **kwargs)
@@ -216,6 +214,6 @@ def around(stack: ExitStack, owner: Any, name: str) -> Callable[[Callable[..., A
                 forget_own_frames(error)
                 raise
 
-        replace(stack, owner, name, hooked)
+        return hooked
 
-    return install
+    patches.decorate(owner, name, decorator)

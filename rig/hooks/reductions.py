@@ -1,6 +1,5 @@
 """Sketches each gradient before and after the ranks combine it."""
 
-from contextlib import ExitStack
 from functools import partial
 
 import torch.distributed as dist
@@ -12,6 +11,7 @@ from rig.hooks.ddp import DDPHooks
 from rig.hooks.model_tensors import dtype_name, is_readable
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder
+from rig.patching import Patches
 from rig.sparse.layouts import is_sparse, parts
 from rig.sparse.sketches import PROJECTIONS
 from rig.store.events import Reduced, Reduction, Sketch
@@ -27,8 +27,8 @@ class ReductionHooks:
         self._reached: set[str] = set()
         self._followed: set[str] = set()  # their DDP was seen to reduce since their last update
 
-    def install(self, stack: ExitStack) -> None:
-        before_clipping(stack, self._clip)
+    def install(self, patches: Patches) -> None:
+        before_clipping(patches, self._clip)
 
     def _clip(self, limit: object) -> None:
         """Clipping follows a reduction by hand, and would be taken for a part of it."""

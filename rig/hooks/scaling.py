@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
 from numbers import Real
 from typing import Any, Literal
 
@@ -17,6 +16,7 @@ from rig.hooks.clipping import before_clipping
 from rig.hooks.compiled import uncompiled
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around, is_off
+from rig.patching import Patches
 from rig.store.events import StillScaled
 
 _FAR_BELOW = 16  # a limit that is nearer to the scale has been multiplied by it
@@ -31,14 +31,14 @@ class ScalingHooks:
         self._untouched = False  # none has been unscaled since backward
         self._said: set[str] = set()
 
-    def install(self, stack: ExitStack) -> None:
-        around(stack, GradScaler, "scale")(self._scale)
-        around(stack, torch.autograd, "backward")(self._backward)
+    def install(self, patches: Patches) -> None:
+        around(patches, GradScaler, "scale", self._scale)
+        around(patches, torch.autograd, "backward", self._backward)
         uncompiled(torch.autograd.backward)  # for all its hooks, of which this is the outermost
         for name in ("unscale_", "step"):
-            around(stack, GradScaler, name)(self._unscale)
-        before_clipping(stack, self._clip)
-        stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
+            around(patches, GradScaler, name, self._unscale)
+        before_clipping(patches, self._clip)
+        patches.callback(register_optimizer_step_pre_hook(self._before_step).remove)
 
     def _scale(self, original: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
         scaled = original(scaler, outputs)

@@ -1,7 +1,6 @@
 """Names the sharded and fused embedding tables that are in use, none of which is checked."""
 
 import weakref
-from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +10,7 @@ from rig.hooks import torchrec
 from rig.hooks.model_tensors import submodules
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, is_off
+from rig.patching import Patches
 
 _FUSED = "FBGEMM's fused kernel updates it during backward, where the rig cannot read it"
 _REPLICATED = "TorchRec keeps this data-parallel table in a batched kernel, which the rig does not read yet"
@@ -22,8 +22,8 @@ class TableHooks:
         self._seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._parameters: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()
 
-    def install(self, stack: ExitStack) -> None:
-        stack.callback(register_module_forward_pre_hook(self._before_forward).remove)
+    def install(self, patches: Patches) -> None:
+        patches.callback(register_module_forward_pre_hook(self._before_forward).remove)
 
     def parameter_ids(self) -> set[int]:
         return {key for keys in self._parameters.values() for key in keys}

@@ -1,7 +1,6 @@
 """Watches two things that torch lets pass unchecked: assignments to `.data`, and newly built sparse tensors."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ from rig.hooks import frames
 from rig.hooks.forward import journal_violation
 from rig.hooks.model_tensors import is_readable
 from rig.hooks.recorder import Recorder, around, is_off
-from rig.patching import replace
+from rig.patching import Patches
 from rig.store.events import InvalidSparse, Resized
 
 _CONSTRUCTORS = [f"sparse_{kind}_tensor" for kind in ("coo", "csr", "csc", "bsr", "bsc", "compressed")]
@@ -24,7 +23,7 @@ class TensorHooks:
         self._recorder, self._name_module = recorder, name_module
         self._reported: set[tuple[str, str | None]] = set()  # once for each line of code is enough
 
-    def install(self, stack: ExitStack) -> None:
+    def install(self, patches: Patches) -> None:
         data = vars(torch._C.TensorBase)["data"]
 
         def assign(tensor: Tensor, value: Tensor) -> None:
@@ -32,13 +31,13 @@ class TensorHooks:
                 self._before_assignment(tensor, value)
             data.__set__(tensor, value)
 
-        replace(stack, Tensor, "data", property(data.__get__, assign))
-        around(stack, Tensor, "_coalesced_")(self._construct)
+        patches.set(Tensor, "data", property(data.__get__, assign))
+        around(patches, Tensor, "_coalesced_", self._construct)
         for name in _CONSTRUCTORS:
-            around(stack, torch, name)(self._construct)
+            around(patches, torch, name, self._construct)
             # TorchScript knows torch's functions by identity.
             _builtins._register_builtin(getattr(torch, name), f"aten::{name}")
-            stack.callback(_builtins._get_builtin_table().pop, id(getattr(torch, name)))
+            patches.callback(_builtins._get_builtin_table().pop, id(getattr(torch, name)))
 
     def _before_assignment(self, tensor: Tensor, value: Any) -> None:
         with self._recorder.observing("assignments to .data", "gradient"):

@@ -2,8 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import wraps
+from contextlib import contextmanager
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from rig import virtual
 from rig.hooks.model_tensors import TABLES, ModelTensors
-from rig.patching import replace
+from rig.patching import Patches
 from rig.replay import operations
 from rig.replay.exact import Lookup
 from rig.replay.operations import Call
@@ -35,12 +35,12 @@ class ExactCheck(TorchFunctionMode):
 
     @contextmanager
     def catching(self) -> Iterator[None]:
-        with ExitStack() as stack:
+        with Patches() as stack:
             for name in _LOOKUPS:  # from outside, so that a lookup which was put in its place is the one checked
-                replace(stack, F, name, self._around_function(name, getattr(F, name)))
+                stack.decorate(F, name, partial(self._around_function, name))
             for _, module in self._model_tensors.modules.values():
                 if isinstance(module, TABLES) and ("forward" in vars(module) or type(module).forward not in _PLAIN):
-                    replace(stack, module, "forward", self._around_module(module, module.forward))
+                    stack.decorate(module, "forward", partial(self._around_module, module))
             stack.enter_context(self)
             stack.callback(self._arrived.clear)
             stack.callback(setattr, self, "_model_tensors", ModelTensors())

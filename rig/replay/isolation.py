@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
 
-from rig.patching import replace
+from rig.patching import Patches
 
 _PREFIXES = (
     "all",
@@ -54,15 +54,15 @@ def isolated(group: dist.ProcessGroup | None, allowed: Callable[[], bool]) -> It
     def refuse(*args: Any, **kwargs: Any) -> Any:
         raise NeedsPeers
 
-    with ExitStack() as stack:
+    with Patches() as stack:
         for name in _COLLECTIVES:
-            replace(stack, dist.ProcessGroup, name, guarded(getattr(dist.ProcessGroup, name)))
-        replace(stack, DistributedDataParallel, "forward", refuse)  # its reducer does not go through Python
-        replace(stack, c10d, "_new_process_group_helper", refuse)
+            stack.decorate(dist.ProcessGroup, name, guarded)
+        stack.set(DistributedDataParallel, "forward", refuse)  # its reducer does not go through Python
+        stack.rebind(c10d, _new_process_group_helper=refuse)
         stack.callback(setattr, c10d._world, "default_pg", c10d._world.default_pg)
         c10d._world.default_pg = group
         if group.size() == 1:
-            replace(stack, dist, "is_initialized", lambda: False)
+            stack.rebind(dist, is_initialized=lambda: False)
         else:
             c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(group.size())}
             stack.callback(c10d._world.pg_group_ranks.pop, group)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from rig.patching import replace
+from rig.patching import Patches
 from rig.replay import exemptions, isolation, wrapper_stubs
 from rig.replay.copies import Snapshot
 from rig.replay.exact_check import ExactCheck
@@ -143,15 +143,15 @@ class Replay:
         def random_states() -> Any:
             return self._global_state.read().generators, [read_generator(each) for each in named]
 
-        before, original = random_states(), F.batch_norm
+        before = random_states()
 
-        def batch_norm(*args: Any, **kwargs: Any) -> Any:
+        def batch_norm(original: Any, *args: Any, **kwargs: Any) -> Any:
             if kwargs.get("training", len(args) > 5 and args[5]):
                 made.quirks["batch statistics"] = None
             return original(*args, **kwargs)
 
-        with ExitStack() as stack:
-            replace(stack, F, "batch_norm", batch_norm)
+        with Patches() as patches:
+            patches.wrap(F, "batch_norm", batch_norm)
             yield
         if random_states() != before:
             made.quirks["random numbers"] = None

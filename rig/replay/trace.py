@@ -1,7 +1,7 @@
 """Follows one `train_step`, the run's or a reference's: its backward passes, and what each optimizer was given."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from rig import virtual
 from rig.hooks import capture
 from rig.hooks.model_tensors import is_readable
-from rig.patching import replace
+from rig.patching import Patches
 from rig.replay.copies import duplicate
 from rig.sparse.layouts import peak
 
@@ -58,9 +58,7 @@ class Trace:
 
     @contextmanager
     def following(self) -> Iterator["Trace"]:
-        original = torch.autograd.backward
-
-        def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+        def backward(original: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
             if self._in_backward or _is_hidden():  # checkpointing and modes call it again
                 return original(tensors, *args, **kwargs)
             self._in_backward = True
@@ -72,8 +70,8 @@ class Trace:
                 self._in_backward = False
             return None
 
-        with ExitStack() as stack:
-            replace(stack, torch.autograd, "backward", backward)
+        with Patches() as stack:
+            stack.wrap(torch.autograd, "backward", backward)
             stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
             stack.callback(register_optimizer_step_post_hook(self._after_step).remove)
             try:

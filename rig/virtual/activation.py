@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rig import devices
+from rig.patching import Patches
 from rig.virtual import (
     backward,
     children,
@@ -27,7 +28,6 @@ from rig.virtual import (
 )
 from rig.virtual.errors import UnsupportedTorch
 from rig.virtual.modes import covered, suspended
-from rig.virtual.patches import Patches
 from rig.virtual.probes import PROBES
 from rig.virtual.state import OnNote, process, thread
 from rig.virtual.tags import device_of, stamp, tag_of
@@ -70,7 +70,6 @@ def virtual_gpus(count: int, *, on_note: OnNote | None = None) -> Iterator[None]
         self_test()
         patches = _activate(count, on_note)
     with patches:
-        patches.rebind_imported_classes()
         threads.note_older_threads()
         yield
 
@@ -93,22 +92,22 @@ def self_test() -> None:
 
 
 def _activate(count: int, on_note: OnNote | None) -> Patches:
-    patches = Patches()
-    try:
-        _current.append(patches)
+    with Patches() as patches:
         patches.callback(_current.clear)
         process.begin(count, on_note)
         patches.callback(process.end)
         patches.set(devices, "current", _EmulatedDevices())
         patches.callback(setattr, thread, "device", 0)
-        for part in _PARTS:
-            part.install(patches)
+        try:
+            for part in _PARTS:
+                part.install(patches)
+        except AttributeError as error:
+            missing = f"{getattr(error.obj, '__name__', error.obj)}.{error.name}"
+            raise UnsupportedTorch(f"virtual GPUs need {missing}, which torch {torch.__version__} lacks") from None
         children.install(patches, _inherit)
         patches.enter_context(covered())
-    except BaseException:
-        patches.close()
-        raise
-    return patches
+        _current.append(patches.pop_all())
+        return _current[0]
 
 
 def _inherit(count: int) -> None:

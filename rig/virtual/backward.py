@@ -8,8 +8,8 @@ import torch.utils.checkpoint
 from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel._functions import Broadcast
 
+from rig.patching import Patches
 from rig.virtual.modes import covered, covering, suspended
-from rig.virtual.patches import Patches
 from rig.virtual.state import thread
 from rig.virtual.tags import CPU, adopt, tag_of, tensors_in
 

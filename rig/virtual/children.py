@@ -5,7 +5,7 @@ import multiprocessing.spawn
 from collections.abc import Callable
 from typing import Any
 
-from rig.virtual.patches import Patches
+from rig.patching import Patches
 from rig.virtual.state import process
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch._dynamo  # it probes CUDA as it loads, so it has to load before the emulation answers
 
-from rig.virtual.patches import Patches
+from rig.patching import Patches
 from rig.virtual.state import note
 
 

@@ -15,7 +15,7 @@ import torch.cuda.nccl
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
-from rig.virtual.patches import Patches
+from rig.patching import Patches
 from rig.virtual.state import note, thread
 from rig.virtual.streams import Stream
 from rig.virtual.tags import CPU, device_name

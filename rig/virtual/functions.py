@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 
+from rig.patching import Patches
 from rig.virtual import attributes, autocast, generators, legacy, moves
-from rig.virtual.patches import Patches
 from rig.virtual.state import process
 from rig.virtual.tags import CPU, adopt, called_from_cpp, location, parse_device, tag_of, tensors_in
 

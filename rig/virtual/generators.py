@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._C import Generator as CpuGenerator
 
-from rig.virtual.patches import Patches
+from rig.patching import Patches
 from rig.virtual.state import process
 from rig.virtual.tags import CPU, on_gpu, parse_device
 
@@ -75,4 +75,4 @@ def install(patches: Patches) -> None:
         generator.manual_seed(torch.initial_seed())
     # torch.cuda's own seeding and state functions work on these.
     patches.set(torch.cuda, "default_generators", defaults)
-    patches.replace_class(torch, "Generator", Generator)
+    patches.rebind(torch, Generator=Generator)

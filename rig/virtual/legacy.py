@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rig.patching import Patches
 from rig.virtual.errors import NotEmulated
 from rig.virtual.moves import convert, move
-from rig.virtual.patches import Patches
 from rig.virtual.state import thread
 from rig.virtual.tags import CPU, location, on_gpu, parse_device, stamp, tag_of
 
@@ -90,6 +90,5 @@ HANDLERS: dict[Any, Callable[..., Any]] = {Tensor.type: _type}
 
 def install(patches: Patches) -> None:
     for module, stand_ins in _STAND_INS.items():
-        for name, stand_in in stand_ins.items():
-            patches.replace_class(module, name, stand_in)
+        patches.rebind(module, **stand_ins)
     patches.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from rig.virtual.patches import Patches
+from rig.patching import Patches
 from rig.virtual.tags import device_of
 
 

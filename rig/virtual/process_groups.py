@@ -11,8 +11,8 @@ import torch.cuda.nccl
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from rig.patching import Patches
 from rig.virtual.collectives import Group, groups
-from rig.virtual.patches import Patches
 from rig.virtual.tags import adopt, location, parse_device
 
 

@@ -7,7 +7,8 @@ import torch
 import torch.cuda.profiler
 from torch.autograd import profiler
 
-from rig.virtual.patches import Patches
+from rig.patching import Patches
+from rig.virtual.runtime import replace_present
 from rig.virtual.state import note
 
 
@@ -24,6 +25,6 @@ def _on_the_cpu(original: Callable[..., None], *args: Any, **kwargs: Any) -> Non
 
 def install(patches: Patches) -> None:
     patches.wrap(profiler.profile, "__init__", _on_the_cpu)
-    patches.replace_present(profiler.emit_nvtx, dict.fromkeys(["__enter__", "__exit__"], _skip))
-    patches.replace_present(torch.cuda.profiler, dict.fromkeys(["start", "stop"], _skip))
-    patches.replace_present(torch.cuda.memory, dict.fromkeys(["_record_memory_history", "_dump_snapshot"], _skip))
+    replace_present(patches, profiler.emit_nvtx, dict.fromkeys(["__enter__", "__exit__"], _skip))
+    replace_present(patches, torch.cuda.profiler, dict.fromkeys(["start", "stop"], _skip))
+    replace_present(patches, torch.cuda.memory, dict.fromkeys(["_record_memory_history", "_dump_snapshot"], _skip))

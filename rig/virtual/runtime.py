@@ -2,14 +2,14 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import torch
 import torch.backends.cudnn
 
+from rig.patching import Patches
 from rig.virtual.errors import NotEmulated
-from rig.virtual.patches import Patches, require
 from rig.virtual.state import note, process, thread
 from rig.virtual.tags import CPU, parse_device
 
@@ -116,9 +116,16 @@ def _keep_plain_attention(original: Callable[[bool], None], enabled: bool) -> No
     original(True)
 
 
+def replace_present(patches: Patches, owner: Any, replacements: Mapping[str, Callable[..., Any]]) -> None:
+    """For public functions that only some versions of torch have."""
+    for name, replacement in replacements.items():
+        if hasattr(owner, name):
+            patches.replace(owner, name, replacement)
+
+
 def install(patches: Patches) -> None:
-    patches.replace_present(torch.cuda, _BOTH)
-    patches.replace_present(torch.accelerator, _BOTH)
+    replace_present(patches, torch.cuda, _BOTH)
+    replace_present(patches, torch.accelerator, _BOTH)
     for name, function in _CUDA.items():
         patches.replace(torch.cuda, name, function)
     patches.set(torch.cuda, "_initialized", True)  # checkpointing saves the GPUs' random state only if so
@@ -126,12 +133,11 @@ def install(patches: Patches) -> None:
     patches.replace(torch.cuda, "initial_seed", lambda: torch.cuda.default_generators[thread.device].initial_seed())
     patches.replace(torch.accelerator, "current_accelerator", lambda check_available=False: torch.device("cuda"))
     patches.replace(torch._C, "_get_accelerator", lambda check=False: torch.device("cuda"))
-    forget_device_module = require(torch.get_device_module, "cache_clear")
-    forget_device_module()
-    patches.callback(forget_device_module)
+    torch.get_device_module.cache_clear()
+    patches.callback(torch.get_device_module.cache_clear)
     patches.replace(torch._C, "_accelerator_exchangeDevice", _exchange_device)
     patches.replace(torch._C, "_accelerator_maybeExchangeDevice", _exchange_device)
-    patches.replace_present(torch.cuda.nvtx, dict.fromkeys(["range_push", "range_pop", "mark"], _nothing))
+    replace_present(patches, torch.cuda.nvtx, dict.fromkeys(["range_push", "range_pop", "mark"], _nothing))
     patches.replace(torch.cuda.CUDAGraph, "__new__", _refusal("CUDA graphs"))
     patches.wrap(torch._C, "_set_sdp_use_math", _keep_plain_attention)
     # RNNs would hand their weights to cuDNN to be flattened.

@@ -7,8 +7,8 @@ import torch
 import torch.multiprocessing.reductions
 from torch.storage import _StorageBase
 
+from rig.patching import Patches
 from rig.virtual.modes import suspended
-from rig.virtual.patches import Patches
 from rig.virtual.tags import CPU, device_name, parse_device, storage_tag, tag_storage
 
 

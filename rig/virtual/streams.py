@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 
-from rig.virtual.patches import Patches
+from rig.patching import Patches
 from rig.virtual.state import note, thread
 from rig.virtual.tags import CPU, device_name, parse_device
 
@@ -109,8 +109,7 @@ def _set_stream(stream: Stream | None) -> None:
 
 def install(patches: Patches) -> None:
     for module in (torch, torch.cuda):
-        patches.replace_class(module, "Stream", PublicStream)
-        patches.replace_class(module, "Event", Event)
+        patches.rebind(module, Stream=PublicStream, Event=Event)
     for module in (torch.cuda, torch.accelerator):
         patches.replace(module, "current_stream", Stream)
         patches.replace(module, "set_stream", _set_stream)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from rig.patching import Patches
 from rig.virtual.modes import covered, covering
-from rig.virtual.patches import Patches
 from rig.virtual.state import note
 
 

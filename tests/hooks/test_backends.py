@@ -1,6 +1,5 @@
 """A bare `init_process_group()`."""
 
-from contextlib import ExitStack
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 import rig
 from rig.hooks import process_groups
 from rig.hooks.observer import Observer
+from rig.patching import Patches
 from rig.store.events import Connected
 from tests.toys import Net, roots
 from tests.watch.test_inside import train
@@ -22,7 +22,7 @@ def bare_group(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr("torch._C._get_accelerator", lambda check=False: torch.device("cpu"))
     events = []
-    with ExitStack() as stack:
+    with Patches() as stack:
         process_groups.install(stack, Observer(events.append).recorder, lambda rank, ranks: None)
         dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
     yield events

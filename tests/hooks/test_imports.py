@@ -5,7 +5,6 @@ import inspect
 import sys
 import traceback
 import types
-from contextlib import ExitStack
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ from torch.autograd import backward
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
 
 from rig.hooks.observer import Observer
-from rig.patching import replace
+from rig.patching import Patches
 from rig.store.events import InvalidSparse, Loss, StillScaled, Unchecked
 from rig.virtual import virtual_gpus
 
@@ -85,9 +84,8 @@ def test_a_replaced_function_keeps_its_signature_source_and_traceback():
         return offset + a + b + sum(rest) + c + d + sum(others.values())
 
     owner, described = types.SimpleNamespace(add=add), (inspect.signature(add), inspect.getsource(add))
-    original = owner.add
-    with ExitStack() as stack:
-        replace(stack, owner, "add", lambda *args, **kwargs: -original(*args, **kwargs))
+    with Patches() as patches:
+        patches.wrap(owner, "add", lambda original, *args, **kwargs: -original(*args, **kwargs))
         assert (add(1, c=3), add(1, 1, 1, c=1, d=1, a=1)) == (-110, -106)
         assert (inspect.signature(add), inspect.getsource(add)) == described
         with pytest.raises(TypeError) as raised:
@@ -100,12 +98,9 @@ def test_replacements_of_one_function_end_in_any_order():
     def word():
         return "a"
 
-    def appending(letter, original):
-        return lambda: original() + letter
-
-    owner, code, stacks = types.SimpleNamespace(word=word), word.__code__, {letter: ExitStack() for letter in "bcd"}
+    owner, code, stacks = types.SimpleNamespace(word=word), word.__code__, {letter: Patches() for letter in "bcd"}
     for letter, stack in stacks.items():
-        replace(stack, owner, "word", appending(letter, owner.word))
+        stack.wrap(owner, "word", lambda original, letter=letter: original() + letter)
     words = [word()]
     for letter in "cbd":
         stacks[letter].close()

@@ -10,6 +10,7 @@ from torch.cuda import FloatTensor as EarlyFloatTensor
 from torch.cuda import device_count as early_device_count
 
 from rig import devices
+from rig.patching import Patches
 from rig.virtual import NotEmulated, UnsupportedTorch, device_of, is_active, probes, self_test, suspended, virtual_gpus
 
 
@@ -188,3 +189,20 @@ def test_what_needs_the_driver_is_not_emulated(gpus):
     ):
         with pytest.raises(NotEmulated):
             call()
+
+
+def test_every_replacement_accepts_the_parameters_of_torch_s_function(monkeypatch):
+    replace, checked = Patches.replace, []
+
+    def checking(patches, owner, name, function):
+        if inspect.isfunction(original := getattr(owner, name)):
+            parameters = inspect.signature(original, follow_wrapped=False).parameters.values()
+            positional = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+            keywords = {each.name: None for each in parameters if each.kind == each.KEYWORD_ONLY}
+            inspect.signature(function).bind(*positional, **keywords)
+            checked.append(name)
+        replace(patches, owner, name, function)
+
+    monkeypatch.setattr(Patches, "replace", checking)
+    with virtual_gpus(1):
+        assert "current_stream" in checked

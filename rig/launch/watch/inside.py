@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import NoReturn
 
@@ -21,6 +21,7 @@ from rig.launch.watch import waiting
 from rig.launch.watch.following import Following
 from rig.launch.watch.live_judge import LiveJudge
 from rig.launch.watch.request import Request
+from rig.patching import Patches
 from rig.rank.script import exits
 from rig.rank.script.agent import Agent
 from rig.rank.script.order import Order
@@ -66,7 +67,7 @@ class Inside:
             return
         status, agent = 1, None
         try:
-            with ExitStack() as stack:
+            with Patches() as stack:
                 agent = Agent(order)
                 stack.callback(agent.detach)
                 agent.attach(late=True)

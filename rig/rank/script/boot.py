@@ -3,10 +3,10 @@
 import atexit
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from rig.patching import Patches
 from rig.rank.script import exits, order
 from rig.rank.script.agent import Agent
 
@@ -20,7 +20,7 @@ def start() -> None:
     sys.meta_path.insert(0, _Imports(agent))
 
 
-_LIFETIME = ExitStack()
+_LIFETIME = Patches()
 
 
 class _Imports:

@@ -4,38 +4,37 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
 from multiprocessing.process import BaseProcess
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import Any
 
 from rig.errors import is_error
-from rig.patching import forget_own_frames, replace
+from rig.patching import Function, Patches, forget_own_frames
 
 End = Callable[[int, BaseException | None], None]
 
 
-def install(stack: ExitStack, end: End, progress: Callable[[], float]) -> Callable[[], None]:
+def install(patches: Patches, end: End, progress: Callable[[], float]) -> Callable[[], None]:
     """`end` gets the exit status, and the exception that led to it. Returns what to call as the interpreter exits."""
-    excepthook, leave, leave_at_once = sys.excepthook, sys.exit, os._exit
-    bootstrap = vars(BaseProcess)["_bootstrap"]
     intended: list[tuple[float, int, BaseException | None]] = []
 
-    def on_exception(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    def on_exception(
+        excepthook: Function, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
         if not hasattr(sys, "ps1"):  # an interactive console goes on
             end(1, error)
         excepthook(kind, error, trace)
 
-    def on_exit(code: Any = None, /) -> NoReturn:
+    def on_exit(leave: Function, code: Any = None, /) -> None:
         """Hydra and `mp.spawn` print an exception and then exit. The script may yet catch that and go on."""
         intended[:] = [(progress(), *outcome(SystemExit(code), sys.exception()))]
         leave(code)
 
-    def on_exit_at_once(status: int) -> NoReturn:
+    def on_exit_at_once(leave_at_once: Function, status: int) -> None:
         end(*outcome(SystemExit(status), sys.exception()))
         leave_at_once(status)
 
-    def in_child(process: BaseProcess, *args: Any, **kwargs: Any) -> Any:
+    def in_child(bootstrap: Function, process: BaseProcess, *args: Any, **kwargs: Any) -> Any:
         """A child of multiprocessing catches every exception, and a forked one runs no exit handler."""
         run = process.run
 
@@ -60,30 +59,28 @@ def install(stack: ExitStack, end: End, progress: Callable[[], float]) -> Callab
         else:
             end(0, None)
 
-    replace(stack, sys, "excepthook", on_exception)
-    replace(stack, sys, "exit", on_exit)
-    replace(stack, os, "_exit", on_exit_at_once)
-    replace(stack, BaseProcess, "_bootstrap", in_child)
+    patches.wrap(sys, "excepthook", on_exception)
+    patches.wrap(sys, "exit", on_exit)
+    patches.wrap(os, "_exit", on_exit_at_once)
+    patches.wrap(BaseProcess, "_bootstrap", in_child)
     return at_exit
 
 
-def follow_children(stack: ExitStack, failed: Callable[[], None]) -> None:
+def follow_children(patches: Patches, failed: Callable[[], None]) -> None:
     """A child of multiprocessing that raises ends with status 1, and its parent may never look."""
-    join = BaseProcess.join
 
-    def joined(process: BaseProcess, timeout: float | None = None) -> None:
+    def joined(join: Function, process: BaseProcess, timeout: float | None = None) -> None:
         join(process, timeout)
         if process.exitcode == 1:
             failed()
 
-    replace(stack, BaseProcess, "join", joined)
+    patches.wrap(BaseProcess, "join", joined)
 
 
-def follow_threads(stack: ExitStack, crashed: Callable[[BaseException], None]) -> None:
+def follow_threads(patches: Patches, crashed: Callable[[BaseException], None]) -> None:
     """An exception that ends a thread leaves the exit status at 0. A script may replace `threading.excepthook`."""
-    start = threading.Thread.start
 
-    def started(thread: threading.Thread) -> None:
+    def started(start: Function, thread: threading.Thread) -> None:
         report = getattr(thread, "_invoke_excepthook", None)
 
         def failed(thread: threading.Thread) -> None:
@@ -95,7 +92,7 @@ def follow_threads(stack: ExitStack, crashed: Callable[[BaseException], None]) -
         vars(thread)["_invoke_excepthook"] = failed
         start(thread)
 
-    replace(stack, threading.Thread, "start", started)
+    patches.wrap(threading.Thread, "start", started)
 
 
 def outcome(error: BaseException, handled: BaseException | None) -> tuple[int, BaseException | None]:

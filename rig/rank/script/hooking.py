@@ -14,6 +14,7 @@ from rig.hooks import frames, process_groups
 from rig.hooks.meter import DeviceMeter, Meter
 from rig.hooks.observer import Observer
 from rig.hooks.recorder import is_off, paused
+from rig.patching import Patches
 from rig.rank.script import exits
 from rig.rank.script.order import Order
 from rig.store.events import Approximated, Collective, Event, Unwatched
@@ -29,7 +30,7 @@ class Hooking:
         def note(what: str, reason: str) -> None:
             observer.recorder.tell(Approximated(what=what, reason=reason))
 
-        with ExitStack() as stack:
+        with Patches() as stack:
             if order.virtual_gpus:
                 stack.enter_context(virtual.virtual_gpus(order.virtual_gpus, on_note=note))
             stack.enter_context(observer.installed())
