@@ -1,6 +1,5 @@
 """A bare `init_process_group()`."""
 
-
 import pytest
 import torch
 import torch.distributed as dist

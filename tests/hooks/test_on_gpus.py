@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from rig import virtual
+from rig import devices, virtual
 from rig.hooks.meter import DeviceMeter, Meter
 from rig.hooks.observer import Observer
 from rig.hooks.readings import SWEEP_BYTES
@@ -50,7 +50,7 @@ class Waits(TorchFunctionMode):
 def test_one_wait_a_step_and_no_table_on_the_host(rank, device, monkeypatch):
     # The hooks usually see through virtual GPUs. Here they must keep to their rules.
     events, steps, waits = [], 5, Waits()
-    monkeypatch.setattr(virtual, "suspended", waits.again)
+    monkeypatch.setattr(devices.current, "suspended", waits.again)
     with Observer(events.append, DeviceMeter(), in_script=True).installed():
         net = Net(rows=SWEEP_BYTES // 4).to(device)
         model = torch.nn.parallel.DistributedDataParallel(net)
