@@ -8,16 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rig.api import run
+    from rig.checks.own.interface import Check, StepView
     from rig.errors import RunFailed, UsageError
+    from rig.report.codes import Code
     from rig.report.model import Finding, Report
     from rig.testing.assertions import assert_close, assert_placement, assert_same_across_ranks
     from rig.training.workload import Workload
     from rig.watching import watch
 
 __all__ = [
+    "Check",
+    "Code",
     "Finding",
     "Report",
     "RunFailed",
+    "StepView",
     "UsageError",
     "Workload",
     "assert_close",
@@ -29,9 +34,12 @@ __all__ = [
 
 # Loaded on first use, so that `import rig` imports neither torch nor Hydra.
 _HOMES = {
+    "Check": "rig.checks.own.interface",
+    "Code": "rig.report.codes",
     "Finding": "rig.report.model",
     "Report": "rig.report.model",
     "RunFailed": "rig.errors",
+    "StepView": "rig.checks.own.interface",
     "UsageError": "rig.errors",
     "Workload": "rig.training.workload",
     "assert_close": "rig.testing.assertions",

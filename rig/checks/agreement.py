@@ -1,136 +1,160 @@
-"""Compares the ranks' updates of each parameter."""
+"""Checks that the ranks make the same updates, and end with the same weights and optimizer state."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import TypeVar
 
 from rig.checks import differences
-from rig.checks.check import Check
-from rig.checks.finding_log import RawFinding
+from rig.checks.check import Context, JournalCheck, Outputs
+from rig.checks.findings import Inconclusive, RawFinding, Skip
 from rig.checks.ranks import split_by_majority
-from rig.checks.updates import Update
+from rig.checks.updates import Finals, PairedStep, Update
 from rig.patterns import matches_any
-from rig.report.wording import numbered
-from rig.store.events import Event, Final, FinalParameter, Parted
-from rig.store.reader import Step
+from rig.report.wording import count, numbered
+from rig.store.events import Event, Parted
 
 T = TypeVar("T")
 
 
-class Agreement:
-    def __init__(self, check: Check) -> None:
-        self._check, self._ranks, self._log = check, check.ranks, check.log
-        self._first_difference: dict[str, RawFinding] = {}
+class AgreementCheck(JournalCheck):
+    family = "step"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._first_difference: dict[str, RawFinding] = {}  # by parameter
         self._first_of_step: dict[str, RawFinding] = {}  # by code
         self._started_equal: set[str] = set()  # of the parameters outside DDP
         self._compared: set[str] = set()
-        self._parted: set[str] = set()
+        self._local_sgd: set[str] = set()
         self._shared: set[str] = set()  # updated, and not listed in rank_local
+        self._unsynchronised: set[str] = set()
+        self._periods: dict[str, int] = {}  # of the tables that are read a part at a time
+        self._any_update = False
 
-    def see(self, step: Step, updates: dict[str, dict[int, list[Update]]]) -> None:
+    def see(self, step: PairedStep) -> Outputs:
+        yield from self._compare_finals(self.context.finals.replaced)
         self._first_of_step.clear()
+        for _, update in step.each_update():
+            self._any_update |= update.after is not None
+            if update.before.period > 1:
+                self._periods[update.before.name] = update.before.period
         for _, parted in step.of(Parted):
-            self._parted.update(parted.names)
-            self._check.skip("agreement across ranks", "local SGD lets them differ between its averagings")
-        updates = {name: by_rank for name, by_rank in updates.items() if name not in self._parted}
-        for name, by_rank in updates.items() if len(self._ranks) > 1 else ():
-            self._note_start(name, {rank: made[0] for rank, made in by_rank.items()})
+            self._local_sgd.update(parted.names)
+            yield Skip("agreement across ranks", "local SGD lets them differ between its averagings")
+        for name, by_rank in step.updates.items():
+            if len(self.ranks) == 1 or name in self._local_sgd:
+                continue
+            yield from self._compare_starts(name, {rank: made[0] for rank, made in by_rank.items()})
             for peers in self._peers(name, by_rank):
-                self._check_counts(name, peers, step)
+                yield from self._compare_counts(name, peers, step)
                 for aligned in _aligned(peers):
                     self._compared.add(name)
-                    events = {rank: update.event for rank, update in aligned.items()}
-                    self._report(name, differences.between_updates(name, aligned, self._ranks[min(aligned)]), events)
+                    found = differences.between_updates(name, aligned, self.ranks[min(aligned)])
+                    yield from self._report(name, found, {rank: update.event for rank, update in aligned.items()})
 
-    def compare_finals(self, finals: Mapping[str, Mapping[int, tuple[Final, FinalParameter]]]) -> None:
+    def finish(self) -> Outputs:
+        finals = self.context.finals.latest
+        yield from self._compare_finals(finals)
+        if self._any_update:
+            yield from self._check_coverage(finals)
+        if self._periods:
+            read = (
+                each.weights or each.rewritten for name in self._periods for _, each in finals.get(name, {}).values()
+            )
+            at_end = ", and all at the end" if self.ran_to_the_end and all(read) else ""
+            reason = f"in large tables each is read once in {count(max(self._periods.values()), 'update')}{at_end}"
+            yield Skip("rows without a gradient, at every step", reason)
+
+    def _check_coverage(self, finals: Finals) -> Outputs:
+        if not self._compared and not self._local_sgd:
+            why = "there is one process" if len(self.ranks) == 1 else "no update was made on two ranks that share it"
+            yield Skip("agreement across ranks", why)
+        if self._shared and self._compared <= self._unsynchronised and self.ran_to_the_end:
+            yield Inconclusive("step")
+            message = "No parameter is synchronised across ranks, so each trains a model of its own."
+            if self.plan.strategy == "ddp":
+                yield RawFinding("run.nothing-compared", message, case="With strategy dp or ddp")
+            elif not self._unsynchronised:
+                yield RawFinding("step.unsynchronised", message)
+        for name, by_rank in finals.items():  # no update reads a frozen weight, so only its final reading is compared
+            shared = any(len(self.ranks[rank].groups.get(name, ())) > 1 for rank in by_rank)
+            if shared and any(not (each.weights or each.rewritten or each.optimized) for _, each in by_rank.values()):
+                yield Skip("weights that no optimizer holds", "some were freed after the last update")
+
+    def _compare_finals(self, finals: Finals) -> Outputs:
         self._first_of_step.clear()
         for name, by_rank in finals.items():
             read = {rank: each for rank, (_, each) in by_rank.items() if each.weights or each.rewritten}
             events = {rank: event for rank, (event, _) in by_rank.items()}
-            for peers in () if name in self._parted else self._peers(name, read):
+            for peers in () if name in self._local_sgd else self._peers(name, read):
                 if len({each.turn for each in peers.values()}) > 1:
-                    self._check.skip(f"{name} at the end", "the ranks made different numbers of updates")
+                    yield Skip(f"{name} at the end", "the ranks made different numbers of updates")
                 elif len(peers) > 1 and all(each.weights for each in peers.values()):
-                    self._report(name, differences.between_finals(name, peers, self._ranks[min(peers)]), events)
+                    found = differences.between_finals(name, peers, self.ranks[min(peers)])
+                    yield from self._report(name, found, events)
                 elif name not in self._first_difference:
-                    self._report(name, differences.after_last_update(name, peers), events)
+                    yield from self._report(name, differences.after_last_update(name, peers), events)
 
-    def finish(self) -> None:
-        if not self._compared and not self._parted:
-            why = "there is one process" if len(self._ranks) == 1 else "no update was made on two ranks that share it"
-            self._check.skip("agreement across ranks", why)
-        unsynchronised = {raw.tensor for raw in self._log.find("step.unsynchronised")}
-        if self._shared and self._compared <= unsynchronised and self._check.ran_to_the_end:
-            self._log.incomplete_families.add("step")
-            message = "No parameter is synchronised across ranks, so each trains a model of its own."
-            if self._check.plan.strategy == "ddp":
-                self._log.add(RawFinding("run.nothing-compared", message, case="With strategy dp or ddp"))
-            elif not unsynchronised:
-                self._log.add(RawFinding("step.unsynchronised", message))
-
-    def _note_start(self, name: str, firsts: Mapping[int, Update]) -> None:
-        if name not in self._shared and not matches_any(name, self._check.plan.rank_local):
+    def _compare_starts(self, name: str, firsts: Mapping[int, Update]) -> Outputs:
+        """A parameter outside DDP is compared only if all ranks started with the same weights."""
+        if name not in self._shared and not matches_any(name, self.plan.rank_local):
             self._shared.add(name)
         if not (starts := {rank: update.before.start for rank, update in firsts.items() if update.before.start}):
             return
         self._started_equal.discard(name)  # an earlier model's
         gradients = [gradient for update in firsts.values() if (gradient := update.before.gradient) and gradient.peak]
         if name not in self._shared:
-            self._check.skip(f"{name} across ranks", "it is listed in rank_local")
+            yield Skip(f"{name} across ranks", "it is listed in rank_local")
         elif len(starts) > 1 and not (others := split_by_majority(starts)[1]):
             self._started_equal.add(name)
         elif len(starts) > 1 and len(gradients) == len(firsts) and len({each.fingerprint for each in gradients}) == 1:
+            self._unsynchronised.add(name)
             message = f"The ranks share the gradient of {name}, which is outside DDP, but start from different weights."
             raw = RawFinding("step.unsynchronised", message, name, others, case="If gradients are reduced by hand")
-            self._check.found(raw, others[0], firsts[others[0]].event)
+            yield self.at(others[0], firsts[others[0]].event, raw)
         else:
-            self._check.skip(f"{name} across ranks", "it is outside DDP, and the ranks did not start with the same")
+            yield Skip(f"{name} across ranks", "it is outside DDP, and the ranks did not start with the same")
 
     def _peers(self, name: str, by_rank: Mapping[int, T]) -> Iterable[dict[int, T]]:
         """The sets of ranks that should agree on a parameter."""
         groups: dict[int, dict[int, T]] = defaultdict(dict)
         for rank, value in by_rank.items():
-            if (group := self._ranks[rank].groups.get(name)) or name in self._started_equal:
+            if (group := self.ranks[rank].groups.get(name)) or name in self._started_equal:
                 groups[group[0] if group else -1][rank] = value
         return groups.values()
 
-    def _check_counts(self, name: str, peers: dict[int, list[Update]], step: Step) -> None:
+    def _compare_counts(self, name: str, peers: dict[int, list[Update]], step: PairedStep) -> Outputs:
         first = next(iter(peers))
-        group, event = self._ranks[first].groups.get(name, ()), peers[first][-1].event
-        counts = {
-            rank: sum(not update.event.in_join for update in peers.get(rank, ()))
-            for rank in group
-            if rank in step.completed
-        }
-        if len(set(counts.values())) > 1:
-            most = max(counts.values())
-            fewer = [rank for rank, made in counts.items() if made < most]
+        group = (rank for rank in self.ranks[first].groups.get(name, ()) if rank in step.completed)
+        counts = {rank: sum(not update.event.in_join for update in peers.get(rank, ())) for rank in group}
+        most = max(counts.values(), default=0)
+        if not (fewer := [rank for rank, made in counts.items() if made < most]):
+            return
+        bypassed_ddp = not any(update.event.reductions for made in peers.values() for update in made)
+        if bypassed_ddp and step.events.keys().isdisjoint(fewer):
+            yield Skip("updates outside DDP, across ranks", "the other ranks had ended their training")
+        else:
             others = numbered("rank", counts.keys() - set(fewer))
-            past_ddp = not any(update.event.reductions for made in peers.values() for update in made)
-            if past_ddp and step.events.keys().isdisjoint(fewer):
-                self._check.skip("updates outside DDP, across ranks", "the other ranks had ended their training")
-                return
             message = f"{numbered('Rank', fewer)} left out an update of {name} that {others} made."
-            self._report(name, [RawFinding("step.skipped", message, name, fewer)], dict.fromkeys(fewer, event))
+            raw = RawFinding("step.skipped", message, name, fewer)
+            yield from self._report(name, [raw], {fewer[0]: peers[first][-1].event})
 
-    def _report(self, name: str, raw_findings: Iterable[RawFinding], events: Mapping[int, Event]) -> None:
-        """Add differences, each under the first that this parameter or this step showed."""
-        for raw in raw_findings:
+    def _report(self, name: str, found: Iterable[RawFinding], events: Mapping[int, Event]) -> Outputs:
+        """A difference follows from the parameter's first one, or else from the step's first one of its code."""
+        for raw in found:
             rank = raw.ranks[0]
-            if name not in self._ranks[rank].groups:
+            if name not in self.ranks[rank].groups:
+                self._unsynchronised.add(name)
                 message = f"{name} is outside DDP and started the same on all ranks. {raw.message}"
-                self._check.found(RawFinding("step.unsynchronised", message, name, raw.ranks), rank, events[rank])
+                yield self.at(rank, events[rank], RawFinding("step.unsynchronised", message, name, raw.ranks))
                 return
-            raw.where = raw.where or getattr(events[rank], "where", None)
-            raw.cause = self._first_difference.get(name) or self._first_of_step.get(raw.code) or self._unreduced()
-            kept = self._check.found(raw, rank, events[rank])
+            where = raw.where or getattr(events[rank], "where", None)
+            cause = self._first_difference.get(name) or self._first_of_step.get(raw.code)
+            yield self.at(rank, events[rank], replace(raw, where=where, cause=cause))
             if name not in self._first_difference:
-                self._first_difference[name] = kept
-                self._first_of_step.setdefault(kept.code, kept)
-
-    def _unreduced(self) -> RawFinding | None:
-        """A gradient that DDP waited for in vain leaves the others unaveraged too."""
-        return self._log.first_error("gradient.unreached", "gradient.sparse-unused")
+                self._first_difference[name] = raw
+                self._first_of_step.setdefault(raw.code, raw)
 
 
 def _aligned(peers: dict[int, list[Update]]) -> Iterator[dict[int, Update]]:

@@ -1,38 +1,58 @@
-"""The base class of a check."""
+"""The base class of every check that the registry runs."""
 
-from rig.checks.finding_log import FindingLog, RawFinding
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+from rig.checks.findings import Output, RawFinding, Skip
+from rig.checks.positions import RankExit
 from rig.checks.ranks import RankState
+from rig.checks.updates import FinalReadings, PairedStep
 from rig.store.events import Event
-from rig.store.reader import Step
-from rig.store.records import Plan
+from rig.store.run import StoredRun
+
+Outputs = Iterator[Output]
 
 
-class Check:
-    """One family. It is shown each step in turn, and keeps nothing that grows with their number."""
+@dataclass(frozen=True)
+class Context:
+    """The facts that all checks share. The evaluation keeps them up to date, and checks only read them."""
+
+    run: StoredRun
+    ranks: dict[int, RankState]
+    finals: FinalReadings = field(default_factory=FinalReadings)
+    exits: dict[int, RankExit] = field(default_factory=dict)  # empty until `finish`
+
+
+class JournalCheck:
+    """Sees each step in turn, and keeps no state that grows with the number of steps.
+
+    It cannot read what other checks yield. Its codes are in `rig/report/catalogue/FAMILY.toml`.
+    """
 
     family: str
 
-    def __init__(self, plan: Plan, ranks: dict[int, RankState], log: FindingLog) -> None:
-        self.plan, self.ranks, self.log = plan, ranks, log
+    def __init__(self, context: Context) -> None:
+        self.context, self.plan, self.ranks = context, context.run.plan, context.ranks
+
+    @property
+    def applies(self) -> bool:
+        return True
 
     @property
     def ran_to_the_end(self) -> bool:
         return all(state.finished for state in self.ranks.values())
 
-    def see(self, step: Step) -> None:
-        raise NotImplementedError
+    def start(self) -> Iterable[Output]:
+        if self.plan.every > 1 and self.family != "run":
+            yield Skip("the steps in between", f"one step in {self.plan.every} was checked")
 
-    def finish(self) -> None:
-        """Judge what only the whole run shows."""
+    def see(self, step: PairedStep) -> Iterable[Output]:
+        return ()
 
-    def found(self, raw: RawFinding, rank: int, event: Event) -> RawFinding:
-        """Add a finding that this event of this rank showed."""
-        raw.ranks, raw.time = raw.ranks or [rank], event.time
-        raw.step = None if self.ranks[rank].step is None else event.step
-        return self.log.add(raw)
+    def finish(self) -> Iterable[Output]:
+        return ()
 
-    def count(self, compared: int = 1) -> None:
-        self.log.compared[self.family] += compared
-
-    def skip(self, what: str, reason: str) -> None:
-        self.log.skip(self.family, what, reason)
+    def at(self, rank: int, event: Event, raw: RawFinding) -> RawFinding:
+        """The finding, with the rank, step and time of the event that showed it."""
+        step = None if self.ranks[rank].step is None else event.step
+        return replace(raw, ranks=raw.ranks or [rank], step=step, time=event.time)

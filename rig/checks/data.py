@@ -1,30 +1,30 @@
-"""Does each rank train on samples of its own, and each epoch in an order of its own?"""
+"""Checks that the ranks train on different samples, and that each epoch has a new order."""
 
 from itertools import groupby
 
-from rig.checks.check import Check
-from rig.checks.finding_log import FindingLog, RawFinding
-from rig.checks.ranks import RankState, split_by_majority
+from rig.checks.check import Context, JournalCheck, Outputs
+from rig.checks.findings import Count, RawFinding, Skip
+from rig.checks.ranks import split_by_majority
+from rig.checks.updates import PairedStep
 from rig.report.wording import count, numbered
-from rig.store.events import Fed, Reduced, Shuffled, Wrapping
+from rig.store.events import Event, Fed, Reduced, Shuffled, Wrapping
 from rig.store.reader import Step
-from rig.store.records import Plan
 
 _FEWEST_TO_SHUFFLE = 8  # fewer samples can come in the same order by chance
 _FIRST_STEPS = 64
 
 
-class DataCheck(Check):
+class DataCheck(JournalCheck):
     family = "data"
 
-    def __init__(self, plan: Plan, ranks: dict[int, RankState], log: FindingLog) -> None:
-        super().__init__(plan, ranks, log)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._first_inputs: list[tuple[Fed, tuple[str, ...]]] = []  # rank 0's, by step
         # The sets of ranks that have had the same batch at every step, each with two of the batches if they vary.
-        self._alike: dict[tuple[int, ...], list[Fed]] = {tuple(ranks): []}
+        self._alike: dict[tuple[int, ...], list[Fed]] = {tuple(self.ranks): []}
         self._passes: dict[tuple[int, int], Shuffled] = {}  # by rank and sampler, the latest
 
-    def see(self, step: Step) -> None:
+    def see(self, step: PairedStep) -> Outputs:
         fed: dict[int, list[Fed]] = {}
         for rank, event in step.of(Fed):
             fed.setdefault(rank, []).append(event)
@@ -32,41 +32,37 @@ class DataCheck(Check):
         if 0 in fed and len(self._first_inputs) < _FIRST_STEPS:
             self._first_inputs.append((fed[0][0], inputs[0]))
         if len(fed) == len(self.ranks) > 1:
-            self._compare_ranks(step, inputs, fed)
-        for rank, events in step.events.items():
-            for each in events:
-                if isinstance(each, Shuffled):
-                    self._check_epoch(rank, each)
-                elif isinstance(each, Wrapping):  # a new model may well begin with the order that the last one had
-                    self._passes = {key: last for key, last in self._passes.items() if key[0] != rank}
-        self._check_shards(list(step.of(Shuffled)))
+            yield from self._compare_ranks(step, inputs, fed)
+        for rank, each in step.of(Event):
+            if isinstance(each, Shuffled):
+                yield from self._check_epoch(rank, each)
+            elif isinstance(each, Wrapping):  # a new model may begin with the order that the last one had
+                self._passes = {key: last for key, last in self._passes.items() if key[0] != rank}
+        yield from self._check_shards(list(step.of(Shuffled)))
 
-    def finish(self) -> None:
+    def finish(self) -> Outputs:
         if len(self.ranks) == 1:
-            self.skip("samples across ranks", "there is one process")
+            yield Skip("samples across ranks", "there is one process")
         for ranks, batches in self._alike.items():
             everyone = len(ranks) == len(self.ranks)
             # The ranks that hold the parts of one model share their batch by design, and share no DDP.
             if len(batches) > 1 and (everyone or any({*ranks} <= {*g} for g in self.ranks[ranks[0]].groups.values())):
                 who = "all ranks" if everyone else numbered("rank", ranks)
                 message = f"At every step, {who} trained on the same batch."
-                first = self.log.first("data.same-samples")
-                self.found(
-                    RawFinding("data.same-samples", message, ranks=list(ranks), cause=first), ranks[0], batches[0]
-                )
+                yield self.at(ranks[0], batches[0], RawFinding("data.same-samples", message, ranks=ranks))
         runs = [len(list(run)) for _, run in groupby(inputs for _, inputs in self._first_inputs)][:-1]
         if len(runs) > 1 and min(runs) == max(runs) > 1:
             message = f"Each batch was trained on in {count(runs[0], 'step')} in a row."
-            self.found(RawFinding("data.repeated-batches", message), 0, self._first_inputs[1][0])
+            yield self.at(0, self._first_inputs[1][0], RawFinding("data.repeated-batches", message))
 
-    def _compare_ranks(self, step: Step, inputs: dict[int, tuple[str, ...]], fed: dict[int, list[Fed]]) -> None:
+    def _compare_ranks(self, step: Step, inputs: dict[int, tuple[str, ...]], fed: dict[int, list[Fed]]) -> Outputs:
         """Equal inputs alone prove nothing: each rank may take its own part of one graph's outputs."""
         local: dict[int, list[object]] = {}
         for rank, reduced in step.of(Reduced):
             local.setdefault(rank, []).extend(tuple(gradient.local) for gradient in reduced.gradients)
         if len(set(inputs.values())) < len(inputs) and len(local) < len(self.ranks):
             return
-        self.count()
+        yield Count()
         alike, self._alike = self._alike, {}
         for ranks, batches in alike.items():
             parts: dict[object, list[int]] = {}
@@ -78,12 +74,12 @@ class DataCheck(Check):
                 new = not batches or batches[0].inputs != batch.inputs
                 self._alike[tuple(part)] = [*batches[:1], batch] if new else batches
 
-    def _check_epoch(self, rank: int, shuffled: Shuffled) -> None:
+    def _check_epoch(self, rank: int, shuffled: Shuffled) -> Outputs:
         last = self._passes.get((rank, shuffled.sampler))
         self._passes[rank, shuffled.sampler] = shuffled
         if last is None or last.step == shuffled.step:
             return
-        self.count()
+        yield Count()
         if shuffled.seed is not None:
             repeated, why = shuffled.seed == last.seed, "its DistributedSampler is still at the same epoch"
         else:
@@ -91,9 +87,9 @@ class DataCheck(Check):
             why = "its sampler was seeded the same again"
         if repeated:
             message = f"An epoch has the same order as the one before: {why}."
-            self.found(RawFinding("data.repeated-shuffle", message, where=shuffled.where), rank, shuffled)
+            yield self.at(rank, shuffled, RawFinding("data.repeated-shuffle", message, where=shuffled.where))
 
-    def _check_shards(self, shuffles: list[tuple[int, Shuffled]]) -> None:
+    def _check_shards(self, shuffles: list[tuple[int, Shuffled]]) -> Outputs:
         for sampler in {shuffled.sampler for _, shuffled in shuffles}:
             peers = {rank: each for rank, each in shuffles if each.sampler == sampler and each.shard}
             if len(peers) > 1 and (others := split_by_majority({rank: each.seed for rank, each in peers.items()})[1]):
@@ -102,4 +98,4 @@ class DataCheck(Check):
                     "so the shards overlap and leave samples out."
                 )
                 raw = RawFinding("data.overlapping-shards", message, ranks=others, where=peers[others[0]].where)
-                self.found(raw, others[0], peers[others[0]])
+                yield self.at(others[0], peers[others[0]], raw)

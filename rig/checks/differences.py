@@ -1,8 +1,8 @@
-"""The ways in which the ranks' updates of one parameter can differ, in the order in which one leads to the next."""
+"""The ways in which the ranks' updates of one parameter can differ. Causes come before their effects."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 
-from rig.checks.finding_log import RawFinding
+from rig.checks.findings import RawFinding
 from rig.checks.ranks import RankState, split_by_majority
 from rig.checks.updates import Update
 from rig.report.wording import numbered
@@ -11,15 +11,12 @@ from rig.store.events import FinalParameter
 
 def between_updates(name: str, updates: Mapping[int, Update], state: RankState) -> Iterator[RawFinding]:
     def compare(read: Callable[[Update], Hashable]) -> tuple[list[int], str]:
-        agreeing, others = split_by_majority({rank: read(update) for rank, update in updates.items()})
-        return others, (others and f"on {numbered('rank', others)} against {numbered('rank', agreeing)}") or ""
+        return _sides({rank: read(update) for rank, update in updates.items()})
 
-    same_rows = len({update.before.period for update in updates.values()}) == 1
     ranks, sides = compare(lambda update: update.before.swept)
-    if ranks and same_rows:
-        yield _weights(
-            name, ranks, f"{name} differed {sides} before the optimizer step, which did not cause it.", state
-        )
+    if ranks and len({update.before.period for update in updates.values()}) == 1:  # they read the same rows
+        message = f"{name} differed {sides} before the optimizer step, which did not cause it."
+        yield _weights(name, ranks, message, state)
     ranks, sides = compare(lambda update: update.before.gradient and update.before.gradient.fingerprint)
     if ranks:
         yield _gradients(name, ranks, sides, updates, state)
@@ -34,28 +31,31 @@ def between_updates(name: str, updates: Mapping[int, Update], state: RankState) 
     afters = {rank: update.after for rank, update in updates.items() if update.after is not None}
     if len(afters) > 1:
         yield from _states(name, {rank: after.state for rank, after in afters.items()}, state)
-        agreeing, others = split_by_majority({rank: after.weights for rank, after in afters.items()})
+        others, sides = _sides({rank: after.weights for rank, after in afters.items()})
         if others:
-            sides = f"on {numbered('rank', others)} against {numbered('rank', agreeing)}"
             yield RawFinding("step.weights-differ", f"{name} differs {sides} after the optimizer step.", name, others)
 
 
 def between_finals(name: str, finals: Mapping[int, FinalParameter], state: RankState) -> Iterator[RawFinding]:
-    agreeing, others = split_by_majority({rank: final.weights for rank, final in finals.items()})
+    others, sides = _sides({rank: final.weights for rank, final in finals.items()})
     if others:
-        sides = f"on {numbered('rank', others)} against {numbered('rank', agreeing)}"
         yield _weights(name, others, f"At the end of training, {name} differs {sides}.", state)
     yield from _states(name, {rank: final.state for rank, final in finals.items()}, state)
 
 
 def after_last_update(name: str, finals: Mapping[int, FinalParameter]) -> Iterator[RawFinding]:
     """With a gradient that no visible step applied, the write was an update. Any other may follow the training."""
-    agreeing, others = split_by_majority({rank: final.weights or final.rewritten for rank, final in finals.items()})
+    others, sides = _sides({rank: final.weights or final.rewritten for rank, final in finals.items()})
     if others:
-        sides = f"on {numbered('rank', others)} against {numbered('rank', agreeing)}"
         message = f"At the end, {name} differs {sides}. It was written to outside the optimizer steps that were seen."
         updated = all(final.rewritten and final.gradient_pending for final in finals.values())
         yield RawFinding("step.weights-differ", message, name, others, severity=None if updated else "warning")
+
+
+def _sides(values: Mapping[int, Hashable]) -> tuple[list[int], str]:
+    """The ranks that differ from the majority, and a phrase that names both sides."""
+    agreeing, others = split_by_majority(values)
+    return others, f"on {numbered('rank', others)} against {numbered('rank', agreeing)}" if others else ""
 
 
 def _weights(name: str, ranks: list[int], message: str, state: RankState) -> RawFinding:
@@ -67,19 +67,19 @@ def _weights(name: str, ranks: list[int], message: str, state: RankState) -> Raw
 
 
 def _gradients(name: str, ranks: list[int], sides: str, updates: Mapping[int, Update], state: RankState) -> RawFinding:
-    raw = RawFinding("step.gradients-differ", f"The gradient of {name} differs {sides}.", name, ranks)
+    message, case = f"The gradient of {name} differs {sides}.", None
     reductions = {rank: update.event.reductions for rank, update in updates.items()}
     if name in state.frozen:
-        raw.message += " It was frozen, or not yet there, when DDP was built, so DDP does not reduce it."
-        raw.case = "If it came after DDP"
+        message += " It was frozen, or not yet there, when DDP was built, so DDP does not reduce it."
+        case = "If it came after DDP"
     elif name in state.groups and 0 < min(reductions.values()) < max(reductions.values()):
         behind = [rank for rank, made in reductions.items() if made > min(reductions.values())]
         message = f"{numbered('Rank', behind)} left out an update of {name}, and went on to another backward pass."
         return RawFinding("step.skipped", message, name, behind)
     elif name in state.groups and not any(update.event.reductions for update in updates.values()):
-        raw.message += " No forward pass of this step went through DDP with reduction on."
-        raw.case = "If DDP did not reduce"
-    return raw
+        message += " No forward pass of this step went through DDP with reduction on."
+        case = "If DDP did not reduce"
+    return RawFinding("step.gradients-differ", message, name, ranks, case=case)
 
 
 def _states(name: str, states: Mapping[int, dict[str, str]], state: RankState) -> Iterator[RawFinding]:

@@ -1,28 +1,23 @@
 """Runs the checks over the journals of one attempt. `judge` derives the verdict from the result."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from rig.checks import heat_map, policy
+from rig.checks import causes, policy
+from rig.checks.check import Context, JournalCheck
 from rig.checks.exits import read_exits
-from rig.checks.finding_log import FindingLog, RawFinding
-from rig.checks.one_rank import OneRankCheck
-from rig.checks.positions import RankExit
+from rig.checks.findings import Count, Inconclusive, Key, Output, RawFinding, Skip
+from rig.checks.heat_map import HeatMapPainter
 from rig.checks.ranks import RankState
 from rig.checks.registry import Checks
-from rig.checks.run import RunCheck
-from rig.checks.summary import summarise
-from rig.report.codes import CODES
-from rig.report.model import CheckResult, Finding, HeatMap, RunSummary
+from rig.checks.summary import LossCurves, summarise
+from rig.checks.updates import PairedStep, updates_of
+from rig.report.model import CheckResult, Finding, HeatMap, RunSummary, Skipped
 from rig.store import reader
-from rig.store.events import Loss
 from rig.store.reader import Journal, Step
-from rig.store.records import WATCH
 from rig.store.run import StoredRun
-
-_MOST_LOSSES = 1000
-_SEVERITIES = ("error", "warning", "note")
 
 
 @dataclass(frozen=True)
@@ -40,13 +35,16 @@ class Results:
 
 def evaluate(run: StoredRun, checks: Checks) -> Results:
     journals, evaluation = run.journals(), _Evaluation(run, checks)
-    evaluation.see(reader.steps(journals))
-    return evaluation.results(read_exits(run, journals))
+    for step in reader.steps(journals):
+        evaluation.see(step)
+    evaluation.context.exits.update(read_exits(run, journals))
+    evaluation.collect(lambda check: check.finish())
+    return evaluation.results()
 
 
 def without_journals(run: StoredRun, checks: Checks) -> Results:
     """For a run that has not begun, or whose folder cannot be read. Nothing is compared."""
-    return _Evaluation(run, checks).results({})
+    return _Evaluation(run, checks).results()
 
 
 def finds_error(run: StoredRun, checks: Checks, until: threading.Event) -> bool:
@@ -54,108 +52,75 @@ def finds_error(run: StoredRun, checks: Checks, until: threading.Event) -> bool:
     journals = [Journal(each.path, each.run_id, each.rank, until) for each in run.journals()]
     evaluation = _Evaluation(run, checks)
     for step in reader.steps(journals):
-        evaluation.see([step])
-        if policy.has_error(run.plan, evaluation.log.raw_findings):
+        evaluation.see(step)
+        levels = (policy.level(run.plan, raw, checks.codes[raw.code].no_verdict) for raw in evaluation.found.values())
+        if "error" in levels:
             return True
     return False
 
 
 class _Evaluation:
     def __init__(self, run: StoredRun, registered: Checks) -> None:
-        plan, folder = run.plan, run.folder
-        self._plan, self._folder, self.log = plan, folder, FindingLog()
-        self._ranks = {rank: RankState() for rank in range(plan.ranks)}
-        self._run = RunCheck(plan, self._ranks, self.log)
-        checks = {check.family: check(plan, self._ranks, self.log) for check in registered.classes}
-        if plan.strategy == WATCH:  # a script has no references
-            checks["parity"] = OneRankCheck(plan, self._ranks, self.log, folder)
-        self._checks = [*checks.values(), self._run]
-        for family in checks if plan.every > 1 else ():
-            self.log.skip(family, "the steps in between", f"one step in {plan.every} was checked")
-        self._losses: dict[int, list[tuple[int, float | None]]] = {}
-        self._stride = 1
+        self.context = Context(run, {rank: RankState() for rank in range(run.plan.ranks)})
+        self.found: dict[Key, RawFinding] = {}
+        self._codes = registered.codes
+        self._compared: Counter[str] = Counter()
+        self._skipped: defaultdict[str, dict[Skipped, None]] = defaultdict(dict)
+        self._inconclusive: set[str] = set()
+        self._losses, self._heat_map = LossCurves(), HeatMapPainter(self.context.ranks)
+        self._checks = [check for factory in registered.factories if (check := factory(self.context)).applies]
+        self.collect(lambda check: check.start())
 
-    def see(self, steps: Iterable[Step]) -> None:
-        for step in steps:
-            for rank, events in step.events.items():
-                for event in events:
-                    self._ranks[rank].see(event)
-            for check in self._checks:
-                check.see(step)
-            self._keep_losses(step)
+    def see(self, step: Step) -> None:
+        paired = PairedStep(step.number, step.events, step.completed, updates_of(step))
+        for rank, events in step.events.items():
+            for event in events:
+                self.context.ranks[rank].see(event)
+        self.context.finals.see(step)
+        self.collect(lambda check: check.see(paired))
+        self._losses.see(step)
+        self._heat_map.see(paired)
 
-    def results(self, exits: dict[int, RankExit]) -> Results:
-        plan, states = self._plan, self._ranks.values()
-        for check in self._checks if exits else ():
-            check.finish()
-        self._run.conclude(exits)
-        findings = list(_numbered(list(policy.apply(plan, self.log.raw_findings))))
+    def collect(self, call: Callable[[JournalCheck], Iterable[Output]]) -> None:
+        for check in self._checks:
+            for output in call(check):
+                if isinstance(output, Count):
+                    self._compared[check.family] += output.number
+                elif isinstance(output, Skip):
+                    self._skip(output.family or check.family, output.what, output.reason)
+                elif isinstance(output, Inconclusive):
+                    self._inconclusive.add(output.family)
+                else:
+                    self.found[output.key] = self.found.get(output.key, output).merged(output)
+
+    def results(self) -> Results:
+        run, states, judged = self.context.run, list(self.context.ranks.values()), bool(self.context.exits)
+        findings = list(causes.linked(run.plan, list(self.found.values()), self._codes))
+        finished = all(state.finished for state in states)
+        families = dict.fromkeys(check.family for check in self._checks)
         return Results(
             findings=findings,
-            checks={check.family: self._result(check.family, findings) for check in self._checks},
-            finished=bool(exits) and self._run.ran_to_the_end,
-            emulated=plan.device == "virtual" or any(state.emulated for state in states),
-            summary=summarise(plan, list(states), self._folder),
-            losses=self._losses,
-            heat_map=heat_map.draw(self._folder, plan, findings) if exits else None,
+            checks={family: self._result(family, findings, finished) for family in families},
+            finished=judged and finished,
+            emulated=run.plan.device == "virtual" or any(state.emulated for state in states),
+            summary=summarise(run.plan, states, run.folder),
+            losses=self._losses.by_rank,
+            heat_map=self._heat_map.finish(findings) if judged else None,
         )
 
-    def _keep_losses(self, step: Step) -> None:
-        """Every `_stride`th loss and the latest, with the stride doubled whenever there are too many."""
-        totals: dict[int, float | None] = {}
-        for rank, loss in step.of(Loss):
-            earlier = totals.get(rank, 0.0) if loss.accumulated else 0.0
-            totals[rank] = None if earlier is None or loss.value is None else earlier + loss.value
-        for rank, total in totals.items():
-            losses = self._losses.setdefault(rank, [])
-            if len(losses) > 1 and losses[-1][0] % self._stride:
-                losses.pop()
-            losses.append((step.number, total))
-            if len(losses) > _MOST_LOSSES:
-                self._stride *= 2
-                for series in self._losses.values():
-                    series[1:-1] = [point for point in series[1:-1] if point[0] % self._stride == 0]
+    def _skip(self, family: str, what: str, reason: str) -> None:
+        self._skipped[family][Skipped(what=what, reason=reason)] = None
 
-    def _result(self, family: str, findings: Sequence[Finding]) -> CheckResult:
+    def _result(self, family: str, findings: Sequence[Finding], finished: bool) -> CheckResult:
         own = [finding for finding in findings if finding.code.startswith(f"{family}.")]
-        compared = self.log.compared[family]
+        compared, skipped = self._compared[family], self._skipped[family]
         if any(finding.severity == "error" for finding in own):
-            return CheckResult(status="failed", compared=compared, skipped=list(self.log.skipped[family]))
-        finished = all(state.finished for state in self._ranks.values())
-        if undecided := [finding for finding in own if CODES[finding.code].no_verdict]:
-            self.log.skip(family, "the run as a whole", f"see {undecided[0].code}")
+            return CheckResult(status="failed", compared=compared, skipped=list(skipped))
+        if undecided := [finding for finding in own if self._codes[finding.code].no_verdict]:
+            self._skip(family, "the run as a whole", f"see {undecided[0].code}")
         elif not finished:
-            self.log.skip(family, "the later steps" if compared else "any step", "the run ended early")
-        elif not compared and not self.log.skipped[family]:
-            self.log.skip(family, "any step", "the run had nothing for it to compare")
-        passed = compared and finished and not undecided and family not in self.log.incomplete_families
-        skipped = list(self.log.skipped[family])
-        return CheckResult(status="passed" if passed else "not_checked", compared=compared, skipped=skipped)
-
-
-def _numbered(raw_findings: list[RawFinding]) -> Iterator[Finding]:
-    """Causes first, errors before warnings and the earlier before the later, each followed by its consequences."""
-
-    def when(raw: RawFinding) -> tuple[int, float]:
-        return -1 if raw.step is None else raw.step, raw.time
-
-    def place(raw: RawFinding) -> tuple[object, ...]:
-        root = raw.root
-        importance = _SEVERITIES.index(root.level), not CODES[root.code].no_verdict
-        return *importance, *when(root), order[root], raw is not root, *when(raw)
-
-    order = {raw: index for index, raw in enumerate(raw_findings)}
-    ids = {raw: number for number, raw in enumerate(sorted(raw_findings, key=place), start=1)}
-    for raw, number in ids.items():
-        yield Finding(
-            id=number,
-            caused_by=None if raw.cause is None else ids[raw.root],
-            code=raw.code,
-            severity=raw.level,
-            step=raw.step,
-            ranks=raw.ranks,
-            tensor=raw.tensor,
-            where=raw.where,
-            message=raw.message,
-            fix=CODES[raw.code].fix_for(raw.tensor, raw.case),
-        )
+            self._skip(family, "the later steps" if compared else "any step", "the run ended early")
+        elif not compared and not skipped:
+            self._skip(family, "any step", "the run had nothing for it to compare")
+        passed = compared and finished and not undecided and family not in self._inconclusive
+        return CheckResult(status="passed" if passed else "not_checked", compared=compared, skipped=list(skipped))

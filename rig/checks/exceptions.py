@@ -1,11 +1,13 @@
 """Turns the exceptions of ranks and replicas into findings, each under its cause."""
 
 import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from rig.checks import crashes
 from rig.checks.crashes.context import CrashContext
 from rig.checks.crashes.gradients import UNFINISHED_REDUCTION
-from rig.checks.finding_log import FindingLog, RawFinding
+from rig.checks.findings import RawFinding
 from rig.checks.ranks import RankState
 from rig.store.events import Crashed, Raised
 
@@ -16,6 +18,7 @@ _LOST_PEER = re.compile(
 )
 _TIMED_OUT = re.compile(r"Timed out waiting \d+ms for (send|recv) operation|Watchdog caught collective operation time")
 _WORKER_KILLED = re.compile(r"DataLoader worker .* is killed by signal: (Killed|Terminated|Interrupt|Hangup)")
+_END_OF_SENTENCE = re.compile(r"\n|(?<=[a-z]\.) (?=[A-Z])")
 _MISSING_ON_CPU = re.compile(r"not implemented for '(Half|BFloat16)'|computation on CPU is not implemented|with MKL")
 
 
@@ -32,23 +35,25 @@ def interrupted(crash: Crashed) -> bool:
     return all(error.type == "KeyboardInterrupt" or _WORKER_KILLED.match(error.message) for error in crash.errors)
 
 
-def judge_crash(rank: int, ranks: dict[int, RankState], crash: Crashed, log: FindingLog) -> None:
+def explain_crash(
+    rank: int, ranks: Mapping[int, RankState], crash: Crashed, faults: Mapping[str, RawFinding]
+) -> Iterator[RawFinding]:
+    """Each exception, after the faults that explain it. `faults` has the first earlier fault of each code."""
     state = ranks[rank]
     for error in crash.errors:
-        rank_or_replica = rank if error.replica is None else error.replica
-        raised = RawFinding(
-            "run.raised", quote(error), ranks=[rank_or_replica], step=state.step, time=crash.time, where=error.where
-        )
-        context = CrashContext(error, crash, state, log, ranks)
-        causes = crashes.explain(context) if error.origin == "training" else []
-        if not causes:
-            raised.code = _unexplained(error, state)
-        else:
-            # DDP complains of a missing gradient one step late.
-            late = context.says(UNFINISHED_REDUCTION)
-            step = state.step - 1 if late and state.step else state.step
-            raised.cause, *_ = [_place(cause, step, raised, log) for cause in causes]
-        log.add(raised, key=raised.message)
+        context, text = CrashContext(error, crash, state, faults, ranks), quote(error)
+        who = [rank if error.replica is None else error.replica]
+        # DDP reports a missing gradient one step late.
+        step = state.step - 1 if state.step and context.says(UNFINISHED_REDUCTION) else state.step
+        causes = []
+        for cause in crashes.explain(context) if error.origin == "training" else ():
+            if cause is not faults.get(cause.code):
+                where = cause.where or error.where
+                cause = replace(cause, ranks=cause.ranks or who, step=step, time=crash.time, where=where)
+            causes.append(replace(cause, quote=_END_OF_SENTENCE.split(text)[0]))
+        yield from causes
+        code, first = ("run.raised", causes[0]) if causes else (_unexplained(error, state), None)
+        yield RawFinding(code, text, None, who, state.step, crash.time, error.where, subject=text, cause=first)
 
 
 def quote(error: Raised) -> str:
@@ -59,17 +64,3 @@ def _unexplained(error: Raised, state: RankState) -> str:
     if error.origin == "emulation" or (state.emulated and _MISSING_ON_CPU.search(error.message)):
         return "run.not-emulated"
     return "run.crash"
-
-
-def _place(cause: RawFinding, step: int | None, raised: RawFinding, log: FindingLog) -> RawFinding:
-    if cause not in log.raw_findings:
-        cause.ranks, cause.step, cause.time = cause.ranks or raised.ranks, step, raised.time
-        cause.where = cause.where or raised.where
-    kept = log.add(cause)
-    if "\ntorch said: " not in kept.message:
-        kept.message += f"\ntorch said: {_first_sentence(raised.message)}"
-    return kept
-
-
-def _first_sentence(message: str) -> str:
-    return re.split(r"\n|(?<=[a-z]\.) (?=[A-Z])", message)[0]

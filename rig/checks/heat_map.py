@@ -1,81 +1,76 @@
-"""Draws at which steps and tensors the ranks diverged. It illustrates the findings, and decides nothing."""
+"""Draws the steps and tensors at which the ranks diverged. It illustrates the findings, and decides nothing."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from rig.checks.ranks import RankState
-from rig.checks.updates import Update, updates_of
+from rig.checks.updates import PairedStep, Update
 from rig.report import marks
 from rig.report.model import Finding, HeatMap
-from rig.store import reader
-from rig.store.folder import RunFolder
-from rig.store.records import Plan
 
 MOST_COLUMNS = 128
 MOST_ROWS = 32
 
+# Ranks may differ by design, as in a model-parallel table. So differences go on layers of their own, by whether the
+# tensor is in DDP, and the findings decide at the end which layers show.
+_ALWAYS, _IN_DDP, _OUTSIDE_DDP = range(3)
 
-class _Canvas:
-    """Its columns widen as the run grows, so its size does not depend on the number of steps."""
 
-    def __init__(self) -> None:
-        self.stride, self.last_step = 1, 0
-        self.rows: dict[str, list[str]] = defaultdict(lambda: [marks.NOTHING] * MOST_COLUMNS)
-        self.first_trouble: dict[str, tuple[int, bool]] = {}
+class HeatMapPainter:
+    """A column covers more steps as the run grows, so memory does not depend on the number of steps."""
 
-    def reach(self, step: int) -> None:
-        self.last_step = max(self.last_step, step)
-        while step >= self.stride * MOST_COLUMNS:
-            self.stride *= 2
-            for row in self.rows.values():
+    def __init__(self, ranks: Mapping[int, RankState]) -> None:
+        self._ranks, self._stride, self._last_step = ranks, 1, 0
+        self._rows: dict[tuple[str, int], list[str]] = defaultdict(lambda: [marks.NOTHING] * MOST_COLUMNS)
+        self._first_trouble: dict[tuple[str, int], tuple[int, bool]] = {}
+
+    def see(self, step: PairedStep) -> None:
+        self._extend(step.number)
+        for name, by_rank in step.updates.items():
+            peers: dict[object, list[Update]] = defaultdict(list)  # by process group and position in the step
+            for rank, updates in by_rank.items():
+                for index, update in enumerate(updates):
+                    peers[self._ranks[rank].groups.get(name, ())[:1], index].append(update)
+            mark = marks.worst(marks.ALONE, *(_compare(each) for each in peers.values() if len(each) > 1))
+            self._paint(name, _ALWAYS, step.number, marks.ALONE if marks.is_trouble(mark) else mark)
+            if marks.is_trouble(mark):
+                in_ddp = any(name in self._ranks[rank].groups for rank in by_rank)
+                self._paint(name, _IN_DDP if in_ddp else _OUTSIDE_DDP, step.number, mark)
+
+    def finish(self, findings: Sequence[Finding]) -> HeatMap:
+        """The tensors that went wrong first come first."""
+        for each in findings:
+            if each.caused_by is None and each.step is not None and each.severity != "note":
+                mark = marks.ERROR if each.severity == "error" else marks.WARNING
+                if each.tensor is not None or mark == marks.ERROR:
+                    self._paint(each.tensor or "(no tensor)", _ALWAYS, each.step, mark)
+        blamed = {each.tensor for each in findings if each.code.startswith("step.")}
+        shown: dict[str, list[tuple[str, int]]] = defaultdict(list)
+        for name, layer in self._rows:
+            if layer == _ALWAYS or name in blamed or (blamed and layer == _IN_DDP):
+                shown[name].append((name, layer))
+        never, width = (self._last_step + 1, True), self._last_step // self._stride + 1
+        names = sorted(shown, key=lambda name: min(self._first_trouble.get(key, never) for key in shown[name]))
+        rows = {
+            name: "".join(map(marks.worst, *map(self._rows.__getitem__, shown[name])))[:width]
+            for name in names[:MOST_ROWS]
+        }
+        return HeatMap(stride=self._stride, rows=rows, omitted=len(names) - len(rows))
+
+    def _extend(self, step: int) -> None:
+        self._last_step = max(self._last_step, step)
+        while step >= self._stride * MOST_COLUMNS:
+            self._stride *= 2
+            for row in self._rows.values():
                 row[:] = [*map(marks.worst, row[::2], row[1::2]), *marks.NOTHING * (MOST_COLUMNS // 2)]
 
-    def paint(self, name: str, step: int, mark: str) -> None:
-        self.reach(step)
-        row = self.rows[name]
-        row[step // self.stride] = marks.worst(row[step // self.stride], mark)
+    def _paint(self, name: str, layer: int, step: int, mark: str) -> None:
+        self._extend(step)
+        row = self._rows[name, layer]
+        row[step // self._stride] = marks.worst(row[step // self._stride], mark)
         if marks.is_trouble(mark):
             when = step, mark != marks.ERROR
-            self.first_trouble[name] = min(self.first_trouble.get(name, when), when)
-
-    def finished(self) -> HeatMap:
-        """The tensors that went wrong first come first."""
-        names = sorted(self.rows, key=lambda name: self.first_trouble.get(name, (self.last_step + 1, True)))
-        width = self.last_step // self.stride + 1
-        rows = {name: "".join(self.rows[name][:width]) for name in names[:MOST_ROWS]}
-        return HeatMap(stride=self.stride, rows=rows, omitted=len(names) - len(rows))
-
-
-def draw(folder: RunFolder, plan: Plan, findings: Sequence[Finding]) -> HeatMap:
-    canvas, states = _Canvas(), {rank: RankState() for rank in range(plan.ranks)}
-    # Ranks may differ by design, as in a model-parallel table. Only the checks can tell.
-    blamed = {each.tensor for each in findings if each.code.startswith("step.")}
-    journals = [reader.Journal(folder.rank(plan.attempt, rank).journal, plan.run_id, rank) for rank in states]
-    for step in reader.steps(journals):
-        canvas.reach(step.number)
-        for rank, events in step.events.items():
-            for event in events:
-                states[rank].see(event)
-        for name, by_rank in updates_of(step).items():
-            mark = marks.worst(marks.ALONE, *(_compare(peers) for peers in _peers(name, by_rank, states)))
-            shared = any(name in states[rank].groups for rank in by_rank)
-            meant = marks.is_trouble(mark) and name not in blamed and not (blamed and shared)
-            canvas.paint(name, step.number, marks.ALONE if meant else mark)
-    for finding in findings:
-        if finding.caused_by is None and finding.step is not None and finding.severity != "note":
-            mark = marks.ERROR if finding.severity == "error" else marks.WARNING
-            if finding.tensor is not None or mark == marks.ERROR:
-                canvas.paint(finding.tensor or "(no tensor)", finding.step, mark)
-    return canvas.finished()
-
-
-def _peers(name: str, by_rank: Mapping[int, list[Update]], states: Mapping[int, RankState]) -> Iterator[list[Update]]:
-    """The updates that should be alike: in one process group, and at the same place in the step."""
-    alike: dict[object, list[Update]] = defaultdict(list)
-    for rank, updates in by_rank.items():
-        for index, update in enumerate(updates):
-            alike[states[rank].groups.get(name), index].append(update)
-    return (updates for updates in alike.values() if len(updates) > 1)
+            self._first_trouble[name, layer] = min(self._first_trouble.get((name, layer), when), when)
 
 
 def _compare(updates: Sequence[Update]) -> str:

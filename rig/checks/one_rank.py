@@ -1,21 +1,21 @@
-"""Does a watched script get the gradients on many ranks that it got on one?"""
+"""Checks that a watched script gets the same gradients on many ranks as on one."""
 
 import math
 from collections.abc import Iterator, Sequence
 
 from rig.checks import sketches
-from rig.checks.check import Check
-from rig.checks.finding_log import FindingLog, RawFinding
-from rig.checks.ranks import RankState
+from rig.checks.check import Context, JournalCheck, Outputs
+from rig.checks.findings import Count, Inconclusive, RawFinding, Skip
 from rig.checks.sketches import Vector
-from rig.checks.updates import Update, updates_of
+from rig.checks.updates import PairedStep, Update, updates_of
 from rig.errors import UsageError
 from rig.report import storage
-from rig.store import loading, reader, records
+from rig.store import reader
 from rig.store.events import Fed
 from rig.store.folder import RunFolder
 from rig.store.reader import Step
-from rig.store.records import Plan
+from rig.store.records import WATCH
+from rig.store.run import StoredRun, load_plan
 
 _SAME_WEIGHTS = 1e-5  # of a tensor's norm; the two runs round differently, and drift apart
 _OF_THE_TENSOR = 1e-3  # ten times the rule for identical weights, for that drift
@@ -23,40 +23,50 @@ _OF_THE_WHOLE = 1e-4  # of the largest whole gradient so far: near a minimum, a 
 _ROUNDINGS = 16
 
 
-class OneRankCheck(Check):
+class OneRankCheck(JournalCheck):
     """It only warns: in-batch negatives and summed losses differ by design."""
 
     family = "parity"
 
-    def __init__(self, plan: Plan, ranks: dict[int, RankState], log: FindingLog, folder: RunFolder) -> None:
-        super().__init__(plan, ranks, log)
-        self._reference: Iterator[Step] | None = self._open(folder.reference) if plan.parity else None
-        self._folder, self._largest = folder.reference, 0.0
-        if not plan.parity:
-            self.skip("the gradients of one rank", "`rig watch --parity` compares them")
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._folder, self._largest = context.run.folder.reference, 0.0
+        self._reference: Iterator[Step] | None = None
+        self._any_compared = self._differs = False
 
-    def see(self, step: Step) -> None:
-        if self._reference is None or not (updates := updates_of(step)):
+    @property
+    def applies(self) -> bool:
+        return self.plan.strategy == WATCH
+
+    def start(self) -> Outputs:
+        if self.plan.parity:
+            yield from self._open()
+        else:
+            yield Skip("the gradients of one rank", "`rig watch --parity` compares them")
+        yield from super().start()
+
+    def see(self, step: PairedStep) -> Outputs:
+        if self._reference is None or not step.updates:
             return
         alone = next((each for each in self._reference if each.number >= step.number), None)
         theirs = updates_of(alone) if alone is not None and alone.number == step.number else {}
         if alone is None or not theirs:
-            self._stop(step, f"the one-rank run made no such update; see {RunFolder.REFERENCE}/report.json")
+            yield from self._stop(step, f"the one-rank run made no such update; see {RunFolder.REFERENCE}/report.json")
             return
-        pairs = [(by_rank, theirs[name][0][0]) for name, by_rank in updates.items() if name in theirs]
+        pairs = [(by_rank, theirs[name][0][0]) for name, by_rank in step.updates.items() if name in theirs]
         fed = [[each for each in events if isinstance(each, Fed)] for events in step.events.values()]
         if reason := _obstacle(pairs, fed, [each for _, each in alone.of(Fed)]):
-            self._stop(step, reason)
+            yield from self._stop(step, reason)
             return
-        self._compare(pairs, next((each.autocast for own in fed for each in own if each.autocast), None))
+        yield from self._compare(pairs, next((each.autocast for own in fed for each in own if each.autocast), None))
 
-    def finish(self) -> None:
+    def finish(self) -> Outputs:
         if self.plan.parity and not self._reference_ended():
-            self.skip("the whole run", f"the one-rank run did not end well; see {RunFolder.REFERENCE}/report.json")
-            self.log.incomplete_families.add(self.family)
+            yield Skip("the whole run", f"the one-rank run did not end well; see {RunFolder.REFERENCE}/report.json")
+            yield Inconclusive(self.family)
         if self.plan.parity and len(self.ranks) == 1 and not any(each.replicated for each in self.ranks.values()):
-            self.skip("many ranks against one", "this run has one rank too")
-            self.log.incomplete_families.add(self.family)
+            yield Skip("many ranks against one", "this run has one rank too")
+            yield Inconclusive(self.family)
 
     def _reference_ended(self) -> bool:
         try:
@@ -65,48 +75,47 @@ class OneRankCheck(Check):
             return False
         return run is not None and run.status == "passed"
 
-    def _open(self, folder: RunFolder) -> Iterator[Step] | None:
+    def _open(self) -> Outputs:
         try:
-            plan = loading.load(folder.plan, Plan, records.FORMAT, "a run's plan")
+            run = StoredRun(self._folder, load_plan(self._folder))
         except UsageError as error:
-            self.skip("any step", str(error))
-            return None
-        if plan.ranks != 1:
-            self.skip("any step", f"the script started {plan.ranks} ranks again; make it one through --parity-args")
-            return None
-        return reader.steps([reader.Journal(folder.rank(plan.attempt, 0).journal, plan.run_id, 0)])
+            yield Skip("any step", str(error))
+            return
+        if run.plan.ranks == 1:
+            self._reference = reader.steps(run.journals())
+        else:
+            yield Skip(
+                "any step", f"the script started {run.plan.ranks} ranks again; make it one through --parity-args"
+            )
 
-    def _stop(self, step: Step, reason: str) -> None:
+    def _stop(self, step: Step, reason: str) -> Outputs:
         self._reference = None
-        if not self.log.first("parity.one-rank-differs"):
-            self.skip(f"step {step.number} and later" if self.log.compared[self.family] else "any step", reason)
+        if not self._differs:
+            yield Skip(f"step {step.number} and later" if self._any_compared else "any step", reason)
 
-    def _compare(self, pairs: Sequence[tuple[dict[int, list[Update]], Update]], autocast: str | None) -> None:
+    def _compare(self, pairs: Sequence[tuple[dict[int, list[Update]], Update]], autocast: str | None) -> Outputs:
         wanted = [_gradient(alone) for _, alone in pairs]
         self._largest = max(self._largest, math.hypot(*(each.norm for each in wanted if each)))
         for (by_rank, _), theirs in zip(pairs, wanted, strict=True):
             rank, (update, *_) = next(iter(by_rank.items()))
             name, ours = update.before.name, _gradient(update)
             if len({made[0].before.gradient and made[0].before.gradient.fingerprint for made in by_rank.values()}) > 1:
-                self.skip("gradients that differ by rank", "there is no one gradient to compare")
+                yield Skip("gradients that differ by rank", "there is no one gradient to compare")
             elif ours is not None and theirs is not None:
-                self.count()
+                yield Count()
+                self._any_compared = True
                 tensor = self.ranks[rank].tensors.get(name)
                 roundoff = _ROUNDINGS * sketches.roundoff(autocast or (tensor.dtype if tensor else None))
                 tolerance = max(_OF_THE_TENSOR, roundoff) * ours.norm
                 tolerance += max(_OF_THE_WHOLE, roundoff / 10) * self._largest
                 if (error := ours.distance(theirs)) > tolerance:
-                    raw = self._difference(name, ours.multiple_of(theirs, tolerance), error, tolerance)
-                    raw.ranks, raw.where = sorted(by_rank), update.event.where
-                    self.found(raw, rank, update.event)
-
-    def _difference(self, name: str, scale: float | None, error: float, tolerance: float) -> RawFinding:
-        what = f"off that of the one-rank run by {error:.3g}, where {tolerance:.3g} is rounding"
-        if scale is not None:
-            what = f"{scale:.3g} x that of the one-rank run{sketches.meaning(scale, len(self.ranks))}"
-        cause = self.log.first("parity.one-rank-differs", "reduction.not-the-mean")
-        message = f"From the same weights and samples, the gradient of {name} is {what}."
-        return RawFinding("parity.one-rank-differs", message, name, cause=cause)
+                    self._differs = True
+                    what = f"off that of the one-rank run by {error:.3g}, where {tolerance:.3g} is rounding"
+                    if (scale := ours.multiple_of(theirs, tolerance)) is not None:
+                        what = f"{scale:.3g} x that of the one-rank run{sketches.meaning(scale, len(self.ranks))}"
+                    message = f"From the same weights and samples, the gradient of {name} is {what}."
+                    raw = RawFinding("parity.one-rank-differs", message, name, list(by_rank), where=update.event.where)
+                    yield self.at(rank, update.event, raw)
 
 
 def _gradient(update: Update) -> Vector | None:

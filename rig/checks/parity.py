@@ -1,15 +1,14 @@
-"""From the same state, does a step give the gradients and the update that one process computes?"""
+"""Checks that a step gives the gradients and the update that one process computes from the same state."""
 
 import math
+from dataclasses import replace
 
-from rig.checks import resumes
-from rig.checks.check import Check
-from rig.checks.finding_log import FindingLog, RawFinding
-from rig.checks.ranks import RankState
+from rig.checks.check import Context, JournalCheck, Outputs
+from rig.checks.findings import Count, Inconclusive, RawFinding, Skip
+from rig.checks.updates import PairedStep
 from rig.report.wording import numbered
-from rig.store.measurements import Compared, Difference, Resumed
-from rig.store.reader import Step
-from rig.store.records import Plan
+from rig.store.measurements import Compared, Difference
+from rig.store.records import WATCH
 
 _AGAINST = {
     "shard replay": "the mean of the ranks' own, replayed in one process",
@@ -19,57 +18,35 @@ _AGAINST = {
 }
 _SHARDING = {"dropped": "lack samples of", "repeated": "repeat samples of"}
 
-# The warnings of other families that each finding confirms.
-_HINTS = {
-    "parity.replay-differs": ("reduction.not-the-mean",),
-    "parity.global-batch-differs": ("reduction.not-the-mean",),
-    "parity.wrong-shards": ("data.same-samples",),
-    "parity.update-differs": ("step.updated-twice",),
-}
 
-
-class ParityCheck(Check):
+class ParityCheck(JournalCheck):
     family = "parity"
 
-    def __init__(self, plan: Plan, ranks: dict[int, RankState], log: FindingLog) -> None:
-        super().__init__(plan, ranks, log)
-        self._own: list[RawFinding] = []
-        self._any_gradient = False
-        self._resumed = False
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._first: RawFinding | None = None
+        self._any_tensor = self._any_gradient = False
 
-    def see(self, step: Step) -> None:
-        for rank, resumed in step.of(Resumed):
-            self._resumed = True
-            self.log.compared["step"] += resumed.compared
-            for raw in resumes.raw_findings(resumed):
-                self.found(raw, rank, resumed)
+    @property
+    def applies(self) -> bool:
+        return self.plan.strategy != WATCH  # a script has no references
+
+    def see(self, step: PairedStep) -> Outputs:
         for rank, compared in step.of(Compared):
+            self._any_tensor |= compared.tensors > 0
             self._any_gradient |= compared.reference in ("shard replay", "global batch") and compared.tensors > 0
-            self.count(compared.tensors)
-            for difference in compared.differences:
-                if difference.exceeds:
-                    raw = self._finding(compared, difference)
-                    raw.cause = self._own[0] if self._own else None
-                    if self.found(raw, rank, compared) is raw:
-                        self._own.append(raw)
+            yield Count(compared.tensors)
+            for difference in (each for each in compared.differences if each.exceeds):
+                raw = self._finding(compared, difference)
+                yield self.at(rank, compared, replace(raw, cause=self._first))
+                self._first = self._first or raw
 
-    def finish(self) -> None:
-        if self.plan.resume is not None and not self._resumed and self.ran_to_the_end:
-            reasons = (each.reason for each in self.log.skipped["step"] if each.what == "the resume")
-            self.log.add(RawFinding("run.not-checked", "\n".join(["The resume was not compared.", *reasons])))
+    def finish(self) -> Outputs:
         if not self.plan.parity:
-            self.skip("any step", "it is switched off")
-        elif self.log.compared[self.family] and not self._any_gradient:
-            self.skip("the gradients", "they were all zero, or neither shard replay nor the global batch applied")
-            self.log.incomplete_families.add(self.family)
-        if self._own:
-            first = self._own[0]
-            earlier = (raw for raw in self.log.raw_findings if raw not in self._own and _may_cause(raw, first))
-            first.cause = next(earlier, None)
-        for own in self._own:
-            for hint in self.log.find(*_HINTS.get(own.code, ())):
-                if hint.level == "warning" and hint.cause is None:
-                    hint.cause = own
+            yield Skip("any step", "it is switched off")
+        elif self._any_tensor and not self._any_gradient:
+            yield Skip("the gradients", "they were all zero, or neither shard replay nor the global batch applied")
+            yield Inconclusive(self.family)
 
     def _finding(self, compared: Compared, difference: Difference) -> RawFinding:
         code, case = self._classify(compared, difference)
@@ -122,9 +99,3 @@ class ParityCheck(Check):
         """Whether the fitted scale is this power of the world size."""
         world = self.plan.world_size
         return world > 1 and math.isclose(difference.scale or 0, world**power, rel_tol=0.02)
-
-
-def _may_cause(raw: RawFinding, mismatch: RawFinding) -> bool:
-    """An error that came no later. A wrong kernel needs no other cause."""
-    independent = mismatch.code in ("parity.wrong-kernel", "parity.saturated-sum")
-    return not independent and raw.root.level == "error" and (raw.step or 0) <= (mismatch.step or 0)

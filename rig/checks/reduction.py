@@ -1,30 +1,29 @@
-"""Is each combined gradient the mean of the ranks' local ones?"""
+"""Checks that each reduced gradient is the mean of the ranks' local gradients."""
 
 import math
+from dataclasses import replace
 
 from rig.checks import sketches
-from rig.checks.check import Check
-from rig.checks.finding_log import FindingLog, RawFinding
-from rig.checks.ranks import RankState
+from rig.checks.check import Context, JournalCheck, Outputs
+from rig.checks.findings import Count, RawFinding, Skip
 from rig.checks.sketches import Vector
+from rig.checks.updates import PairedStep
 from rig.store.events import Reduced, Reduction
-from rig.store.reader import Step
-from rig.store.records import Plan
 
 _LEAST_TOLERANCE = 2e-5  # healthy fp32 stays under 5e-7, and one dropped row in 8,192 gives 6e-4
 _MOST_TOLERANCE = 0.25
 _HALF_UNDERFLOW = 2**-24
-_PATIENCE = 8  # steps for which a reduction may wait for another rank's record of it
+_MOST_STEPS_OPEN = 8  # steps for which a reduction may wait for another rank's record of it
 
 
-class ReductionCheck(Check):
+class ReductionCheck(JournalCheck):
     family = "reduction"
 
-    def __init__(self, plan: Plan, ranks: dict[int, RankState], log: FindingLog) -> None:
-        super().__init__(plan, ranks, log)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._open: dict[tuple[str, int, tuple[int, ...]], dict[int, tuple[Reduced, Reduction]]] = {}
 
-    def see(self, step: Step) -> None:
+    def see(self, step: PairedStep) -> Outputs:
         everyone = tuple(self.ranks)
         for rank, event in step.of(Reduced):
             for gradient in event.gradients:
@@ -34,22 +33,22 @@ class ReductionCheck(Check):
                 records[rank] = (event, gradient)
                 if len(records) == len(group):
                     del self._open[key]
-                    self._compare(event, records)
+                    yield from self._compare(event, records)
         for key, records in list(self._open.items()):
-            if next(iter(records.values()))[0].step < step.number - _PATIENCE:
-                self._drop(key)
+            if next(iter(records.values()))[0].step < step.number - _MOST_STEPS_OPEN:
+                yield self._drop(key)
 
-    def finish(self) -> None:
+    def finish(self) -> Outputs:
         if len(self.ranks) == 1:
-            self.skip("any step", "there is one process")
+            yield Skip("any step", "there is one process")
         for key in list(self._open) if self.ran_to_the_end else ():
-            self._drop(key)
+            yield self._drop(key)
 
-    def _drop(self, key: tuple[str, int, tuple[int, ...]]) -> None:
+    def _drop(self, key: tuple[str, int, tuple[int, ...]]) -> Skip:
         del self._open[key]
-        self.skip(f"some reductions of {key[0]}", "not every rank recorded them")
+        return Skip(f"some reductions of {key[0]}", "not every rank recorded them")
 
-    def _compare(self, event: Reduced, records: dict[int, tuple[Reduced, Reduction]]) -> None:
+    def _compare(self, event: Reduced, records: dict[int, tuple[Reduced, Reduction]]) -> Outputs:
         gradients = [gradient for _, gradient in records.values()]
         first, ranks = gradients[0], len(gradients)
         local = [vector for gradient in gradients if (vector := Vector.of(gradient.local))]
@@ -61,12 +60,10 @@ class ReductionCheck(Check):
         relative = sketches.roundoff(first.dtype) * (6 + ranks + repeats / 2)
         if relative > _MOST_TOLERANCE:
             terms = f"{ranks} ranks' gradients" if ranks >= repeats / 2 else "so many repeats of a row"
-            what = (
-                f"{first.name}, but for a factor of the world size" if 2.5 * math.sqrt(repeats) < ranks else first.name
-            )
-            self.skip(what, f"{first.dtype} cannot sum {terms} reliably")
+            what = first.name + ", but for a factor of the world size" * (2.5 * math.sqrt(repeats) < ranks)
+            yield Skip(what, f"{first.dtype} cannot sum {terms} reliably")
             if (factor := _world_size_factor(got, wanted, ranks, repeats)) is not None:
-                self._report(event, records, f"about {factor:.3g} x the mean of the ranks' local gradients")
+                yield self._report(event, records, f"about {factor:.3g} x the mean of the ranks' local gradients")
             return
         tolerance = max(relative, _LEAST_TOLERANCE) * max(wanted.norm, got.norm)
         if first.dtype not in ("bfloat16", "float16"):
@@ -75,34 +72,30 @@ class ReductionCheck(Check):
         tolerance += 4 * ranks * _HALF_UNDERFLOW * math.sqrt(max(first.size, 0)) * (first.dtype == "float16")
         if any(got.distance(other) > tolerance for other in reduced[1:]):
             if event.by != "hand":
-                self.skip("gradients that differ by rank", "they were not reduced; see the step family")
+                yield Skip("gradients that differ by rank", "they were not reduced; see the step family")
             return
         scale = got.multiple_of(wanted, tolerance)
         if (error := got.distance(wanted)) <= tolerance:
             if event.by == "hand" and all(got.distance(each) <= tolerance for each in local):
-                self.skip("gradients outside DDP that were equal on all ranks", "a reduction would not have shown")
+                yield Skip("gradients outside DDP that were equal on all ranks", "a reduction would not have shown")
             else:
-                self.count()
+                yield Count()
         elif event.by == "hand" and scale is not None and not sketches.meaning(scale, ranks):
-            self.skip("the scale of gradients reduced by hand", "it was changed before the update, as by clipping")
+            yield Skip("the scale of gradients reduced by hand", "it was changed before the update, as by clipping")
         else:
-            self.count()
-            what = (
-                f"{scale:.3g} x the mean of the ranks' local gradients{sketches.meaning(scale, ranks)}"
-                if scale is not None
-                else f"off the mean of the ranks' local gradients by {error:.3g}, where {tolerance:.3g} is rounding"
-            )
-            self._report(event, records, what)
+            yield Count()
+            what = f"off the mean of the ranks' local gradients by {error:.3g}, where {tolerance:.3g} is rounding"
+            if scale is not None:
+                what = f"{scale:.3g} x the mean of the ranks' local gradients{sketches.meaning(scale, ranks)}"
+            yield self._report(event, records, what)
 
-    def _report(self, event: Reduced, records: dict[int, tuple[Reduced, Reduction]], what: str) -> None:
-        name = records[min(records)][1].name
-        raw = RawFinding("reduction.not-the-mean", f"Reduced by {event.by}, the gradient of {name} is {what}.")
-        raw.tensor, raw.ranks = name, sorted(records)
-        if event.by == "DDP":
-            raw.cause = self.log.first_error(raw.code)
-        else:
-            raw.severity, raw.case = "warning", "By hand or in a communication hook"
-        self.found(raw, min(records), records[min(records)][0])
+    def _report(self, event: Reduced, records: dict[int, tuple[Reduced, Reduction]], what: str) -> RawFinding:
+        first, gradient = records[min(records)]
+        message = f"Reduced by {event.by}, the gradient of {gradient.name} is {what}."
+        raw = RawFinding("reduction.not-the-mean", message, gradient.name, sorted(records))
+        if event.by != "DDP":
+            raw = replace(raw, severity="warning", case="By hand or in a communication hook", independent=True)
+        return self.at(min(records), first, raw)
 
 
 def _world_size_factor(got: Vector, wanted: Vector, ranks: int, repeats: int) -> float | None:

@@ -1,24 +1,35 @@
 """Which checks judge a run."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
-from rig.checks import policy
-from rig.checks.check import Check
+from rig.checks.agreement import AgreementCheck
+from rig.checks.check import Context, JournalCheck
 from rig.checks.data import DataCheck
+from rig.checks.eval_mode import EvalModeCheck
 from rig.checks.gradient import GradientCheck
+from rig.checks.one_rank import OneRankCheck
+from rig.checks.overflow import OverflowCheck
+from rig.checks.own import loading
+from rig.checks.own.adapter import OwnCheck
 from rig.checks.parity import ParityCheck
 from rig.checks.placement import PlacementCheck
 from rig.checks.reduction import ReductionCheck
+from rig.checks.restores import RestoreCheck
+from rig.checks.resumes import ResumeCheck
+from rig.checks.run import RunCheck
 from rig.checks.step import StepCheck
-from rig.config.spelling import unknown
+from rig.config.spelling import nearest, unknown
 from rig.errors import UsageError
-from rig.report.codes import FAMILIES
+from rig.patterns import matches
+from rig.report.codes import CODES, Entry
 
 
 @dataclass(frozen=True)
 class Checks:
-    classes: tuple[type[Check], ...]
+    factories: tuple[Callable[[Context], JournalCheck], ...]
+    codes: Mapping[str, Entry]
     own: list[str] = field(default_factory=list)
     """The families of the user's own checks."""
 
@@ -32,14 +43,41 @@ class Checks:
         flags: bool = False,
     ) -> None:
         """Refuse unknown codes and families. `flags`: name the settings as the command line does."""
-        policy.validate(expect, silence, promote)
-        for name in (each for each in require if each not in FAMILIES):
-            raise UsageError(f"{'--' * flags}require: {unknown('family', name, FAMILIES)}")
+        for key, entries in (("expect", expect), ("silence", silence), ("promote", promote)):
+            for entry in entries:
+                pattern = entry.partition(":")[0]
+                if not any(code == entry if key == "expect" else matches(code, pattern) for code in self.codes):
+                    hint = f" Did you mean {guess}?" if (guess := nearest(pattern, self.codes)) else ""
+                    raise UsageError(f"{key}: {entry!r} is no finding code.{hint} `rig explain` lists them.")
+        families = dict.fromkeys(code.family for code in self.codes.values())
+        for name in (each for each in require if each not in families):
+            raise UsageError(f"{'--' * flags}require: {unknown('family', name, families)}")
 
 
-BUILT_IN = Checks((PlacementCheck, GradientCheck, ReductionCheck, StepCheck, DataCheck, ParityCheck))
+# They run in this order. A report lists the families in it, and it breaks ties between findings.
+BUILT_IN = Checks(
+    (
+        PlacementCheck,
+        GradientCheck,
+        OverflowCheck,
+        ReductionCheck,
+        StepCheck,
+        RestoreCheck,
+        AgreementCheck,
+        EvalModeCheck,
+        DataCheck,
+        ResumeCheck,
+        ParityCheck,
+        OneRankCheck,
+        RunCheck,
+    ),
+    CODES,
+)
 
 
 def load(modules: Sequence[str] = ()) -> Checks:
     """The built-in checks, those of entry points, and those in `modules`."""
-    return BUILT_IN
+    own = loading.load(modules)
+    factories = BUILT_IN.factories + tuple(partial(OwnCheck, each) for each in own)
+    codes = {name: code for each in own for name, code in each.codes.items()}
+    return Checks(factories, CODES | codes, [each.family for each in own])

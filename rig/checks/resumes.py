@@ -1,14 +1,36 @@
-"""Did fresh objects that loaded a checkpoint make the step as the uninterrupted run did?"""
+"""Checks that a step gives the same result when new objects load a checkpoint and repeat it."""
 
 from collections.abc import Iterator
 
-from rig.checks.finding_log import RawFinding
+from rig.checks.check import Context, JournalCheck, Outputs
+from rig.checks.findings import Count, RawFinding
+from rig.checks.updates import PairedStep
+from rig.store.events import Unchecked
 from rig.store.measurements import Lost, Resumed
 
 _CODE = "step.lost-on-resume"
 
 
-def raw_findings(resumed: Resumed) -> Iterator[RawFinding]:
+class ResumeCheck(JournalCheck):
+    family = "step"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._resumed, self._obstacles = False, dict[str, None]()
+
+    def see(self, step: PairedStep) -> Outputs:
+        self._obstacles |= {each.reason: None for _, each in step.of(Unchecked) if each.what == "the resume"}
+        for rank, resumed in step.of(Resumed):
+            self._resumed = True
+            yield Count(resumed.compared)
+            yield from (self.at(rank, resumed, raw) for raw in _findings(resumed))
+
+    def finish(self) -> Outputs:
+        if self.plan.resume is not None and not self._resumed and self.ran_to_the_end:
+            yield RawFinding("run.not-checked", "\n".join(["The resume was not compared.", *self._obstacles]))
+
+
+def _findings(resumed: Resumed) -> Iterator[RawFinding]:
     """State that training does not read may be a statistic for the log: losing it is a warning."""
     effect = "The resumed step was the same, but later ones need not be."
     if (difference := resumed.difference) is not None:
@@ -25,13 +47,9 @@ def raw_findings(resumed: Resumed) -> Iterator[RawFinding]:
     for lost in resumed.lost:
         if lost.kind != "setting" or not scheduler:
             matters = lost.trained or (difference is not None and not explained)
-            yield RawFinding(
-                _CODE,
-                f"{_subject(lost)} after the checkpoint is loaded.\n{effect}",
-                lost.name,
-                severity=None if matters else "warning",
-                case="For a tensor attribute" if lost.kind == "attribute" else None,
-            )
+            message = f"{_subject(lost)} after the checkpoint is loaded.\n{effect}"
+            case = "For a tensor attribute" if lost.kind == "attribute" else None
+            yield RawFinding(_CODE, message, lost.name, severity=None if matters else "warning", case=case)
 
 
 def _subject(lost: Lost) -> str:

@@ -1,13 +1,16 @@
-"""What was run: as planned, or for a watched script, as observed."""
+"""The facts that a report gives beside its findings: what was run, and the losses."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from rig.checks.ranks import RankState
 from rig.report.model import RunSummary
+from rig.store.events import Loss
 from rig.store.folder import RunFolder
+from rig.store.reader import Step
 from rig.store.records import WATCH, Plan
 
+_MOST_LOSSES = 1000
 _DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float64": "fp64"}
 
 
@@ -43,3 +46,31 @@ def _as_observed(summary: RunSummary, states: Sequence[RankState]) -> RunSummary
     dtype = first.autocast or next((tensor.dtype for tensor in parameters), "")
     device = summary.device or ("cuda" if first.on_gpus else "cpu")
     return replace(summary, device=device, dtype=_DTYPES.get(dtype, dtype), autocast=first.autocast is not None)
+
+
+def losses_of(step: Step) -> dict[int, float | None]:
+    """By rank, summed over accumulated backward passes. `None`: not finite."""
+    totals: dict[int, float | None] = {}
+    for rank, loss in step.of(Loss):
+        earlier = totals.get(rank, 0.0) if loss.accumulated else 0.0
+        totals[rank] = None if earlier is None or loss.value is None else earlier + loss.value
+    return totals
+
+
+class LossCurves:
+    """Keeps every `_stride`th loss and the latest. The stride doubles whenever there are too many."""
+
+    def __init__(self) -> None:
+        self.by_rank: dict[int, list[tuple[int, float | None]]] = {}
+        self._stride = 1
+
+    def see(self, step: Step) -> None:
+        for rank, total in losses_of(step).items():
+            losses = self.by_rank.setdefault(rank, [])
+            if len(losses) > 1 and losses[-1][0] % self._stride:
+                losses.pop()
+            losses.append((step.number, total))
+            if len(losses) > _MOST_LOSSES:
+                self._stride *= 2
+                for series in self.by_rank.values():
+                    series[1:-1] = [point for point in series[1:-1] if point[0] % self._stride == 0]

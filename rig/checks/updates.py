@@ -1,10 +1,15 @@
-"""Pairs the two halves of each update, parameter by parameter."""
+"""Pairs the readings before and after each update, and keeps the final reading of each parameter."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rig.store.events import AfterUpdate, BeforeUpdate, Updated, Updating
+from msgspec import structs
+
+from rig.store.events import AfterUpdate, BeforeUpdate, Event, Final, FinalParameter, Updated, Updating, Wrapping
 from rig.store.reader import Step
+
+Finals = dict[str, dict[int, tuple[Final, FinalParameter]]]  # by name and rank
 
 
 @dataclass
@@ -22,6 +27,14 @@ class Update:
         return {"optimizer": self.event.optimizer, **(groups[index] if 0 <= index < len(groups) else {})}
 
 
+@dataclass(frozen=True)
+class PairedStep(Step):
+    updates: dict[str, dict[int, list[Update]]]
+
+    def each_update(self) -> Iterator[tuple[int, Update]]:
+        return ((rank, each) for by_rank in self.updates.values() for rank, made in by_rank.items() for each in made)
+
+
 def updates_of(step: Step) -> dict[str, dict[int, list[Update]]]:
     """By parameter, then by rank, in the order in which they were made."""
     by_name: dict[str, dict[int, list[Update]]] = defaultdict(lambda: defaultdict(list))
@@ -37,3 +50,37 @@ def updates_of(step: Step) -> dict[str, dict[int, list[Update]]]:
                     if (opened := open_updates.pop(after.name, None)) is not None:
                         opened.after, opened.hooked = after, event.hooked
     return by_name
+
+
+class FinalReadings:
+    def __init__(self) -> None:
+        self.latest: Finals = defaultdict(dict)
+        self.replaced: Finals = {}  # those whose names went to a new model in DDP in this step
+        self._in_ddp: set[tuple[int, str]] = set()  # by rank and name
+
+    def see(self, step: Step) -> None:
+        replaced: Finals = defaultdict(dict)
+        for rank, event in step.of(Event):
+            if isinstance(event, Final):
+                for each in event.parameters:
+                    _, earlier = self.latest[each.name].get(rank, (None, None))
+                    if earlier is None or _supersedes(each, earlier):
+                        if earlier and not each.anew:  # on some ranks the optimizer may have been freed since
+                            each = structs.replace(each, state=each.state or earlier.state)
+                        self.latest[each.name][rank] = (event, each)
+            elif isinstance(event, Updating):
+                self._in_ddp -= {(rank, each.name) for each in event.parameters if each.start is not None}
+            elif isinstance(event, Wrapping) and event.ranks:
+                for name in event.carried:
+                    if (rank, name) in self._in_ddp and rank in self.latest.get(name, ()):
+                        replaced[name][rank] = self.latest[name].pop(rank)
+                    self._in_ddp.add((rank, name))
+        self.replaced = {name: by_rank for name, by_rank in replaced.items() if len(by_rank) > 1}
+
+
+def _supersedes(later: FinalParameter, earlier: FinalParameter) -> bool:
+    """A reading of the trained weights counts more than one after a write, unless training went on after the write."""
+    if later.anew or later.weights:
+        return True
+    trained_on = later.gradient_pending and not earlier.gradient_pending
+    return bool(later.rewritten) and (not earlier.weights or trained_on or not later.finite)

@@ -1,44 +1,52 @@
 """`rig explain`: the cause and the fix of a finding's code."""
 
+from collections.abc import Mapping
 from textwrap import fill
 
+from rig.checks import registry
 from rig.cli import output
 from rig.cli.flags import Parser
 from rig.config.spelling import nearest
 from rig.errors import UsageError
-from rig.report.codes import CODES, Code
+from rig.report.codes import Entry
 
 HELP = """\
-usage: rig explain [CODE ...]
+usage: rig explain [--check MODULE] [CODE ...]
 
 Shows the cause and the fix of a finding's code. Without a code, lists them all.
+
+  --check MODULE  include the codes of your own checks (repeatable)
 """
 
 
 def main(arguments: list[str]) -> int:
-    flags, names = Parser("rig explain").read(arguments)
+    parser = Parser("rig explain")
+    parser.add_argument("--check", action="append", default=[])
+    flags, names = parser.read(arguments)
     if flags.help:
         output.say(HELP)
-    elif names:
-        output.say("\n\n".join([_describe(_find(name)) for name in names]))
+        return 0
+    codes = registry.load(flags.check).codes
+    if names:
+        output.say("\n\n".join([_describe(_find(name, codes)) for name in names]))
     else:
-        width = max(map(len, CODES))
-        output.say("\n".join(f"{name:{width}}  {code.severity}" for name, code in CODES.items()))
+        width = max(map(len, codes))
+        output.say("\n".join(f"{name:{width}}  {code.severity}" for name, code in codes.items()))
     return 0
 
 
-def _find(name: str) -> Code:
+def _find(name: str, codes: Mapping[str, Entry]) -> Entry:
     spelling = name.strip().lower().replace("_", "-")
-    if spelling in CODES:
-        return CODES[spelling]
-    if family := [code for code in CODES if code.startswith(f"{spelling}.")]:
+    if spelling in codes:
+        return codes[spelling]
+    if family := [code for code in codes if code.startswith(f"{spelling}.")]:
         raise UsageError(f"{name!r} is a family of codes. Choose from: {', '.join(family)}.")
-    guess = next((code for code in CODES if code.endswith(f".{spelling}")), None) or nearest(spelling, CODES)
+    guess = next((code for code in codes if code.endswith(f".{spelling}")), None) or nearest(spelling, codes)
     hint = f" Did you mean {guess!r}?" if guess else ""
     raise UsageError(f"unknown code {name!r}.{hint} `rig explain` lists them all.")
 
 
-def _describe(code: Code) -> str:
+def _describe(code: Entry) -> str:
     paragraphs = [
         fill(text, 100, initial_indent=label, subsequent_indent=" " * len(label), break_on_hyphens=False)
         for label, text in (("  cause: ", code.cause), ("  fix:   ", code.fix))

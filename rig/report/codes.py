@@ -2,24 +2,48 @@
 
 import re
 import tomllib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from importlib.resources import files
+from pathlib import Path
+
+from msgspec import convert
 
 from rig.report.model import Severity
-
-FAMILIES = ("placement", "gradient", "reduction", "step", "data", "parity", "run")
 
 
 @dataclass(frozen=True)
 class Code:
+    """A kind of finding. Its name has the form `family.name`."""
+
     name: str
     severity: Severity
     cause: str
     remedy: str
+
+    @property
+    def family(self) -> str:
+        return self.name.partition(".")[0]
+
+
+@dataclass(frozen=True)
+class CausedBy:
+    """A finding follows from the first error that was found before it, and whose code matches one of `codes`."""
+
+    codes: tuple[str, ...] = ()
+    warnings: bool = False  # a warning can be the cause too
+    same_tensor: bool = False
+    by_step: bool = False  # the cause may be found later, if it belongs to the same step or an earlier one
+
+
+@dataclass(frozen=True)
+class Entry(Code):
     cases: dict[str, str] = field(default_factory=dict)
     """Remedies for particular causes, each under the words that introduce it."""
     no_verdict: bool = False
     """The run says nothing about the training, so it cannot pass."""
+    caused_by: CausedBy = CausedBy()
+    confirms: tuple[str, ...] = ()
+    """Warnings with these codes follow from this finding, unless they have another cause."""
 
     @property
     def fix(self) -> str:
@@ -35,13 +59,10 @@ class Code:
         return re.sub(r"\b(NAME|ATTR)\b", lambda match: names[match[0]], remedy)
 
 
-def _load() -> dict[str, Code]:
-    codes = {}
-    for family in FAMILIES:
-        file = files("rig.report") / "catalogue" / f"{family}.toml"
-        for name, entry in tomllib.loads(file.read_text(encoding="utf-8")).items():
-            codes[f"{family}.{name}"] = Code(f"{family}.{name}", **entry)
-    return codes
+def _read_catalogue() -> Iterator[Entry]:
+    for path in sorted(Path(__file__).with_name("catalogue").glob("*.toml")):
+        for name, entry in tomllib.loads(path.read_text(encoding="utf-8")).items():
+            yield convert({"name": f"{path.stem}.{name}", **entry}, Entry)
 
 
-CODES = _load()
+CODES = {code.name: code for code in _read_catalogue()}

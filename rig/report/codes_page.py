@@ -16,7 +16,7 @@ own module; a finding spells both out. "No verdict" makes a run `incomplete`, un
 
 def page() -> str:
     lines = [_INTRODUCTION]
-    for family, codes in groupby(CODES.values(), lambda code: code.name.partition(".")[0]):
+    for family, codes in groupby(CODES.values(), lambda code: code.family):
         lines += [f"## {family}", "", "| code | severity | cause | fix |", "|---|---|---|---|"]
         for code in codes:
             severity = "no verdict" if code.no_verdict else code.severity

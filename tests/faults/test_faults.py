@@ -20,6 +20,7 @@ NOT_A_CHANGE_TO_THE_MODEL = {
     "run.killed",
     "run.evidence-missing",
     "run.rig-failed",
+    "run.check-failed",
     "run.not-checked",
     "run.ended-early",
 }

@@ -3,7 +3,7 @@
 import yaml
 
 PUBLIC = """Finding Report RunFailed UsageError Workload assert_close assert_placement assert_same_across_ranks run
-    watch"""
+    watch Check Code StepView"""
 SIGNATURES = {
     "rig:run": "workload=None, **keys",
     "rig:watch": "*, out=None, virtual_gpus=None, timeout=None, warn_after=60, every=1, fail_fast=False, "
@@ -22,6 +22,12 @@ SIGNATURES = {
     "rig:Workload.scatter": "self, inputs, n",
     "rig:Workload.save": "self, model, optimizers, schedulers, folder",
     "rig:Workload.load": "self, model, optimizers, schedulers, folder",
+    "rig:Code": "name, severity, cause, remedy",
+    "rig:Check.see": "self, step",
+    "rig:Check.finish": "self",
+    "rig:Check.finding": "code, message, *, tensor=None, ranks=(), where=None",
+    "rig:Check.compared": "number=1",
+    "rig:Check.skipped": "what, reason",
     "rig.cli.main:main": "argv=None",
     "rig.virtual:virtual_gpus": "count",
     "rig.workloads.sparse_matrix:SparseMatrix": "coo, layout='coo'",
@@ -32,6 +38,12 @@ ATTRIBUTES = {
     "rig:Workload": "batch_dim rank_local",
     "rig:Report": """format verdict expected expect emulated findings checks run losses heat_map earlier final refused
         exit_code""",
+    "rig:Check": "codes",
+    "rig:StepView": "number world_size losses tensors updates",
+    # These three are reached only through a StepView, so their paths may change.
+    "rig.checks.own.interface:TensorView": "name role shape dtype device layout trainable replicas",
+    "rig.checks.own.interface:UpdateView": "rank name optimizer lr settings gradient weights_fingerprint where",
+    "rig.checks.own.interface:GradientView": "layout max_abs fingerprint local_norm reduced_norm",
     "rig:Finding": "id caused_by code severity step ranks tensor where message fix",
 }
 
@@ -68,7 +80,7 @@ FLAGS = {
         | --require step | --module x""",
     "report": "--to x",
     "list": "--config-dir .",
-    "explain": "-h",
+    "explain": "-h | --check x",
 }
 
 DEFAULTS = yaml.safe_load("""{
@@ -109,7 +121,7 @@ CODES = {
         "step": "unsynchronised not-optimized updated-twice eval-mode",
         "data": "same-samples repeated-shuffle overlapping-shards repeated-batches",
         "parity": "one-rank-differs",
-        "run": "killed evidence-missing nothing-compared not-checked ended-early not-emulated rig-failed",
+        "run": "killed evidence-missing nothing-compared not-checked ended-early not-emulated rig-failed check-failed",
     },
     "note": {"run": "approximated aborted-at-exit"},
 }

@@ -156,7 +156,7 @@ def test_a_single_run_gets_the_page_and_keeps_its_files(tmp_path):
 def test_a_run_whose_ranks_are_not_known_yet(tmp_path, capsys):
     folder = RunFolder(tmp_path)
     plan = attempts.begin(folder, Plan(run_id="a", name="a.py", ranks=0, strategy="watch", world_size=0, device="cpu"))
-    assert heat_map.draw(folder, plan, []).rows == {}
+    assert judge.judge(StoredRun(folder, plan)).heat_map is None
     assert main(["report", str(tmp_path)]) == 3
     assert capsys.readouterr().out.startswith("INCOMPLETE  a.py  watch  cpu")
     assert "No rank has begun" in folder.page.read_text()

@@ -2,7 +2,7 @@
 
 from rig.checks.crashes import gradients, operands, wrappers
 from rig.checks.crashes.context import CrashContext
-from rig.checks.finding_log import RawFinding
+from rig.checks.findings import RawFinding
 
 _EXPLAINERS = (*wrappers.EXPLAINERS, *gradients.EXPLAINERS, *operands.EXPLAINERS)
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rig.checks.finding_log import FindingLog
+from rig.checks.findings import RawFinding
 from rig.checks.ranks import RankState
 from rig.store.events import Crashed, Raised, TensorInfo
 
@@ -15,8 +15,12 @@ class CrashContext:
     error: Raised
     crash: Crashed
     state: RankState
-    log: FindingLog
+    faults: Mapping[str, RawFinding]  # the first earlier fault of each code
     peers: Mapping[int, RankState]
+
+    def earlier(self, *codes: str) -> list[RawFinding]:
+        """The earlier fault with the first of these codes that has one."""
+        return [self.faults[code] for code in codes if code in self.faults][:1]
 
     def says(self, pattern: str) -> bool:
         return re.search(pattern, self.error.message, re.IGNORECASE) is not None

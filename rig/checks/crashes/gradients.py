@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from rig.checks.crashes.context import CrashContext
-from rig.checks.finding_log import RawFinding
+from rig.checks.findings import RawFinding
 from rig.checks.gradient import missed_by_ddp, turned_dense
 from rig.report.wording import listed
 from rig.store.events import DEVICE_FAILED
@@ -19,18 +20,17 @@ _REFUSED_LAYOUT = (
 def _device_failure(context: CrashContext) -> Iterator[RawFinding]:
     """The error comes from some later call than the kernel's, so its line and its operands say nothing."""
     if context.says(f"{DEVICE_FAILED}|CU(BLAS|DNN|SPARSE)_STATUS"):
-        faults = context.log.find("gradient.id-out-of-range") or context.log.find("gradient.invalid-sparse")
-        yield from faults[:1]
+        yield from context.earlier("gradient.id-out-of-range", "gradient.invalid-sparse")
 
 
 def _foreseen(context: CrashContext) -> Iterator[RawFinding]:
     """Faults that a hook saw before torch stumbled over them."""
     if context.in_backward and context.says("invalid gradient|size|shape"):
-        yield from context.log.find("gradient.activation-resized")[:1]
+        yield from context.earlier("gradient.activation-resized")
     if context.state.updating or context.in_backward:
-        yield from context.log.find("gradient.mismatch")[:1]
+        yield from context.earlier("gradient.mismatch")
     if context.error.type in ("RuntimeError", "IndexError") and context.says("ind(ex|ices)|bound|sparse|range"):
-        yield from context.log.find("gradient.invalid-sparse")[:1]
+        yield from context.earlier("gradient.invalid-sparse")
 
 
 def _mismatch(context: CrashContext) -> Iterator[RawFinding]:
@@ -67,9 +67,7 @@ def _dense_in_reducer(context: CrashContext) -> Iterator[RawFinding]:
     if context.says("Expected variable to have sparse gradient"):
         for table in context.sparse_tables:
             if context.crash.gradients.get(table.name) == "dense":
-                raw = turned_dense(table, context.state)
-                raw.severity = "error"
-                yield raw
+                yield replace(turned_dense(table, context.state), severity="error")
 
 
 def _optimizer_layout(context: CrashContext) -> Iterator[RawFinding]:
@@ -92,9 +90,7 @@ def _optimizer_layout(context: CrashContext) -> Iterator[RawFinding]:
         zero = any(
             each.name == tensor.name and each.gradient and each.gradient.peak == 0 for each in updating.parameters
         )
-        raw = turned_dense(tensor, context.state, zero)
-        raw.severity = "error"
-        yield raw
+        yield replace(turned_dense(tensor, context.state, zero), severity="error")
     else:
         message = f"{updating.optimizer} cannot apply the dense gradient of {listed(names)}."
         yield RawFinding("gradient.dense-unsupported", message, names[0])

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from rig.checks.crashes.context import CrashContext
-from rig.checks.finding_log import RawFinding
+from rig.checks.findings import RawFinding
 from rig.store.events import TensorInfo
 
 _DEVICES = (

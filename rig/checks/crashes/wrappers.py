@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rig.checks.crashes.context import CrashContext
-from rig.checks.finding_log import RawFinding
+from rig.checks.findings import RawFinding
 from rig.checks.ranks import split_by_majority
 from rig.report.wording import listed, numbered
 

@@ -1,20 +1,22 @@
-"""Notices a model that goes on training in eval mode, which an evaluation has left it in."""
+"""Checks that a model does not go on training in eval mode after an evaluation."""
 
-from collections.abc import Iterator
-
-from rig.checks.finding_log import RawFinding
+from rig.checks.check import Context, JournalCheck, Outputs
+from rig.checks.findings import RawFinding
+from rig.checks.updates import PairedStep
 from rig.store.events import Fed, Updating, Wrapping
-from rig.store.reader import Step
 
 
-class Modes:
-    """A model that is in eval mode from the start is so on purpose, and one without dropout or the like is unharmed."""
+class EvalModeCheck(JournalCheck):
+    """Eval mode is intended if it is on from the start, and harmless in a model without dropout or batch statistics."""
 
-    def __init__(self) -> None:
+    family = "step"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._sensitive: set[str] = set()  # parameters that some rank has trained with random numbers or statistics
 
-    def see(self, step: Step) -> Iterator[tuple[RawFinding, int, Updating]]:
-        # A new model may have the names of an earlier one.
+    def see(self, step: PairedStep) -> Outputs:
+        # A new model may reuse the names of an earlier one.
         self._sensitive.difference_update(name for _, each in step.of(Wrapping) for name in each.carried)
         self._sensitive.difference_update(p.name for _, each in step.of(Updating) for p in each.parameters if p.start)
         evaluating: list[tuple[int, Updating]] = []
@@ -29,4 +31,4 @@ class Modes:
         for rank, updating in evaluating:
             if any(each.name in self._sensitive for each in updating.parameters):
                 message = "The model trains in eval mode, without its usual dropout or batch statistics."
-                yield RawFinding("step.eval-mode", message, where=updating.where), rank, updating
+                yield self.at(rank, updating, RawFinding("step.eval-mode", message, where=updating.where))
