@@ -10,12 +10,12 @@ from rig.sparse.layouts import BY_ROW, is_sparse, parts
 
 
 class Malformed(ValueError):
-    """A sparse tensor that has no value. The message says why."""
+    """An invalid sparse tensor, whose value is undefined. The message says why."""
 
 
 @dataclass(frozen=True)
 class Entries:
-    """Slices on the CPU, with zeros wherever there is none. A dense tensor is one slice with an empty index."""
+    """A tensor's slices, on the CPU; all other elements are zero. A dense tensor is one slice with an empty index."""
 
     shape: tuple[int, ...]
     indices: Tensor  # indexed dimensions x slices
@@ -23,7 +23,7 @@ class Entries:
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Entries":
-        """No flag of the tensor is trusted: its indices may be repeated and in any order."""
+        """Ignores `is_coalesced`: the indices may be repeated and in any order."""
         shape, stored = tuple(tensor.shape), [part.cpu().resolve_conj().resolve_neg() for part in parts(tensor)]
         if not is_sparse(tensor):
             return cls(shape, torch.zeros(0, 1, dtype=torch.long, device="cpu"), stored[0][None])
@@ -50,9 +50,9 @@ def aligned(first: Entries, second: Entries) -> tuple[Tensor, Tensor, Tensor]:
     """The sorted, distinct indices at which either has a slice, and the slices of each there."""
     dims = max(len(first.indices), len(second.indices))
     first, second = first.indexed_by(dims), second.indexed_by(dims)
-    indices, slots = _distinct(torch.cat([first.indices, second.indices], dim=1))
-    mine, theirs = slots.split([len(first.values), len(second.values)])
-    return indices, _summed(first.values, mine, indices.shape[1]), _summed(second.values, theirs, indices.shape[1])
+    indices, slots = _unique_columns(torch.cat([first.indices, second.indices], dim=1))
+    left, right = slots.split([len(first.values), len(second.values)])
+    return indices, _summed(first.values, left, indices.shape[1]), _summed(second.values, right, indices.shape[1])
 
 
 def widened(values: Tensor) -> Tensor:
@@ -61,8 +61,8 @@ def widened(values: Tensor) -> Tensor:
     return values.to(torch.float64 if values.is_floating_point() else torch.long)
 
 
-def _distinct(indices: Tensor) -> tuple[Tensor, Tensor]:
-    """`unique` over columns, which torch does slowly. A flattened index could overflow."""
+def _unique_columns(indices: Tensor) -> tuple[Tensor, Tensor]:
+    """`torch.unique(dim=1)` is slow. Flattening the index is no option, since it could overflow."""
     order = torch.arange(indices.shape[1], device="cpu")
     for along in reversed(indices.unbind()):
         order = order[along[order].argsort(stable=True)]

@@ -1,4 +1,4 @@
-"""Short digests that differ when any bit differs. `torch.hash_tensor` is none: it ignores order."""
+"""Short digests that differ when any bit differs. `torch.hash_tensor` does not fit: it ignores order."""
 
 from functools import cache, lru_cache
 
@@ -37,9 +37,9 @@ def _outline(layout: torch.layout, dtype: torch.dtype, shape: torch.Size) -> byt
 
 
 def words_on_device(tensor: Tensor) -> list[Tensor]:
-    """The stored bits as one int64 for each chunk, computed on the tensor's device and waiting for nothing.
+    """The stored bits as one int64 for each chunk, computed on the tensor's device without synchronising.
 
-    Each 32-bit word is multiplied by an odd number of its own, so a change to any one of them always shows.
+    Each 32-bit word is multiplied by its own odd number, so changing any one word always changes the result.
     """
     digests = []
     for part in parts(tensor):
@@ -63,7 +63,7 @@ def sum_over_rows(tensor: Tensor) -> Tensor:
 
 
 def changed_rows(before: Tensor, after: Tensor) -> Tensor:
-    """For each row of two dense tensors, whether any bit differs. So a NaN equals itself."""
+    """For each row of two dense tensors, whether any bit differs. A NaN therefore equals itself."""
     old, new = (_bytes(tensor).view(len(before), -1) for tensor in (before, after))
     if not (old.shape[1] % 8 or old.storage_offset() % 8 or new.storage_offset() % 8):
         old, new = old.view(torch.int64), new.view(torch.int64)

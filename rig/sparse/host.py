@@ -1,6 +1,6 @@
-"""Readings of tensors on the CPU, through numpy, whose calls cost a fraction of torch's.
+"""Reads CPU tensors through numpy, whose calls have far less overhead than torch's.
 
-Each has a twin in plain torch operations, for GPUs and for the dtypes that numpy lacks.
+Each function has an equivalent in torch operations, for GPUs and for the dtypes that numpy lacks.
 """
 
 import ctypes
@@ -21,9 +21,9 @@ _memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize
 
 
 def memory(tensor: Tensor) -> memoryview | None:
-    """A dense tensor's bytes, if they lie in order on the CPU. The view does not keep the tensor alive.
+    """A dense tensor's bytes, if it is contiguous and on the CPU. The view does not keep the tensor alive.
 
-    `Tensor.numpy` would not do: after it, torch refuses for ever to resize the tensor's storage.
+    It avoids `Tensor.numpy`, after which torch never lets the tensor's storage be resized.
     """
     if not tensor.is_cpu or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         return None
@@ -57,7 +57,7 @@ def are_valid_rows(rows: Array, size: int, coalesced: bool) -> bool:
 
 
 def first_changed_row(before: Array, after: Array, exempt: Array) -> int | None:
-    """By bits, so a NaN equals itself. `exempt` may name rows that the arrays do not have."""
+    """Compares bits, so a NaN equals itself. `exempt` may name rows that the arrays do not have."""
     bits = f"i{before.itemsize}"
     changed = (before.view(bits) != after.view(bits)).reshape(len(before), -1)
     changed[exempt[(exempt >= 0) & (exempt < len(before))]] = False

@@ -1,4 +1,4 @@
-"""What torch assumes of a sparse tensor and, by default, never checks."""
+"""Checks the invariants that torch assumes of a sparse tensor, and by default never checks."""
 
 from collections.abc import Callable, Iterator
 
@@ -7,17 +7,17 @@ from torch import Tensor
 
 from rig.sparse.layouts import BY_ROW, is_sparse, parts
 
-# Whether an invariant is broken, and how to say so.
+# Whether an invariant is broken, and a function that builds the message.
 _Test = tuple[Tensor | bool, Callable[[], str]]
 
 
 def violation(tensor: Tensor) -> str | None:
-    """The first invariant that the tensor breaks, in words. Safe on tensors that would crash a kernel."""
-    return next((words() for broken, words in _tests(tensor) if broken), None)
+    """Describes the first invariant that the tensor breaks. Safe on tensors that would crash a kernel."""
+    return next((describe() for broken, describe in _tests(tensor) if broken), None)
 
 
 def is_invalid(tensor: Tensor) -> Tensor:
-    """The same test as a flag on the tensor's device, which waits for nothing."""
+    """The same test, as a flag on the tensor's device. It does not synchronise."""
     flag = torch.zeros((), dtype=torch.bool, device=tensor.device)
     for broken, _ in _tests(tensor):
         flag = flag | broken
@@ -45,13 +45,13 @@ def _coo_tests(tensor: Tensor) -> Iterator[_Test]:
         change = along.diff()
         rises = (change > 0) | ((change == 0) & rises)
 
-    def disorder() -> str:
+    def describe() -> str:
         at = int(rises.view(torch.uint8).argmin())
         first, second = indices[:, at].tolist(), indices[:, at + 1].tolist()
         problem = f"index {first} is repeated" if first == second else f"index {first} comes before {second}"
         return f"it is marked coalesced, but {problem}"
 
-    yield ~rises.all(), disorder
+    yield ~rises.all(), describe
 
 
 def _compressed_tests(tensor: Tensor) -> Iterator[_Test]:
@@ -67,8 +67,8 @@ def _compressed_tests(tensor: Tensor) -> Iterator[_Test]:
     if pointers.shape[-1] != lines + 1:
         yield True, lambda: f"it has {pointers.shape[-1]} {line} pointers for {lines} {line}s"
         return
-    astray = pointers[..., 0].any() | (pointers[..., -1] != count).any() | (pointers.diff() < 0).any()
-    yield astray, lambda: f"its {line} pointers do not rise from 0 to {count}, its number of entries"
+    bad_pointers = pointers[..., 0].any() | (pointers[..., -1] != count).any() | (pointers.diff() < 0).any()
+    yield bad_pointers, lambda: f"its {line} pointers do not rise from 0 to {count}, its number of entries"
     yield _in_range(indices, width, f"its {across}s")
     starts = torch.zeros((*indices.shape[:-1], count + 1), dtype=torch.bool, device=indices.device)
     starts.scatter_(-1, pointers.long().clamp(0, count), True)

@@ -1,4 +1,4 @@
-"""What each layout is made of."""
+"""The names of the layouts, and the dense tensors that store each."""
 
 from functools import reduce
 from operator import add
@@ -41,7 +41,7 @@ def parts(tensor: Tensor) -> tuple[Tensor, ...]:
 
 
 def coalesced(tensor: Tensor) -> Tensor:
-    """The tensor with sorted, distinct indices. Only COO can lack them, and the original stays as it is."""
+    """The tensor with sorted, distinct indices. Only COO can be uncoalesced. The original does not change."""
     tensor = tensor.detach() if torch.is_grad_enabled() else tensor
     return tensor.coalesce() if tensor.is_sparse else tensor
 

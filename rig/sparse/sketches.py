@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 import torch
 from torch import Tensor
 
-PROJECTIONS = 4  # one cannot tell a dropped row from rounding
+PROJECTIONS = 4  # a single projection cannot tell a dropped row from rounding
 _BITS = 12
 _LONGEST_CACHED = 1 << 16
 _CHUNK = 1 << 22  # elements converted at a time, and the most rows or columns that have weights at a time
@@ -16,7 +16,7 @@ _LARGEST_BLOCK = 1 << 28  # elements; cuBLAS takes no length of 2**31 or more
 def sketch(tensor: Tensor) -> Tensor:
     """`PROJECTIONS` pseudo-random projections of a dense or COO tensor, then the sum of its stored values' squares.
 
-    Each projection is about as large as the norm. It is computed on the tensor's device, and waits for nothing.
+    Each projection is about as large as the norm. It is computed on the tensor's device, without synchronising.
     """
     tensor = tensor.detach() if tensor.requires_grad else tensor
     if tensor.is_sparse:
@@ -33,17 +33,17 @@ def sketch(tensor: Tensor) -> Tensor:
 
 
 def _block_sums(values: Tensor, rows: Tensor | None) -> Iterator[Tensor]:
-    """`rows` are a COO tensor's. A block is whole rows or a part of one, so it lies in one piece."""
+    """`rows` are a COO tensor's indices. A block is whole rows or a part of one row, so it is contiguous."""
     dtype = torch.float32 if values.dtype != torch.float64 and _is_exact(values.device) else torch.float64
-    length, breadth = values.shape
+    length, width = values.shape
     size = _LARGEST_BLOCK if values.dtype == dtype else _CHUNK
-    height = 1 if breadth > _CHUNK else min(_CHUNK, size // breadth)
-    for left in range(0, breadth, _CHUNK):
-        by_column = _run_of_weights(left, min(left + _CHUNK, breadth), 1, values.device)
+    height = 1 if width > _CHUNK else min(_CHUNK, size // width)
+    for left in range(0, width, _CHUNK):
+        by_column = _range_weights(left, min(left + _CHUNK, width), 1, values.device)
         for top in range(0, length, height):
             bottom = min(top + height, length)
-            by_row = _run_of_weights(top, bottom, 0, values.device) if rows is None else _weights(rows[top:bottom], 0)
-            block = values if length <= height and breadth <= _CHUNK else values[top:bottom, left : left + _CHUNK]
+            by_row = _range_weights(top, bottom, 0, values.device) if rows is None else _weights(rows[top:bottom], 0)
+            block = values if length <= height and width <= _CHUNK else values[top:bottom, left : left + _CHUNK]
             yield _sums(*(each if each.dtype == dtype else each.to(dtype) for each in (block, by_row, by_column)))
 
 
@@ -60,7 +60,7 @@ def _is_exact(device: torch.device) -> bool:
     return backend.matmul.fp32_precision in ("none", "ieee")
 
 
-def _run_of_weights(start: int, stop: int, axis: int, device: torch.device) -> Tensor:
+def _range_weights(start: int, stop: int, axis: int, device: torch.device) -> Tensor:
     if start == 0 and stop <= _LONGEST_CACHED:
         return _cached_weights(stop, axis, device)
     return _weights(torch.arange(start, stop, device=device), axis)
@@ -85,7 +85,7 @@ def _rows(table: Tensor, indices: Tensor) -> Tensor:
 
 @cache
 def _tables(axis: int, device: torch.device) -> tuple[Tensor, ...]:
-    """Magnitudes near 1 with random signs, so that no entry can hide behind a small weight."""
+    """Magnitudes near 1 with random signs, so that every entry affects the sketch."""
     generator = torch.Generator().manual_seed(axis)
     draws = torch.rand(2, 1 << _BITS, PROJECTIONS, generator=generator, dtype=torch.float32, device="cpu") - 0.5
     return tuple(torch.copysign(0.75 + draw.abs(), draw).to(device) for draw in draws)

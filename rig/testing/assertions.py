@@ -14,10 +14,10 @@ from rig.patterns import matches_any
 from rig.report.wording import numbered
 from rig.sparse.fingerprints import fingerprint
 from rig.sparse.layouts import layout_name
-from rig.testing.differences import Standard, difference, portable
+from rig.testing.differences import Tolerance, difference, portable
 from rig.testing.leaves import Leaf, leaves, readable
 
-_MOST_PROBLEMS = 8
+_MAX_PROBLEMS = 8
 
 
 def assert_close(
@@ -36,17 +36,17 @@ def assert_close(
     for the dtype.
     """
     __tracebackhide__ = True
-    standard, sides = Standard(rtol, atol, equal_nan, check_dtype), ("in actual", "in expected")
-    mine, theirs = leaves(actual), leaves(expected)
+    tolerance, sides = Tolerance(rtol, atol, equal_nan, check_dtype), ("in actual", "in expected")
+    left, right = leaves(actual), leaves(expected)
     problems = []
-    for name in mine | theirs:
-        if name not in mine or name not in theirs:
-            problems.append((name, f"is only {sides[name in theirs]}"))
-        elif found := difference(portable(name, mine[name].value), portable(name, theirs[name].value), sides, standard):
+    for name in left | right:
+        if name not in left or name not in right:
+            problems.append((name, f"is only {sides[name in right]}"))
+        elif found := difference(portable(name, left[name].value), portable(name, right[name].value), sides, tolerance):
             problems.append((name, found))
     if problems:
-        raise AssertionError(_message(f"Not close{_here()}:", problems))
-    if actual is not None and all(leaf.value is None for leaf in mine.values()):
+        raise AssertionError(_message(f"Not close{_on_this_rank()}:", problems))
+    if actual is not None and all(leaf.value is None for leaf in left.values()):
         raise _nothing_to_compare("assert_close")
 
 
@@ -68,11 +68,11 @@ def assert_same_across_ranks(
         raise UsageError("assert_same_across_ranks needs a process group, as in a test marked `distributed`.")
     if dist.get_rank(group) < 0:
         raise UsageError(f"assert_same_across_ranks: rank {dist.get_rank()} is not in the group.")
-    standard = Standard(rtol, atol, equal_nan=True)
-    own = {name: leaf.value for name, leaf in _kept(leaves(value), ignore) if leaf.role != "statistic"}
-    digests = _gathered({name: _digest(name, leaf) for name, leaf in own.items()}, group)
+    tolerance = Tolerance(rtol, atol, equal_nan=True)
+    own = {name: leaf.value for name, leaf in _not_ignored(leaves(value), ignore) if leaf.role != "statistic"}
+    digests = _all_gather({name: _digest(name, leaf) for name, leaf in own.items()}, group)
     names = list(dict.fromkeys(name for each in digests.values() for name in each))
-    problems = [(name, found) for name in names for found in _disagreements(name, own, digests, standard, group)]
+    problems = [(name, found) for name in names for found in _disagreements(name, own, digests, tolerance, group)]
     if problems:
         raise AssertionError(_message("The ranks disagree:", problems))
     if not names or (value is not None and all(leaf is None for leaf in own.values())):
@@ -88,7 +88,7 @@ def assert_placement(
     names. It looks at this rank alone.
     """
     __tracebackhide__ = True
-    tensors = dict(_placed(_kept(leaves(value), ignore)))
+    tensors = dict(_tensors_to_place(_not_ignored(leaves(value), ignore)))
     if not tensors:
         raise UsageError("assert_placement was given no tensor.")
     first = next(iter(tensors))
@@ -100,29 +100,29 @@ def assert_placement(
     ]
     if problems:
         like = f", like {first or 'the first tensor'}" if device is None else ""
-        raise AssertionError(_message(f"Misplaced{_here()}; all should be on {wanted}{like}:", problems))
+        raise AssertionError(_message(f"Misplaced{_on_this_rank()}; all should be on {wanted}{like}:", problems))
 
 
 def _disagreements(
-    name: str, own: dict[str, Any], digests: dict[int, dict[str, str]], standard: Standard, group: Any
+    name: str, own: dict[str, Any], digests: dict[int, dict[str, str]], tolerance: Tolerance, group: Any
 ) -> Iterator[str]:
-    """Only what differs in its bits travels, and only from one rank of the majority."""
-    alike: dict[str | None, list[int]] = defaultdict(list)
+    """Sends a value only if its digests differ, and only from one rank of the majority."""
+    by_digest: dict[str | None, list[int]] = defaultdict(list)
     for rank, each in digests.items():
-        alike[each.get(name)].append(rank)
-    if missing := alike.pop(None, None):
+        by_digest[each.get(name)].append(rank)
+    if missing := by_digest.pop(None, None):
         yield f"is missing on {numbered('rank', missing)}"
-    if missing or len(alike) == 1:
+    if missing or len(by_digest) == 1:
         return
-    majority, rank = max(alike.values(), key=len), dist.get_rank()
-    mine = portable(name, own[name])
-    reference = [mine if rank == majority[0] else None]
+    majority, rank = max(by_digest.values(), key=len), dist.get_rank()
+    local = portable(name, own[name])
+    reference = [local if rank == majority[0] else None]
     dist.broadcast_object_list(reference, src=majority[0], group=group)
-    peers, found = next(ranks for ranks in alike.values() if rank in ranks), None
+    peers, found = next(ranks for ranks in by_digest.values() if rank in ranks), None
     if peers is not majority and rank == peers[0]:
         sides = f"on {numbered('rank', peers)}", f"on {numbered('rank', majority)}"
-        found = difference(mine, reference[0], sides, standard)
-    yield from filter(None, _gathered(found, group).values())
+        found = difference(local, reference[0], sides, tolerance)
+    yield from filter(None, _all_gather(found, group).values())
 
 
 def _nothing_to_compare(assertion: str) -> UsageError:
@@ -135,24 +135,24 @@ def _digest(name: str, value: Any) -> str:
     return fingerprint(readable(name, value)) if isinstance(value, Tensor) else repr(value)
 
 
-def _gathered(own: Any, group: Any) -> dict[int, Any]:
-    """By global rank."""
+def _all_gather(own: Any, group: Any) -> dict[int, Any]:
+    """Each rank's value, by global rank."""
     everyone: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(everyone, (dist.get_rank(), own), group=group)
     return dict(everyone)
 
 
-def _kept(found: dict[str, Leaf], ignore: str | Iterable[str]) -> list[tuple[str, Leaf]]:
+def _not_ignored(found: dict[str, Leaf], ignore: str | Iterable[str]) -> list[tuple[str, Leaf]]:
     patterns = [ignore] if isinstance(ignore, str) else list(ignore)
     return [(name, leaf) for name, leaf in found.items() if not matches_any(name, patterns)]
 
 
-def _placed(found: list[tuple[str, Leaf]]) -> Iterator[tuple[str, Tensor]]:
+def _tensors_to_place(found: list[tuple[str, Leaf]]) -> Iterator[tuple[str, Tensor]]:
     for name, leaf in found:
         tensor = leaf.value
         if not isinstance(tensor, Tensor) or leaf.role == "setting":
             continue
-        # Any device's kernels take a scalar that is on the CPU.
+        # The kernels of every device accept a CPU scalar.
         if not (leaf.role == "attribute" and tensor.dim() == 0 and virtual.device_of(tensor) == "cpu"):
             yield name, tensor
         if leaf.role == "parameter" and tensor.is_leaf and tensor.grad is not None:
@@ -169,11 +169,11 @@ def _device_name(given: torch.device | str | int) -> str:
     return "cpu" if device.type == "cpu" else str(device)
 
 
-def _here() -> str:
+def _on_this_rank() -> str:
     return f" on rank {dist.get_rank()}" if dist.is_initialized() else ""
 
 
 def _message(headline: str, problems: list[tuple[str, str]]) -> str:
-    lines = [f"  {name or 'the value'} {problem}" for name, problem in problems[:_MOST_PROBLEMS]]
-    more = [f"  and {len(problems) - _MOST_PROBLEMS:,} more"] if len(problems) > _MOST_PROBLEMS else []
+    lines = [f"  {name or 'the value'} {problem}" for name, problem in problems[:_MAX_PROBLEMS]]
+    more = [f"  and {len(problems) - _MAX_PROBLEMS:,} more"] if len(problems) > _MAX_PROBLEMS else []
     return "\n".join([headline, *lines, *more])

@@ -1,22 +1,23 @@
-"""Says in words how two leaves differ."""
+"""Describes how two leaves differ, for an assertion's message."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.testing._comparison import default_tolerances
 
 from rig.errors import UsageError
 from rig.report.wording import count, numbered
-from rig.sparse.comparison import default_tolerance, mismatch
+from rig.sparse.comparison import mismatch
 from rig.sparse.entries import Entries, Malformed
 from rig.testing.leaves import readable
 
-_MOST_ROWS = 12
+_MAX_ROWS = 12
 
 
 @dataclass(frozen=True)
-class Standard:
+class Tolerance:
     rtol: float | None
     atol: float | None
     equal_nan: bool
@@ -29,7 +30,7 @@ class Standard:
 
 
 def portable(name: str, value: Any) -> Any:
-    """A leaf's value in the form in which it is compared, which can be pickled whatever its layout and device."""
+    """A leaf's value, ready to compare. It can be pickled, whatever its layout and device."""
     if not isinstance(value, Tensor):
         return value
     try:
@@ -38,34 +39,34 @@ def portable(name: str, value: Any) -> Any:
         return error
 
 
-def difference(first: Any, second: Any, sides: tuple[str, str], standard: Standard) -> str | None:
+def difference(first: Any, second: Any, sides: tuple[str, str], tolerance: Tolerance) -> str | None:
     """`sides` says where each of the two portable values is from, such as `on rank 1`."""
     for value, side in zip((first, second), sides, strict=True):
         if isinstance(value, Malformed):
             return f"is not a valid sparse tensor {side}: {value}"
 
-    def contrast(mine: object, theirs: object) -> str:
-        return f"{mine} {sides[0]} and {theirs} {sides[1]}"
+    def contrast(left: object, right: object) -> str:
+        return f"{left} {sides[0]} and {right} {sides[1]}"
 
-    mine, theirs = _entries(first), _entries(second)
-    if mine is None or theirs is None:
-        same = mine is None and theirs is None and first == second
+    left, right = _entries(first), _entries(second)
+    if left is None or right is None:
+        same = left is None and right is None and first == second
         return None if same else f"is {contrast(_brief(first), _brief(second))}"
-    if mine.shape != theirs.shape:
-        return f"has shape {contrast(list(mine.shape), list(theirs.shape))}"
-    dtypes = mine.values.dtype, theirs.values.dtype
-    if standard.check_dtype and mine is first and theirs is second and dtypes[0] != dtypes[1]:
+    if left.shape != right.shape:
+        return f"has shape {contrast(list(left.shape), list(right.shape))}"
+    dtypes = left.values.dtype, right.values.dtype
+    if tolerance.check_dtype and left is first and right is second and dtypes[0] != dtypes[1]:
         return f"has dtype {contrast(*dtypes)}"
-    rtol, atol = default_tolerance(*dtypes)
-    rtol, atol = rtol if standard.rtol is None else standard.rtol, atol if standard.atol is None else standard.atol
-    if (found := mismatch(mine, theirs, rtol=rtol, atol=atol, equal_nan=standard.equal_nan)) is None:
+    rtol, atol = default_tolerances(*dtypes)
+    rtol, atol = rtol if tolerance.rtol is None else tolerance.rtol, atol if tolerance.atol is None else tolerance.atol
+    if (found := mismatch(left, right, rtol=rtol, atol=atol, equal_nan=tolerance.equal_nan)) is None:
         return None
     values = contrast(found.first, found.second) + (f" (rtol {rtol:g}, atol {atol:g})" if rtol or atol else "")
-    if not mine.shape:
+    if not left.shape:
         return f"is {values}"
-    rows = numbered("row", found.rows[:_MOST_ROWS].tolist())
-    if len(found.rows) > _MOST_ROWS:
-        rows += f" and {len(found.rows) - _MOST_ROWS:,} more"
+    rows = numbered("row", found.rows[:_MAX_ROWS].tolist())
+    if len(found.rows) > _MAX_ROWS:
+        rows += f" and {len(found.rows) - _MAX_ROWS:,} more"
     return f"differs in {rows} ({count(found.elements, 'element')}); most at {list(found.index)}, which is {values}"
 
 

@@ -32,7 +32,7 @@ def measured(order: Order) -> Iterator[None]:
     config.data_file, config.parallel = str(order.files(order.rank).coverage), False
     own = coverage.Coverage(config_file=False)
     own.config = config
-    with contextlib.chdir(order.invocation.folder), warnings.catch_warnings(action="ignore"):  # of imported modules
+    with contextlib.chdir(order.invocation.folder), warnings.catch_warnings(action="ignore"):  # modules are imported
         own.start()
     if context:
         own.switch_context(context)
@@ -53,7 +53,7 @@ def merge(files: Iterable[Path]) -> None:
         with contextlib.suppress(coverage.CoverageException):  # a rank was killed as it wrote
             data = coverage.CoverageData(str(file))
             data.read()
-            running._data.update(data)  # `get_data` would warn of all that has not been measured yet
+            running._data.update(data)  # `get_data` would warn about modules that are not measured yet
 
 
 def _running() -> Any:

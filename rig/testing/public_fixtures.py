@@ -1,4 +1,4 @@
-"""The fixtures that the rig offers. Their names are common ones, so any other definition takes precedence."""
+"""The rig's fixtures. Their names are common, so any other definition takes precedence."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from rig.testing import marker
 if TYPE_CHECKING:
     import torch
 
-_OF_A_RANK = ("rank", "world_size", "device")
+_RANK_FIXTURES = ("rank", "world_size", "device")
 _DECORATOR_ATTRIBUTES = ("_fixture_function_marker", "_pytestfixturefunction")  # from pytest 8.4 on, and before
 
 
@@ -55,13 +55,13 @@ def register(manager: pytest.PytestPluginManager) -> None:
     """Among plugins the last definition wins, so the names that earlier plugins define are left out."""
     taken = {name for plugin in manager.get_plugins() for name in _defined_by(plugin)}
     holder = ModuleType("rig-fixtures")
-    vars(holder).update({name: globals()[name] for name in (*_OF_A_RANK, "virtual_gpus") if name not in taken})
+    vars(holder).update({name: globals()[name] for name in (*_RANK_FIXTURES, "virtual_gpus") if name not in taken})
     manager.register(holder)
 
 
 def needs_ranks(test: pytest.Function) -> bool:
-    """Whether the test reaches the rig's own `rank`, `world_size` or `device`, and not a namesake."""
-    for name in _OF_A_RANK:
+    """Whether the test reaches the rig's own `rank`, `world_size` or `device`, and not another fixture of that name."""
+    for name in _RANK_FIXTURES:
         if _is_parameter(test, name):
             continue
         for definition in reversed(test._fixtureinfo.name2fixturedefs.get(name, ())):

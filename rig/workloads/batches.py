@@ -1,4 +1,4 @@
-"""Global batches, and their division among ranks and replicas."""
+"""Global batches, and how they are split among ranks and replicas."""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Bags(NamedTuple):
-    """Jagged ids: the bags' ids end to end, and each bag's length."""
+    """Jagged ids: the concatenated ids of all bags, and each bag's length."""
 
     ids: Tensor
     lengths: Tensor
@@ -29,7 +29,7 @@ class Batch(NamedTuple):
     inputs: tuple[Any, ...]
     target: Tensor
     weight: float = 1.0
-    """The factor on this shard's mean loss. DDP averages ranks, not samples, so unequal shards need one."""
+    """The factor on this shard's mean loss. DDP averages ranks, not samples, so unequal shards need it."""
 
     def shard(self, rank: int, world_size: int) -> "Batch":
         size = len(self.target)
@@ -39,7 +39,7 @@ class Batch(NamedTuple):
 
 
 def step_generator(step: int) -> torch.Generator:
-    """The source of a step's data: every rank draws the same global batch, and the global generator stays as it is."""
+    """The generator of a step's data. Every rank draws the same global batch, without using the global generator."""
     return torch.Generator().manual_seed(step)
 
 

@@ -1,16 +1,15 @@
 """A click model in the shape of DLRM: sparse EmbeddingBags and dense features, their dot products, and an MLP."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rig.training.workload import Workload
 from rig.workloads import arguments
-from rig.workloads.batches import Bags, Batch, split_inputs, step_generator
+from rig.workloads.base import Jagged
+from rig.workloads.batches import Bags, Batch, step_generator
 from rig.workloads.optimizers import SPARSE_OPTIMIZERS, adam, for_tables
 
 DENSE_FEATURES = 13
@@ -37,8 +36,10 @@ class DlrmNet(nn.Module):
         return logits.squeeze(1)
 
 
-class Dlrm(Workload):
+class Dlrm(Jagged):
     """Synthetic clicks, with bags of unequal length whose ids follow a power law. Adam trains the MLPs."""
+
+    criterion = staticmethod(F.binary_cross_entropy_with_logits)
 
     def __init__(
         self,
@@ -58,7 +59,7 @@ class Dlrm(Workload):
         self.batch_size = arguments.batch_size(batch_size)
         self.ids_per_bag = arguments.integer("ids_per_bag", ids_per_bag)
         self.sparse_optimizer = arguments.choice("sparse_optimizer", sparse_optimizer, SPARSE_OPTIMIZERS)
-        self.lr = arguments.learning_rate("lr", lr)
+        super().__init__(lr)
 
     def model(self) -> nn.Module:
         return DlrmNet(self.tables, self.rows, self.dim, self.hidden)
@@ -74,12 +75,6 @@ class Dlrm(Workload):
         first_id_is_even = sparse[0].ids[sparse[0].offsets] % 2 == 0
         clicked = dense[:, 0] + first_id_is_even > 0.5
         return Batch((dense, *sparse), clicked.float()).shard(rank, world_size)
-
-    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        return batch.weight * F.binary_cross_entropy_with_logits(model(*batch.inputs).float(), batch.target.float())
-
-    def scatter(self, inputs: tuple[Any, ...], n: int) -> Sequence[Sequence[Any]]:
-        return split_inputs(inputs, n)
 
     def _bags(self, generator: torch.Generator) -> Bags:
         lengths = torch.randint(1, self.ids_per_bag + 1, (self.batch_size,), generator=generator)

@@ -51,6 +51,6 @@ class DuplicateIndices(Workload):
 
     def loss(self, model: nn.Module, batch: tuple[Tensor, int]) -> Tensor:
         ids, world_size = batch
-        # DDP divides the ranks' sum by their number.
+        # DDP divides the ranks' sum by the world size.
         total: Tensor = world_size * model(ids).float().sum()
         return total

@@ -1,16 +1,14 @@
 """A sparse EmbeddingBag whose bags are all empty in some steps, which gives a gradient with no entries."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rig.training.workload import Workload
 from rig.workloads import arguments
-from rig.workloads.batches import Bags, Batch, random_bags, split_inputs, step_generator
+from rig.workloads.base import Jagged
+from rig.workloads.batches import Bags, Batch, random_bags, step_generator
 from rig.workloads.optimizers import adam, for_tables
 
 
@@ -25,17 +23,17 @@ class BagNet(nn.Module):
         return output.squeeze(1)
 
 
-class EmptyBags(Workload):
-    """Steps come in threes: no bag is empty, the second half of the batch is, and all are.
+class EmptyBags(Jagged):
+    """The steps repeat a cycle of three: no empty bag, empty bags in the second half of the batch, only empty bags.
 
-    The global batch cannot depend on the world size. Its second half covers the last rank at any size from 2.
+    The global batch cannot depend on the world size. With 2 or more ranks, the last is in the second half.
     """
 
     def __init__(self, rows: int = 4, dim: int = 300, batch_size: int = 8, lr: float = 0.001) -> None:
         self.rows = arguments.integer("rows", rows)
         self.dim = arguments.integer("dim", dim)
         self.batch_size = arguments.batch_size(batch_size)
-        self.lr = arguments.learning_rate("lr", lr)
+        super().__init__(lr)
 
     def model(self) -> nn.Module:
         return BagNet(self.rows, self.dim)
@@ -50,9 +48,3 @@ class EmptyBags(Workload):
         lengths[first_empty:] = 0
         bags = random_bags(lengths, self.rows, generator)
         return Batch((bags,), torch.randn(self.batch_size, generator=generator)).shard(rank, world_size)
-
-    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        return batch.weight * F.mse_loss(model(*batch.inputs).float(), batch.target.float())
-
-    def scatter(self, inputs: tuple[Any, ...], n: int) -> Sequence[Sequence[Any]]:
-        return split_inputs(inputs, n)

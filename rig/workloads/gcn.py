@@ -1,4 +1,4 @@
-"""A two-layer graph convolutional network that tells which side each member of a karate club took.
+"""A two-layer graph convolutional network that predicts which side each member of a karate club took.
 
 The graph, which networkx ships, is from Wayne W. Zachary, "An Information Flow Model for Conflict and Fission in
 Small Groups", Journal of Anthropological Research 33, 452-473 (1977).
@@ -11,12 +11,10 @@ import networkx as nx
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from rig.training.workload import Workload
 from rig.workloads import arguments
+from rig.workloads.base import Supervised
 from rig.workloads.batches import Batch, split_inputs, step_generator
-from rig.workloads.optimizers import adam
 from rig.workloads.sparse_matrix import LAYOUTS, SparseMatrix
 
 
@@ -34,13 +32,13 @@ class GcnNet(nn.Module):
         return logits[nodes]
 
 
-class Gcn(Workload):
+class Gcn(Supervised):
     """Every rank and replica gets the whole graph, and takes the loss over its share of the 34 members."""
 
     def __init__(self, hidden: int = 16, layout: str = "coo", lr: float = 0.05) -> None:
         self.hidden = arguments.integer("hidden", hidden)
         self.layout = arguments.choice("layout", layout, LAYOUTS)
-        self.lr = arguments.learning_rate("lr", lr)
+        super().__init__(lr)
         graph = nx.karate_club_graph()
         self.edges = list(graph.edges)
         self.sides = [int(club == "Officer") for _, club in graph.nodes(data="club")]
@@ -49,9 +47,6 @@ class Gcn(Workload):
         members = len(self.sides)
         adjacency = SparseMatrix(_normalised_adjacency(self.edges, members), self.layout)
         return GcnNet(adjacency, members, self.hidden)
-
-    def optimizers(self, model: nn.Module) -> Optimizer:
-        return adam(model.parameters(), self.lr)
 
     def batch(self, step: int, rank: int, world_size: int) -> Batch:
         nodes = torch.randperm(len(self.sides), generator=step_generator(step))

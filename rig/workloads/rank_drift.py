@@ -1,4 +1,4 @@
-"""A learning-rate schedule that one rank follows alone."""
+"""A learning-rate schedule that only one rank follows."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from rig.workloads.spmm import Spmm
 
 
 class RankDrift(Spmm):
-    """One rank halves its learning rate. DDP averages only gradients, so the ranks part with no error from torch."""
+    """One rank halves its learning rate. DDP averages only gradients, so the ranks diverge without an error."""
 
     def __init__(self, rank: int = 1, from_step: int = 3, batch_size: int = 64, lr: float = 0.01) -> None:
         super().__init__(batch_size=batch_size, lr=lr)

@@ -5,29 +5,24 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
-from rig.training.workload import Workload
 from rig.workloads import arguments
+from rig.workloads.base import Supervised
 from rig.workloads.batches import shard_rows, step_generator
 from rig.workloads.dlrm import Dlrm
-from rig.workloads.optimizers import adam
 
 WORDS, TAGS, LONGEST, NO_LABEL = 50, 5, 12, -100
 
 
-class UnequalLabelCounts(Workload):
-    """A tagger on sentences sorted by length. Each rank takes the mean over its own labels, and has another number."""
+class UnequalLabelCounts(Supervised):
+    """A tagger on sentences sorted by length. Each rank averages over its own labels, and the counts differ."""
 
     def __init__(self, batch_size: int = 24, lr: float = 0.01) -> None:
         self.batch_size = arguments.batch_size(batch_size)
-        self.lr = arguments.learning_rate("lr", lr)
+        super().__init__(lr)
 
     def model(self) -> nn.Module:
         return nn.Sequential(nn.Embedding(WORDS, 8), nn.Linear(8, TAGS))
-
-    def optimizers(self, model: nn.Module) -> Optimizer:
-        return adam(model.parameters(), self.lr)
 
     def batch(self, step: int, rank: int, world_size: int) -> tuple[Tensor, Tensor]:
         generator = step_generator(step)
@@ -43,7 +38,7 @@ class UnequalLabelCounts(Workload):
 
 
 class SparseGradSummed(Dlrm):
-    """A communication hook divides the dense buckets by the world size, and forgets the sparse ones."""
+    """A communication hook divides the dense buckets by the world size, but not the sparse ones."""
 
     def wrap(self, model: nn.Module, **ddp_options: object) -> nn.Module:
         wrapped = super().wrap(model, **ddp_options)

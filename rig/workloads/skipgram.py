@@ -1,16 +1,15 @@
-"""Skip-gram with negative sampling: two sparse tables, and a dense EmbeddingBag that one lookup gives no ids."""
+"""Skip-gram with negative sampling: two sparse tables, and a dense EmbeddingBag with one empty lookup."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rig.training.workload import Workload
 from rig.workloads import arguments
-from rig.workloads.batches import Bags, Batch, random_bags, split_inputs, step_generator
+from rig.workloads.base import Jagged
+from rig.workloads.batches import Bags, Batch, random_bags, step_generator
 from rig.workloads.optimizers import adam, for_tables
 
 
@@ -32,8 +31,10 @@ class SkipGramNet(nn.Module):
         return scores
 
 
-class SkipGram(Workload):
+class SkipGram(Jagged):
     """A word has four kinds of subword. No word has any of the last kind: that lookup has no ids, and zero offsets."""
+
+    criterion = staticmethod(F.binary_cross_entropy_with_logits)
 
     def __init__(
         self, vocabulary: int = 1000, dim: int = 16, negatives: int = 5, batch_size: int = 128, lr: float = 0.01
@@ -42,7 +43,7 @@ class SkipGram(Workload):
         self.dim = arguments.integer("dim", dim)
         self.negatives = arguments.integer("negatives", negatives)
         self.batch_size = arguments.batch_size(batch_size)
-        self.lr = arguments.learning_rate("lr", lr)
+        super().__init__(lr)
 
     def model(self) -> nn.Module:
         return SkipGramNet(self.vocabulary, self.dim)
@@ -62,9 +63,3 @@ class SkipGram(Workload):
         lengths[-1] = 0
         subwords = [random_bags(kind, self.vocabulary, generator) for kind in lengths]
         return Batch((words, contexts, *subwords), is_context).shard(rank, world_size)
-
-    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        return batch.weight * F.binary_cross_entropy_with_logits(model(*batch.inputs).float(), batch.target.float())
-
-    def scatter(self, inputs: tuple[Any, ...], n: int) -> Sequence[Sequence[Any]]:
-        return split_inputs(inputs, n)

@@ -1,4 +1,4 @@
-"""A constant sparse matrix that survives `.to()`, `state_dict`, DataParallel and DDP."""
+"""A constant sparse matrix that works with `.to()`, `state_dict`, DataParallel and DDP."""
 
 import torch
 from torch import Tensor, nn

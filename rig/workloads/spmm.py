@@ -1,14 +1,11 @@
 """A 3x4 sparse matrix times each 4x2 sample, written so that it trains under every strategy."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from rig.training.workload import Workload
 from rig.workloads import arguments
+from rig.workloads.base import Supervised
 from rig.workloads.batches import Batch, step_generator
-from rig.workloads.optimizers import adam
 from rig.workloads.sparse_matrix import LAYOUTS, SparseMatrix
 
 
@@ -18,7 +15,7 @@ def matrix_3x4() -> Tensor:
 
 
 def side_by_side(samples: Tensor) -> Tensor:
-    """[batch, 4, 2] to [4, batch * 2], so that one product serves the batch."""
+    """[batch, 4, 2] to [4, batch * 2], so that one product covers the whole batch."""
     return samples.transpose(0, 1).flatten(1)
 
 
@@ -40,22 +37,16 @@ class SpmmNet(nn.Module):
         return output
 
 
-class SpmmRegression(Workload):
-    """The data, loss and optimizer that the sparse-product models share."""
+class SpmmRegression(Supervised):
+    """The data that the sparse-product models share."""
 
     def __init__(self, batch_size: int = 64, lr: float = 0.01) -> None:
         self.batch_size = arguments.batch_size(batch_size)
-        self.lr = arguments.learning_rate("lr", lr)
-
-    def optimizers(self, model: nn.Module) -> Optimizer:
-        return adam(model.parameters(), self.lr)
+        super().__init__(lr)
 
     def batch(self, step: int, rank: int, world_size: int) -> Batch:
         samples = torch.randn(self.batch_size, 4, 2, generator=step_generator(step))
         return Batch((samples,), samples.sum(2)).shard(rank, world_size)
-
-    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        return batch.weight * F.mse_loss(model(*batch.inputs).float(), batch.target.float())
 
 
 class Spmm(SpmmRegression):

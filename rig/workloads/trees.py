@@ -1,23 +1,20 @@
 """Trees of unequal size, encoded one by one, padded to one length and concatenated."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from rig.training.workload import Workload
 from rig.workloads import arguments
-from rig.workloads.batches import Batch, split_inputs, step_generator
-from rig.workloads.optimizers import adam
+from rig.workloads.base import Jagged
+from rig.workloads.batches import Batch, step_generator
 
 VOCABULARY, WORD_DIM = 100, 8
 
 
 class TreeEncoder(nn.Module):
-    """A tree, as a row of (word, parent's position) for each node, to [length, 1, hidden]."""
+    """Encodes a tree, which has a row of (word, parent's position) for each node, as [length, 1, hidden]."""
 
     def __init__(self, length: int, hidden: int) -> None:
         super().__init__()
@@ -53,7 +50,7 @@ class TreeNet(nn.Module):
         return output.squeeze(1)
 
 
-class Trees(Workload):
+class Trees(Jagged):
     """The encoder pads with `F.pad`, which autograd records."""
 
     def __init__(
@@ -62,24 +59,15 @@ class Trees(Workload):
         self.lengths = arguments.integers("lengths", lengths)
         self.hidden = arguments.integer("hidden", hidden)
         self.batch_size = arguments.batch_size(batch_size)
-        self.lr = arguments.learning_rate("lr", lr)
+        super().__init__(lr)
 
     def model(self) -> nn.Module:
         return TreeNet(TreeEncoder(max(self.lengths), self.hidden))
-
-    def optimizers(self, model: nn.Module) -> Optimizer:
-        return adam(model.parameters(), self.lr)
 
     def batch(self, step: int, rank: int, world_size: int) -> Batch:
         generator = step_generator(step)
         trees = [_random_tree(self.lengths[i % len(self.lengths)], generator) for i in range(self.batch_size)]
         return Batch((trees,), torch.randn(self.batch_size, generator=generator)).shard(rank, world_size)
-
-    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        return batch.weight * F.mse_loss(model(*batch.inputs).float(), batch.target.float())
-
-    def scatter(self, inputs: tuple[Any, ...], n: int) -> Sequence[Sequence[Any]]:
-        return split_inputs(inputs, n)
 
 
 class TreesPaddedThroughData(Trees):
@@ -91,6 +79,6 @@ class TreesPaddedThroughData(Trees):
 
 def _random_tree(nodes: int, generator: torch.Generator) -> Tensor:
     words = torch.randint(VOCABULARY, (nodes,), generator=generator)
-    # A parent precedes its child, and the root is its own.
+    # A parent precedes its child, and the root is its own parent.
     parents = (torch.rand(nodes, generator=generator) * torch.arange(nodes)).long()
     return torch.stack([words, parents], dim=1)
