@@ -17,9 +17,9 @@ from rig.hooks.observer import Observer
 from rig.patterns import matches_any
 from rig.rank import devices
 from rig.rank.rewriting import Rewriting
-from rig.replay.copies import gradient_hooks
 from rig.replay.parity_runner import ParityRunner
-from rig.replay.resume import Resume, Unused
+from rig.replay.resume import InitialWorkload, Resume
+from rig.replay.snapshot import gradient_hooks
 from rig.store.events import MAKING_THE_BATCH, Connected, Loss
 from rig.training.randomness import GlobalState, seed_everything
 from rig.training.setup import Setup, Training
@@ -32,7 +32,7 @@ class Loop:
         self._workload, self._config, self._rank_info, self._observer = workload, config, rank_info, observer
         self._recorder, self._setup = observer.recorder, Setup(config, rank_info)
         self._own_group: dist.ProcessGroup | None = None
-        self._unused = None if config.resume is None else Unused(workload, config.workload)
+        self._unused = None if config.resume is None else InitialWorkload(workload, config.workload)
         self._setup.prepare(workload)
 
     def run(self, store: Store | None) -> None:

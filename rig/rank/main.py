@@ -21,7 +21,7 @@ from rig.rank.session import choose_meter, open_journal
 from rig.store.events import Approximated, Started
 from rig.store.folder import STACK_SIGNAL, RankFolder
 from rig.training import loading
-from rig.training.strategies import RankInfo, seated
+from rig.training.strategies import RankInfo, running_as
 
 
 def try_out(config: Config, workload: dict[str, Any] | bytes, gpus: int, answer: Path) -> int:
@@ -61,7 +61,7 @@ def train(assignment: Assignment) -> int:
     with ExitStack() as stack:
         stack.enter_context(devices.provide(assignment.device, config.world_size, note))
         stack.enter_context(observer.installed())
-        stack.enter_context(seated(rank_info))
+        stack.enter_context(running_as(rank_info))
         if rank_info.device.type == "cuda":
             torch.cuda.set_device(rank_info.device)
         try:

@@ -100,7 +100,11 @@ class _Rewriter:
     def _share(self, ids: Tensor) -> int:
         if self._rank_info.strategy != "dp":
             return dist.get_rank() if dist.is_initialized() else 0
-        return wrapper_stubs.playing[-1] if wrapper_stubs.playing else torch.device(virtual.device_of(ids)).index or 0
+        return (
+            wrapper_stubs.current_replica[-1]
+            if wrapper_stubs.current_replica
+            else torch.device(virtual.device_of(ids)).index or 0
+        )
 
     def _resizes(self, table: Any, call: inspect.BoundArguments) -> bool:
         """Only a bag's number of ids is no part of the output's shape."""

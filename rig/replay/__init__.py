@@ -1,1 +1,4 @@
-"""The reference runs. They journal measurements, and checks apply the thresholds."""
+"""Reruns a training step in one process, and records how far the run is from that reference.
+
+`parity_runner`, `replay`, `world_size` and `resume` drive a Workload. The other modules only compare steps.
+"""

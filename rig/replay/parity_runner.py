@@ -1,34 +1,35 @@
-"""Runs on every rank: saves the state before each step, and has the step compared afterwards."""
+"""Runs on every rank of a Workload: saves the state before each step, and has rank 0 compare the step afterwards."""
 
 import gc
-import sys
 import time
 import traceback
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch.distributed as dist
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from rig import virtual
+from rig import devices
 from rig.hooks.observer import Observer
 from rig.hooks.recorder import paused
-from rig.replay.copies import Snapshot, left_reduction_open
-from rig.replay.deadline import Deadline, TookTooLong
-from rig.replay.rank_summary import Post, RankSummary, gradient_prints
+from rig.replay.deadline import Deadline, DeadlineExceeded
+from rig.replay.rank_summary import RankSummary, SummaryChannel, gradient_digests
 from rig.replay.replay import SMALL, NotApplicable, Replay
-from rig.replay.step_comparison import Evidence, StepComparison
-from rig.replay.trace import Trace, Update
+from rig.replay.snapshot import Snapshot
+from rig.replay.step_comparison import RecordedStep, StepComparison
+from rig.replay.trace import Listener, Trace
 from rig.training.randomness import GlobalState
 from rig.training.setup import Setup, Training
+from rig.training.workload import Workload
 
-_WORKING = "computing the references"
+_PHASE = "computing the references"
 
 
-class ParityRunner:
+class ParityRunner(Listener):
     def __init__(
         self,
         setup: Setup,
@@ -41,140 +42,135 @@ class ParityRunner:
         """`wrapping_hooks` are the gradient hooks that `wrap` added. They are under test, so references lack them."""
         self._setup, self._training, self._observer, self._recorder = setup, training, observer, observer.recorder
         self._global_state, self._wrapping_hooks = global_state, wrapping_hooks
-        self._judges, self._several = setup.rank_info.rank == 0, setup.rank_info.ranks > 1
-        self._post = Post(group) if group is not None and self._several else None
-        self._alone = None if group is None else dist.new_group([0], backend="gloo")
+        self._compares = setup.rank_info.rank == 0
+        self._channel = SummaryChannel(group) if group is not None and setup.rank_info.ranks > 1 else None
+        self._solo_group = None if group is None else dist.new_group([0], backend="gloo")
         self._deadline = (
-            Deadline(setup.config.timeout, lambda: self._recorder.phase(_WORKING)) if self._judges else None
+            Deadline(setup.config.timeout, lambda: self._recorder.phase(_PHASE)) if self._compares else None
         )
-        self._given_up = False
+        self._timed_out = False
 
     @contextmanager
     def watching(self, step: int) -> Iterator[None]:
-        told, trace = RankSummary(self._global_state.read()), Trace({})
-        snapshot: Snapshot | None = None
-        with self._guarded(0.0):
-            snapshot = self._before(told)
-            trace = self._trace(told)
+        self._summary = RankSummary(self._global_state.read())
+        snapshot, trace = None, Trace({})
+        with self._catching_failures(0.0):
+            snapshot = None if self._timed_out else self._take_snapshot()
+            trace = Trace(self._training.trained, self, copying=snapshot is not None)
         began = time.monotonic()
-        with trace.following():
+        with trace.recording():
             yield
-        took, told.losses = time.monotonic() - began, trace.losses
-        rank_summaries = self._gather(told)
-        if rank_summaries is not None and snapshot is not None:
-            self._recorder.phase(_WORKING)
-            with self._guarded(took * self._setup.rank_info.world_size), self._global_state.kept(), self._shielded():
-                self._judge(step, Evidence(self._training, snapshot, trace, rank_summaries))
+        expected_seconds = (time.monotonic() - began) * self._setup.rank_info.world_size
+        self._summary.losses = trace.losses
+        summaries = self._gather_summaries()
+        if summaries is not None and snapshot is not None:
+            self._recorder.phase(_PHASE)
+            with self._catching_failures(expected_seconds), self._global_state.preserved(), self._protecting_the_run():
+                self._compare(step, snapshot, trace, summaries)
             large, snapshot.tensors = snapshot.nbytes > SMALL, []
             if large:
-                gc.collect()  # a copy in a reference cycle would still be there when the next one is made
+                gc.collect()  # a copy in a reference cycle would still be alive when the next one is made
+
+    def after_backward(self, trace: Trace) -> None:
+        if self._channel and not trace.updates:
+            self._summary.backward = gradient_digests(trace.trained, trace.trained)
+
+    def before_update(self, trace: Trace, optimizer: Optimizer) -> None:
+        self._summary.joined |= self._recorder.joining
+        if self._channel:
+            names = [name for name in trace.updates[-1].gradients if name not in self._summary.applied]
+            self._summary.applied |= gradient_digests(trace.trained, names)
 
     def close(self) -> None:
         if self._deadline is not None:
             self._deadline.close()
 
-    def _before(self, told: RankSummary) -> Snapshot | None:
-        if self._given_up:
-            return None
+    def _take_snapshot(self) -> Snapshot | None:
+        """Every rank needs one for its summary. Only rank 0 keeps it."""
         training = self._training
         training.name_tensors(self._observer.models.model_tensors())
         try:
             snapshot = Snapshot(training, self._wrapping_hooks)
         except Exception as error:
             raise NotApplicable(f"the workload, the model or an optimizer cannot be copied: {error}") from None
-        if self._several:
-            told.describe_start(training, snapshot)
-        if not self._judges:
+        if self._channel:
+            self._summary.describe_start(training, snapshot)
+        if not self._compares:
             return None
         states = (state for each in training.optimizers for state in getattr(each, "state", {}).values())
-        changing = [
-            *training.trained.values(),
-            *(value for state in states if isinstance(state, dict) for value in state.values()),
-        ]
-        snapshot.keep({id(each) for each in changing})
+        of_optimizers = (value for state in states if isinstance(state, dict) for value in state.values())
+        snapshot.copy_tensors({id(each) for each in (*training.trained.values(), *of_optimizers)})
         return snapshot
 
-    def _trace(self, told: RankSummary) -> Trace:
-        trained = self._training.trained
-        trace = Trace(trained, copying=self._judges and not self._given_up)
-
-        def after_backward() -> None:
-            if self._several and not trace.updates:
-                told.backward = gradient_prints(trained, list(trained))
-
-        def before_update(optimizer: Optimizer, update: Update) -> None:
-            told.joined |= self._recorder.joining
-            if self._several:
-                told.applied |= gradient_prints(
-                    trained, [name for name in update.gradients if name not in told.applied]
-                )
-
-        trace.on_backward, trace.on_update = after_backward, before_update
-        return trace
-
-    def _gather(self, told: RankSummary) -> list[RankSummary] | None:
-        if self._post is None:
-            return [told]
-        if not self._judges:
-            self._post.send(told)
+    def _gather_summaries(self) -> list[RankSummary] | None:
+        if self._channel is None:
+            return [self._summary]
+        if not self._compares:
+            self._channel.send(self._summary)
             return None
-        # The other ranks are stuck in that reduction, and torch will say why as this rank goes on.
-        if any(map(left_reduction_open, self._training.wrapped.modules())):
+        # The other ranks are stuck in that reduction, and torch raises the reason in this rank's next step.
+        if any(map(_reduction_is_unfinished, self._training.wrapped.modules())):
             self._recorder.unchecked("parity", "some steps", "DDP did not finish its reduction in them")
-            self._post.skip()
+            self._channel.skipped += 1
             return None
         self._recorder.phase("waiting for the other ranks to end the step")
-        return [told, *self._post.receive()]
+        return [self._summary, *self._channel.receive()]
 
-    def _judge(self, step: int, evidence: Evidence) -> None:
-        if any(told.joined for told in evidence.rank_summaries):
+    def _compare(self, step: int, snapshot: Snapshot, trace: Trace, summaries: list[RankSummary]) -> None:
+        setup, workload = self._setup, self._training.workload
+        if any(summary.joined for summary in summaries):
             raise NotApplicable("under Join the ranks make different numbers of updates")
-        if not evidence.trace.applied:
-            self._recorder.unchecked("parity", "some steps", "no optimizer of torch's made an update in them")
+        if not trace.applied:
+            self._recorder.unchecked("parity", "some steps", "no torch optimizer made an update in them")
             return
-        for wrapper in evidence.snapshot.wrappers:
-            if (
-                isinstance(wrapper, DistributedDataParallel)
-                and wrapper.process_group.size() != self._setup.rank_info.ranks
-            ):
-                raise NotApplicable("DDP runs on a part of the ranks")
-        states = [told.global_state for told in evidence.rank_summaries]
-        replay = Replay(self._setup, step, evidence.snapshot, self._global_state, states, self._alone)
-        StepComparison(self._setup, self._recorder, evidence, replay).hold()
+        if any(wrapper.process_group.size() != setup.rank_info.ranks for wrapper in snapshot.ddp_wrappers):
+            raise NotApplicable("DDP runs on only some of the ranks")
+        custom_step = type(workload).train_step is not Workload.train_step
+        recorded = RecordedStep(self._training, snapshot, trace, summaries, workload.rank_local, custom_step)
+        states = [summary.global_state for summary in summaries]
+        replay = Replay(setup, step, snapshot, self._global_state, states, self._solo_group)
+        StepComparison(setup.config, setup.rank_info, self._recorder, recorded, replay).compare()
 
     @contextmanager
-    def _shielded(self) -> Iterator[None]:
+    def _protecting_the_run(self) -> Iterator[None]:
         """A copy can reach the run's own model and optimizers through a global. It must not train them."""
-        training = self._training
 
-        def refuse(optimizer: Optimizer, *_: Any) -> None:
-            if any(optimizer is own for own in training.optimizers):
+        def refuse_update(optimizer: Optimizer, *_: Any) -> None:
+            if any(optimizer is own for own in self._training.optimizers):
                 raise RuntimeError("it reaches the run's own optimizer through a global")
 
-        def stop(gradient: Any) -> None:
+        def refuse_gradient(gradient: Any) -> None:
             raise RuntimeError("it reaches the run's own model through a global")
 
-        with virtual.suspended():
-            handles = [each.register_hook(stop) for each in training.trained.values() if each.requires_grad]
-        handles.append(register_optimizer_step_pre_hook(refuse))
-        try:
+        with register_optimizer_step_pre_hook(refuse_update), ExitStack() as hooks:
+            with devices.current.suspended():
+                for tensor in self._training.trained.values():
+                    if tensor.requires_grad:
+                        hooks.enter_context(tensor.register_hook(refuse_gradient))
             yield
-        finally:
-            for handle in handles:
-                handle.remove()
 
     @contextmanager
-    def _guarded(self, expected: float) -> Iterator[None]:
-        """Nothing that goes wrong in a reference reaches the training."""
+    def _catching_failures(self, expected_seconds: float) -> Iterator[None]:
+        """A failure in a reference must not stop the training."""
         try:
-            with paused(), self._deadline.lasting(expected) if self._deadline else nullcontext():
+            with paused(), self._deadline.limit(expected_seconds) if self._deadline else nullcontext():
                 yield
         except NotApplicable as reason:
             self._recorder.unchecked("parity", "the references", str(reason))
-        except TookTooLong:
-            self._given_up = True
-            self._recorder.unchecked("parity", "the remaining steps", "a reference did not end")
+        except DeadlineExceeded:
+            self._timed_out = True
+            self._recorder.unchecked("parity", "the remaining steps", "a reference timed out")
         except Exception as error:
-            traceback.print_exc(file=sys.stderr)
+            traceback.print_exc()
             failure = f"a reference failed with {type(error).__name__}: {error}"
             self._recorder.unchecked("parity", "the references' results", failure, rig_failed=True)
+
+
+def _reduction_is_unfinished(module: nn.Module) -> bool:
+    """Whether this is a DDP whose latest backward pass missed a parameter."""
+    try:
+        if isinstance(module, DistributedDataParallel) and hasattr(module, "reducer"):
+            module._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False

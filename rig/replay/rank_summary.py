@@ -1,7 +1,7 @@
-"""What each rank tells rank 0 about a step. It holds no tensor."""
+"""The summary of a step that each rank sends to rank 0. It has digests, and no tensors."""
 
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -9,89 +9,82 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor
 
-from rig import virtual
+from rig import devices
 from rig.hooks.model_tensors import ModelTensors, is_readable, keeps_statistics
 from rig.hooks.recorder import paused
-from rig.replay.copies import Snapshot
+from rig.replay.snapshot import Snapshot
 from rig.sparse.fingerprints import fingerprint
 from rig.sparse.layouts import coalesced, parts
 from rig.training.randomness import State
 from rig.training.setup import Training
 
-_GLANCE = 1 << 14  # entries of a tensor that are read to tell whether the ranks hold the same
+_SAMPLE_SIZE = 1 << 14  # the entries of a tensor that are read to tell whether it differs by rank
 
 
 @dataclass
 class RankSummary:
     global_state: State
-    state: str = ""  # a digest of the workload, the model and the optimizers before the step
+    state: str = ""  # a digest of the whole snapshot before the step
     model_tensors: dict[str, str] = field(default_factory=dict)
-    carried: dict[str, str] = field(default_factory=dict)  # gradients that earlier steps left
+    accumulated: dict[str, str] = field(default_factory=dict)  # gradients from earlier steps
     losses: list[float] = field(default_factory=list)
     backward: dict[str, str] = field(default_factory=dict)
     applied: dict[str, str] = field(default_factory=dict)
     joined: bool = False
 
     def describe_start(self, training: Training, snapshot: Snapshot) -> None:
-        with virtual.suspended():
-            glances = {id(tensor): _glance(tensor) for tensor in snapshot.tensors}
-            self.state = xxhash.xxh3_64_hexdigest(snapshot.structure + "".join(glances.values()).encode())
+        with devices.current.suspended():
+            digests = {id(tensor): _sampled_digest(tensor) for tensor in snapshot.tensors}
+            self.state = xxhash.xxh3_64_hexdigest(snapshot.structure + "".join(digests.values()).encode())
             for named in ModelTensors().add(training.model):
                 if not keeps_statistics(named.module, named.name):
-                    self.model_tensors[named.name] = glances.get(id(named.tensor), "")
-            self.carried = {name: glances.get(id(tensor.grad), "") for name, tensor in training.trained.items()}
+                    self.model_tensors[named.name] = digests.get(id(named.tensor), "")
+            self.accumulated = {name: digests.get(id(tensor.grad), "") for name, tensor in training.trained.items()}
 
 
-class Post:
-    """Carries testimonies to rank 0. A sender goes on at once, as it would in a run without references."""
+class SummaryChannel:
+    """Sends summaries to rank 0. The sender does not wait, so it runs on as it would without references."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group, self._unread = group, 0
-        self._under_way: list[tuple[Tensor, dist.Work | None]] = []
+        self._group = group
+        self.skipped = 0  # the steps whose summaries rank 0 has not read
+        self._pending: list[tuple[Tensor, dist.Work | None]] = []
 
-    def send(self, told: RankSummary) -> None:
-        with paused(), virtual.suspended():
-            payload = torch.frombuffer(bytearray(pickle.dumps(told)), dtype=torch.uint8)
-            earlier, pieces = self._under_way, (torch.tensor([len(payload)], device="cpu"), payload)
-            self._under_way = [(part, dist.isend(part, 0, self._group)) for part in pieces]
-            _wait(earlier)
-
-    def skip(self) -> None:
-        self._unread += 1
+    def send(self, summary: RankSummary) -> None:
+        with paused(), devices.current.suspended():
+            payload = torch.frombuffer(bytearray(pickle.dumps(summary)), dtype=torch.uint8)
+            earlier, pieces = self._pending, (torch.tensor([len(payload)], device="cpu"), payload)
+            self._pending = [(piece, dist.isend(piece, 0, self._group)) for piece in pieces]
+            for _, work in earlier:
+                if work is not None:
+                    work.wait()
 
     def receive(self) -> list[RankSummary]:
-        """Those of the other ranks, for this step."""
-        with paused(), virtual.suspended():
-            rounds, self._unread = self._unread + 1, 0
-            return [[self._receive(rank) for _ in range(rounds)][-1] for rank in range(1, self._group.size())]
+        """The other ranks' summaries of this step."""
+        with paused(), devices.current.suspended():
+            steps, self.skipped = self.skipped + 1, 0
+            ranks = range(1, self._group.size())
+            return [pickle.loads([self._receive(rank) for _ in range(steps)][-1]) for rank in ranks]
 
-    def _receive(self, rank: int) -> RankSummary:
+    def _receive(self, rank: int) -> bytes:
         dist.recv(size := torch.tensor([0], device="cpu"), rank, self._group)
         dist.recv(payload := torch.empty(int(size), dtype=torch.uint8, device="cpu"), rank, self._group)
-        told: RankSummary = pickle.loads(payload.numpy().tobytes())
-        return told
+        return payload.numpy().tobytes()
 
 
-def _wait(sent: list[tuple[Tensor, dist.Work | None]]) -> None:
-    for _, work in sent:
-        if work is not None:
-            work.wait()
-
-
-def gradient_prints(trained: dict[str, Tensor], names: Sequence[str]) -> dict[str, str]:
-    with virtual.suspended():
-        gradients = {name: trained[name].grad for name in names}
+def gradient_digests(trained: dict[str, Tensor], names: Iterable[str]) -> dict[str, str]:
+    with devices.current.suspended():
+        found = {name: trained[name].grad for name in names}
         return {
-            name: fingerprint(coalesced(each)) if each is not None and is_readable(each) else ""
-            for name, each in gradients.items()
+            name: fingerprint(coalesced(g)) if g is not None and is_readable(g) else "" for name, g in found.items()
         }
 
 
-def disputed(rank_summaries: Sequence[RankSummary], part: Callable[[RankSummary], dict[str, str]]) -> list[str]:
-    """The names on which the ranks do not all agree."""
-    told = [part(each) for each in rank_summaries]
-    return [name for name in {key: None for each in told for key in each} if len({each.get(name) for each in told}) > 1]
+def differing_by_rank(digests: Iterable[dict[str, str]]) -> list[str]:
+    ranks = list(digests)
+    names = dict.fromkeys(name for rank in ranks for name in rank)
+    return [name for name in names if len({rank.get(name) for rank in ranks}) > 1]
 
 
-def _glance(tensor: Tensor) -> str:
-    return fingerprint(*(part.reshape(-1)[:: max(1, part.numel() // _GLANCE)] for part in parts(tensor)))
+def _sampled_digest(tensor: Tensor) -> str:
+    return fingerprint(*(part.reshape(-1)[:: max(1, part.numel() // _SAMPLE_SIZE)] for part in parts(tensor)))

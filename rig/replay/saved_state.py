@@ -1,4 +1,4 @@
-"""Names the state in which two trainings differ."""
+"""Finds the state that a checkpoint did not restore."""
 
 import pickle
 from collections.abc import Hashable, Iterator
@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rig import virtual
+from rig import devices
 from rig.containers import members
 from rig.hooks.model_tensors import ModelTensors, is_readable, keeps_statistics
 from rig.sparse.fingerprints import fingerprint
@@ -16,13 +16,13 @@ from rig.store.measurements import Lost
 from rig.training import randomness
 from rig.training.setup import Training
 
-_DEEPEST = 5
+_MAX_DEPTH = 5
 _PLAIN = (int, float, str, bytes, type(None))
 
 
-def differing(run: Training, fresh: Training, rank: int) -> tuple[dict[str, Lost], int]:
-    """What differs, under keys that stay the same from step to step, and how much was compared."""
-    with virtual.suspended():
+def lost_state(run: Training, fresh: Training, rank: int) -> tuple[dict[str, Lost], int]:
+    """The items that differ, under keys that stay the same between steps, and the number of items compared."""
+    with devices.current.suspended():
         wanted, found = (
             {f"{lost.kind} {lost.name} {lost.what}": (lost, value) for lost, value in _state(each, rank)}
             for each in (run, fresh)
@@ -52,16 +52,14 @@ def _state(training: Training, rank: int) -> Iterator[tuple[Lost, Hashable]]:
         yield from _of_optimizer(optimizer, names)
     for number, scheduler in enumerate(training.schedulers):
         state = scheduler.state_dict() if hasattr(scheduler, "state_dict") else vars(scheduler)
-        name = f"schedulers[{number}]"
-        yield (
-            Lost(name=name, kind="scheduler", what=f"{type(scheduler).__name__}'s state", trained=True),
-            _digest(state),
-        )
-    owners = [("workload", training.workload), *model_tensors.modules.values()]
-    for path, owner in owners:
+        what = f"{type(scheduler).__name__}'s state"
+        yield Lost(name=f"schedulers[{number}]", kind="scheduler", what=what, trained=True), _digest(state)
+    covered = {*model_tensors.tensors, *model_tensors.modules, id(training.wrapped)}
+    covered.update(map(id, (*training.optimizers, *training.schedulers)))
+    for path, owner in (("workload", training.workload), *model_tensors.modules.values()):
         for key, value in vars(owner).items():
-            name = f"{path}.{key}".removeprefix(".")
-            yield from _of_attribute(name, value, model_tensors, training, isinstance(owner, nn.Module))
+            if id(value) not in covered:
+                yield from _of_attribute(f"{path}.{key}".removeprefix("."), value, isinstance(owner, nn.Module))
 
 
 def _of_optimizer(optimizer: Optimizer, names: dict[int, str]) -> Iterator[tuple[Lost, Hashable]]:
@@ -77,13 +75,7 @@ def _of_optimizer(optimizer: Optimizer, names: dict[int, str]) -> Iterator[tuple
                 yield Lost(name=name, kind="setting", what=f"{kind}'s {key}", trained=True), _digest(value)
 
 
-def _of_attribute(
-    name: str, value: Any, model_tensors: ModelTensors, training: Training, of_module: bool
-) -> Iterator[tuple[Lost, Hashable]]:
-    if any(value is each for each in (*training.optimizers, *training.schedulers, training.wrapped)):
-        return
-    if id(value) in model_tensors.tensors or id(value) in model_tensors.modules:
-        return
+def _of_attribute(name: str, value: Any, of_module: bool) -> Iterator[tuple[Lost, Hashable]]:
     if isinstance(value, randomness.GENERATORS):
         yield Lost(name=name, kind="object", what="its random state"), randomness.read_generator(value)
     elif isinstance(value, Tensor):
@@ -94,7 +86,7 @@ def _of_attribute(
         yield Lost(name=name, kind="value", what="its value"), _digest(value)
 
 
-def _digest(value: Any, depth: int = _DEEPEST) -> Hashable:
+def _digest(value: Any, depth: int = _MAX_DEPTH) -> Hashable:
     if isinstance(value, Tensor):
         return fingerprint(coalesced(value)) if is_readable(value) else type(value).__name__
     if isinstance(value, _PLAIN):

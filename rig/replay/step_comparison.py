@@ -1,300 +1,290 @@
 """Compares one step with the four references, on rank 0.
 
-A reference that agrees needs no more. One that differs is a finding only once the healthy reasons are ruled out.
+A difference is reported only after the reasons for which a healthy step can differ are ruled out.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
-from rig import virtual
+from rig import devices
+from rig.config.schema import Config
 from rig.hooks.recorder import Recorder
 from rig.patterns import matches_any
-from rig.replay import distance, exemptions, partition, shards
-from rig.replay.copies import Snapshot, communication_hooks
-from rig.replay.distance import HALF, Rule, exceeds, widened
+from rig.replay import world_size
+from rig.replay.batch_split import BatchSplit, classify_split
 from rig.replay.exact_check import ExactCheck
-from rig.replay.rank_summary import RankSummary, disputed
-from rig.replay.replay import Conditions, Enough, NotApplicable, Pass, Replay, until_update
+from rig.replay.optimizer_replay import OptimizerReplay
+from rig.replay.rank_average import Average, average_ranks
+from rig.replay.rank_summary import RankSummary, differing_by_rank
+from rig.replay.replay import Conditions, GradientsOnly, NotApplicable, Replay, Rerun
+from rig.replay.snapshot import Snapshot
+from rig.replay.tolerance import HALF, Tolerance, add, all_finite, compare, doubles, exceeds, norm
 from rig.replay.trace import Gradients, Trace
-from rig.replay.updates import UpdateReplay
 from rig.store.measurements import Compared, Difference, Reference
-from rig.training.setup import DTYPES, Setup, Training
-from rig.training.workload import Workload
+from rig.training.setup import DTYPES, Training
+from rig.training.strategies import RankInfo
 
 
 @dataclass
-class Evidence:
-    """What the run did in a step."""
-
-    training: Training
-    snapshot: Snapshot
+class RecordedStep:
+    training: Training  # after the step
+    snapshot: Snapshot  # before the step
     trace: Trace
-    rank_summaries: list[RankSummary]
+    summaries: list[RankSummary]
+    rank_local: Sequence[str]  # patterns of the tensors that differ by rank on purpose
+    custom_step: bool  # the user wrote the step, so it may change weights outside the optimizers
 
 
 class StepComparison:
-    def __init__(self, setup: Setup, recorder: Recorder, evidence: Evidence, replay: Replay) -> None:
-        self._config, self._rank_info, self._recorder = setup.config, setup.rank_info, recorder
-        self._evidence, self._replay, self._told = evidence, replay, evidence.rank_summaries
+    def __init__(
+        self, config: Config, rank_info: RankInfo, recorder: Recorder, run: RecordedStep, replay: Replay
+    ) -> None:
+        self._config, self._rank_info, self._recorder, self._run, self._replay = (
+            config,
+            rank_info,
+            recorder,
+            run,
+            replay,
+        )
+        self._ranks, self._gradients_only = len(run.summaries), GradientsOnly(len(run.trace.updates))
         self._exact_checks: list[ExactCheck] = []
-        self._mean: shards.Average | None = None
-        self._alibi: str | None = None  # why rank 0's state cannot stand for the other ranks'
-        self._global_differs = False
+        self._mean: Average | None = None
+        self._state_differs: str | None = None  # why rank 0's snapshot cannot represent the other ranks
+        self._global_exempt = False  # the global batch may give other gradients, and that is not reported
         self._results: dict[Reference, Compared] = {}
-        run = evidence.training
-        self._hooks = [
-            hook
-            for each in evidence.snapshot.wrappers
-            if isinstance(each, DistributedDataParallel)
-            for hook in communication_hooks(each)
-        ]
-        apart = disputed(self._told, lambda told: told.applied)
+        self._comm_hooks = [hook for wrapper in run.snapshot.ddp_wrappers for hook, _ in wrapper._comm_hooks]
+        differing = differing_by_rank(each.applied for each in run.summaries)
         self._names = [
-            name
-            for name in evidence.trace.applied
-            if name not in apart and not matches_any(name, run.workload.rank_local)
+            each for each in run.trace.applied if not (each in differing or matches_any(each, run.rank_local))
         ]
-        for name in evidence.trace.applied.keys() - set(self._names) if self._names else ():
-            recorder.unchecked("parity", f"the gradient of {name}", "it differs by rank")
-        with virtual.suspended():
-            self._dtypes = {name: run.trained[name].dtype for name in self._names}
-            self._applied = widened(evidence.trace.applied, self._names)
-            self._backward = widened(evidence.trace.backward, self._names)
-        self._half = next((each for each in (DTYPES[self._config.dtype], *self._dtypes.values()) if each in HALF), None)
+        for name in run.trace.applied.keys() - set(self._names) if self._names else ():
+            self._skip(f"the gradient of {name}", "it differs by rank")
+        self._dtypes = {name: run.training.trained[name].dtype for name in self._names}
+        self._applied, self._backward = (
+            doubles(run.trace.applied, self._names),
+            doubles(run.trace.backward, self._names),
+        )
+        self._half = next((each for each in (DTYPES[config.dtype], *self._dtypes.values()) if each in HALF), None)
 
-    def hold(self) -> None:
-        updates = UpdateReplay(self._evidence.trace, self._config.tolerance)
-        made: Pass | None = None
+    def compare(self) -> None:
+        replay, updates = self._replay, OptimizerReplay(self._run.trace, self._config.tolerance)
+        rerun: Rerun | None = None
         with self._attempt("shard replay"):
-            self._replay_shards()
+            self._compare_rank_average()
         exact_checks = None if self._mean else self._exact_checks
         if self._rank_info.world_size > 1:
             with self._attempt("global batch"):
                 if self._config.hunt_case:
-                    raise NotApplicable("the hunt rewrites each share's ids on its own")
+                    raise NotApplicable("the hunt rewrites each rank's ids separately")
                 self._require_comparable()
-                if self._replay.small:  # one pass serves two references
-                    made = self._replay.run(None, updates.steer, exact_checks=exact_checks)
-                self._compare_global(made or self._replay.run(None, self._without_updates, exact_checks=exact_checks))
+                if replay.small:  # one rerun serves two references
+                    rerun = replay.run(None, updates, exact_checks=exact_checks)
+                self._compare_global_batch(rerun or replay.run(None, self._gradients_only, exact_checks=exact_checks))
         with self._attempt("optimizer replay"):
-            self._compare_updates(updates, made or self._replay.run(None, updates.steer, last=not self._replay.small))
-        self._report()
+            self._compare_updates(updates, rerun or replay.run(None, updates, last=not replay.small))
+        self._emit()
 
     def _require_comparable(self) -> None:
         if not self._names:
             raise NotApplicable("the ranks disagree")
-        if not distance.is_finite(self._applied):
+        if not all_finite(self._applied):
             raise NotApplicable("a gradient is not finite")
-        for hook in self._hooks:
+        for hook in self._comm_hooks:
             name = getattr(hook, "__name__", "")
             if getattr(hook, "__module__", "").startswith("torch.distributed.algorithms") and name != "allreduce_hook":
                 raise NotApplicable(f"{name} changes gradients on purpose")
 
-    def _replay_shards(self) -> None:
-        if differing := disputed(self._told, lambda told: told.model_tensors):
-            self._alibi = f"{differing[0]} differs by rank"
-        self._mean = mean = shards.average(self._replay, self._told, self._names, exact_checks=self._exact_checks)
-        if shards.reproduces(mean, self._told):
-            self._alibi = None
-        elif len({told.state for told in self._told}) > 1:
-            self._alibi = self._alibi or "the workload's own state differs by rank"
+    def _require_same_state(self) -> None:
+        if self._state_differs:
+            raise NotApplicable(self._state_differs)
+        accumulated = differing_by_rank(each.accumulated for each in self._run.summaries)
+        if self._run.trace.accumulates and set(accumulated) & set(self._names):
+            raise NotApplicable("each rank has its own accumulated gradient from an earlier step")
+
+    def _compare_rank_average(self) -> None:
+        summaries = self._run.summaries
+        if differing := differing_by_rank(each.model_tensors for each in summaries):
+            self._state_differs = f"{differing[0]} differs by rank"
+        self._mean = mean = average_ranks(self._replay, summaries, self._names, exact_checks=self._exact_checks)
+        if mean.same_losses:
+            self._state_differs = None
+        elif len({each.state for each in summaries}) > 1:
+            self._state_differs = self._state_differs or "the workload's own state differs by rank"
         self._require_comparable()
-        local = disputed(self._told, lambda told: told.backward)
-        if not (names := [name for name in self._names if name not in local]):
+        unreduced = differing_by_rank(each.backward for each in summaries)
+        if not (names := [name for name in self._names if name not in unreduced]):
             raise NotApplicable("backward does not reduce the gradients")
-        rule = shards.rule(mean, self._dtypes, len(self._told), self._half if self._order_is_open() else None)
-
-        def again() -> Gradients:
-            return shards.average(self._replay, self._told, names).gradients
-
-        differences = self._settled(self._backward, {name: mean.gradients[name] for name in names}, rule, again)
+        differences = self._compare_allowing_noise(
+            self._backward,
+            {name: mean.gradients[name] for name in names},
+            mean.tolerance(self._dtypes, self._ranks, self._half if self._sum_order_is_unknown() else None),
+            lambda: average_ranks(self._replay, summaries, names).gradients,
+        )
         if exceeds(differences):
-            self._rule_out_ranks()
-        self._results["shard replay"] = _compared("shard replay", differences, hooked=bool(self._hooks))
+            self._require_same_state()
+        self._record("shard replay", differences, hooked=bool(self._comm_hooks))
 
-    def _order_is_open(self) -> bool:
-        """Whether half-precision sums may be made in another order than the replay's."""
+    def _sum_order_is_unknown(self) -> bool:
         replicas = self._rank_info.strategy == "dp" and self._rank_info.world_size > 1
-        real_gpu = self._rank_info.device.type == "cuda" and not virtual.is_active()
-        accumulates = len(self._told) > 1 and (len(self._told[0].losses) > 1 or self._evidence.trace.inherits)
+        real_gpu = self._rank_info.device.type == "cuda" and not devices.current.emulated
+        accumulates = self._ranks > 1 and (len(self._run.trace.losses) > 1 or self._run.trace.accumulates)
         return replicas or real_gpu or (accumulates and not self._config.autocast)
 
-    def _rule_out_ranks(self) -> None:
-        if self._alibi:
-            raise NotApplicable(self._alibi)
-        if self._evidence.trace.inherits and set(disputed(self._told, lambda told: told.carried)) & set(self._names):
-            raise NotApplicable("each rank carries a gradient of its own from an earlier step")
-
-    def _without_updates(self, made: Pass) -> None:
-        """Collect the gradients, and leave the large tables shared with the snapshot."""
-        trace, trained, wanted = made.trace, made.copy.trained, len(self._evidence.trace.updates)
-
-        def after_backward() -> None:
-            if trace.updates:
-                raise Enough
-
-        def before_update(optimizer: Any, update: Any) -> None:
-            if len(trace.updates) >= wanted:
-                raise Enough
-            for name in update.gradients:
-                trained[name].grad = None
-
-        trace.on_backward, trace.on_update = after_backward, before_update
-
-    def _compare_global(self, made: Pass) -> None:
-        self._global_differs = True
-        with virtual.suspended():
-            reference = widened(made.trace.applied, [name for name in self._names if name in made.trace.applied])
-            untouched = not exceeds(distance.compare(self._applied, self._backward, Rule(1e-6, 0)))
-        if not reference:
+    def _compare_global_batch(self, rerun: Rerun) -> None:
+        self._global_exempt = True
+        if not (reference := doubles(rerun.trace.applied, filter(rerun.trace.applied.__contains__, self._names))):
             raise NotApplicable("one process makes no update at this step")
-        rule = Rule()
+        tolerance = Tolerance()
         if self._half:
             eps, sizes = torch.finfo(self._half).eps, self._mean.magnitudes if self._mean else {}
-            rule = Rule(
-                own=0.25, whole=0.05, extra={name: 8 * eps * size for name, size in sizes.items()}, least_row=None
-            )
+            tolerance = Tolerance(0.25, 0.05, {name: 8 * eps * size for name, size in sizes.items()}, None)
 
         def again() -> Gradients:
-            # With no shards' mean there is no second comparison, so TF32's rounding counts as noise.
-            trace = self._replay.run(None, self._without_updates, Conditions(ieee=self._mean is None)).trace
-            with virtual.suspended():
-                return widened(trace.applied, [name for name in reference if name in trace.applied])
+            # Without the ranks' average there is no precise comparison later, so TF32's rounding counts as noise.
+            applied = self._replay.run(None, self._gradients_only, Conditions(ieee=self._mean is None)).trace.applied
+            return doubles(applied, [name for name in reference if name in applied])
 
-        differences = self._settled(self._applied, reference, rule, again)
-        differs, quirks = exceeds(differences), made.quirks | (self._mean.quirks if self._mean else {})
-        self._global_differs = differs
-        in_training = quirks if differs else {}
-        if (differs or self._half) and (calm := self._calmly(differs and bool(quirks))) is not None:
-            if exceeds(calm[0]) or not differs or untouched or quirks:
-                differences, quirks = calm
+        differences = self._compare_allowing_noise(self._applied, reference, tolerance, again)
+        self._global_exempt = differs = exceeds(differences)
+        effects = rerun.batch_effects | (self._mean.batch_effects if self._mean else set())
+        training_effects = effects if differs else set()
+        if (differs or self._half) and (precise := self._compare_precisely(bool(training_effects))) is not None:
+            # It ends at backward, so it cannot clear a step that edits its gradients afterwards, as clipping does.
+            edited = exceeds(compare(self._applied, self._backward, Tolerance(1e-6, 0)))
+            if exceeds(precise[0]) or not differs or not edited or effects:
+                differences, effects = precise
         elif self._half and not differs:
-            self._recorder.unchecked("parity", "small differences from the global batch", "half precision hides them")
-        sharding = self._rule_out_batches(made, differences, quirks) if exceeds(differences) else None
-        if in_training:
-            self._recorder.unchecked("parity", "the global batch in training mode", exemptions.because_of(in_training))
-        self._global_differs &= not exceeds(differences)
-        self._results["global batch"] = _compared("global batch", differences, sharding=sharding)
+            self._skip("small differences from the global batch", "half precision hides them")
+        split = self._rule_out_exemptions(rerun, differences, effects) if exceeds(differences) else None
+        if training_effects:
+            self._skip("the global batch in training mode", _describe(training_effects))
+        self._global_exempt &= not exceeds(differences)
+        self._record("global batch", differences, sharding=split)
 
-    def _calmly(self, evaluating: bool) -> tuple[list[Difference], dict[str, None]] | None:
-        """The shards' mean against the global batch where neither rounding nor training mode can part them."""
+    def _compare_precisely(self, eval_mode: bool) -> tuple[list[Difference], set[str]] | None:
+        """Compare the ranks' average with the global batch in higher precision, and in eval mode if asked."""
         if self._mean is None:
             return None
-        first = torch.float32 if self._half else None
-        ladder = [first, torch.float64] if first or evaluating else [torch.float64]
+        dtypes: list[torch.dtype | None] = [torch.float32] if self._half else [None]
+        if self._replay.small:
+            dtypes = [*dtypes, torch.float64] if self._half or eval_mode else [torch.float64]
+        elif self._half:
+            return None
         result = None
-        for dtype in ladder if self._replay.small else [None] * (not first):
-            conditions = Conditions(evaluating or bool(self._half and self._mean.quirks), dtype, ieee=True)
+        for dtype in dtypes:
+            conditions = Conditions(eval_mode or bool(self._half and self._mean.batch_effects), dtype, ieee=True)
             try:
-                # Only a twin sees draws from a generator that the step makes itself.
-                mean = shards.average(self._replay, self._told, self._names, conditions, [] if evaluating else None)
-                made = self._replay.run(None, until_update, conditions)
+                # Only an ExactCheck notices draws from a generator that the step creates itself.
+                mean = average_ranks(
+                    self._replay, self._run.summaries, self._names, conditions, [] if eval_mode else None
+                )
+                reference = doubles(self._replay.run(None, GradientsOnly(), conditions).trace.backward, self._names)
             except NotApplicable:
                 continue
-            with virtual.suspended():
-                reference = widened(made.trace.backward, self._names)
-                if distance.is_finite(reference) and distance.is_finite(mean.gradients):
-                    result = distance.compare(mean.gradients, reference, self._with_tolerance(Rule())), mean.quirks
-                    if not exceeds(result[0]):
-                        break
+            if all_finite(reference) and all_finite(mean.gradients):
+                result = compare(mean.gradients, reference, self._configured(Tolerance())), mean.batch_effects
+                if not exceeds(result[0]):
+                    break
         return result
 
-    def _rule_out_batches(self, made: Pass, differences: list[Difference], quirks: dict[str, None]) -> Any:
-        self._rule_out_ranks()
-        if made.trace.repeats or self._evidence.trace.repeats:
+    def _rule_out_exemptions(self, rerun: Rerun, differences: list[Difference], effects: set[str]) -> BatchSplit | None:
+        """Raise if a healthy step could differ from the global batch. Return the split of the batch, if it is wrong."""
+        self._require_same_state()
+        if rerun.trace.updates_twice or self._run.trace.updates_twice:
             raise NotApplicable("a step makes several updates, each from a part of its batch")
-        sharding: partition.BatchSplit = "partition"
-        if len(self._told) > 1:
-            whole, parts = self._replay.batches()
-            with virtual.suspended():
-                sharding = partition.sharding(whole, parts)
-        if sharding == "unrelated":
-            raise NotApplicable("the ranks' batches do not partition batch(step, 0, 1)")
-        if sharding != "partition":
-            return sharding
-        if quirks:
-            raise NotApplicable(exemptions.because_of(quirks))
-        by_hand = not self._evidence.snapshot.wrappers and len(self._told) > 1
-        if by_hand and exemptions.divides_by_a_constant(made.trace, self._applied, len(self._told)):
-            raise NotApplicable(f"one process divides its gradients by {len(self._told)} too, as if it had peers")
-        name = exemptions.kept_world_size(made.copy, self._told[0].global_state, self._rank_info.world_size)
-        if name and (
-            exemptions.off_by_the_world_size(differences, self._rank_info.world_size) or self._uses_world_size(made)
-        ):
-            raise NotApplicable(f"`{name}` keeps the world size from before the step")
+        if self._ranks > 1:
+            split = classify_split(self._replay.batch(None), [self._replay.batch(rank) for rank in range(self._ranks)])
+            if split == "unrelated":
+                raise NotApplicable("the ranks' batches do not partition batch(step, 0, 1)")
+            if split != "partition":
+                return split
+        if effects:
+            raise NotApplicable(_describe(effects))
+        if not self._run.snapshot.wrappers and self._ranks > 1 and self._divides_by_a_constant(rerun.trace):
+            raise NotApplicable(f"one process divides its gradients by {self._ranks} too, as if there were other ranks")
+        size = self._rank_info.world_size
+        if name := world_size.find_variable(rerun.copy, self._run.summaries[0].global_state, size):
+            # Resetting the variable does not reset a value that was derived from it, such as a local batch size.
+            scaled = any(_has_scale(each, size) or _has_scale(each, 1 / size) for each in differences)
+            if scaled or self._uses_stored_world_size(rerun.trace):
+                raise NotApplicable(f"`{name}` keeps the world size from before the step")
         return None
 
-    def _uses_world_size(self, made: Pass) -> bool:
-        """Whether one process gets other gradients once the variables that keep the world size are 1."""
+    def _divides_by_a_constant(self, trace: Trace) -> bool:
+        """Whether a hand-written reduction is correct, but has the world size hard-coded."""
+        raw, applied = doubles(trace.backward, self._names), doubles(trace.applied, self._names)
+        with devices.current.suspended():
+            undone = {name: add(None, each, self._ranks) for name, each in applied.items()}
+        return not any(exceeds(compare(each, raw, Tolerance())) for each in (undone, self._applied))
+
+    def _uses_stored_world_size(self, trace: Trace) -> bool:
         try:
-            alone = self._replay.run(None, self._without_updates, Conditions(forgetting=True))
+            reset = self._replay.run(None, self._gradients_only, Conditions(reset_world_size=True)).trace
         except NotApplicable:
             return True
-        with virtual.suspended():
-            found, usual = (widened(each.trace.applied, self._names) for each in (alone, made))
-            return not distance.is_finite(found) or exceeds(distance.compare(found, usual, Rule()))
+        found, usual = doubles(reset.applied, self._names), doubles(trace.applied, self._names)
+        return not all_finite(found) or exceeds(compare(found, usual, Tolerance()))
 
-    def _compare_updates(self, updates: UpdateReplay, made: Pass) -> None:
-        run, trace = self._evidence.training, self._evidence.trace
-        with virtual.suspended():
-            differences = updates.compare(run, made.copy)
+    def _compare_updates(self, updates: OptimizerReplay, rerun: Rerun) -> None:
+        run, differences = self._run, updates.compare(self._run.training, rerun.copy)
         if exceeds(differences):
-            scaled = any(issubclass(kind, torch.amp.GradScaler) for kind in self._evidence.snapshot.kinds)
-            unsure = self._global_differs or (self._rank_info.world_size > 1 and "global batch" not in self._results)
-            if len(made.trace.updates) != len(trace.updates) and (scaled or made.trace.repeats):
-                raise NotApplicable("one process makes another number of updates")
-            if made.trace.repeats or (unsure and type(run.workload).train_step is not Workload.train_step):
-                raise NotApplicable("`train_step` may change weights by what it computes from its own batch")
-        self._results["optimizer replay"] = _compared("optimizer replay", differences)
+            has_scaler = run.snapshot.contains(torch.amp.GradScaler)
+            unsure = self._global_exempt or (self._rank_info.world_size > 1 and "global batch" not in self._results)
+            if len(rerun.trace.updates) != len(run.trace.updates) and (has_scaler or rerun.trace.updates_twice):
+                raise NotApplicable("one process makes a different number of updates")
+            if rerun.trace.updates_twice or (unsure and run.custom_step):
+                raise NotApplicable("`train_step` may change weights with values from its own batch")
+        self._record("optimizer replay", differences)
 
-    def _settled(
-        self, actual: Gradients, reference: Gradients, rule: Rule, again: Callable[[], Gradients]
+    def _compare_allowing_noise(
+        self, actual: Gradients, reference: Gradients, tolerance: Tolerance, again: Callable[[], Gradients]
     ) -> list[Difference]:
-        """Compare; where that fails, allow for how much the reference differs from itself."""
-        rule = self._with_tolerance(rule)
-        with virtual.suspended():
-            if not (distance.is_finite(reference) and distance.is_finite(actual)):
-                raise NotApplicable("a gradient is not finite")
-            if not exceeds(differences := distance.compare(actual, reference, rule)):
-                return differences
+        """If the comparison fails, run the reference again, and add its difference from itself to the tolerance."""
+        tolerance = self._configured(tolerance)
+        if not (all_finite(reference) and all_finite(actual)):
+            raise NotApplicable("a gradient is not finite")
+        if not exceeds(differences := compare(actual, reference, tolerance)):
+            return differences
         second = again()
-        with virtual.suspended():
-            noise = {name: distance.norm(distance.plus(each, reference[name], -1)) for name, each in second.items()}
-            if not math.hypot(*noise.values()) <= 0.05 * math.hypot(*map(distance.norm, reference.values())):
-                raise NotApplicable("the step gives other gradients each time, from the same state")
-            if not any(noise.values()):
-                return differences
-            # One sample of a small tensor's noise can be far too low, so each gets a share of the whole's too.
-            spread = math.hypot(*noise.values())
-            extra = {name: rule.extra.get(name, 0.0) + 4 * noise.get(name, 0.0) + 2 * spread for name in reference}
-            return distance.compare(actual, reference, replace(rule, extra=extra, least_row=None))
+        with devices.current.suspended():
+            noise = {name: norm(add(each, reference[name], -1)) for name, each in second.items()}
+            total, size = math.hypot(*noise.values()), math.hypot(*map(norm, reference.values()))
+        if not total <= 0.05 * size:
+            raise NotApplicable("the step gives different gradients each time, from the same state")
+        if not total:
+            return differences
+        # One sample of a small tensor's noise can be far too low, so each tensor also gets a share of the total.
+        absolute = {
+            name: tolerance.absolute.get(name, 0.0) + 4 * noise.get(name, 0.0) + 2 * total for name in reference
+        }
+        return compare(actual, reference, replace(tolerance, absolute=absolute, min_lost_row=None))
 
-    def _with_tolerance(self, rule: Rule) -> Rule:
-        tolerance = self._config.tolerance
-        return rule if tolerance is None else Rule(own=tolerance, whole=tolerance / 10, least_row=None)
+    def _configured(self, default: Tolerance) -> Tolerance:
+        return default if self._config.tolerance is None else Tolerance.of(self._config.tolerance)
 
-    def _report(self) -> None:
-        results = self._results
-        if (replayed := results.get("shard replay")) and (whole := results.get("global batch")):
-            scales = [each.scale or 0 for each in replayed.differences if each.exceeds]
-            summed = scales and all(math.isclose(scale, len(self._told), rel_tol=0.02) for scale in scales)
-            if summed and not self._global_differs and not exceeds(whole.differences):
-                del results["shard replay"]
-                self._recorder.unchecked(
-                    "parity", "shard replay", "the ranks sum their gradients, and the step allows for it"
-                )
-        for exact_check in self._exact_checks:
-            for what, reason in exact_check.skipped.items():
-                self._recorder.unchecked("parity", what, reason)
-        if exact := [difference for exact_check in self._exact_checks for difference in exact_check.differences]:
-            self._recorder.emit(_compared("exact twin", exact))
-        for result in results.values():
+    def _record(self, reference: Reference, differences: list[Difference], **details: Any) -> None:
+        closest = sorted(differences, key=lambda each: -each.error / (each.threshold or 1e-300))[:1]
+        kept = [each for each in differences if each.exceeds] or closest
+        self._results[reference] = Compared(reference=reference, tensors=len(differences), differences=kept, **details)
+
+    def _emit(self) -> None:
+        if (average := self._results.get("shard replay")) and (whole := self._results.get("global batch")):
+            summed = exceeds(average.differences) and all(_has_scale(each, self._ranks) for each in average.differences)
+            if summed and not self._global_exempt and not exceeds(whole.differences):
+                del self._results["shard replay"]
+                self._skip("shard replay", "the ranks sum their gradients, and the step compensates for that")
+        for check in self._exact_checks:
+            for what, reason in check.skipped.items():
+                self._skip(what, reason)
+        if exact := [difference for check in self._exact_checks for difference in check.differences]:
+            self._record("exact twin", exact)
+        # A wrong kernel comes first, since it is the cause of any other difference.
+        for result in sorted(self._results.values(), key=lambda each: each.reference != "exact twin"):
             self._recorder.emit(result)
 
     @contextmanager
@@ -302,10 +292,15 @@ class StepComparison:
         try:
             yield
         except NotApplicable as reason:
-            self._recorder.unchecked("parity", reference, str(reason))
+            self._skip(reference, str(reason))
+
+    def _skip(self, what: str, reason: str) -> None:
+        self._recorder.unchecked("parity", what, reason)
 
 
-def _compared(reference: Reference, differences: list[Difference], **details: Any) -> Compared:
-    ranked = sorted(differences, key=lambda each: -each.error / (each.threshold or 1e-300))
-    kept = [each for each in differences if each.exceeds] or ranked[:1]
-    return Compared(reference=reference, tensors=len(differences), differences=kept, **details)
+def _has_scale(difference: Difference, scale: float) -> bool:
+    return math.isclose(difference.scale or 0, scale, rel_tol=0.02)
+
+
+def _describe(batch_effects: set[str]) -> str:
+    return f"{' and '.join(sorted(batch_effects))} make it differ from the ranks' batches"

@@ -1,6 +1,6 @@
-"""Follows one `train_step`, the run's or a reference's: its backward passes, and what each optimizer was given."""
+"""Records one step, of the run or of a reference: its backward passes, and the gradients that each optimizer gets."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from rig import virtual
+from rig import devices
 from rig.hooks import capture
 from rig.hooks.model_tensors import is_readable
 from rig.patching import Patches
-from rig.replay.copies import duplicate
+from rig.replay.snapshot import duplicate
 from rig.sparse.layouts import peak
 
 Gradients = dict[str, Tensor | None]
@@ -26,22 +26,24 @@ class Update:
     settings: list[dict[str, Any]]
 
 
+class Listener:
+    """Is called during a traced step. It can read the step, change its gradients, or stop it."""
+
+    def before_step(self, trace: "Trace") -> None: ...
+    def after_backward(self, trace: "Trace") -> None: ...
+    def before_update(self, trace: "Trace", optimizer: Optimizer) -> None: ...
+
+
 class Trace:
-    def __init__(self, trained: dict[str, Tensor], copying: bool = True) -> None:
-        self._trained, self._copying = trained, copying
+    def __init__(self, trained: dict[str, Tensor], *listeners: Listener, copying: bool = True) -> None:
+        self.trained, self._listeners, self._copying = trained, listeners, copying
         self._names = {id(tensor): name for name, tensor in trained.items()}
         self._in_backward = False
-        self._stepping: list[Optimizer] = []
+        self.optimizer_depth = 0  # above 1 in a subclass's `super().step()`, or a sharding wrapper's inner optimizer
         self.losses: list[float] = []  # of the backward passes before the first update
-        self.backward: Gradients = {}  # as the last of those left them
+        self.backward: Gradients = {}  # after the last of those passes
         self.updates: list[Update] = []
-        self.inherits = False  # the first backward pass added to gradients of an earlier step
-        self.on_backward: Callable[[], None] = lambda: None
-        self.on_update: Callable[[Optimizer, Update], None] = lambda optimizer, update: None
-
-    @property
-    def in_optimizer(self) -> bool:
-        return bool(self._stepping)
+        self.accumulates = False  # the first backward pass added to the gradients of an earlier step
 
     @property
     def applied(self) -> Gradients:
@@ -52,89 +54,85 @@ class Trace:
         return first
 
     @property
-    def repeats(self) -> bool:
-        """Whether a tensor was updated more than once."""
+    def updates_twice(self) -> bool:
         return sum(len(update.gradients) for update in self.updates) > len(self.applied)
 
     @contextmanager
-    def following(self) -> Iterator["Trace"]:
-        def backward(original: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
-            if self._in_backward or _is_hidden():  # checkpointing and modes call it again
-                return original(tensors, *args, **kwargs)
-            self._in_backward = True
-            self.inherits |= not self.losses and self._has_gradients()
-            try:
-                original(tensors, *args, **kwargs)
-                self._after_backward(tensors if isinstance(tensors, Sequence) else [tensors])
-            finally:
-                self._in_backward = False
-            return None
-
-        with Patches() as stack:
-            stack.wrap(torch.autograd, "backward", backward)
-            stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
-            stack.callback(register_optimizer_step_post_hook(self._after_step).remove)
+    def recording(self) -> Iterator["Trace"]:
+        for listener in self._listeners:
+            listener.before_step(self)
+        with (
+            Patches() as patches,
+            register_optimizer_step_pre_hook(self._enter_optimizer),
+            register_optimizer_step_post_hook(self._leave_optimizer),
+        ):
+            patches.wrap(torch.autograd, "backward", self._backward)
             try:
                 yield self
-            finally:  # they refer to the copy, which must be freed at once
-                self._trained, self._stepping = {}, []
-                self.on_backward, self.on_update = lambda: None, lambda optimizer, update: None
+            finally:  # these refer to the copy of the model, which must be freed at once
+                self.trained, self._listeners, self.optimizer_depth = {}, (), 0
+
+    def _backward(self, original: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
+        if self._in_backward or _builds_a_graph():  # checkpointing and torch function modes call it again
+            return original(tensors, *args, **kwargs)
+        self._in_backward = True
+        self.accumulates |= not self.losses and self._has_gradients()
+        try:
+            original(tensors, *args, **kwargs)
+            self._record_backward(tensors if isinstance(tensors, Sequence) else [tensors])
+        finally:
+            self._in_backward = False
 
     def _has_gradients(self) -> bool:
-        with virtual.suspended():
-            gradients = (tensor.grad for tensor in self._trained.values())
+        with devices.current.suspended():
+            gradients = (tensor.grad for tensor in self.trained.values())
             return any(each is not None and is_readable(each) and peak(each) != 0 for each in gradients)
 
-    def _after_backward(self, roots: Sequence[Any]) -> None:
+    def _record_backward(self, roots: Sequence[Any]) -> None:
         if not self.updates:
-            with virtual.suspended():
+            with devices.current.suspended():
                 self.losses.append(sum(float(each.detach().sum().real) for each in roots if isinstance(each, Tensor)))
-            self.backward = self._read(list(self._trained))
-        self.on_backward()
+            self.backward = self._copy_gradients(self.trained)
+        for listener in self._listeners:
+            listener.after_backward(self)
 
-    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _is_hidden():
+    def _enter_optimizer(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if _builds_a_graph():
             return None
-        self._stepping.append(optimizer)
-        if len(self._stepping) > 1:  # a subclass's `super().step()`, or a sharding wrapper's inner optimizer
+        self.optimizer_depth += 1
+        if self.optimizer_depth > 1:
             return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
-            self._note_update(optimizer)
-            return None
+            return self._record_update(optimizer)
 
-        def followed() -> Any:
-            stepping, self._stepping = self._stepping, []
+        def traced() -> Any:
+            depth, self.optimizer_depth = self.optimizer_depth, 0
             loss = closure()
-            self._stepping = stepping
-            self._note_update(optimizer)
+            self.optimizer_depth = depth
+            self._record_update(optimizer)
             return loss
 
-        return (
-            (args, {**kwargs, "closure": followed}) if "closure" in kwargs else ((args[0], followed, *args[2:]), kwargs)
-        )
+        return (args, {**kwargs, "closure": traced}) if "closure" in kwargs else ((args[0], traced, *args[2:]), kwargs)
 
-    def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not _is_hidden():
-            del self._stepping[-1:]
+    def _leave_optimizer(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not _builds_a_graph():
+            self.optimizer_depth = max(0, self.optimizer_depth - 1)
 
-    def _note_update(self, optimizer: Optimizer) -> None:
-        named = (id(tensor) for group in optimizer.param_groups for tensor in group["params"])
-        settings = [
-            {key: value for key, value in group.items() if isinstance(value, float)} for group in optimizer.param_groups
-        ]
-        self.updates.append(Update(self._read([self._names[key] for key in named if key in self._names]), settings))
-        self.on_update(optimizer, self.updates[-1])
+    def _record_update(self, optimizer: Optimizer) -> None:
+        groups = optimizer.param_groups
+        names = [self._names[id(each)] for group in groups for each in group["params"] if id(each) in self._names]
+        settings = [{key: value for key, value in group.items() if isinstance(value, float)} for group in groups]
+        self.updates.append(Update(self._copy_gradients(names), settings))
+        for listener in self._listeners:
+            listener.before_update(self, optimizer)
 
-    def _read(self, names: list[str]) -> Gradients:
-        with virtual.suspended():
-            gradients = {name: self._trained[name].grad if self._copying else None for name in names}
-            return {
-                name: None if each is None or not is_readable(each) else duplicate(each)
-                for name, each in gradients.items()
-            }
+    def _copy_gradients(self, names: Iterable[str]) -> Gradients:
+        with devices.current.suspended():
+            found = {name: self.trained[name].grad if self._copying else None for name in names}
+            return {name: duplicate(g) if g is not None and is_readable(g) else None for name, g in found.items()}
 
 
-def _is_hidden() -> bool:
-    """Unlike the hooks, a trace goes on while they are paused."""
+def _builds_a_graph() -> bool:
+    """A trace is off only then. Unlike the hooks, it keeps recording while they are paused."""
     return torch.compiler.is_compiling() or capture.is_under_way()

@@ -8,16 +8,15 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from rig.replay.copies import duplicate
-from rig.training import randomness
+from rig.replay.snapshot import duplicate
 from rig.training.batches import moved
+from rig.training.randomness import read_generator, write_generator
 
-playing: list[int] = []
-"""The replica whose chunk a reference is running, if any."""
+current_replica: list[int] = []  # the replica whose chunk a reference is running, if any
 
 
 class Unwrapped(nn.Module):
-    """Only calls the module. Code that expects a wrapper finds `module` and `no_sync`; other code finds the module."""
+    """Only calls the module. It has a wrapper's `module` and `no_sync`, and forwards other attributes."""
 
     module: nn.Module
     require_backward_grad_sync = True
@@ -36,7 +35,7 @@ class Unwrapped(nn.Module):
 
 
 class _ChunkByChunk:
-    """DataParallel's own scatter and gather around the model itself, in place of replicas on other devices."""
+    """Keeps DataParallel's scatter and gather, but runs each chunk on the model itself instead of on a replica."""
 
     device_ids: list[int]
 
@@ -44,24 +43,25 @@ class _ChunkByChunk:
         return [module] * len(device_ids)
 
     def parallel_apply(self, replicas: Sequence[nn.Module], inputs: Sequence[Any], kwargs: Sequence[Any]) -> list[Any]:
-        outputs, home = [], self.device_ids[0]
-        # Replica 0 comes last, so that the others start from the buffers that it then changes for good.
+        outputs, first = [], self.device_ids[0]
+        # Replica 0 runs last: only its changes to buffers persist, and the others must not see them.
         for index in reversed(range(len(replicas))):
             module = replicas[index]
-            with _as_replica(module, home, self.device_ids[index]) if index else nullcontext():
-                playing.append(index)
+            with _as_replica(module, first, self.device_ids[index]) if index else nullcontext():
+                current_replica.append(index)
                 try:
-                    outputs.append(module(*_on(home, inputs[index]), **_on(home, kwargs[index])))
+                    args, keywords = moved((inputs[index], kwargs[index]), torch.device("cuda", first))
+                    outputs.append(module(*args, **keywords))
                 finally:
-                    playing.pop()
+                    current_replica.pop()
         return outputs[::-1]
 
 
-def unwrapped(kind: type[nn.Module]) -> nn.Module:
+def unwrapped(kind: type) -> nn.Module:
     return Unwrapped()
 
 
-def chunked(kind: type[nn.Module]) -> nn.Module:
+def chunked(kind: type) -> nn.Module:
     replicates = issubclass(kind, nn.DataParallel)
     return object.__new__(_chunked_class(cast(Any, kind))) if replicates else Unwrapped()
 
@@ -71,26 +71,21 @@ def _chunked_class(kind: type[nn.Module]) -> type[nn.Module]:
     return type(kind.__name__, (_ChunkByChunk, kind), {})
 
 
-def _on(index: int, value: Any) -> Any:
-    return moved(value, torch.device("cuda", index))
-
-
 @contextmanager
-def _as_replica(model: nn.Module, home: int, device: int) -> Iterator[None]:
-    """With that device's random numbers, and with buffers and attributes whose changes are lost afterwards."""
+def _as_replica(model: nn.Module, first: int, device: int) -> Iterator[None]:
+    """Use that device's random state, and undo changes to buffers and attributes afterwards."""
     saved = [(module, dict(vars(module))) for module in model.modules()]
     for module, _ in saved:
-        buffers = {
-            name: None if each is None else duplicate(each, lazily=True) for name, each in module._buffers.items()
-        }
-        vars(module)["_buffers"] = buffers
-    at_home = randomness.read_gpu(home)
-    randomness.write_gpu(home, randomness.read_gpu(device))
+        buffers = module._buffers.items()
+        vars(module)["_buffers"] = {name: None if b is None else duplicate(b, lazily=True) for name, b in buffers}
+    used, replicas = torch.cuda.default_generators[first], torch.cuda.default_generators[device]
+    saved_state = read_generator(used)
+    write_generator(used, read_generator(replicas))
     try:
         yield
     finally:
-        randomness.write_gpu(device, randomness.read_gpu(home))
-        randomness.write_gpu(home, at_home)
+        write_generator(replicas, read_generator(used))
+        write_generator(used, saved_state)
         for module, attributes in saved:
             vars(module).clear()
             vars(module).update(attributes)

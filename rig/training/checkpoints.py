@@ -1,4 +1,4 @@
-"""The default checkpoint, and the carrying of a checkpoint's files between ranks that may share no disk."""
+"""Saves and loads the default checkpoint, and copies checkpoint files between ranks that may share no disk."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from rig import virtual
+from rig import devices
 
 _CHUNK = 64 << 20
 
@@ -27,17 +27,16 @@ def load(model: nn.Module, optimizers: Sequence[Optimizer], schedulers: Sequence
     for owner, state in zip(owners, states, strict=True):
         owner.load_state_dict(state)
     for optimizer, saved in zip(optimizers, settings, strict=True):
-        for group, values in (
-            zip(optimizer.param_groups, saved, strict=True) if _shard(optimizer) is not optimizer else ()
-        ):
-            group.update({**values, "params": group["params"]})
+        if _shard(optimizer) is not optimizer:
+            for group, values in zip(optimizer.param_groups, saved, strict=True):
+                group.update({**values, "params": group["params"]})
 
 
 def share(folder: Path, group: dist.ProcessGroup) -> None:
-    """Make each rank's folder what one shared folder would be. Of files with one name, the lowest rank's stays."""
+    """Give every rank all files, as a shared folder would. If several ranks wrote one name, the lowest rank wins."""
     files = (path for path in folder.rglob("*") if path.is_file() and path.name != _own_file())
     lists: list[Any] = [None] * group.size()
-    with virtual.suspended():
+    with devices.current.suspended():
         dist.all_gather_object(lists, {str(path.relative_to(folder)): path.stat().st_size for path in files}, group)
         sources = {name: (rank, size) for rank in reversed(range(len(lists))) for name, size in lists[rank].items()}
         for name, (rank, size) in sorted(sources.items()):

@@ -23,7 +23,7 @@ def load(workload: dict[str, Any] | bytes) -> Workload:
     name = workload["_target_"]
     target = _import(name)
     if not callable(target) or (isinstance(target, type) and not issubclass(target, Workload)):
-        raise UsageError(f"workload._target_: {name} is no subclass of rig.Workload.{_others(name)}")
+        raise UsageError(f"workload._target_: {name} is no subclass of rig.Workload.{_list_workloads(name)}")
     if inspect.isabstract(target):
         missing = ", ".join(sorted(target.__abstractmethods__))
         raise UsageError(f"workload._target_: {name} must define {missing}.")
@@ -45,12 +45,12 @@ def _import(name: str) -> Any:
         ) from error
     except Exception as error:
         raise UsageError(
-            f"workload._target_: {name} does not import: {_reason(error)}.{_others(name)} "
+            f"workload._target_: {name} does not import: {_reason(error)}.{_list_workloads(name)} "
             "It takes the form module.Class, with the module installed or in the current folder."
         ) from error
 
 
-def _others(name: str) -> str:
+def _list_workloads(name: str) -> str:
     module = sys.modules.get(name.rpartition(".")[0])
     classes = {key: value for key, value in vars(module).items() if isinstance(value, type)} if module else {}
     found = [key for key, value in classes.items() if issubclass(value, Workload) and value is not Workload]
@@ -78,7 +78,7 @@ def _require_workload(candidate: Any, what: str) -> Workload:
 
 
 def _reason(error: BaseException) -> str:
-    """The first cause, without Hydra's wrapping."""
+    """The root cause, without Hydra's wrapping."""
     while error.__cause__ is not None:
         error = error.__cause__
     return f"{type(error).__name__}: {str(error).strip().rstrip('.')}"

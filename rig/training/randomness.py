@@ -1,4 +1,4 @@
-"""What a step can draw from or count with outside its own objects: shared generators, and the user's globals."""
+"""Saves and restores the global state that a step can use: random generators, and numbers in the user's modules."""
 
 import pickle
 import random
@@ -11,7 +11,7 @@ from typing import Any
 import numpy
 import torch
 
-from rig import virtual
+from rig import devices
 from rig.hooks import frames
 
 GENERATORS = (torch._C.Generator, numpy.random.Generator, numpy.random.RandomState, random.Random)
@@ -25,14 +25,11 @@ class State:
 
 class GlobalState:
     def __init__(self, gpus: Sequence[int], classes: Iterable[type]) -> None:
-        functions = (each for kind in classes for base in kind.__mro__ for each in vars(base).values())
-        homes = (each for each in functions if isinstance(each, FunctionType))
-        own = {
-            id(each.__globals__): each.__globals__
-            for each in homes
-            if frames.owner(each.__code__.co_filename) == "user"
-        }
-        self._gpus, self._globals = gpus, list(own.values())
+        """The user's modules are those that define the methods of `classes`."""
+        attributes = (each for kind in classes for base in kind.__mro__ for each in vars(base).values())
+        methods = (each for each in attributes if isinstance(each, FunctionType))
+        namespaces = (each.__globals__ for each in methods if frames.owner(each.__code__.co_filename) == "user")
+        self._gpus, self._globals = gpus, list({id(each): each for each in namespaces}.values())
 
     def read(self) -> State:
         generators = {key: read_generator(each) for key, each in self._generators().items()}
@@ -41,13 +38,13 @@ class GlobalState:
     def write(self, state: State) -> None:
         for key, generator in self._generators().items():
             if key in state.generators:
-                _write(generator, state.generators[key])
-        for (home, name), value in state.numbers.items():
-            if home < len(self._globals):
-                self._globals[home][name] = value
+                write_generator(generator, state.generators[key])
+        for (module, name), value in state.numbers.items():
+            if module < len(self._globals):
+                self._globals[module][name] = value
 
     @contextmanager
-    def kept(self) -> Iterator[None]:
+    def preserved(self) -> Iterator[None]:
         state = self.read()
         try:
             yield
@@ -70,17 +67,9 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def read_gpu(index: int) -> bytes:
-    return read_generator(torch.cuda.default_generators[index])
-
-
-def write_gpu(index: int, state: bytes) -> None:
-    _write(torch.cuda.default_generators[index], state)
-
-
 def read_generator(generator: Any) -> bytes:
     if isinstance(generator, torch._C.Generator):
-        with virtual.suspended():
+        with devices.current.suspended():
             return generator.get_state().numpy().tobytes()
     if isinstance(generator, numpy.random.Generator):
         return pickle.dumps(generator.bit_generator.state)
@@ -89,9 +78,9 @@ def read_generator(generator: Any) -> bytes:
     return pickle.dumps(generator.getstate() if hasattr(generator, "getstate") else generator.get_state())
 
 
-def _write(generator: Any, state: bytes) -> None:
+def write_generator(generator: Any, state: bytes) -> None:
     if isinstance(generator, torch._C.Generator):
-        with virtual.suspended():
+        with devices.current.suspended():
             generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     elif isinstance(generator, numpy.random.Generator):
         generator.bit_generator.state = pickle.loads(state)

@@ -1,4 +1,4 @@
-"""From a Workload to a model, optimizers and batches that are ready to train."""
+"""Builds a Workload's model, optimizers and batches, ready to train."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -37,8 +37,8 @@ class Training:
         """Find what the optimizers train, under the names that findings use."""
         groups = [group for optimizer in self.optimizers for group in getattr(optimizer, "param_groups", ())]
         tensors = {id(tensor): tensor for group in groups for tensor in group["params"]}
-        strangers = (f"tensor#{number}" for number in range(len(tensors)))
-        names = [known.tensors[key].name if key in known.tensors else next(strangers) for key in tensors]
+        fallbacks = (f"tensor#{number}" for number in range(len(tensors)))
+        names = [known.tensors[key].name if key in known.tensors else next(fallbacks) for key in tensors]
         self.trained = dict(zip(names, tensors.values(), strict=True))
 
     def step(self, batch: Any) -> Any:
@@ -46,7 +46,7 @@ class Training:
 
 
 class UnderAutocast:
-    """Replaces `loss` on the instance, so that a `train_step` of the user's gets it, and backward does not."""
+    """Replaces `loss` on the instance, so that autocast covers the loss in a custom `train_step`, but not backward."""
 
     def __init__(self, loss: Callable[..., Tensor], device: str, dtype: torch.dtype) -> None:
         self.loss, self._device, self._dtype = loss, device, dtype
@@ -73,12 +73,12 @@ class Setup:
         return model if self._cast is None else model.to(self._cast)
 
     def optimizers(self, workload: Workload, model: nn.Module) -> Training:
-        optimizers = _several(workload.optimizers(model), Optimizer, "optimizers")
-        schedulers = _several(workload.schedulers(optimizers) or (), LRScheduler, "schedulers")
+        optimizers = _as_list(workload.optimizers(model), Optimizer, "optimizers")
+        schedulers = _as_list(workload.schedulers(optimizers) or (), LRScheduler, "schedulers")
         return Training(workload, model, model, optimizers, schedulers)
 
     def initialise_lazy_layers(self, workload: Workload, model: nn.Module) -> None:
-        """Neither wrapper takes a lazy layer that has not yet seen an input."""
+        """DataParallel and DDP refuse a lazy layer before its first forward pass."""
         if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
             modes = [(module, module.training) for module in model.modules()]
             with torch.no_grad():
@@ -87,7 +87,7 @@ class Setup:
                 module.training = training
 
     def wrap(self, training: Training) -> list[nn.DataParallel[Any]]:
-        """Returns the DataParallel wrappers among what the workload made."""
+        """Returns the DataParallel wrappers that the workload created."""
         training.wrapped = _require(training.workload.wrap(training.model), nn.Module, "wrap")
         replicated = [module for module in training.wrapped.modules() if isinstance(module, nn.DataParallel)]
         for wrapper in replicated:
@@ -106,7 +106,7 @@ def _require(value: Any, kind: type[T], method: str) -> T:
     return value
 
 
-def _several(value: Any, kind: type[T], method: str) -> list[T]:
-    """Anything with a `step` will do: not every library's optimizers and schedulers derive from torch's."""
+def _as_list(value: Any, kind: type[T], method: str) -> list[T]:
+    """Accepts anything with a `step`: not every library's optimizers and schedulers derive from torch's."""
     items = list(value) if isinstance(value, Iterable) else [value]
     return [item if hasattr(item, "step") else _require(item, kind, method) for item in items]

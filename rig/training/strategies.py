@@ -15,7 +15,7 @@ from rig.training.batches import moved
 
 @dataclass(frozen=True)
 class RankInfo:
-    """This process's place in the run."""
+    """This process's rank, device and strategy."""
 
     strategy: str
     world_size: int
@@ -38,7 +38,7 @@ _rank_infos: list[RankInfo] = []
 
 
 @contextmanager
-def seated(rank_info: RankInfo) -> Iterator[None]:
+def running_as(rank_info: RankInfo) -> Iterator[None]:
     _rank_infos.append(rank_info)
     try:
         yield
@@ -62,7 +62,7 @@ def wrap(model: nn.Module, batch_dim: int, rank_local: Sequence[str], ddp_option
 
 
 def use_scatter(wrapper: nn.DataParallel[Any], split: Callable[[tuple[Any, ...], int], Any]) -> None:
-    """Let `split` cut the positional inputs. Keyword inputs, and all inputs if it returns `None`, stay torch's job."""
+    """Let `split` divide the positional inputs. torch splits keyword inputs, and all inputs if it returns `None`."""
     by_torch = wrapper.scatter
 
     def scatter(inputs: tuple[Any, ...], keywords: dict[str, Any] | None, devices: Sequence[Any]) -> Any:
@@ -80,5 +80,5 @@ def use_scatter(wrapper: nn.DataParallel[Any], split: Callable[[tuple[Any, ...],
 
 
 def use_autocast_dtype(wrapper: nn.DataParallel[Any], dtype: torch.dtype) -> None:
-    """torch tells a replica's thread that autocast is on, but not in which dtype, so it would always take fp16."""
+    """torch tells a replica's thread that autocast is on, but not in which dtype, so it would always use fp16."""
     wrapper.module.register_forward_pre_hook(lambda *_: torch.set_autocast_dtype("cuda", dtype))

@@ -1,4 +1,4 @@
-"""What a user tells the rig about a model."""
+"""The class through which a user describes a model's training."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,13 +14,13 @@ from rig.training.strategies import wrap
 
 
 class Workload(ABC):
-    """A model, unedited, behind four methods. The other methods and the attributes are optional."""
+    """Describes how to train an unedited model, in four methods. The other methods and the attributes are optional."""
 
     batch_dim: int = 0
     """The dimension along which DataParallel splits the model's inputs and joins its outputs."""
 
     rank_local: Sequence[str] = ()
-    """Names or glob patterns of tensors that differ by rank on purpose. DDP leaves them alone, as do the checks."""
+    """Names or glob patterns of tensors that differ by rank on purpose. DDP and the checks ignore them."""
 
     @abstractmethod
     def model(self) -> nn.Module:
@@ -34,7 +34,7 @@ class Workload(ABC):
     def batch(self, step: int, rank: int, world_size: int) -> Any:
         """One rank's share of a step's data, as a pure function. `batch(step, 0, 1)` is the global batch.
 
-        Any structure will do: the rig moves the tensors in it, and casts the floating ones with the weights.
+        It may have any structure: the rig moves the tensors in it, and casts the floating ones like the weights.
         """
 
     @abstractmethod

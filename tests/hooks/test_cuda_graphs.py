@@ -91,7 +91,7 @@ def test_a_capture_holds_the_scripts_operations_alone(capturing, tmp_path):
     def captured():
         step, freed = trainer(), [trainer(rows=100_000)]  # its table is read as it is freed
         freed[0](), step()
-        with Trace({}).following(), capturing(), Operations() as operations:
+        with Trace({}).recording(), capturing(), Operations() as operations:
             step()
             freed.clear()
             gc.collect()
@@ -102,7 +102,7 @@ def test_a_capture_holds_the_scripts_operations_alone(capturing, tmp_path):
     with watched(events):
         seen = captured()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Trace, "following", contextlib.nullcontext)
+        patch.setattr(Trace, "recording", contextlib.nullcontext)
         assert seen == captured()
     report = judged(tmp_path, [events], [ending()])
     assert roots(report) == [("warning", "run.not-checked", None)]

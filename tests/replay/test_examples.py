@@ -23,7 +23,7 @@ def test_a_public_model_passes(target, keys, run):
 
 
 @GEOMETRIC
-def test_a_models_own_loss_method_goes_round_ddp(run):
+def test_a_models_own_loss_method_bypasses_ddp(run):
     report = run({"_target_": "examples.knowledge_graph.WithItsOwnLoss"}, steps=1)
     assert roots(report) == [("error", "step.gradients-differ", "node_emb.weight")]
     assert report.checks["parity"].status == "not_checked"

@@ -140,7 +140,7 @@ def test_every_kind_keeps_the_outputs_shape(kind, form):
     )
 
 
-def test_the_counts_come_in_turn_and_step_one_is_left_alone():
+def test_each_step_gets_the_next_count_and_step_one_is_not_rewritten():
     ids = torch.arange(12).view(4, 3)
     seen = [
         looked_up(Case("count", row=7), nn.EmbeddingBag(20, 3), ids, step=n)[1][0] for n in range(Case("count").steps)
@@ -149,7 +149,7 @@ def test_the_counts_come_in_turn_and_step_one_is_left_alone():
     assert [each.tolist() for each in seen] == [[7] * count for count in COUNTS]
 
 
-def test_a_schedule_that_ends_with_the_run_is_no_finding(run):
+def test_a_schedule_that_ends_with_the_run_is_not_reported(run):
     class Short(Toy):
         def schedulers(self, optimizers):
             return torch.optim.lr_scheduler.OneCycleLR(optimizers[0], 0.02, total_steps=4)

@@ -36,7 +36,7 @@ class Caching(Toy):
         (Caching, {"strategy": "single"}),
     ],
 )
-def test_a_whole_checkpoint_passes_and_leaves_the_run_as_it_was(workload, keys, run):
+def test_a_complete_checkpoint_passes_and_does_not_change_the_run(workload, keys, run):
     resumed = run(workload(), resume=2, parity=workload is healthy.NormsAndDropout, **keys)
     assert (resumed.verdict, roots(resumed)) == ("pass", []), str(resumed)
     plain = run(workload(), parity=False, **keys)
@@ -107,7 +107,7 @@ def test_a_statistic_that_training_does_not_read_is_a_warning(run):
     assert roots(run(Tallying(), resume=2, strategy="single")) == [("warning", "step.lost-on-resume", "total")]
 
 
-def test_a_load_that_raises_is_the_trainings_fault(run):
+def test_a_load_that_raises_is_reported_as_a_crash(run):
     class Renamed(Toy):
         def load(self, model, optimizers, schedulers, folder):
             super().load(nn.Sequential(model), optimizers, schedulers, folder)

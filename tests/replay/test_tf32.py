@@ -27,7 +27,7 @@ class Communicating(Convolving):
 
 @pytest.mark.parametrize("net", [lambda: Convolving(SMALL // 16 + 1), Communicating], ids=["large", "communicating"])
 @pytest.mark.parametrize(("base", "found"), [(Toy, []), (MeanOverOwnLabels, ["parity.global-batch-differs"])])
-def test_its_rounding_is_no_finding_and_hides_no_fault(run, net, base, found):
+def test_tf32_rounding_is_not_reported_and_hides_no_fault(run, net, base, found):
     class Rounded(base):
         def model(self):
             return net()
@@ -37,7 +37,7 @@ def test_its_rounding_is_no_finding_and_hides_no_fault(run, net, base, found):
     assert "global batch" not in [each.what for each in report.checks["parity"].skipped]
 
 
-def test_the_runs_own_precision_is_put_back():
+def test_the_runs_own_precision_is_restored():
     with _full_precision():
         assert torch.backends.cudnn.conv.fp32_precision == "ieee"
     assert (torch.backends.cudnn.conv.fp32_precision, torch.backends.cudnn.allow_tf32) == ("tf32", True)

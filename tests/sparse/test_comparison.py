@@ -1,4 +1,4 @@
-"""Comparison by value, held against dense arithmetic."""
+"""Comparison by value, checked against dense arithmetic."""
 
 import pytest
 import torch

@@ -52,13 +52,13 @@ def test_compressed_invariants_agree_with_torch(layout, middle, indices):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.complex64, torch.bool])
-def test_order_counts_and_strides_do_not(dtype):
+def test_a_fingerprint_depends_on_order_and_not_on_strides(dtype):
     tensor = torch.tensor([[1, 0, 0], [1, 1, 0]]).to(dtype)
     assert fingerprint(tensor) == fingerprint(tensor.t().contiguous().t()) != fingerprint(tensor.flip(0))
     assert fingerprint(tensor[0, 0]) == fingerprint(tensor[1, 1]) != fingerprint(tensor[:1, 0])
 
 
-def test_reading_leaves_an_uncoalesced_tensor_alone():
+def test_reading_does_not_coalesce_the_tensor():
     tensor = torch.sparse_coo_tensor([[5, 5]], [1.0, 2.0], (10**12,), check_invariants=True)
     assert (peak(coalesced(tensor)), violation(tensor)) == (3, None)
     assert (tensor.is_coalesced(), parts(tensor)[1].tolist()) == (False, [1, 2])
@@ -69,6 +69,6 @@ def test_peak_shows_any_value_that_is_not_finite(bad):
     assert not math.isfinite(peak(torch.tensor([1.0, bad, -3.0])))
 
 
-def test_changed_rows_are_by_bits():
+def test_changed_rows_compares_bits():
     before = torch.tensor([[math.nan, 1], [0.0, 1], [2, 3]])
     assert changed_rows(before, torch.tensor([[math.nan, 1], [-0.0, 1], [2, 3]])).tolist() == [False, True, False]

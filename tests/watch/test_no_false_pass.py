@@ -145,7 +145,7 @@ def test_a_reference_that_fails_gives_no_verdict(run):
         def model(self):
             from rig.replay.step_comparison import StepComparison
 
-            StepComparison.hold = lambda self: 1 / 0
+            StepComparison.compare = lambda self: 1 / 0
             return super().model()
 
     report = run(BreaksTheReferences(), device="cpu")

@@ -60,7 +60,7 @@ def test_the_gcns_loss_falls_on_every_rank(tmp_path):
         assert history[-1][1] < history[0][1] / 4
 
 
-def test_the_report_as_filed_has_both_faults(reproduce):
+def test_a_split_operand_has_both_faults(reproduce):
     causes = reproduce("spmm_dp_split_operand")
     assert causes["placement.split-operand"].step == 0
     assert causes["placement.unregistered-tensor"].tensor == "matrix"

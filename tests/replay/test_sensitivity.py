@@ -15,7 +15,7 @@ from tests.toys import Net, Toy, TwoOptimizers, roots
 
 
 @pytest.mark.parametrize(("name", "ranks", "dtype"), [("dlrm", 2, "bf16"), ("gcn", 3, "fp32")])
-def test_each_fault_is_caught_at_its_step_and_no_other_step_is_blamed(name, ranks, dtype):
+def test_each_fault_is_caught_at_its_step_and_no_other_step_is_reported(name, ranks, dtype):
     cell = measure(name, ranks, dtype, steps=7, faults=BAR)
     assert (cell.compared, cell.false_alarms, cell.caught) == (7, [], {fault: [True] for fault in BAR})
 
@@ -48,7 +48,7 @@ def test_references_on_ten_million_rows_hold_one_copy_of_the_state_in_the_whole_
     assert extra < 3.5  # the weights and two moments; a dense gradient would be a fourth
 
 
-def test_a_long_reference_is_no_stall(run):
+def test_a_long_reference_is_not_reported_as_a_stall(run):
     class SlowToReplay(Toy):
         def loss(self, model, batch):
             time.sleep(6 * (is_off() and len(batch[1]) == 24))
@@ -78,7 +78,7 @@ class Unrepeatable(Toy):
         return super().wrap(model)
 
 
-def test_where_kernels_do_not_repeat_the_bound_comes_from_their_noise(run):
+def test_the_tolerance_allows_for_the_noise_of_non_deterministic_kernels(run):
     healthy, faulty = (run(Unrepeatable(scale), strategy="single", device="cpu") for scale in (1, 1.01))
     parity = healthy.checks["parity"]
     assert (healthy.verdict, parity.status, parity.skipped) == ("pass", "passed", [])

@@ -1,4 +1,4 @@
-"""Reads a call of one of torch's many lookups and sparse products as one of the two forms that `exact` has."""
+"""Translates a call of any of torch's lookups and sparse products into a `Lookup` or a `Product`."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rig import virtual
+from rig import devices
 from rig.hooks import frames
-from rig.replay.exact import Lookup, Product
+from rig.replay.exact_kernels import Lookup, Product
 from rig.sparse.invariants import violation
 from rig.sparse.layouts import is_sparse
 
@@ -22,16 +22,16 @@ _KERNELS = {
     ),
 }
 _PRODUCTS = {"mm", "spmm", "dsmm", "matmul", "__matmul__", "_sparse_mm", "mv", "addmm", "_sparse_addmm", "linear"}
-_OTHER_PRODUCTS = {"bmm", "smm", "hspmm", "sspaddmm", "sparse_sampled_addmm", "addmv"}
+_UNSUPPORTED_PRODUCTS = {"bmm", "smm", "hspmm", "sspaddmm", "sparse_sampled_addmm", "addmv"}
 
-Again = Callable[[dict[str, Tensor]], Any]
+Recompute = Callable[[dict[str, Tensor]], Any]
 
 
 @dataclass
 class Operand:
     tensor: Tensor
     what: str
-    as_rows: Callable[[Tensor], Tensor]  # lays its gradient out as `exact` does
+    as_rows: Callable[[Tensor], Tensor]  # reshapes its gradient to the rows that `exact_kernels` uses
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Call:
     output: Tensor
     as_rows: Callable[[Tensor], Tensor]
     operands: dict[str, Operand]
-    again: Again  # runs the operation with these operands replaced
+    recompute: Recompute  # runs the operation with these operands replaced
     where: str | None = field(default_factory=frames.caller)
 
     def __post_init__(self) -> None:
@@ -50,57 +50,57 @@ class Call:
         self.dtype = max(self.subject.dtype, self.output.dtype, key=lambda dtype: torch.finfo(dtype).eps)
 
 
-def describer(func: Any) -> Callable[..., Call | None] | None:
+def parser_for(func: Any) -> Callable[..., Call | None] | None:
     if func in _KERNELS:
-        return _of_kernel
+        return _parse_kernel
     name = getattr(func, "__name__", "")
-    return _of_product if name in _PRODUCTS or name in _OTHER_PRODUCTS else None
+    return _parse_product if name in _PRODUCTS or name in _UNSUPPORTED_PRODUCTS else None
 
 
-def of_lookup(given: dict[str, Any], bagged: bool, output: Tensor, again: Again) -> Call:
-    with virtual.suspended(), torch.no_grad():
+def parse_lookup(given: dict[str, Any], bagged: bool, output: Tensor, recompute: Recompute) -> Call:
+    with devices.current.suspended(), torch.no_grad():
         weight, exact = given["weight"], Lookup(given, bagged)
         operands, width = {"weight": Operand(weight, "gradient", lambda rows: rows)}, weight.shape[1]
         if (factors := given.get("per_sample_weights")) is not None:
             what = "gradient of per_sample_weights"
             operands["per_sample_weights"] = Operand(factors, what, lambda each: each.reshape(-1, 1))
-        return Call("lookup", exact, weight, output, lambda each: each.reshape(-1, width), operands, again)
+        return Call("lookup", exact, weight, output, lambda each: each.reshape(-1, width), operands, recompute)
 
 
-def of_module(module: Any, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any], output: Tensor) -> Call:
+def parse_module(module: Any, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any], output: Tensor) -> Call:
     positional = dict(zip(("input", "offsets", "per_sample_weights"), args, strict=False))
     settings = ("weight", "padding_idx", "scale_grad_by_freq", "mode", "include_last_offset")
     given = {key: getattr(module, key) for key in settings if hasattr(module, key)} | positional | kwargs
 
-    def again(own: dict[str, Tensor]) -> Any:
-        weight, module._parameters["weight"] = module.weight, own.get("weight", module.weight)
+    def recompute(replaced: dict[str, Tensor]) -> Any:
+        weight, module._parameters["weight"] = module.weight, replaced.get("weight", module.weight)
         try:
-            return _call(forward, positional, kwargs, own)
+            return _call(forward, positional, kwargs, replaced)
         finally:
             module._parameters["weight"] = weight
 
-    return of_lookup(given, isinstance(module, nn.EmbeddingBag), output, again)
+    return parse_lookup(given, isinstance(module, nn.EmbeddingBag), output, recompute)
 
 
-def _of_kernel(func: Any, args: Any, kwargs: dict[str, Any], output: Any) -> Call:
+def _parse_kernel(func: Any, args: Any, kwargs: dict[str, Any], output: Any) -> Call:
     positional = dict(zip(_KERNELS[func], args, strict=False))
     given = {"input": kwargs.get("indices"), **positional, **kwargs}
     if func is torch.embedding:
         given["padding_idx"] = None if given.get("padding_idx", -1) == -1 else given["padding_idx"]
-        return of_lookup(given, False, output, lambda own: _call(func, positional, kwargs, own))
+        return parse_lookup(given, False, output, lambda replaced: _call(func, positional, kwargs, replaced))
     given["mode"] = ("sum", "mean", "max")[given.get("mode", 0)]
-    return of_lookup(given, True, output[0], lambda own: _call(func, positional, kwargs, own)[0])
+    return parse_lookup(given, True, output[0], lambda replaced: _call(func, positional, kwargs, replaced)[0])
 
 
-def _call(func: Any, positional: dict[str, Any], keywords: dict[str, Any], own: dict[str, Tensor]) -> Any:
-    args = [own.get(key, value) for key, value in positional.items()]
-    return func(*args, **{key: own.get(key, value) for key, value in keywords.items()})
+def _call(func: Any, positional: dict[str, Any], keywords: dict[str, Any], replaced: dict[str, Tensor]) -> Any:
+    args = [replaced.get(key, value) for key, value in positional.items()]
+    return func(*args, **{key: replaced.get(key, value) for key, value in keywords.items()})
 
 
-def _of_product(func: Any, args: Any, kwargs: dict[str, Any], output: Tensor) -> Call | None:
-    """Every form is turned into sparse @ dense: the transpose of dense @ sparse is one."""
+def _parse_product(func: Any, args: Any, kwargs: dict[str, Any], output: Tensor) -> Call | None:
+    """Expresses every product as sparse @ dense. For dense @ sparse it transposes everything."""
     name, device = func.__name__, output.device.type
-    with virtual.suspended(), torch.no_grad():
+    with devices.current.suspended(), torch.no_grad():
         if not any(isinstance(each, Tensor) and is_sparse(each) for each in (*args, *kwargs.values())):
             return None
         first, linear = int("addmm" in name), name == "linear"
@@ -112,13 +112,17 @@ def _of_product(func: Any, args: Any, kwargs: dict[str, Any], output: Tensor) ->
         sparse, dense = (right, left) if flipped else (left, right)
         if dense.dim() > 2 or sparse.dim() != 2 or sparse.dense_dim() or sparse.is_complex():
             raise NotImplementedError("it covers no batched, hybrid or complex product")
-        if violation(sparse):  # the gradient family reports it
+        if violation(sparse):  # the gradient checks report it
             return None
 
-        def turned(wanted: bool) -> Callable[[Tensor], Tensor]:
+        def transposed(wanted: bool) -> Callable[[Tensor], Tensor]:
             return lambda each: each[:, None] if each.dim() == 1 else each.t() if wanted else each
 
-        as_rows, of_sparse, of_dense = turned(flipped), turned(flipped and not linear), turned(flipped or linear)
+        as_rows, of_sparse, of_dense = (
+            transposed(flipped),
+            transposed(flipped and not linear),
+            transposed(flipped or linear),
+        )
         added = args[0] if first else kwargs.get("bias", args[2] if len(args) > 2 else None) if linear else None
         added = None if added is None else as_rows(added.expand(output.shape))
         scales = kwargs.get("alpha", 1), kwargs.get("beta", 1)
@@ -126,12 +130,12 @@ def _of_product(func: Any, args: Any, kwargs: dict[str, Any], output: Tensor) ->
         keys = [*["added"] * first, *(("dense", "sparse") if flipped else ("sparse", "dense")), "third"]
         positional, dtype = dict(zip(keys, args, strict=False)), output.dtype
 
-        def again(own: dict[str, Tensor]) -> Any:
+        def recompute(replaced: dict[str, Tensor]) -> Any:
             with torch.autocast(device, dtype) if dtype != dense.dtype else nullcontext():
-                return _call(func, positional, kwargs, own)
+                return _call(func, positional, kwargs, replaced)
 
         operands = {
             "sparse": Operand(sparse, "gradient", lambda each: exact.at_entries(of_sparse(each))),
             "dense": Operand(dense, "gradient of the dense operand", of_dense),
         }
-        return Call("sparse product", exact, sparse, output, as_rows, operands, again)
+        return Call("sparse product", exact, sparse, output, as_rows, operands, recompute)

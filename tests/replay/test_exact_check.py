@@ -1,4 +1,4 @@
-"""The exact twin on each form of lookup and product: it accepts torch's kernels, and refuses a result that is off."""
+"""ExactCheck on each form of lookup and product: it accepts torch's kernels, and reports a wrong result."""
 
 import itertools
 from functools import partial
@@ -15,15 +15,15 @@ from tests.toys import LastDuplicateWins, Net, Toy, roots, sparse
 IDS = torch.tensor([1, 2, 2, 0, 5, 2, 7, 0, 0, 1, 9, 2])
 
 
-def judged(compute, model=None):
-    """Whether each comparison that the twin made exceeds its threshold."""
-    twin = ExactCheck(model or nn.Module(), None)
-    with twin.catching():
+def exceeded(compute, model=None):
+    """Whether each comparison that the check made exceeds its threshold."""
+    check = ExactCheck(model or nn.Module(), None)
+    with check.intercepting():
         output = compute()
         output.backward(torch.randn_like(output))
-        twin.check_gradients()
-    assert twin.skipped == {}
-    return {each.what: each.exceeds for each in twin.differences}
+        check.after_backward(None)
+    assert check.skipped == {}
+    return {each.what: each.exceeds for each in check.differences}
 
 
 def torch_bag(*args, **kwargs):
@@ -43,8 +43,8 @@ def _seeded():
 def test_embedding(options, padding_idx, dtype):
     table, options = nn.Embedding(10, 3, padding_idx, **options, dtype=dtype), {**options, "padding_idx": padding_idx}
     right = {"lookup's output": False, "lookup's gradient": False}
-    assert judged(lambda: table(IDS.view(3, 4)), table) == right
-    assert judged(lambda: F.embedding(IDS, table.weight, **options)) == right
+    assert exceeded(lambda: table(IDS.view(3, 4)), table) == right
+    assert exceeded(lambda: F.embedding(IDS, table.weight, **options)) == right
 
 
 @pytest.mark.parametrize("mode", ["sum", "weighted", "mean", "max"])
@@ -58,20 +58,20 @@ def test_embedding_bag(form, mode):
         weights = torch.rand(ids.shape, requires_grad=True) if mode == "weighted" else None
         given = {"offsets": offsets[form], "per_sample_weights": weights}
         for compute in partial(table, ids, **given), partial(torch_bag, ids, table.weight, **given, **options):
-            assert list(judged(compute, table).values()) == [False] * (2 + (mode == "weighted"))
+            assert list(exceeded(compute, table).values()) == [False] * (2 + (mode == "weighted"))
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean"])
-def test_embedding_bag_scaled_by_frequency_is_refused_exactly_where_torch_is_wrong(mode):
+def test_embedding_bag_scaled_by_frequency_is_reported_exactly_where_torch_is_wrong(mode):
     """torch 2.13's CPU kernel is right only where all ids have one count."""
     table = nn.EmbeddingBag(10, 3, mode=mode, scale_grad_by_freq=True)
     for ids in torch.tensor([[1, 2], [2, 1]]), IDS.view(3, 4):
         plain = getattr(F.embedding(ids, table.weight, scale_grad_by_freq=True), mode)(1)
         right, own = (torch.autograd.grad(each.sum(), table.weight)[0] for each in (plain, table(ids)))
-        assert list(judged(partial(table, ids), table).values()) == [False, not torch.allclose(own, right)]
+        assert list(exceeded(partial(table, ids), table).values()) == [False, not torch.allclose(own, right)]
 
 
-def test_that_fault_of_the_cpus_kernel_is_not_blamed_on_emulated_gpus(run):
+def test_the_cpu_kernels_frequency_bug_is_not_reported_on_emulated_gpus(run):
     class ByFrequency(Toy):
         def model(self):
             return Net(sparse=False, scale_grad_by_freq=True)
@@ -94,12 +94,12 @@ def test_that_fault_of_the_cpus_kernel_is_not_blamed_on_emulated_gpus(run):
 )
 def test_products(product, layout):
     matrix, dense = sparse(torch.randn(4, 4).relu(), layout), torch.randn(4, 3, requires_grad=True)
-    assert list(judged(lambda: product(matrix, dense)).values()) == [False, False]
+    assert list(exceeded(lambda: product(matrix, dense)).values()) == [False, False]
 
 
 def test_the_gradient_of_a_trained_sparse_operand():
     matrix = torch.randn(4, 4).relu().to_sparse().requires_grad_()
-    assert judged(lambda: torch.sparse.mm(matrix, torch.randn(4, 3)))["sparse product's gradient"] is False
+    assert exceeded(lambda: torch.sparse.mm(matrix, torch.randn(4, 3)))["sparse product's gradient"] is False
 
 
 @pytest.mark.parametrize("ignored", ["padding_idx", "per_sample_weights", "mode"])
@@ -110,7 +110,7 @@ def test_a_kernel_that_ignores_an_option_is_caught(ignored, monkeypatch):
     wrong = {**options, ignored: "mean" if ignored == "mode" else None}
     monkeypatch.setattr(F, "embedding_bag", lambda input, weight, **_: original(input, weight, **wrong))
     weight = torch.randn(10, 3, requires_grad=True)
-    assert all(judged(lambda: F.embedding_bag(IDS.view(3, 4), weight, **options)).values())
+    assert all(exceeded(lambda: F.embedding_bag(IDS.view(3, 4), weight, **options)).values())
 
 
 @pytest.mark.parametrize("strategy", ["single", "dp", "ddp"])

@@ -1,6 +1,6 @@
-"""Copies a workload with its model and optimizers, so that running the copy leaves the original alone.
+"""Copies a workload with its model and optimizers, so that running the copy does not change the original.
 
-`copy.deepcopy` will not do: it shares closures, drops gradient hooks and an optimizer's own attributes, and fails on
+`copy.deepcopy` does not fit: it shares closures, drops gradient hooks and an optimizer's own attributes, and fails on
 CSR and on computed tensors.
 """
 
@@ -12,7 +12,6 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy
@@ -22,30 +21,26 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from rig import virtual
+from rig import devices
 from rig.hooks.model_tensors import is_readable, wrapped_by
 from rig.sparse.layouts import parts
-from rig.virtual import tags
 
-LARGE = 1 << 20  # bytes from which memory is shared until it is written to
+_LARGE = 1 << 20  # bytes; from this size, copies share their memory until it is written to
 _SHARED = (type, types.ModuleType, types.CodeType, torch.dtype, torch.layout, functools._lru_cache_wrapper)
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _HOOKS = {"_backward_hooks": "register_hook", "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook"}
 
 
 def duplicate(tensor: Tensor, *, lazily: bool = False) -> Tensor:
-    """A detached copy on the same device. A large lazy one takes no memory until either is written to."""
-    with virtual.suspended():
-        tag, plain = tags.tag_of(tensor) if virtual.is_active() else None, tensor.detach()
+    """A detached copy on the same device. A large lazy copy takes no memory until either tensor is written to."""
+    with devices.current.suspended():
+        plain = tensor.detach()
+        lazily = lazily and plain.layout is torch.strided and plain.nbytes >= _LARGE
         try:
-            copy = torch._lazy_clone(plain) if lazily and is_large(plain) else plain.clone()
+            copy = torch._lazy_clone(plain) if lazily else plain.clone()
         except RuntimeError:  # memory that torch does not own, such as numpy's
             copy = plain.clone()
-        return copy if tag is None else tags.stamp(copy, tag)
-
-
-def is_large(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and tensor.nbytes >= LARGE
+        return devices.current.place_like(copy, tensor)
 
 
 def gradient_hooks(tensors: Iterable[Tensor]) -> dict[int, tuple[str, Callable[..., Any]]]:
@@ -59,50 +54,35 @@ def gradient_hooks(tensors: Iterable[Tensor]) -> dict[int, tuple[str, Callable[.
     }
 
 
-def communication_hooks(wrapper: DistributedDataParallel) -> list[Callable[..., Any]]:
-    return [hook for hook, _ in wrapper._comm_hooks]
-
-
-def left_reduction_open(module: nn.Module) -> bool:
-    """Whether this is a DDP whose latest backward pass missed a parameter."""
-    try:
-        if isinstance(module, DistributedDataParallel) and hasattr(module, "reducer"):
-            module._check_reducer_finalized()
-    except RuntimeError:
-        return True
-    return False
-
-
 class Snapshot:
-    """An object and all that it reaches, as they are now. It refers to the original tensors until `keep` is called."""
+    """The current state of an object graph. It refers to the original tensors until `copy_tensors` is called."""
 
-    def __init__(self, root: Any, without_hooks: Collection[int] = (), seeking: tuple[type, ...] = ()) -> None:
+    def __init__(self, root: Any, without_hooks: Collection[int] = (), find: tuple[type, ...] = ()) -> None:
         self.tensors: list[Tensor] = []
         self.wrappers: list[nn.Module] = []
-        self.kinds: set[type] = set()
-        self.found: list[Any] = []  # the originals of the types in `seeking`
+        self._types: set[type] = set()
+        self.found: list[Any] = []  # the originals of the types in `find`
         self._shared: list[Any] = []
-        self._without_hooks, self._seeking = without_hooks, seeking
+        self._without_hooks, self._find = without_hooks, find
         file = io.BytesIO()
         pickler = type("Pickler", (pickle.Pickler,), {"reducer_override": staticmethod(self._reduce)})
-        with virtual.suspended():
+        with devices.current.suspended():
             pickler(file, pickle.HIGHEST_PROTOCOL).dump(root)
         del pickler.reducer_override  # type: ignore[attr-defined]  # a class is freed late, and would keep the tensors
         self.structure = file.getvalue()
+        self.ddp_wrappers = [each for each in self.wrappers if isinstance(each, DistributedDataParallel)]
 
-    def keep(self, changing: Collection[int]) -> None:
-        """Copy the tensors, so that the originals may change. `changing` has the ids of those that are sure to."""
-        with virtual.suspended():
-            self.tensors = _each_once(self.tensors, lambda each: duplicate(each, lazily=id(each) not in changing))
+    def copy_tensors(self, changing: Collection[int]) -> None:
+        """Copy the tensors, so that the originals may change. `changing` has the ids of those that certainly will."""
+        with devices.current.suspended():
+            self.tensors = _copy_keeping_ties(
+                self.tensors, lambda each: duplicate(each, lazily=id(each) not in changing)
+            )
 
-    def open(
-        self,
-        stand_in: Callable[[type[nn.Module]], nn.Module],
-        group: Any = None,
-        dtype: torch.dtype | None = None,
-        last: bool = False,
+    def restore(
+        self, stub: Callable[[type], nn.Module], group: Any = None, dtype: torch.dtype | None = None, last: bool = False
     ) -> Any:
-        """A copy, with `stand_in(class)` for each wrapper and `group` for each process group.
+        """A copy, with `stub(class)` for each wrapper and `group` for each process group.
 
         The `last` copy takes the snapshot's own tensors.
         """
@@ -110,24 +90,26 @@ class Snapshot:
         def copy(tensor: Tensor) -> Tensor:
             if dtype is None or not tensor.is_floating_point() or tensor.dtype.itemsize >= dtype.itemsize:
                 return duplicate(tensor, lazily=True)
-            tag = tags.tag_of(tensor) if virtual.is_active() else None
-            return tensor.detach().to(dtype) if tag is None else tags.stamp(tensor.detach().to(dtype), tag)
+            return devices.current.place_like(tensor.detach().to(dtype), tensor)
 
-        with virtual.suspended():
-            tensors = self.tensors if last else _each_once(self.tensors, copy)
-            sources = {"shared": self._shared.__getitem__, "tensor": tensors.__getitem__, "wrapper": stand_in}
+        with devices.current.suspended():
+            tensors = self.tensors if last else _copy_keeping_ties(self.tensors, copy)
+            sources = {"shared": self._shared.__getitem__, "tensor": tensors.__getitem__, "wrapper": stub}
             return _Unpickler(self.structure, {**sources, "group": lambda _: group}).load()
+
+    def contains(self, kinds: type | tuple[type, ...]) -> bool:
+        return any(issubclass(each, kinds) for each in self._types)
 
     @property
     def nbytes(self) -> int:
-        with virtual.suspended():
+        with devices.current.suspended():
             return sum(part.nbytes for tensor in self.tensors for part in parts(tensor))
 
     def _reduce(self, item: Any) -> Any:
         if item is _fetch:
             return NotImplemented
-        self.kinds.add(type(item))
-        if isinstance(item, self._seeking):
+        self._types.add(type(item))
+        if isinstance(item, self._find):
             self.found.append(item)
         if isinstance(item, _SHARED) or (isinstance(item, types.FunctionType) and not _has_state(item)):
             return self._share(item)
@@ -138,16 +120,16 @@ class Snapshot:
             state = vars(item) if isinstance(item, nn.DataParallel) else {"_modules": {"module": inner}}
             return _fetch, ("wrapper", type(item)), state, None, None, _set_attributes
         if isinstance(item, nn.Module | Optimizer):
-            return _blank, (type(item),), vars(item), None, None, _set_attributes
+            return object.__new__, (type(item),), vars(item), None, None, _set_attributes
         if isinstance(item, dist.ProcessGroup):
             return _fetch, ("group", None)
-        if isinstance(item, numpy.ndarray) and item.nbytes >= LARGE:  # a data set; writing to it raises
+        if isinstance(item, numpy.ndarray) and item.nbytes >= _LARGE:  # a data set; writing to it raises
             view = item.view()
             view.flags.writeable = False
             return self._share(view)
         if isinstance(item, types.BuiltinFunctionType) and isinstance(item.__self__, types.ModuleType | type | None):
             return self._share(item)
-        return _reduce_plumbing(item)
+        return _reduce_unpicklable(item)
 
     def _share(self, item: Any) -> Any:
         self._shared.append(item)
@@ -160,10 +142,10 @@ class Snapshot:
         trained = tensor.is_leaf and tensor.requires_grad
         hooks = [hook for handle, hook in gradient_hooks([tensor]).items() if handle not in self._without_hooks]
         state = (vars(tensor), tensor.grad if trained else None, hooks if trained else [])
-        return _tensor, (_Data(len(self.tensors) - 1), type(tensor), trained), state, None, None, _finish_tensor
+        return _tensor, (_TensorIndex(len(self.tensors) - 1), type(tensor), trained), state, None, None, _finish_tensor
 
 
-class _Data(int):
+class _TensorIndex(int):
     def __reduce__(self) -> Any:
         return _fetch, ("tensor", int(self))
 
@@ -178,12 +160,12 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _fetch(source: str, key: Any) -> Any:
-    """A name in the stream, to which `_Unpickler` gives its meaning."""
+    """A placeholder in the pickle stream, which `_Unpickler` replaces."""
     raise NotImplementedError
 
 
-def _each_once(tensors: list[Tensor], copy: Callable[[Tensor], Tensor]) -> list[Tensor]:
-    """Copies, in which tensors that were tied through `.data` are tied again."""
+def _copy_keeping_ties(tensors: list[Tensor], copy: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    """Tensors that share their memory through `.data` also share it in the copy."""
     made: dict[Any, Tensor] = {}
     copies = []
     for tensor in tensors:
@@ -194,11 +176,11 @@ def _each_once(tensors: list[Tensor], copy: Callable[[Tensor], Tensor]) -> list[
     return copies
 
 
-def _reduce_plumbing(item: Any) -> Any:
-    """What pickle refuses, or would find by name."""
+def _reduce_unpicklable(item: Any) -> Any:
+    """Objects that pickle refuses, or would look up by name instead of copying."""
     if isinstance(item, types.FunctionType):
         state = {"__defaults__": item.__defaults__, "__kwdefaults__": item.__kwdefaults__, **vars(item)}
-        return _function, (item.__code__, _home_of(item), item.__closure__), state, None, None, _set_each
+        return _function, (item.__code__, _globals_carrier(item), item.__closure__), state, None, None, _set_each
     if isinstance(item, types.CellType):
         try:
             return types.CellType, (), {"cell_contents": item.cell_contents}, None, None, _set_each
@@ -211,12 +193,12 @@ def _reduce_plumbing(item: Any) -> Any:
     if type(item) in _LOCKS:
         return _LOCKS[type(item)], ()
     if isinstance(item, io.TextIOWrapper | io.BufferedWriter) and item.writable():  # a log
-        return _sink, ("w" if isinstance(item, io.TextIOWrapper) else "wb",)
+        return open, (os.devnull, "w" if isinstance(item, io.TextIOWrapper) else "wb")
     return NotImplemented
 
 
-def _home_of(function: types.FunctionType) -> Any:
-    """A function without state that has the same globals, and so carries them by reference."""
+def _globals_carrier(function: types.FunctionType) -> Any:
+    """A stateless function with the same globals. The copy shares it, and so shares the globals."""
     return types.FunctionType(_fetch.__code__, function.__globals__)
 
 
@@ -225,16 +207,8 @@ def _has_state(function: types.FunctionType) -> bool:
     return bool(function.__closure__) or any(isinstance(value, Tensor | nn.Module | Optimizer) for value in defaults)
 
 
-def _function(code: types.CodeType, home: types.FunctionType, closure: Any) -> types.FunctionType:
-    return types.FunctionType(code, home.__globals__, closure=closure)
-
-
-def _blank(kind: type) -> Any:
-    return object.__new__(kind)
-
-
-def _sink(mode: str) -> Any:
-    return Path(os.devnull).open(mode)
+def _function(code: types.CodeType, carrier: types.FunctionType, closure: Any) -> types.FunctionType:
+    return types.FunctionType(code, carrier.__globals__, closure=closure)
 
 
 def _set_attributes(item: Any, state: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Lookups and sparse products by plain indexing in float64, on the rows in use only."""
+"""Computes lookups and sparse products by plain indexing in float64, only on the rows in use."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rig.hooks.model_tensors import dtype_name
-from rig.replay.distance import MOST_ROWS, fitted_scale, norm, wide
+from rig.replay.tolerance import MAX_ROWS, double, fitted_scale, norm
 from rig.sparse.layouts import is_sparse, parts
 from rig.store.measurements import Difference
 
-_LOOSEST = 1 / 16
-"""A sum that is further off than this share of its terms' magnitudes is wrong, however many terms it has."""
+_MAX_ERROR = 1 / 16
+"""A sum whose error exceeds this share of its terms' magnitudes is wrong, however many terms it has."""
 
 
 @dataclass
@@ -30,23 +29,23 @@ class Sums:
         zeros = terms.new_zeros(len(rows), terms.shape[1])
         return cls(rows, zeros.index_add(0, positions, terms), zeros.index_add(0, positions, terms.abs()), counts)
 
-    def against(self, actual: Tensor | None, dtype: torch.dtype, tolerance: float | None) -> Difference | None:
+    def compare(self, actual: Tensor | None, dtype: torch.dtype, tolerance: float | None) -> Difference | None:
         """The difference of the worst row of a matrix, dense or sparse; `None` if there is nothing to compare."""
         rows, values = _nonzero_rows(actual, self.values)
-        every, positions = torch.cat([self.rows, rows]).unique(return_inverse=True)
-        if not len(every) or not self.values.isfinite().all() or not values.isfinite().all():
+        all_rows, positions = torch.cat([self.rows, rows]).unique(return_inverse=True)
+        if not len(all_rows) or not self.values.isfinite().all() or not values.isfinite().all():
             return None
 
-        def spread(source: Tensor, at: Tensor) -> Tensor:
-            return source.new_zeros(len(every), *source.shape[1:]).index_add_(0, at, source)
+        def scatter(source: Tensor, at: Tensor) -> Tensor:
+            return source.new_zeros(len(all_rows), *source.shape[1:]).index_add_(0, at, source)
 
-        own, found = positions[: len(self.rows)], spread(values, positions[len(self.rows) :])
-        exact, terms = spread(self.values, own), spread(self.terms, own)
-        magnitudes, errors = spread(self.magnitudes.norm(dim=1), own), (found - exact).norm(dim=1)
+        own, found = positions[: len(self.rows)], scatter(values, positions[len(self.rows) :])
+        exact, terms = scatter(self.values, own), scatter(self.terms, own)
+        magnitudes, errors = scatter(self.magnitudes.norm(dim=1), own), (found - exact).norm(dim=1)
         if not magnitudes.any() and not errors.any():
             return None
         limits = torch.finfo(dtype)
-        share = (limits.eps * (4 + terms / 2)).clamp(max=_LOOSEST) if tolerance is None else tolerance
+        share = (limits.eps * (4 + terms / 2)).clamp(max=_MAX_ERROR) if tolerance is None else tolerance
         bounds = share * magnitudes + limits.smallest_normal * (terms + 1) * exact.shape[1] ** 0.5
         ratios = errors / bounds
         row = int(ratios.argmax())
@@ -54,9 +53,9 @@ class Sums:
         difference = Difference(tensor=None, error=float(errors[row]) / size, threshold=float(bounds[row]) / size)
         if difference.exceeds:
             column = int((found[row] - exact[row]).abs().argmax())
-            difference.rows = every[ratios.topk(min(MOST_ROWS, int((ratios > 1).sum()))).indices].tolist()
+            difference.rows = all_rows[ratios.topk(min(MAX_ROWS, int((ratios > 1).sum()))).indices].tolist()
             difference.worst = float(found[row, column]), float(exact[row, column])
-            difference.terms, difference.dtype = int(terms[row]), dtype_name(torch.empty(0, dtype=dtype))
+            difference.terms, difference.dtype = int(terms[row]), limits.dtype
             difference.scale = fitted_scale(found, exact, norm(found - exact))
         return difference
 
@@ -64,7 +63,7 @@ class Sums:
 def _nonzero_rows(matrix: Tensor | None, like: Tensor) -> tuple[Tensor, Tensor]:
     if matrix is None:
         return like.new_zeros(0, dtype=torch.long), like[:0]
-    if is_sparse(matrix) and (matrix := wide(matrix)).sparse_dim() == 1:
+    if is_sparse(matrix) and (matrix := double(matrix)).sparse_dim() == 1:
         return parts(matrix)[0][0], parts(matrix)[1]
     matrix = matrix.detach().to_dense()
     rows = matrix.any(dim=1).nonzero().flatten()
@@ -79,7 +78,7 @@ class Lookup:
         offsets, weights = arguments.get("offsets"), arguments.get("per_sample_weights")
         self._mode = arguments.get("mode", "mean") if bagged else "sum"
         self._by_frequency = bool(arguments.get("scale_grad_by_freq"))
-        self.is_wrong_on_a_cpu = bagged and self._by_frequency  # torch 2.13 divides a row by another's count there
+        self.has_cpu_bug = bagged and self._by_frequency  # torch 2.13 divides a row by another row's count
         positions = torch.arange(ids.numel(), device=ids.device)
         if not bagged:
             self._count, bags = ids.numel(), positions
@@ -106,11 +105,11 @@ class Lookup:
         return Sums.of(self._bags, self._vectors * self._factors)
 
     def gradient(self, of: str, upstream: Tensor) -> Sums:
-        arriving = upstream.reshape(self._count, self._vectors.shape[1])[self._bags].double()
+        incoming = upstream.reshape(self._count, self._vectors.shape[1])[self._bags].double()
         if of == "per_sample_weights":
-            products = arriving * self._vectors
+            products = incoming * self._vectors
             return Sums.of(self._read.repeat_interleave(products.shape[1]), products.reshape(-1, 1))
-        sums = Sums.of(self._ids[self._trained], (arriving * self._factors)[self._trained])
+        sums = Sums.of(self._ids[self._trained], (incoming * self._factors)[self._trained])
         if self._by_frequency:
             sums.values, sums.magnitudes = (each / sums.terms[:, None] for each in (sums.values, sums.magnitudes))
         return sums
@@ -143,14 +142,14 @@ class Product:
     def output(self) -> Sums:
         if self._added is None:
             return Sums.of(self._rows, self._values * self._vectors)
-        every = torch.arange(len(self._added), device=self._rows.device)
-        return Sums.of(torch.cat([self._rows, every]), torch.cat([self._values * self._vectors, self._added]))
+        all_rows = torch.arange(len(self._added), device=self._rows.device)
+        return Sums.of(torch.cat([self._rows, all_rows]), torch.cat([self._values * self._vectors, self._added]))
 
     def gradient(self, of: str, upstream: Tensor) -> Sums:
-        arriving = upstream.reshape(self._shape)[self._rows].double()
+        incoming = upstream.reshape(self._shape)[self._rows].double()
         if of == "dense":
-            return Sums.of(self._columns, self._values * arriving)
-        products = arriving * self._vectors * self._factors
+            return Sums.of(self._columns, self._values * incoming)
+        products = incoming * self._vectors * self._factors
         entries = torch.arange(len(products), device=products.device)
         return Sums.of(entries.repeat_interleave(products.shape[1]), products.reshape(-1, 1))
 
@@ -158,7 +157,7 @@ class Product:
         """The sparse operand's gradient where the operand has entries, as a column."""
         if not is_sparse(gradient):
             return gradient[self._rows, self._columns][:, None]
-        indices, values = parts(wide(gradient))
+        indices, values = parts(double(gradient))
         width = gradient.shape[1]
         keys, wanted = indices[0] * width + indices[1], self._rows * width + self._columns
         at = torch.searchsorted(keys, wanted)

@@ -9,7 +9,7 @@ from tests.faults.parity import MeanOverOwnLabels, ScaledByTheWrapper
 from tests.toys import Toy, roots, world_size
 
 
-def test_gradients_that_are_all_zero_are_no_pass(run):
+def test_all_zero_gradients_do_not_pass(run):
     class Flat(Toy):
         def loss(self, model, batch):
             return super().loss(model, batch) * 0
@@ -19,7 +19,7 @@ def test_gradients_that_are_all_zero_are_no_pass(run):
     assert "all zero" in report.checks["parity"].skipped[-1].reason
 
 
-def test_a_tolerance_can_loosen_the_rule(run):
+def test_the_users_tolerance_replaces_the_default(run):
     assert run(ScaledByTheWrapper(), strategy="single", steps=1, tolerance=0.02).verdict == "pass"
     assert run(ScaledByTheWrapper(), strategy="single", steps=1, tolerance=0.005).verdict == "fail"
 
@@ -31,7 +31,7 @@ def test_dropout_and_batch_norm_do_not_hide_a_wrong_weighting(run):
     assert [root[1] for root in roots(run(Both(), steps=1))] == ["parity.global-batch-differs"]
 
 
-def test_a_world_size_that_is_written_into_a_reduction_is_not_checked(run):
+def test_a_reduction_with_a_hard_coded_world_size_is_not_checked(run):
     [reason] = [
         each.reason
         for each in run(healthy.OwnAllReduce(), steps=1).checks["parity"].skipped
@@ -62,7 +62,7 @@ class KeepsTheWorldSize(MeanOverOwnLabels):
 
 
 @pytest.mark.parametrize("workload", [KeepsAGenerator, KeepsTheWorldSize])
-def test_what_the_loss_does_not_use_is_no_excuse(workload, run):
+def test_an_unused_generator_or_world_size_does_not_hide_a_fault(workload, run):
     assert [root[1] for root in roots(run(workload(), steps=1))] == ["parity.global-batch-differs"]
 
 
@@ -109,7 +109,7 @@ class WeighsByAKeptShare(Toy):
         (WeighsByAKeptShare, "`world_size` keeps"),
     ],
 )
-def test_what_the_loss_uses_leaves_the_global_batch_unchecked(workload, reason, run):
+def test_a_generator_or_world_size_in_the_loss_leaves_the_global_batch_unchecked(workload, reason, run):
     report = run(workload(), steps=1)
     [skipped] = report.checks["parity"].skipped
     assert (report.verdict, skipped.what) == ("pass", "global batch")
