@@ -13,7 +13,7 @@ from rig.launch.fork import pickling
 from rig.launch.workload import Caller, Instance, validate
 from rig.report.model import Report
 from rig.search import local
-from rig.search.slurm import waiting
+from rig.search.slurm import submitting
 
 
 def run(workload: Any = None, **keys: Any) -> Report:
@@ -30,7 +30,7 @@ def run(workload: Any = None, **keys: Any) -> Report:
         config, instance = from_keywords(keys, has_workload=True), _pack(workload)
     if config.launcher == "slurm":
         validate(config)
-        return waiting.run_one(config, instance, progress=True)
+        return submitting.run_one(config, instance, progress=True)
     return local.run(config, instance, Caller(progress=True, embedded=True))
 
 

@@ -1,7 +1,9 @@
-"""The exceptions that reach users, and tests on those of a script."""
+"""The rig's exceptions, and functions that classify a script's exceptions."""
 
 import inspect
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class UsageError(ValueError):
@@ -16,15 +18,25 @@ class RunFailed(AssertionError):
     """Raised by `Report.raise_on_failure`. The message is the report as the terminal shows it."""
 
 
+@contextmanager
+def prefixed(prefix: str, kind: type[UsageError] = UsageError) -> Iterator[None]:
+    """Say where an error of this kind occurred, such as in which file or cell."""
+    try:
+        yield
+    except kind as error:
+        error.args = (f"{prefix}{error}",)
+        raise
+
+
 def is_error(exception: BaseException | None) -> bool:
-    """False for what only directs the flow of a program, such as StopIteration or a script's own EarlyStop."""
+    """False for control flow, such as StopIteration or a script's own EarlyStop."""
     return type(exception) is Exception or any(each.__name__.endswith("Error") for each in type(exception).__mro__)
 
 
 def from_signal_handler(error: BaseException) -> bool:
-    """The script's handler runs wherever the signal finds the process, and what it raises belongs to the script.
+    """A script's signal handler can run inside the rig's code, but what it raises belongs to the script.
 
-    A handler is known by its argument, which is the frame that it interrupted.
+    A handler is recognised by its argument, which is the frame that it interrupted.
     """
     for frame, _ in traceback.walk_tb(error.__traceback__):
         arguments = inspect.getargvalues(frame)

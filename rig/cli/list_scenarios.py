@@ -1,4 +1,4 @@
-"""`rig list`: the scenarios, one a line."""
+"""`rig list`: prints the scenarios."""
 
 from rig.cli import output
 from rig.cli.flags import Parser

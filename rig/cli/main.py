@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         output.complain("rig: interrupted, so there is no verdict.")
         return NO_VERDICT
     except (Exception, SystemExit):
-        # Left alone, either could end the process with 0 or 1, which are verdicts on the model.
+        # If not caught, either could end the process with 0 or 1, which are verdicts on the model.
         output.complain(f"{traceback.format_exc()}rig: the rig itself failed, so there is no verdict.")
         return NO_VERDICT
 

@@ -1,4 +1,4 @@
-"""Printing that survives a reader who has left, as `head` does."""
+"""Printing that keeps the exit code if the pipe closes, as it does in `rig list | head`."""
 
 import os
 import sys
@@ -24,7 +24,7 @@ def complain(text: str) -> None:
 def show(report: "Report") -> None:
     from rig.report import terminal
 
-    with reader_may_leave(sys.stdout):
+    with ignore_closed_pipe(sys.stdout):
         terminal.show(report)
 
 
@@ -33,14 +33,14 @@ def wants_progress() -> bool:
 
 
 @contextmanager
-def reader_may_leave(stream: TextIO | None) -> Iterator[None]:
+def ignore_closed_pipe(stream: TextIO | None) -> Iterator[None]:
     """Drop the rest of the output if the pipe closes. `stream` is None in a process started without it."""
     try:
         yield
         if stream is not None:
             stream.flush()
     except (BrokenPipeError, SystemExit) as error:
-        # rich answers a closed pipe with SystemExit(1).
+        # rich raises SystemExit(1) on a closed pipe.
         if stream is None or BrokenPipeError not in (type(error), type(error.__context__)):
             raise
         # Python flushes again as it exits, and a failure there would make the exit code 120.
@@ -51,5 +51,5 @@ def reader_may_leave(stream: TextIO | None) -> Iterator[None]:
 def _write(stream: TextIO | None, text: str) -> None:
     if stream is not None:
         encoding = stream.encoding or "utf-8"
-        with reader_may_leave(stream):
+        with ignore_closed_pipe(stream):
             print(text.rstrip("\n").encode(encoding, "backslashreplace").decode(encoding), file=stream)

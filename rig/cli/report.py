@@ -1,4 +1,4 @@
-"""`rig report`: a run or a sweep, on the terminal and as files."""
+"""`rig report`: shows a run or a sweep, and writes its HTML and JUnit files."""
 
 import sys
 from pathlib import Path
@@ -15,7 +15,7 @@ HELP = """\
 usage: rig report DIR [--to FOLDER]
 
 Shows a run, a sweep, or all runs in the folders under DIR, and exits with the verdict's code.
-A run that has not ended is judged from its journals as they stand.
+A run that has not ended is judged from what its journals hold so far.
 
 Writes report.html and junit.xml, and for several runs a merged report.json, into DIR or else into FOLDER.
 A file of such a name that the rig did not write is left alone.
@@ -45,8 +45,8 @@ def present(summary: Summary, destination: Path) -> int:
             message = f"cannot write to {destination}: {error.strerror}. Name another folder with `rig report --to`."
         if destination != summary.path:
             raise UsageError(message) from None
-        output.complain(f"rig: {message}")  # somebody else's folder can still be read
+        output.complain(f"rig: {message}")  # the verdict of a read-only folder is still shown
         page = None
-    with output.reader_may_leave(sys.stdout):
+    with output.ignore_closed_pipe(sys.stdout):
         terminal.show_text(matrix.render(summary, page))
     return summary.exit_code

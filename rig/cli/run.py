@@ -89,9 +89,8 @@ def main(arguments: list[str]) -> int:
         raise UsageError("--resolve and --package work only with --cfg job.")
     elif flags.multirun:
         from rig.cli import sweep
-        from rig.config.sweep import expand
 
-        return sweep.run(expand(overrides, flags.config_dirs))
+        return sweep.run(overrides, flags.config_dirs)
     else:
         return _run(compose.compose(overrides, flags.config_dirs))
     return 0
@@ -106,12 +105,13 @@ def _refuse_unsupported(arguments: list[str]) -> None:
 
 
 def _run(config: Config) -> int:
-    # Imported here, so that help and mistakes do not wait for torch.
+    # Imported here, so that help and usage errors do not wait for the launchers.
     from rig.launch.workload import Caller
     from rig.search import local
 
     if config.launcher == "slurm":
         from rig.cli import sweep
+        from rig.config.sweep import Variant
 
-        return sweep.submit_one(config)
+        return sweep.submit([Variant({}, config)], alone=True)
     return local.run(config, None, Caller(output.wants_progress(), announce=output.show)).exit_code

@@ -2,73 +2,64 @@
 
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
 from rig.cli import output, report
-from rig.config.schema import Config, Slurm
-from rig.config.sweep import Variant
+from rig.config.sweep import Variant, expand
 from rig.errors import CannotStart
-from rig.launch import plans
-from rig.report.model import Report
+from rig.launch import interrupts
 from rig.report.terminal import outcome, printable
 from rig.report.wording import count
-from rig.search.slurm import submitting, waiting
-from rig.search.sweeps import manifest, merging, running, vetting
-from rig.search.sweeps.manifest import Cell, SweepFolder
-from rig.store.folder import RunFolder
+from rig.search.slurm import polling, submitting
+from rig.search.sweeps import merging, preflight, running
 
 
-def run(variants: Sequence[Variant]) -> int:
-    config = variants[0].config
-    sweep = SweepFolder(RunFolder.at(config.out, "sweep").path)
-    if config.launcher == "slurm":
-        return _submit(sweep, variants, alone=False)
-    vetting.require_no_outside_launch("--multirun")
-    wanted = manifest.describe(variants)
-    sweep.require_fit(wanted)
-    vetting.vet(variants, progress=output.wants_progress())
+def run(overrides: Sequence[str], config_dirs: Sequence[Path]) -> int:
+    variants = expand(overrides, config_dirs)
+    if (launcher := variants[0].config.launcher) == "slurm":
+        return submit(variants, alone=False)
+    sweep, wanted = preflight.prepare(variants, alone=False, progress=output.wants_progress())
     with sweep.opened(wanted) as stored:
         submitting.require_ended(sweep)
         cells = [cell for cell in stored.cells if not sweep.has_verdict(cell)]
         if kept := len(stored.cells) - len(cells):
             output.say(f"Keeping the verdicts of {count(kept, 'cell')}.")
-        numbers = {cell.folder: number for number, cell in enumerate(cells, start=1)}
-
-        def ended(cell: Cell, result: Report) -> None:
-            output.say(f"[{numbers[cell.folder]}/{len(cells)}] {cell.folder}: {outcome(result)}")
-
-        running.run_all(sweep, cells, config.launcher, ended, output.wants_progress())
+        with interrupts.deferred() as signals:
+            if cells:
+                merging.begin(sweep, cells)
+            for number, cell in enumerate(cells, start=1):
+                if signals:
+                    break
+                sweep.clear(cell)
+                result = running.run_cell(sweep, cell, launcher, output.wants_progress())
+                output.say(f"[{number}/{len(cells)}] {cell.folder}: {outcome(result)}")
         output.say("")
-        return report.present(merging.of_sweep(sweep, settle=True), sweep.path)
+        return report.present(merging.of_sweep(sweep, store_reasons=True), sweep.path)
 
 
-def submit_one(config: Config) -> int:
-    return _submit(SweepFolder(RunFolder.at(config.out, plans.name_of(config)).path), [Variant({}, config)], alone=True)
-
-
-def _submit(sweep: SweepFolder, variants: Sequence[Variant], alone: bool) -> int:
-    slurm, later = Slurm(**variants[0].config.slurm), printable(f"rig report {shlex.quote(str(sweep.path))}")
-    result = submitting.submit(sweep, variants, alone=alone, progress=output.wants_progress())
-    if slurm.dry_run:
-        for batch in result.batches:
+def submit(variants: Sequence[Variant], *, alone: bool) -> int:
+    result = submitting.submit(variants, alone=alone, progress=output.wants_progress())
+    slurm, sweep, submission = variants[0].config.slurm, result.sweep, result.submission
+    if slurm["dry_run"]:
+        for batch in result.unsent:
             output.say(printable(f"==> {batch.script} <==\n{batch.script.read_text('utf-8', 'replace')}"))
-        cells = sum(len(batch.cells) for batch in result.batches)
-        output.say(
-            f"Dry run: {count(cells, 'cell')} in {count(len(result.batches), 'job array')}. Nothing was submitted."
-        )
+        cells = count(sum(len(batch.cells) for batch in result.unsent), "cell")
+        output.say(f"Dry run: {cells} in {count(len(result.unsent), 'job array')}. Nothing was submitted.")
         return 0
-    if (submission := result.submission) is not None:
-        for array, batch in zip(submission.arrays, result.batches, strict=True):
+    if result.sent:
+        for array, batch in zip(submission.arrays, result.sent, strict=True):
             output.say(printable(f"Submitted job {array.job}: {count(len(array.cells), 'cell')}, {batch.script}"))
         if submission.report_job:
             output.say(f"Submitted job {submission.report_job}: the report")
         else:
             output.complain(printable(f"rig: the cells will run, but no report job follows. {result.report_refusal}"))
-        if not slurm.wait:
-            output.say(f"There is no verdict yet. For it, run: {later}")
+        later = printable(f"rig report {shlex.quote(str(sweep.path))}")
+        if not slurm["wait"]:
+            output.say(f"There is no verdict yet. To get it, run: {later}")
             return 0
         try:
-            waiting.wait(submission, progress=output.wants_progress())
+            polling.wait(submission, progress=output.wants_progress())
         except KeyboardInterrupt:
             cancel = submission.cancel_command
-            raise CannotStart(f"the jobs go on. End them with `{cancel}`, or see them with `{later}`.") from None
-    return report.present(merging.of_sweep(sweep, settle=True), sweep.path)
+            raise CannotStart(f"the jobs continue. Cancel them with `{cancel}`, or see them with `{later}`.") from None
+    return report.present(merging.of_sweep(sweep, store_reasons=True), sweep.path)

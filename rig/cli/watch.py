@@ -1,4 +1,4 @@
-"""`rig watch`: an unedited script under the rig's checks."""
+"""`rig watch`: checks the training of an unedited script."""
 
 import argparse
 import shlex
@@ -26,7 +26,7 @@ Under torchrun or srun it joins the launch: torchrun ... -m -- rig watch --out D
   --virtual-gpus N      run a script written for CUDA on N emulated GPUs
   --out DIR             the run's folder (default: a fresh one in outputs/)
   --timeout S           end the job after S seconds without progress
-  --warn-after S        with no --timeout, report a stall after S seconds, and go on (default {WARN_AFTER_SECONDS:g})
+  --warn-after S        with no --timeout, report a stall after S seconds, and continue (default {WARN_AFTER_SECONDS:g})
   --fail-fast           end the job at the first error
   --every N             check every Nth step
   --parity              run the script on one rank first, and compare gradients; its side effects happen twice
@@ -72,7 +72,7 @@ def _parser() -> Parser:
 
 
 def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """The rig's flags, each as one word, and what follows `python`: all from the script on is the script's."""
+    """Split into the rig's flags, each as one word, and the script or module with its arguments."""
     own, words = list[str](), iter(arguments)
     for word in words:
         flag, has_value, value = word.partition("=")

@@ -1,6 +1,6 @@
 """Reads overrides, in Hydra's own grammar, into a `Request`."""
 
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -12,10 +12,11 @@ from rig.config.library import Library
 from rig.config.request import Assignment, Request, check_key
 from rig.config.schema import KEYS
 from rig.config.spelling import nearest
-from rig.errors import UsageError
+from rig.errors import UsageError, prefixed
 
 # Hydra's grammar would turn the folder `1.10` into 1.1, and refuses `~`, brackets and most of Unicode.
 _TEXT_KEYS = ("out", "description", "hunt_case", "slurm.setup", "slurm.constraint")
+_PARSER = OverridesParser.create()
 
 
 def parse(arguments: list[str], library: Library) -> Request:
@@ -39,20 +40,13 @@ def parse(arguments: list[str], library: Library) -> Request:
 
 @lru_cache(maxsize=1024)
 def read_override(argument: str) -> Override:
-    """A sweep reads the same few arguments for each of its cells."""
+    """Cached, since a sweep parses the same few arguments for each of its cells."""
     key = argument.partition("=")[0]
-    try:
+    with prefixed(f"the override of {key[:60]}: "):
         if key.count(".") >= limits.MAX_DEPTH:
             raise limits.Exceeded(limits.TOO_DEEP)
         limits.check_brackets(argument)
-    except limits.Exceeded as error:
-        raise UsageError(f"the override of {key[:60]}: {error}.") from None
-    return _parser().parse_overrides([argument])[0]
-
-
-@cache
-def _parser() -> OverridesParser:
-    return OverridesParser.create()
+    return _PARSER.parse_overrides([argument])[0]
 
 
 def _is_group(key: str, value: object, library: Library) -> bool:
@@ -69,14 +63,13 @@ def _parse_one(argument: str, library: Library) -> tuple[Override, Any]:
         scenario = nearest(argument, library.names("scenario"))
         hint = f"Did you mean +scenario={scenario}?" if scenario else "See `rig --help`."
         raise UsageError(f"{argument!r} is neither a command (those come first) nor an override, key=value. {hint}")
-    parser = _parser()
     try:
         override = read_override(argument)
         return override, _value(argument, override)
     except HydraException:
         is_text = key.lstrip("+") in _TEXT_KEYS or key.lstrip("+").startswith("slurm.options.")
         if is_text and not text.startswith(("'", '"', "[") if "slurm.setup" in key else ("'", '"')):
-            return parser.parse_overrides([f"{key.lstrip('+')}="])[0], text
+            return read_override(f"{key.lstrip('+')}="), text
     if key.strip("+~ ") != "scenario":
         check_key(key.strip("+~ "))
     raise UsageError(

@@ -9,14 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rig.config import group_file, interpolation, layers, limits, yaml_file
+from rig.config import group_file, interpolation, layers, limits
 from rig.config import keywords as keyword_parser
 from rig.config.library import BUILT_IN, Library
 from rig.config.request import Request
 from rig.config.schema import Config
 from rig.config.spelling import nearest, unknown
 from rig.config.validation import validate
-from rig.errors import UsageError
+from rig.errors import UsageError, prefixed
 
 DEFAULTS_FILE = BUILT_IN / "config.yaml"
 
@@ -28,7 +28,7 @@ def compose(overrides: Sequence[str], config_dirs: Sequence[Path] = ()) -> Confi
 
 def compose_in(library: Library, overrides: Sequence[str]) -> Config:
     request = _parse(overrides, library)
-    config = _settle(_gather(request), request)
+    config = _resolve(_merge(request), request)
     _require_target(
         config,
         "Type `python -m rig +scenario=spmm_dp` for a scenario (`python -m rig list` shows them all), "
@@ -42,16 +42,14 @@ def from_keywords(keywords: Mapping[str, Any], *, has_workload: bool) -> Config:
     request = keyword_parser.parse(keywords)
     if has_workload and "workload" in request.explicit:
         raise UsageError("workload is given twice, as an instance and as a keyword. Keep one.")
-    values = _gather(request)
-    if has_workload:
-        return _settle(values, request, keep_workload=False)
-    config = _settle(values, request)
-    _require_target(config, "Pass a rig.Workload, scenario='NAME' or workload={'_target_': 'my_model.MyWorkload'}.")
+    config = _resolve(_merge(request), request, keep_workload=not has_workload)
+    if not has_workload:
+        _require_target(config, "Pass a rig.Workload, scenario='NAME' or workload={'_target_': 'my_model.MyWorkload'}.")
     return config
 
 
 def with_world_size(config: Config, world_size: int) -> Config:
-    """The config under a launch that has started this many ranks. A workload's `${world_size}` follows."""
+    """The config under a launch that has started this many ranks. A workload's `${world_size}` is updated too."""
     config = replace(config, world_size=world_size)
     if config.unresolved_workload is None:
         return config
@@ -60,7 +58,7 @@ def with_world_size(config: Config, world_size: int) -> Config:
 
 
 def to_yaml(config: Config) -> str:
-    """The resolved config as a scenario file. `out` is left open, since no folder takes a second run."""
+    """The resolved config as a scenario file. `out` is null, since a folder holds only one run."""
     return f"# @package {group_file.GLOBAL}\n{_dump(interpolation.escape(config.values() | {'out': None}))}"
 
 
@@ -69,8 +67,8 @@ def preview(
 ) -> str:
     """What `--cfg job` prints. It is validated as a run's config is, but need not name a workload."""
     request = _parse(overrides, Library(config_dirs))
-    values = _gather(request)
-    node: Any = _settle(values, request).values()
+    values = _merge(request)
+    node: Any = _resolve(values, request).values()
     if not resolve:
         node |= {key: value for key, value in values.items() if interpolation.has_reference(value)}
     if package in (None, group_file.GLOBAL):
@@ -86,7 +84,7 @@ def preview(
 
 
 def scenarios(config_dirs: Sequence[Path] = ()) -> dict[str, str]:
-    """Each scenario's name and its own description, by name."""
+    """The description of each scenario, by name."""
     library = Library(config_dirs)
     files = {name: group_file.read(library.require("scenario", name), "scenario") for name in library.names("scenario")}
     return {name: " ".join(str(file.content.get("description") or "").split()) for name, file in files.items()}
@@ -98,12 +96,9 @@ def _parse(overrides: Sequence[str], library: Library) -> Request:
     return command_line.parse(list(overrides), library)
 
 
-def _gather(request: Request) -> dict[str, Any]:
+def _merge(request: Request) -> dict[str, Any]:
     """The defaults, then the scenario, then other groups' files, then the caller's own values."""
-    loaded = request.library.loaded
-    if "config" not in loaded:
-        loaded["config"] = yaml_file.read(DEFAULTS_FILE).content
-    values = dict(loaded["config"])
+    values, loaded = Config().values(), request.library.loaded
     for group in sorted(request.choices, key=lambda group: group != "scenario"):
         from rig.config import groups
 
@@ -115,19 +110,16 @@ def _gather(request: Request) -> dict[str, Any]:
     return layers.apply(values, request.assignments)
 
 
-def _settle(values: dict[str, Any], request: Request, *, keep_workload: bool = True) -> Config:
-    try:
+def _resolve(values: dict[str, Any], request: Request, *, keep_workload: bool = True) -> Config:
+    sources = [str(request.library.require(group, name)) for group, name in request.choices.items()]
+    with prefixed(" and ".join(sources + ["the overrides"] * bool(request.assignments)) + ": ", limits.Exceeded):
         if limits.size_of(values).depth > limits.MAX_DEPTH:
             raise limits.Exceeded(limits.TOO_DEEP)
         # Twice, so that a workload's `${world_size}` sees the value that the run will have.
         config = validate(interpolation.resolve(values) | {"workload": {}}, request.explicit)
         if keep_workload:
-            settled = interpolation.escape(config.values()) | {"workload": values["workload"]}
-            config = validate(interpolation.resolve(settled), request.explicit)
-    except limits.Exceeded as error:
-        sources = [str(request.library.require(group, name)) for group, name in request.choices.items()]
-        sources += ["the overrides"] if request.assignments else []
-        raise UsageError(f"{' and '.join(sources)}: {error}.") from None
+            validated = interpolation.escape(config.values()) | {"workload": values["workload"]}
+            config = validate(interpolation.resolve(validated), request.explicit)
     folders = [argument for folder in request.library.config_dirs for argument in ("--config-dir", str(folder))]
     has_references = interpolation.has_reference(values["workload"])
     return replace(
@@ -143,7 +135,7 @@ def _require_target(config: Config, advice: str) -> None:
     if "_target_" in config.workload:
         return
     if misspelt := nearest("_target_", config.workload):
-        raise UsageError(f"workload._target_ is not set. Did you mean it by workload.{misspelt}?")
+        raise UsageError(f"workload._target_ is not set. Is workload.{misspelt} a misspelling of it?")
     if config.scenario is not None:
         raise UsageError(
             f"scenario {config.scenario} does not set workload._target_. Set it, in the file or as an override, "

@@ -1,4 +1,4 @@
-"""What a file of a config group must look like, checked while its path can still be named."""
+"""Validates a file of a config group before Hydra merges it, so that errors can name the file."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 from rig.config import yaml_file
 from rig.config.request import check_key
 from rig.config.yaml_file import YamlFile
-from rig.errors import UsageError
+from rig.errors import UsageError, prefixed
 
 GLOBAL = "_global_"
 
@@ -15,7 +15,7 @@ GLOBAL = "_global_"
 def read(path: Path, group: str) -> YamlFile:
     """A scenario's keys are top-level ones, whether or not it says `# @package _global_`."""
     file = yaml_file.read(path)
-    try:
+    with prefixed(f"{path}: "):
         if group == "scenario":
             if file.package not in (None, GLOBAL):
                 raise UsageError(f"a scenario's package must be {GLOBAL}, not {file.package}.")
@@ -24,8 +24,6 @@ def read(path: Path, group: str) -> YamlFile:
             _check_top_level(file.content)
         if "defaults" in file.content:
             file.content["defaults"] = _defaults(file.content["defaults"], group)
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
     return file
 
 

@@ -17,12 +17,12 @@ from hydra.version import VersionBase
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rig.config import group_file, includes, interpolation, layers, limits
+from rig.config import group_file, includes, interpolation, layers
 from rig.config.library import Library
 from rig.config.request import check_key
-from rig.errors import UsageError
+from rig.errors import UsageError, prefixed
 
-# Hydra would merge the workloads of all files into one. Under a key each, they reach `layers.merge` apart and in order.
+# Hydra would merge the workloads of all files into one. A key for each file keeps them separate for `layers.merge`.
 _LAYER = "from file "
 
 
@@ -95,7 +95,7 @@ class LibrarySource(ConfigSource):
 
     @classmethod
     def address(cls, library: Library) -> str:
-        # Hexadecimal gets any folder name past the override grammar and interpolation.
+        # In hexadecimal, no folder name can break the override grammar or interpolation.
         return f"{cls.scheme()}://{json.dumps(list(map(str, library.config_dirs))).encode().hex()}"
 
     def load_config(self, config_path: str) -> ConfigResult:
@@ -105,10 +105,9 @@ class LibrarySource(ConfigSource):
         content = dict(file.content)
         defaults = {"defaults": content.pop("defaults")} if "defaults" in content else {}
         try:
-            interpolation.check_references(file.content)
+            with prefixed(f"{file.path}: "):
+                interpolation.check_references(file.content)
             OmegaConf.create(content)
-        except limits.Exceeded as error:
-            raise UsageError(f"{file.path}: {error}.") from None
         except OmegaConfBaseException as error:
             raise UsageError(f"{file.path}: {interpolation.describe(error)}") from None
         if file.package != group_file.GLOBAL and top_group == "workload":

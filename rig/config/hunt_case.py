@@ -1,4 +1,4 @@
-"""One case of the edge hunt, and its spelling as the value of `hunt_case`."""
+"""One case of the edge hunt, and its text form, which is the value of `hunt_case`."""
 
 import re
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ KINDS = {
     "count": "a count of one id",
 }
 COUNTS = (*(edge + offset for edge in (32, 256, 1024, 2048, 3072, 16384) for offset in (-1, 0, 1)), 1, 2, 20481)
-"""Kernels change their method at these sizes, and half-precision sums stop growing."""
+"""Kernels switch algorithms at these sizes, and half-precision sums stop growing."""
 MOST_IDS = 1 << 24
 
 _FORM = re.compile(r"([a-z-]+)(?:/ids:([0-9]{1,9}))?(?:/row:([0-9]{1,18}))?(?:/rank:([0-9]{1,9}))?(?:/table:(.*))?")
@@ -52,11 +52,11 @@ class Case:
 
     @property
     def steps(self) -> int:
-        """How many it takes to show all that the case has."""
+        """The number of steps that the whole case needs."""
         return len(COUNTS) + 1 if self.kind == "count" and self.ids is None else 3
 
     def rewrites(self, step: int) -> bool:
-        """Step 1 keeps its ids, so that an edge meets both a fresh optimizer and one with state."""
+        """Step 1 keeps its ids, so that the case is tested with both a fresh optimizer and one with state."""
         return step != 1
 
     def count_at(self, step: int) -> int | None:

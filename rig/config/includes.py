@@ -1,4 +1,4 @@
-"""Follows a file's defaults lists before Hydra does, which has no limit and takes a cycle for deep recursion."""
+"""Checks a file's defaults lists for cycles and size. Hydra has no limit, and a cycle overflows its stack."""
 
 import posixpath
 from collections.abc import Iterator
@@ -44,7 +44,7 @@ def check(config_path: str, chosen: Path, library: Library) -> None:
 
 
 def _names(entry: Any, group: str) -> Iterator[str]:
-    """Of `NAME@package`, or of `{optional GROUP@package: NAME or a list}`. Without a leading slash, within `group`."""
+    """The paths in `NAME@package` or `{optional GROUP@package: NAME or a list}`. Relative ones are in `group`."""
     if isinstance(entry, str):
         yield posixpath.join(group, entry.partition("@")[0]).strip("/")
     for key, value in entry.items() if isinstance(entry, dict) else ():

@@ -9,7 +9,7 @@ from rig.config import limits
 from rig.errors import UsageError
 from rig.patching import Patches
 
-_TOO_MANY = f"more than {limits.MAX_REFERENCES:,} references have to be followed, which is the limit"
+_TOO_MANY = f"more than {limits.MAX_REFERENCES:,} references have to be followed, which is the limit."
 
 
 def resolve(values: dict[str, Any]) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def resolve(values: dict[str, Any]) -> dict[str, Any]:
         raise UsageError(f"{error.full_key} has no value (it is ???). Set it: {error.full_key}=VALUE") from None
     except (OmegaConfBaseException, RecursionError) as error:
         if isinstance(error, RecursionError) or str(error).startswith("RecursionError"):  # OmegaConf may wrap it
-            raise limits.Exceeded("references lead in a circle, or through too many others") from None
+            raise limits.Exceeded("references lead in a circle, or through too many others.") from None
         raise UsageError(describe(error)) from None
     assert isinstance(resolved, dict)
     if limits.size_of(resolved).depth > limits.MAX_DEPTH:
@@ -68,7 +68,7 @@ def _limited(config: Any) -> Iterator[None]:
     def counting(method: Callable[..., Any]) -> Callable[..., Any]:
         def counted(container: Container, /, *args: Any, **kwargs: Any) -> Any:
             nonlocal followed
-            if container._get_root() is not config:  # another thread's
+            if container._get_root() is not config:  # another thread's config
                 return method(container, *args, **kwargs)
             followed += 1
             check()
@@ -94,7 +94,7 @@ def describe(error: Exception) -> str:
 
 
 def escape(value: Any) -> Any:
-    """The value that resolves to `value`."""
+    """Escape each `${`, so that resolving the result gives `value`."""
     if isinstance(value, dict):
         return {key: escape(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""Lays one source of values over another: the defaults, then files, then the caller's own."""
+"""Merges the sources of values in order: the defaults, then files, then the caller's own."""
 
 from collections.abc import Iterable
 from copy import deepcopy

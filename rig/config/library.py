@@ -73,5 +73,5 @@ def _yaml_files(folder: Path) -> list[Path]:
         raise UsageError(f"cannot read {folder}: {error.strerror}.") from None
     except (OSError, ValueError):
         return []
-    # Editors and macOS leave hidden companions, such as `.#name.yaml` and `._name.yaml`.
+    # Editors and macOS leave hidden files, such as `.#name.yaml` and `._name.yaml`.
     return [path for path in paths if path.suffix.lower() in SUFFIXES and not path.name.startswith(".")]

@@ -1,4 +1,4 @@
-"""How large a config may be. Hydra and OmegaConf copy every value several times, and recurse as deep as it goes."""
+"""Limits on a config's size. Hydra and OmegaConf copy every value several times, and have no limit on recursion."""
 
 import re
 from collections.abc import Iterable
@@ -16,13 +16,13 @@ MAX_REFERENCES = 1_000
 MAX_FILES = 100
 MAX_DIGITS = 3_000  # Python prints no integer of more than 4,300, and a hexadecimal one has fewer
 
-TOO_DEEP = f"values are nested more than {MAX_DEPTH} levels deep, which is the limit"
+TOO_DEEP = f"values are nested more than {MAX_DEPTH} levels deep, which is the limit."
 
 _QUOTED_OR_BRACKET = re.compile(r"""'[^']*'|"[^"]*"|\\.|[][{}()]""")
 
 
 class Exceeded(UsageError):
-    """The message gives the cause and the limit. Whoever knows the file puts its name in front."""
+    """The message gives the cause and the limit. The caller adds the file's name."""
 
 
 @dataclass
@@ -50,9 +50,9 @@ def size_of(value: object) -> Size:
 
 def check_repeated(repeated: Size, by: str) -> None:
     if repeated.values > MAX_REPEATED_VALUES:
-        raise Exceeded(f"{by} repeat more than {MAX_REPEATED_VALUES:,} values, which is the limit")
+        raise Exceeded(f"{by} repeat more than {MAX_REPEATED_VALUES:,} values, which is the limit.")
     if repeated.characters > MAX_BYTES:
-        raise Exceeded(f"{by} repeat more than {MAX_BYTES >> 20} MiB of text, which is the limit")
+        raise Exceeded(f"{by} repeat more than {MAX_BYTES >> 20} MiB of text, which is the limit.")
 
 
 def check_brackets(text: str) -> None:
@@ -65,15 +65,15 @@ def check_brackets(text: str) -> None:
 
 
 def check_yaml(text: str) -> None:
-    """Measures the text as a stream of events, before anything is built. Its syntax is left to whoever loads it."""
+    """Measures the text as a stream of events, before anything is built. Syntax errors are left to the loader."""
     # libyaml is 20 times as fast, and refuses a few texts that PyYAML takes.
     for parser in (getattr(yaml, "CSafeLoader", yaml.SafeLoader), yaml.SafeLoader):
         try:
-            return _check_events(yaml.parse(text, parser))
+            _check_events(yaml.parse(text, parser))
+            return
         except (yaml.YAMLError, ValueError) as error:
             if isinstance(error, Exceeded):
                 raise
-    return None
 
 
 def _check_events(events: Iterable[yaml.Event]) -> None:
@@ -85,7 +85,7 @@ def _check_events(events: Iterable[yaml.Event]) -> None:
         try:
             if isinstance(event, yaml.AliasEvent):
                 if (size := anchors.get(str(anchor), Size())) is None:
-                    raise Exceeded(f"the alias *{anchor} stands inside the value that it names")
+                    raise Exceeded(f"the alias *{anchor} is used inside the value that it names.")
                 repeated.add(size)
                 check_repeated(repeated, "aliases")
                 anchor = None
@@ -105,6 +105,6 @@ def _check_events(events: Iterable[yaml.Event]) -> None:
             if len(parents) - 1 + (size.depth if size else 0) > MAX_DEPTH:
                 raise Exceeded(TOO_DEEP)
             if written > MAX_VALUES:
-                raise Exceeded(f"there are more than {MAX_VALUES:,} keys and values, which is the limit")
+                raise Exceeded(f"there are more than {MAX_VALUES:,} keys and values, which is the limit.")
         except Exceeded as error:
             raise Exceeded(f"line {event.start_mark.line + 1 if event.start_mark else 1}: {error}") from None

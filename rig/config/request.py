@@ -1,4 +1,4 @@
-"""What a caller asked for, whether on the command line or as keywords."""
+"""The parsed overrides of a command line, or keywords of `rig.run`."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -16,7 +16,7 @@ class Assignment:
     """Dotted, as in `workload.dim`."""
     value: Any
     action: Literal["set", "add", "delete"]
-    """Only `add` may bring in an argument that the workload's config lacks."""
+    """Only `add` may introduce an argument that the workload's config lacks."""
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import islice, product
 from pathlib import Path
@@ -14,7 +15,7 @@ from rig.config.compose import compose_in
 from rig.config.library import Library
 from rig.config.schema import Config
 from rig.config.spelling import unknown
-from rig.errors import UsageError
+from rig.errors import UsageError, prefixed
 
 MAX_CELLS = 10_000
 
@@ -24,10 +25,6 @@ class Variant:
     settings: dict[str, str]
     """The swept keys, with this combination's values."""
     config: Config
-
-    @property
-    def label(self) -> str:
-        return _label(self.settings)
 
 
 def expand(overrides: Sequence[str], config_dirs: Sequence[Path] = ()) -> list[Variant]:
@@ -45,16 +42,14 @@ def expand(overrides: Sequence[str], config_dirs: Sequence[Path] = ()) -> list[V
         chosen = dict(zip(axes, combination, strict=True))
         settings = {bare[index]: value for index, value in chosen.items()}
         arguments = [f"{keys[i]}={chosen[i]}" if i in chosen else each for i, each in enumerate(overrides)]
-        try:
+        with in_cell(settings):
             variants.append(Variant(settings, compose_in(library, arguments)))
-        except UsageError as error:
-            raise in_cell(settings, error) from None
     _require_one_launcher(variants)
     return variants
 
 
-def in_cell(settings: dict[str, str], error: UsageError) -> UsageError:
-    return UsageError(f"in the cell {_label(settings)}: {error}") if settings else error
+def in_cell(settings: dict[str, str]) -> AbstractContextManager[None]:
+    return prefixed(f"in the cell {_label(settings)}: " if settings else "")
 
 
 def _label(settings: dict[str, str]) -> str:
@@ -62,7 +57,7 @@ def _label(settings: dict[str, str]) -> str:
 
 
 def _values(argument: str, library: Library) -> list[str] | None:
-    """None unless the argument is a sweep. One that does not parse is left to the message of a single run."""
+    """None unless the argument is a sweep. If it does not parse, `compose_in` reports that."""
     try:
         override = read_override(argument)
     except HydraException:
@@ -72,7 +67,7 @@ def _values(argument: str, library: Library) -> list[str] | None:
         return None
     if key in ("out", "launcher", "slurm"):
         raise UsageError(f"{argument}: {key} cannot be swept, since all cells share it.")
-    values = _spelt(override, library)
+    values = _sweep_values(override, library)
     if not values:
         raise UsageError(f"{argument} has no values, so the sweep would run nothing.")
     if len(values) > MAX_CELLS:
@@ -80,7 +75,7 @@ def _values(argument: str, library: Library) -> list[str] | None:
     return values
 
 
-def _spelt(override: Override, library: Library) -> list[str]:
+def _sweep_values(override: Override, library: Library) -> list[str]:
     key, sweep = override.key_or_group, override._value
     if isinstance(sweep, Glob):
         if not (names := library.names(key)):
@@ -89,7 +84,7 @@ def _spelt(override: Override, library: Library) -> list[str]:
             raise UsageError(f"glob() matches nothing: {unknown(key, ','.join(sweep.include), names)}")
         return matches
     if not isinstance(sweep, ChoiceSweep | RangeSweep):
-        raise UsageError(f"{override.input_line}: an interval has no end of values. Use range() or a list.")
+        raise UsageError(f"{override.input_line}: an interval has infinitely many values. Use range() or a list.")
     # Without shuffle(), so that the same command line gives the same cells again.
     in_order = replace(override, _value=replace(sweep, shuffle=False))
     try:
@@ -104,6 +99,6 @@ def _require_one_launcher(variants: Sequence[Variant]) -> None:
         for key in ("launcher", "slurm", *(() if first.config.out_is_timed else ("out",))):
             if getattr(variant.config, key) != getattr(first.config, key):
                 raise UsageError(
-                    f"{key} differs between the cells {first.label} and {variant.label}, and all must share it. "
-                    "Set it on the command line, without references to swept keys."
+                    f"{key} differs between the cells {_label(first.settings)} and {_label(variant.settings)}, and all "
+                    "must share it. Set it on the command line, without references to swept keys."
                 )

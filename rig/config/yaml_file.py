@@ -1,4 +1,4 @@
-"""Reads one YAML file, however an editor saved it."""
+"""Reads one YAML file, in UTF-8 or UTF-16, and explains its syntax errors."""
 
 import codecs
 import re
@@ -11,11 +11,6 @@ import yaml
 from rig.config import limits
 from rig.errors import UsageError
 
-# UTF-32's mark begins with UTF-16's, so it is tried first.
-_BYTE_ORDER_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
 _PACKAGE = re.compile(r"^#+[ \t]*@package[ \t]+(\S+)", re.MULTILINE)
 _INT, _FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
 
@@ -61,7 +56,7 @@ def read(path: Path) -> YamlFile:
         limits.check_yaml(text)
         documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
     except limits.Exceeded as error:
-        raise UsageError(f"{path}, {error}.") from None
+        raise UsageError(f"{path}, {error}") from None
     except yaml.MarkedYAMLError as error:
         raise UsageError(_locate(path, text, error)) from None
     except (yaml.YAMLError, ValueError) as error:
@@ -83,14 +78,15 @@ def _decode(path: Path) -> str:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from None
     if len(data) > limits.MAX_BYTES:
         raise UsageError(f"{path} is larger than {limits.MAX_BYTES >> 20} MiB, which is the limit for a config file.")
-    encoding = next((name for name, marks in _BYTE_ORDER_MARKS.items() if data.startswith(marks)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: the encoding is not UTF-8. Save the file as UTF-8.") from None
     if "\0" in text:
-        raise UsageError(f"{path} holds NUL bytes, as UTF-16 without a byte-order mark does. Save it as UTF-8.")
+        raise UsageError(
+            f"{path} holds NUL bytes, as UTF-32 does, or UTF-16 without a byte-order mark. Save it as UTF-8."
+        )
     return "".join(line.rstrip(" \t") + "\n" for line in re.split(r"\r\n?|\n", text))
 
 

@@ -48,7 +48,7 @@ def test_a_closed_pipe_does_not_change_the_exit_code(tmp_path, arguments, code):
     ],
 )
 def test_a_launch_that_raises_is_never_a_verdict(command, monkeypatch, error, code, words):
-    def launch(config, **options):
+    def launch(*arguments, **options):
         raise error
 
     monkeypatch.setattr("rig.search.local.run", launch)

@@ -120,7 +120,7 @@ def test_a_record_with_one_cluster_for_all_arrays(slurm):
 )
 def test_which_jobs_will_not_start_by_themselves(shown, stuck, slurm):
     slurm(queue=[["", "1_0"]], shown=shown)
-    assert commands.states("rig", None)["1_0"].obstacle == (shown.partition(" ")[2] if stuck else None)
+    assert commands.states("rig", None)["1_0"].blocked_by == (shown.partition(" ")[2] if stuck else None)
 
 
 @pytest.mark.parametrize(

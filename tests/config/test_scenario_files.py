@@ -63,6 +63,7 @@ def test_however_a_file_was_saved_it_means_the_same(folder, variant):
         (f"```yaml\n{TEXT}```\n", ["line 1", "Markdown"]),
         (TEXT.encode("latin-1"), ["line 5", "UTF-8"]),
         ("steps: 3".encode("utf-16-le"), ["UTF-16"]),
+        (TEXT.encode("utf-32"), ["UTF-32", "Save it as UTF-8"]),
         (TEXT + "steps: 4\n", ["line 10", "duplicate key 'steps'"]),
         (TEXT + "  lr: 4\n", ["duplicate key 'lr'"]),
         (TEXT + "---\nseed: 4\n", ["2 YAML documents"]),
@@ -192,7 +193,7 @@ EXTREMES = {
     "aliases": (ninefold(lambda names: f"[*{', *'.join(names)}]"), "aliases repeat more than 20,000 values"),
     "merge keys": (ninefold(lambda names: f"{{<<: [*{', *'.join(names)}]}}", "{a: 1}"), "aliases repeat more than"),
     "aliases of text": (arguments([f"a: &a {'x' * 100_000}", f"b: [{'*a,' * 30}]"]), "more than 2 MiB of text"),
-    "alias of itself": (arguments(["a: &a [*a]"]), "line 3: the alias *a stands inside the value that it names"),
+    "alias of itself": (arguments(["a: &a [*a]"]), "line 3: the alias *a is used inside the value that it names"),
     "references in text": (ninefold(lambda names: "${." + "}${.".join(names) + "}", "x"), "1,000 references"),
     "references in lists": (ninefold(lambda names: str([f"${{..{name}}}" for name in names])), "1,000 references"),
     "resolvers": (ninefold(lambda names: "".join(f"${{oc.select:.{name},x}}" for name in names), "x"), "1,000 ref"),
@@ -242,7 +243,7 @@ def test_a_file_within_the_limits_is_read_whole(folder):
     [f"+workload.x={nested(2000)}", f"+workload.x={nested(39)}", f"+workload{'.x' * 2000}=1", f"seed={'int(' * 999}1"],
     ids=["lists", "one too many", "keys", "functions"],
 )
-def test_an_override_is_held_to_the_same_depth(read, override):
+def test_an_override_has_the_same_limit_on_depth(read, override):
     with pytest.raises(UsageError, match=r"override.*nested more than 40 levels"):
         read(["workload._target_=a.B", override])
 

@@ -83,7 +83,7 @@ def on_n1(monkeypatch):
 
     def on_n1(granted, reachable, node=""):
         answers = {"job": JOBS, "node": node, "n2": "n2\n", "n[1,3]": "n1\nn3\n"}
-        monkeypatch.setattr(allocation, "_show", lambda kind, name: answers.get(kind, answers.get(name)))
+        monkeypatch.setattr(allocation.commands, "show", lambda kind, name: answers.get(kind, answers.get(name)))
         monkeypatch.setattr(allocation, "_count_reachable", lambda: reachable)
         given = {"SLURM_JOB_ID": "7", "SLURMD_NODENAME": "n1", "SLURM_CPUS_ON_NODE": "4"}
         monkeypatch.setattr(os, "environ", given | ({"SLURM_GPUS_ON_NODE": str(granted)} if granted else {}))

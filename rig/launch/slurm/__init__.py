@@ -1,1 +1,1 @@
-"""What a single run needs of Slurm: its commands, and the GPUs that it granted."""
+"""Slurm's commands, and the GPUs that Slurm allocated to the current job."""

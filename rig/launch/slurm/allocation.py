@@ -1,4 +1,4 @@
-"""Keeps ranks off the GPUs of other jobs, where Slurm has not done so itself.
+"""Hides other jobs' GPUs from the ranks, if Slurm has not done so.
 
 Slurm names a task's GPUs in CUDA_VISIBLE_DEVICES. It sets nothing for a job without GPUs, and before 23.11 it unsets
 the variable for a node's tasks under --gpu-bind=none. Unless the cluster has ConstrainDevices=yes, such a task can use
@@ -27,12 +27,12 @@ def visible(variables: Mapping[str, str]) -> list[str] | None:
 
 def only_granted() -> dict[str, str]:
     """The variable that limits a child to its job's GPUs, if the job has some and this process can reach others."""
-    if not _unlimited() or not (granted := _granted_count()):
+    if not _in_job_without_limit() or not (granted := _number("SLURM_GPUS_ON_NODE")):
         return {}
     found = _count_reachable()
     if 0 < found <= granted:  # a cgroup or a container hides the rest, and numbers these from 0
         return {}
-    if indices := os.environ.get("SLURM_STEP_GPUS") or _ask_for_indices():
+    if indices := os.environ.get("SLURM_STEP_GPUS") or _granted_indices():
         return {_VISIBLE: indices}
     if found:
         raise CannotStart(
@@ -45,21 +45,17 @@ def only_granted() -> dict[str, str]:
 
 def none_unless_granted() -> dict[str, str]:
     """The variable that hides all GPUs from a job that has none, on a node whose GPUs Slurm may give to others."""
-    if not _unlimited() or _granted_count():
+    if not _in_job_without_limit() or _number("SLURM_GPUS_ON_NODE"):
         return {}
-    node = _show("node", os.environ["SLURMD_NODENAME"])
+    node = commands.show("node", os.environ["SLURMD_NODENAME"])
     cpus = min(map(int, re.findall(r"\bCPU(?:Tot|Efctv)=(\d+)", node)), default=0)
     shared = _number("SLURM_CPUS_ON_NODE") < cpus
     return {_VISIBLE: ""} if shared and re.search(r"\bGres=(\S+,)?gpu\b", node) else {}
 
 
-def _unlimited() -> bool:
+def _in_job_without_limit() -> bool:
     """salloc's shell on a login node has a job's id too, but no node name."""
     return {"SLURM_JOB_ID", "SLURMD_NODENAME"} <= os.environ.keys() and visible(os.environ) is None
-
-
-def _granted_count() -> int:
-    return _number("SLURM_GPUS_ON_NODE")
 
 
 def _number(name: str) -> int:
@@ -80,21 +76,16 @@ def _count_reachable() -> int:
     return int(counts[-1])
 
 
-def _ask_for_indices() -> str:
-    """SLURM_JOB_GPUS cannot tell: on every node it holds those of the job's first node."""
+def _granted_indices() -> str:
+    """SLURM_JOB_GPUS is of no use: on every node it lists the GPUs of the job's first node."""
     job = os.environ["SLURM_JOB_ID"]
     # An array's last task has the array's id, for which scontrol shows every task.
-    records = re.split(r"^(?=JobId=)", _show("job", job), flags=re.MULTILINE)
+    records = re.split(r"^(?=JobId=)", commands.show("job", job), flags=re.MULTILINE)
     record = next((each for each in records if each.startswith(f"JobId={job} ")), "")
     for nodes, resources in re.findall(r"^\s+Nodes=(\S+) CPU_IDs=.* GRES=(\S+)", record, re.MULTILINE):
-        if os.environ["SLURMD_NODENAME"] in _show("hostnames", nodes).split():
+        if os.environ["SLURMD_NODENAME"] in commands.show("hostnames", nodes).split():
             listed = ",".join(re.findall(r"(?:^|,)gpu\b[^(,]*\(IDX:([\d,-]+)\)", resources))  # gpu:a100:3(IDX:0,2-3)
             spans = re.findall(r"(\d+)(?:-(\d+))?", listed)
             indices = {index for first, last in spans for index in range(int(first), int(last or first) + 1)}
             return ",".join(map(str, sorted(indices)))
     return ""
-
-
-@cache
-def _show(kind: str, name: str) -> str:
-    return commands.show(kind, name)

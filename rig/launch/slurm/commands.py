@@ -1,16 +1,17 @@
-"""Slurm's own programs. No shell is involved, so every value reaches them as it is."""
+"""Runs sbatch, squeue, scancel and scontrol. No shell is involved, so every value reaches them as it is."""
 
 import os
 import re
 import shutil
 import subprocess
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 from rig.errors import CannotStart, UsageError
 
 DEFAULT_ARRAY_SIZE = 1001
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 _UNREACHABLE = ("Unable to contact slurm controller", "Socket timed out", "Zero Bytes were transmitted")
 # Reasons for which a job stays pending until somebody acts.
 _STUCK = re.compile(
@@ -38,44 +39,39 @@ def require_sbatch() -> None:
 def sbatch(arguments: Sequence[str]) -> tuple[str, str | None]:
     """The job's id, and its cluster if it went to another."""
     done = _run("sbatch", "--parsable", *arguments)
-    said = " ".join((done.stderr.strip() or done.stdout).split())
-    if any(words in said for words in _UNREACHABLE):
-        raise CannotStart(f"Slurm does not answer: {said}")
+    output = " ".join((done.stderr.strip() or done.stdout).split())
+    if any(words in output for words in _UNREACHABLE):
+        raise CannotStart(f"Slurm does not answer: {output}")
     # A site's wrapper may print a banner first.
     found = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;(\S+))?$", done.stdout, re.MULTILINE)
     # The second text is that of every accounting limit. Slurm mostly names the limit on the line before.
-    if done.returncode and ("SubmitJob" in said or ("job submit limit" in said and not _STUCK.search(said))):
-        raise TooManyJobs(said)
+    if done.returncode and ("SubmitJob" in output or ("job submit limit" in output and not _STUCK.search(output))):
+        raise TooManyJobs(output)
     if done.returncode or not found:
-        raise UsageError(said or f"it exited with status {done.returncode}, and gave no job id.")
+        raise UsageError(output or f"it exited with status {done.returncode}, and gave no job id.")
     return found[-1][0], found[-1][1] or None
 
 
 def scancel(jobs: Sequence[str], cluster: str | None) -> None:
-    if jobs:
-        _run("scancel", *on(cluster), *jobs)
+    _run("scancel", *on(cluster), *jobs)
 
 
 class State(NamedTuple):
     name: str
-    obstacle: str | None = None
+    blocked_by: str | None = None
     """Slurm's reason, if the job will not start by itself."""
 
 
 def states(name: str, cluster: str | None) -> dict[str, State]:
-    """By JOB_TASK, for as long as Slurm remembers. Asked by name, since an id that it forgot would be an error."""
+    """By JOB_TASK. Selects by name, since squeue fails on the id of a job that it no longer lists."""
     everything = ("--noheader", "--array", "--all", "-t", "all")
     done = _run("squeue", *on(cluster), *everything, "-n", name, "-o", "%F_%K %T %r")
     if done.returncode:
         raise CannotStart(f"squeue failed: {' '.join(done.stderr.split())}")
     return {
-        task: State(state, reason.strip() if _is_stuck(state, reason) else None)
+        task: State(state, reason.strip() if state in _HELD or (state == "PENDING" and _STUCK.search(reason)) else None)
         for task, state, reason in re.findall(r"^\s*(\d+_\S+) (\w+)(.*)", done.stdout, re.MULTILINE)
     }
-
-
-def _is_stuck(state: str, reason: str) -> bool:
-    return state in _HELD or (state == "PENDING" and _STUCK.search(reason) is not None)
 
 
 def largest_array(clusters: str) -> int:
@@ -90,8 +86,9 @@ def largest_array(clusters: str) -> int:
     return min(limits, default=DEFAULT_ARRAY_SIZE)
 
 
+@cache
 def show(kind: str, name: str) -> str:
-    """`scontrol show` on the cluster that runs this process. Nothing if there is no answer, as in a container."""
+    """`scontrol show` on the cluster that runs this process. Empty if it fails, as in a container."""
     try:
         return _run("scontrol", "--details", "show", kind, name, settings=("SLURM_CONF", "SLURM_JWT")).stdout
     except CannotStart:
@@ -117,9 +114,9 @@ def _run(*command: str, settings: tuple[str, ...] = _SETTINGS) -> subprocess.Com
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_PATIENCE_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        raise CannotStart(f"{command[0]} gave no answer in {_PATIENCE_SECONDS} s.") from None
+        raise CannotStart(f"{command[0]} gave no answer in {_TIMEOUT_SECONDS} s.") from None
     except OSError as error:
         raise CannotStart(f"{command[0]} cannot be run: {error.strerror}.") from None

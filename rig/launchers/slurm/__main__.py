@@ -2,6 +2,6 @@
 
 import sys
 
-from rig.search.slurm.task import main
+from rig.cli.slurm_task import main
 
 sys.exit(main(*sys.argv[1:]))

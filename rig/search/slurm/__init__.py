@@ -1,1 +1,1 @@
-"""`launcher=slurm`: job arrays, by sbatch, squeue and scontrol. Files are the record, since sacct may be absent."""
+"""`launcher=slurm`: submits job arrays and follows them. Results are read from files, since sacct may be absent."""

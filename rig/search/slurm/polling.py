@@ -1,25 +1,33 @@
-"""Asks Slurm again and again how a submission's cells stand."""
+"""Waits for submitted cells by polling squeue."""
 
-import sys
 import time
 
 from rig.errors import CannotStart
-from rig.search.slurm import endings, jobs
+from rig.launch import notices
+from rig.launch.progress import bar
+from rig.search.slurm import jobs, reasons
 
-_LONGEST_PAUSE_SECONDS = 15.0  # each question is load on a controller that everybody shares
-_PATIENCE_SECONDS = 600.0  # with a controller that does not answer
+_LONGEST_PAUSE_SECONDS = 15.0  # each query loads a controller that all users share
+_RETRY_SECONDS = 600.0  # if the controller does not answer
+
+
+def wait(submission: jobs.Submission, *, progress: bool) -> None:
+    poller, total, done = Poller(submission), len(submission.tasks), 0
+    with bar("cell", total, lambda: done, wanted=progress) as update:
+        while done < total:
+            done = len(poller.ended_cells())
+            update()
 
 
 class Poller:
-    """A job that is held or over a limit is waited for too, since somebody may mend it. That is said once."""
+    """A job that is held or over a limit is reported once and still waited for, since somebody may fix it."""
 
     def __init__(self, submission: jobs.Submission) -> None:
-        self._submission = submission
-        self._told: set[str] = set()
-        self._began = time.monotonic()
+        self._submission, self._began = submission, time.monotonic()
+        self._reported: set[str] = set()
 
     def ended_cells(self) -> set[int]:
-        """After a pause, which grows with the wait."""
+        """Pauses first. The pause grows with the time already waited."""
         asked = time.monotonic()
         while True:
             time.sleep(min(_LONGEST_PAUSE_SECONDS, 0.5 + (time.monotonic() - self._began) / 20))
@@ -27,11 +35,10 @@ class Poller:
                 states = self._submission.states()
                 break
             except CannotStart:
-                if time.monotonic() - asked > _PATIENCE_SECONDS:
+                if time.monotonic() - asked > _RETRY_SECONDS:
                     raise
         for cell, state in states.items():
-            if state and state.obstacle and state.obstacle not in self._told:
-                self._told.add(state.obstacle)
-                message = endings.obstacle(self._submission.tasks[cell], state.obstacle)
-                print(f"rig: {message}", file=sys.stderr, flush=True)
+            if state and state.blocked_by and state.blocked_by not in self._reported:
+                self._reported.add(state.blocked_by)
+                notices.say(reasons.blocked(self._submission.tasks[cell], state.blocked_by))
         return {cell for cell, state in states.items() if jobs.has_ended(state)}

@@ -7,14 +7,14 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
-from rig.search.slurm.shapes import Options
+from rig.search.slurm.resources import Options
 
 
 def for_array(options: Options, setup: Sequence[str], sweep: Path, cells: Sequence[int]) -> str:
     step = ["srun", "--export=ALL", "--kill-on-bad-exit=0"]
     if "cpus-per-task" in options:  # srun does not inherit it from Slurm 22.05 on
         step.append(f"--cpus-per-task={options['cpus-per-task']}")
-    # NCCL must see the job's other GPUs on a node. Where that exposes those of other jobs too, `allocation` hides them.
+    # NCCL must see all of the job's GPUs on a node. If that exposes other jobs' GPUs too, `allocation` hides them.
     if "gpus-per-task" in options and "gpu-bind" not in options:
         step.append("--gpu-bind=none")
     listed = "\n       ".join(textwrap.wrap(" ".join(map(str, cells)), 100))
@@ -29,10 +29,6 @@ cell=${{cells[$SLURM_ARRAY_TASK_ID]}}
 
 def for_report(options: Options, setup: Sequence[str], sweep: Path) -> str:
     return f'{_head(options, setup, sweep)}\n"$python" -m rig.launchers.slurm report "$sweep"\n'
-
-
-def arguments(options: Options) -> list[str]:
-    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()]
 
 
 def _head(options: Options, setup: Sequence[str], sweep: Path) -> str:

@@ -1,69 +1,68 @@
-"""Submits a sweep's open cells: one job array for each shape, and a report job that follows them."""
+"""Submits the cells that have no verdict: a job array for each set of resources, and then a report job."""
 
 import shutil
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
-from rig.config.schema import Slurm
+from rig.config.schema import Config, Slurm
 from rig.config.sweep import Variant
-from rig.errors import CannotStart, UsageError
+from rig.errors import UsageError
+from rig.launch import plans
 from rig.launch.slurm import commands
+from rig.report.model import Report
 from rig.report.wording import count
-from rig.search.slurm import jobs, scripts
-from rig.search.slurm.sending import Batch, Sender, array_option
-from rig.search.slurm.shapes import Options, Shape, report_options
-from rig.search.sweeps import manifest, merging, vetting
+from rig.search.slurm import jobs, polling, resources, scripts
+from rig.search.slurm.arrays import Batch, Submitter, array_option
+from rig.search.sweeps import manifest, merging, preflight
 from rig.search.sweeps.manifest import SweepFolder
 
 
-@dataclass
-class Outcome:
-    batches: list[Batch] = field(default_factory=list)
-    """Empty if every cell has its verdict."""
-    submission: jobs.Submission | None = None
-    report_refusal: str | None = None
-
-
-def submit(sweep: SweepFolder, variants: Sequence[Variant], *, alone: bool, progress: bool) -> Outcome:
+def submit(variants: Sequence[Variant], *, alone: bool, progress: bool) -> Submitter:
+    """`alone`: a single run, not a sweep. Nothing is submitted in a dry run, or if every cell has its verdict."""
     slurm = Slurm(**variants[0].config.slurm)
-    vetting.require_no_outside_launch("launcher=slurm")
-    if "\\" in str(sweep.path):
-        raise UsageError(f"out: Slurm cannot write logs to a path with a backslash, as {sweep.path} has.")
-    if not slurm.dry_run:
-        commands.require_sbatch()
-    wanted = manifest.describe(variants, alone=alone)
-    sweep.require_fit(wanted)
-    vetting.vet(variants, progress=progress)
-    shapes = [Shape.of(variant.config, slurm) for variant in variants]
-    resources = {shape: shape.options(slurm) for shape in shapes}
+    sweep, wanted = preflight.prepare(variants, alone=alone, progress=progress)
     size = commands.largest_array(str(slurm.options.get("clusters", "")))
     with sweep.opened(wanted) as stored:
         require_ended(sweep)
-        by_shape: dict[Shape, list[int]] = defaultdict(list)
-        for index in _open_cells(sweep, stored):
-            by_shape[shapes[index]].append(index)
-        if not by_shape:
-            return Outcome()
+        groups = defaultdict(list)
+        for index in (open_cells := _open_cells(sweep, stored)):
+            groups[tuple(resources.for_run(variants[index].config).items())].append(index)
+        name = str(slurm.options.get("job-name", f"rig-{stored.id}"))
+        submitter = Submitter(sweep, name, slurm)
+        if not groups:
+            return submitter
         sweep.slurm.mkdir(exist_ok=True)
         logs = str(sweep.slurm).replace("%", "%%")
-        common: Options = {"job-name": f"rig-{stored.id}", "open-mode": "append"}
-        outcome = Outcome()
-        for shape, cells in by_shape.items():
+        common: resources.Options = {"job-name": name, "open-mode": "append"}
+        for requested, cells in groups.items():
             for part in (cells[first : first + size] for first in range(0, len(cells), size)):
                 array = array_option(0, len(part), slurm.throttle)
-                options = common | {"output": f"{logs}/{jobs.LOG_PATTERN}", "array": array} | resources[shape]
-                batch = Batch(sweep.slurm / f"array-{len(outcome.batches)}.sbatch", options, part)
-                _write(batch.script, scripts.for_array(options, slurm.setup, sweep.path, part))
-                outcome.batches.append(batch)
-        options = common | {"output": f"{logs}/report.log"} | report_options(slurm)
-        closing = Batch(sweep.slurm / "report.sbatch", options, [])
-        _write(closing.script, scripts.for_report(closing.options, slurm.setup, sweep.path))
-        if slurm.dry_run:
-            return outcome
-        merging.begin(sweep, (stored.cells[index] for cells in by_shape.values() for index in cells))
-        return _send(sweep, outcome.batches, closing, slurm)
+                options = common | {"output": f"{logs}/%A_%a.log", "array": array} | dict(requested)
+                script = sweep.slurm / f"array-{len(submitter.unsent)}.sbatch"
+                _write(script, scripts.for_array(options, slurm.setup, sweep.path, part))
+                submitter.unsent.append(Batch(script, options, part))
+        options = common | {"output": f"{logs}/report.log"} | resources.for_report(slurm)
+        _write(script := sweep.slurm / "report.sbatch", scripts.for_report(options, slurm.setup, sweep.path))
+        if not slurm.dry_run:
+            merging.begin(sweep, (stored.cells[index] for index in open_cells))
+            submitter.submit_arrays()
+            submitter.submit_report(Batch(script, options, []))
+        return submitter
+
+
+def run_one(config: Config, instance: plans.Instance | None, *, progress: bool) -> Report:
+    """For `rig.run`, which must return a report, and so always waits."""
+    if instance is not None:
+        raise UsageError(
+            "launcher=slurm cannot take a Workload instance, since a job reads its config from a shared folder. "
+            "Give workload={'_target_': 'module.Class', ...}, or call rig.run in a script that srun starts."
+        )
+    if config.slurm["dry_run"]:
+        raise UsageError("slurm.dry_run gives no report for rig.run to return. Use it on the command line.")
+    submitter = submit([Variant({}, config)], alone=True, progress=progress)
+    polling.wait(submitter.submission, progress=progress)
+    return merging.of_sweep(submitter.sweep, store_reasons=True).entries[0].report
 
 
 def require_ended(sweep: SweepFolder) -> None:
@@ -73,23 +72,12 @@ def require_ended(sweep: SweepFolder) -> None:
     if going := sum(not jobs.has_ended(state) for state in earlier.states().values()):
         raise UsageError(
             f"out: Slurm still has {count(going, 'cell')} of the sweep in {sweep.path}. "
-            f"Wait for them, or end them with `{earlier.cancel_command}`."
+            f"Wait for them, or cancel them with `{earlier.cancel_command}`."
         )
 
 
-def _send(sweep: SweepFolder, batches: Sequence[Batch], closing: Batch, slurm: Slurm) -> Outcome:
-    sender = Sender(sweep, str(closing.options["job-name"]), batches, slurm.throttle)
-    sender.send_arrays(wait=slurm.wait)
-    outcome = Outcome(sender.sent, sender.submission)
-    try:
-        sender.send_report(closing)
-    except (UsageError, CannotStart) as error:  # as by a partition that takes no job without GPUs
-        outcome.report_refusal = str(error)
-    return outcome
-
-
 def _open_cells(sweep: SweepFolder, stored: manifest.Manifest) -> list[int]:
-    """Those that found no room last time come first, so that cells which never get a verdict cannot keep them out."""
+    """Cells that were deferred last time come first, so that cells which never get a verdict cannot starve them."""
     earlier = jobs.load(sweep)
     turn = {cell: number for number, cell in enumerate(earlier.deferred if earlier else [])}
     cells = [index for index, cell in enumerate(stored.cells) if not sweep.has_verdict(cell)]

@@ -1,4 +1,4 @@
-"""A sweep's folder: what was asked for, and the names of everything in it."""
+"""A sweep's folder, and its manifest, which lists the cells and their settings."""
 
 import contextlib
 import fcntl
@@ -17,7 +17,7 @@ from msgspec import Struct
 from rig.config import limits
 from rig.config.schema import KEYS, Config
 from rig.config.validation import validate
-from rig.errors import UsageError
+from rig.errors import UsageError, prefixed
 from rig.launch import plans, verdicts
 from rig.report import files, storage
 from rig.report.wording import count
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 ALONE = "."  # the folder of a single run that was submitted to Slurm
 
-_OF_THE_SWEEP = ("launcher", "slurm", "out")  # these may change when a sweep is run again
+_SWEEP_KEYS = ("launcher", "slurm", "out")  # these may change when a sweep is run again
 _CELL_FOLDER = re.compile(r"\d{1,9}-[\w.=-]{0,200}", re.ASCII)
 
 
@@ -54,7 +54,7 @@ def describe(variants: Sequence["Variant"], *, alone: bool = False) -> Manifest:
         config = variant.config
         words = [plans.name_of(config), *(f"{k}={v}" for k, v in variant.settings.items() if k != "scenario")]
         name = re.sub(r"[^\w.=-]", "_", "-".join(words), flags=re.ASCII)[:100]
-        values = {key: value for key, value in config.values().items() if key not in _OF_THE_SWEEP}
+        values = {key: value for key, value in config.values().items() if key not in _SWEEP_KEYS}
         cells.append(
             Cell(
                 folder=ALONE if alone else f"{index:0{len(str(len(variants) - 1))}}-{name}",
@@ -79,11 +79,15 @@ class SweepFolder:
     def slurm(self) -> Path:
         return self.path / "slurm"
 
+    @property
+    def jobs(self) -> Path:
+        return self.slurm / "jobs.json"
+
     def cell(self, cell: Cell) -> RunFolder:
         return RunFolder(self.path / cell.folder)
 
     def config(self, cell: Cell) -> Config:
-        """As it was composed when the sweep began, whatever has happened to the files since."""
+        """The config from when the sweep began. Later changes to the YAML files do not affect it."""
         try:
             limits.check_yaml(cell.values)
             values = yaml.load(cell.values, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
@@ -99,17 +103,15 @@ class SweepFolder:
     def load(self) -> Manifest:
         manifest = loading.load(self.manifest, Manifest, FORMAT, "a sweep's manifest", loading.MAX_REPORT_BYTES)
         folders = [cell.folder for cell in manifest.cells]
-        apart = len(set(folders)) == len(folders) and all(map(_CELL_FOLDER.fullmatch, folders))
-        if not folders or not (apart or folders == [ALONE]):
+        distinct = len(set(folders)) == len(folders) and all(map(_CELL_FOLDER.fullmatch, folders))
+        if not folders or not (distinct or folders == [ALONE]):
             raise self._damaged("it must list cells, each in a folder of its own beside it")
         return manifest
 
-    def require_fit(self, wanted: Manifest) -> Manifest | None:
-        """The manifest of the same sweep, if it has been here before. Anything else that is here is refused."""
-        try:
+    def require_compatible(self, wanted: Manifest) -> Manifest | None:
+        """Return the stored manifest if the folder holds the same sweep. Refuse one that holds anything else."""
+        with prefixed("out: "):
             files.require_room(self.path)
-        except files.InTheWay as error:
-            raise UsageError(f"out: {error}") from None
         if not os.path.lexists(self.manifest):
             RunFolder(self.path).require_free()
             for cell in wanted.cells:
@@ -124,7 +126,7 @@ class SweepFolder:
 
     @contextlib.contextmanager
     def opened(self, wanted: Manifest) -> Iterator[Manifest]:
-        """Begin the sweep or return to it, and keep other launchers out meanwhile."""
+        """Start or resume the sweep, and lock it against other launchers."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / ".sweep.lock").open("ab")
@@ -137,20 +139,20 @@ class SweepFolder:
                 raise UsageError(f"out: the sweep in {self.path} is still running. Wait for it to end.") from None
             except OSError:
                 pass  # some cluster file systems have no locks
-            if (manifest := self.require_fit(wanted)) is None:
+            if (manifest := self.require_compatible(wanted)) is None:
                 write_atomically(self.manifest, encode(manifest := wanted))
             yield manifest
 
     def clear(self, cell: Cell) -> None:
-        """Make room for the cell to start clean. What an earlier try left moves to `earlier/`."""
+        """Move the files of the cell's previous try to `earlier/`."""
         folder = self.cell(cell)
         if os.path.lexists(folder.plan):
             own = [folder.report, folder.config, *folder.path.glob("attempt-*"), folder.plan]
             tries = (self.path / "earlier" / cell.folder / f"try-{number}" for number in itertools.count())
-            (shelf := next(path for path in tries if not path.exists())).mkdir(parents=True)
+            (archive := next(path for path in tries if not path.exists())).mkdir(parents=True)
             for path in own if cell.folder == ALONE else list(folder.path.iterdir()):
                 if os.path.lexists(path):
-                    path.rename(shelf / path.name)
+                    path.rename(archive / path.name)
         folder.report.unlink(missing_ok=True)
 
     def mark_waiting(self, cell: Cell) -> None:
@@ -175,7 +177,7 @@ class SweepFolder:
             subject = "it" if old.folder == ALONE else f"its cell {old.folder}"
             if old.values != new.values:
                 before, now = self.config(old).values(), self.config(new).values()
-                for key in (key for key in KEYS if key not in _OF_THE_SWEEP):
+                for key in (key for key in KEYS if key not in _SWEEP_KEYS):
                     if yaml.safe_dump(before[key]) != yaml.safe_dump(now[key]):  # NaN is not equal to itself
                         return f"{subject} has {key}={before[key]}, and this one {key}={now[key]}"
             if old.folder != new.folder and ALONE in (old.folder, new.folder):

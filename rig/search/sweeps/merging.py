@@ -1,4 +1,4 @@
-"""Reads whatever a folder holds, a run, a sweep or a heap of runs, into one summary."""
+"""Reads a run, a sweep or a tree of folders with runs into one summary."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,7 @@ from rig.launch import plans, verdicts
 from rig.report import files
 from rig.report.model import Report
 from rig.report.summary import Entry, Merged, Summary
-from rig.search.slurm import endings, jobs
+from rig.search.slurm import reasons
 from rig.search.sweeps.manifest import ALONE, Cell, SweepFolder
 from rig.store import loading
 from rig.store.folder import RunFolder
@@ -24,21 +24,21 @@ def read(path: Path) -> Summary:
     if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long.
         raise UsageError(f"{path} is not a folder. Name the `out` of a run or of a sweep.")
     if os.path.lexists(SweepFolder(path).manifest):
-        return of_sweep(SweepFolder(path), settle=False)
+        return of_sweep(SweepFolder(path), store_reasons=False)
     if _is_run(path):
         return Summary(path, [Entry(ALONE, {}, verdicts.current(RunFolder(path)))], alone=True)
-    if not (entries := _of_heap(path, (path.resolve(),))):
+    if not (entries := _of_tree(path, (path.resolve(),))):
         raise UsageError(f"{path} holds no run and no sweep. Name the `out` of one, or the folder above several.")
     return Summary(path, entries)
 
 
-def of_sweep(sweep: SweepFolder, *, settle: bool) -> Summary:
-    """With `settle`, the reason why Slurm ended a cell is stored with it, since Slurm soon forgets."""
+def of_sweep(sweep: SweepFolder, *, store_reasons: bool) -> Summary:
+    """With `store_reasons`, store why Slurm ended a cell, since squeue lists an ended job only briefly."""
     cells = sweep.load().cells
     reports = {index: _of_cell(sweep, cell) for index, cell in enumerate(cells)}
-    for index, report in endings.explain(sweep, reports).items():
+    for index, report in reasons.explain(sweep, reports).items():
         reports[index], folder = report, sweep.cell(cells[index])
-        if settle and report.final and _may_replace(folder):
+        if store_reasons and report.final and _may_replace(folder):
             folder.path.mkdir(exist_ok=True)
             verdicts.store(folder, report)
     entries = [Entry(cell.folder, cell.settings, reports[index]) for index, cell in enumerate(cells)]
@@ -46,15 +46,15 @@ def of_sweep(sweep: SweepFolder, *, settle: bool) -> Summary:
 
 
 def begin(sweep: SweepFolder, cells: Iterable[Cell]) -> None:
-    """Make these cells wait for their turn. The merged report is incomplete from now on, whatever it said before."""
+    """Mark these cells as not started, and replace the merged report, so that no stale verdict remains."""
     for cell in cells:
         sweep.mark_waiting(cell)
-    jobs.forget(sweep)
-    files.write(of_sweep(sweep, settle=False), sweep.path)
+    sweep.jobs.unlink(missing_ok=True)
+    files.write(of_sweep(sweep, store_reasons=False), sweep.path)
 
 
 def _may_replace(folder: RunFolder) -> bool:
-    """Not a verdict that has only now become visible, nor a file that this release cannot read."""
+    """False for a verdict that was stored meanwhile, and for a file that this release cannot read."""
     try:
         stored = verdicts.stored(folder)
     except UsageError:
@@ -73,28 +73,28 @@ def _of_cell(sweep: SweepFolder, cell: Cell) -> Report:
         return verdicts.pending(folder, plans.plan(sweep.config(cell)), reason)
 
 
-def _of_heap(path: Path, trail: tuple[Path, ...]) -> list[Entry]:
-    """Nothing, unless a run is somewhere below. `trail` holds this folder and those above, which a link may name."""
+def _of_tree(path: Path, parents: tuple[Path, ...]) -> list[Entry]:
+    """Empty if there is no run below. `parents` holds this folder and those above, to skip links to them."""
     children = [child for child in sorted(path.iterdir()) if child.is_dir() and not child.name.startswith(".")]
-    entries = [entry for child in children if child.resolve() not in trail for entry in _of_child(child, trail)]
-    # A folder whose runs are all damaged counts too; one of some other program's empty folders does not.
+    entries = [entry for child in children if child.resolve() not in parents for entry in _of_child(child, parents)]
+    # A folder whose runs are all damaged counts too. One that holds only another program's empty folders does not.
     runs = any(entry.report.run.id for entry in entries)
-    begun = len(trail) > 1 and any(os.path.lexists(RunFolder(child).plan) for child in children)
+    begun = len(parents) > 1 and any(os.path.lexists(RunFolder(child).plan) for child in children)
     return entries if runs or begun else []
 
 
-def _of_child(path: Path, trail: tuple[Path, ...]) -> Iterator[Entry]:
+def _of_child(path: Path, parents: tuple[Path, ...]) -> Iterator[Entry]:
     """An empty folder stands for a run that was expected and never began."""
     below: list[Entry] = []
     try:
         if os.path.lexists(SweepFolder(path).manifest):
-            below = of_sweep(SweepFolder(path), settle=False).entries
+            below = of_sweep(SweepFolder(path), store_reasons=False).entries
         elif _is_run(path):
             yield Entry(path.name, {}, verdicts.current(RunFolder(path)))
         elif all(each.name.startswith(".meeting-") for each in path.iterdir()):
             yield _unknown(path, "The run left no result.")
-        elif len(trail) < _DEEPEST:
-            below = _of_heap(path, (*trail, path.resolve()))
+        elif len(parents) < _DEEPEST:
+            below = _of_tree(path, (*parents, path.resolve()))
     except (UsageError, OSError) as error:
         yield _unknown(path, str(error))
     yield from (replace(entry, folder=str(Path(path.name, entry.folder))) for entry in below)

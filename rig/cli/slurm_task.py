@@ -1,10 +1,10 @@
-"""What the sbatch scripts call: `clear SWEEP CELL`, `run SWEEP CELL` and `report SWEEP`. It is not public."""
+"""The private commands that the sbatch scripts call: `clear SWEEP CELL`, `run SWEEP CELL` and `report SWEEP`."""
 
-import sys
 from pathlib import Path
 
+from rig.cli.report import present
 from rig.launch import outside
-from rig.report import files, matrix, terminal
+from rig.report import terminal
 from rig.search.sweeps import merging, running
 from rig.search.sweeps.manifest import SweepFolder
 
@@ -12,14 +12,7 @@ from rig.search.sweeps.manifest import SweepFolder
 def main(action: str, path: str, index: str = "0") -> int:
     sweep = SweepFolder(Path(path))
     if action == "report":
-        summary = merging.of_sweep(sweep, settle=True)
-        try:
-            page = files.write(summary, sweep.path)
-        except files.InTheWay as error:
-            print(f"rig: {error}", file=sys.stderr)
-            page = None
-        terminal.show_text(matrix.render(summary, page))
-        return summary.exit_code
+        return present(merging.of_sweep(sweep, store_reasons=True), sweep.path)
     cell = sweep.load().cells[int(index)]
     if action == "clear":
         sweep.clear(cell)
