@@ -3,8 +3,6 @@
 import operator
 from collections.abc import Callable, Iterable
 
-from msgspec import convert
-
 from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import Count, Inconclusive, Output, RawFinding, Skip
 from rig.checks.own.interface import Check
@@ -56,15 +54,21 @@ class OwnCheck(JournalCheck):
                 raise ValueError(f"compared({number}): the number cannot be negative")
             return Count(number)
         if isinstance(output, Skip):
-            return Skip(*convert((output.what, output.reason), tuple[str, str]))
+            return Skip(_text("what", output.what), _text("reason", output.reason))
         if not isinstance(output, RawFinding):
             raise TypeError(f"it yielded {output!r:.80}; yield self.finding(), self.compared() or self.skipped()")
         if (code := self._declared.codes.get(output.code)) is None:
             raise ValueError(f"{output.code!r} is not in its `codes`")
         if unknown := [rank for rank in output.ranks if rank not in self.ranks]:
             raise ValueError(f"this run has no rank {unknown[0]!r}")
-        message, tensor, where = convert(
-            (output.message, output.tensor, output.where), tuple[str, str | None, str | None]
-        )
+        message = _text("message", output.message)
+        tensor = None if output.tensor is None else _text("tensor", output.tensor)
+        where = None if output.where is None else _text("where", output.where)
         ranks, subject = sorted(map(int, output.ranks)), tensor or code.name
         return RawFinding(code.name, message, tensor, ranks, step, time, where, code.severity, subject=subject)
+
+
+def _text(argument: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"`{argument}` must be a string, but is of type {type(value).__name__}")
+    return "".join(value)  # a plain str, also for a subclass such as numpy's
