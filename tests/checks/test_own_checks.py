@@ -1,0 +1,273 @@
+import json
+import math
+import re
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from textwrap import dedent, indent
+
+import pytest
+
+import rig
+from rig.checks import evaluation, registry
+from rig.checks.judge import judge
+from rig.cli.main import main
+from rig.launch import verdicts
+from rig.store.events import Gradient, Loss, Updated
+from tests.checks.stored import BIAS, PARAMETERS, TABLE, ddp, single
+
+ROOT = Path(__file__).parents[2]
+EXAMPLE = str(ROOT / "examples/gradient_check.py")
+LARGE = "limits.large-gradient"
+
+
+def source(body, code="mine.bad", severity="error", name="Mine"):
+    """The body begins at line 4."""
+    codes = f"codes = [rig.Code({code!r}, {severity!r}, 'A cause.', 'Repair NAME.')]"
+    return f"import rig, sys\nclass {name}(rig.Check):\n    {codes}\n{indent(dedent(body).strip(), '    ')}\n"
+
+
+@pytest.fixture(autouse=True)
+def module(tmp_path, monkeypatch):
+    """Writes a module into the working directory."""
+    monkeypatch.chdir(tmp_path)
+
+    def module(text, name="mine.py"):
+        (tmp_path / name).write_text(text)
+        return name
+
+    yield module
+    sys.modules.pop("my_checks", None)
+
+
+def judged(run, *modules):
+    return judge(run.store("run"), registry.load(modules))
+
+
+def exploding(**plan):
+    return ddp(**plan).change(Gradient, BIAS, step=[2, 3], peak=101.0)
+
+
+def codes(report):
+    return [each.code for each in report.findings]
+
+
+def views(run, module):
+    checks = registry.load([module(source("seen = []\ndef see(self, step): self.seen.append(step)"))])
+    judge(run.store("run"), checks)
+    return sys.modules[str(Path("mine.py").resolve())].Mine.seen
+
+
+def test_the_page_shows_the_example():
+    shown = re.search(r"```python\n(.*?)```", (ROOT / "docs/own-checks.md").read_text(), re.S)[1]
+    assert Path(EXAMPLE).read_text().endswith(shown)
+
+
+def test_the_example_reports_the_first_large_gradient():
+    report = judged(exploding(), EXAMPLE)
+    (finding,) = report.findings
+    assert (finding.code, finding.step, finding.ranks, finding.tensor) == (LARGE, 2, [0, 1], BIAS)
+    assert finding.fix == f"Clip the gradient of {BIAS}, or scale the loss down."
+    assert (report.verdict, report.checks["limits"].status) == ("fail", "failed")
+
+
+def test_the_example_passes_a_gradient_at_its_limit():
+    report = judged(ddp().change(Gradient, BIAS, peak=100.0), EXAMPLE)
+    assert (report.verdict, report.checks["limits"].status, report.checks["limits"].compared) == ("pass", "passed", 24)
+
+
+def test_every_form_of_the_report_has_the_finding_without_the_module(capsys):
+    run = exploding(own_checks=["limits"]).store("runs/one")
+    verdicts.store(run.folder, judge(run, registry.load([EXAMPLE])))
+    for folder in ("runs/one", "runs"):
+        assert main(["report", folder]) == 1
+        assert LARGE in capsys.readouterr().out
+        for name in ("report.json", "report.html", "junit.xml"):
+            assert "has an entry of size 101" in Path(folder, name).read_text()
+
+
+def test_a_run_cannot_pass_without_a_check_that_it_had():
+    report = judged(exploding(own_checks=["limits"]))
+    assert (report.verdict, codes(report)) == ("incomplete", ["run.not-checked"])
+
+
+@pytest.mark.parametrize(
+    ("policy", "severities", "exit_code"),
+    [
+        ({}, ["warning"], 0),
+        ({"silence": ["mine.*:head"]}, [], 0),
+        ({"silence": ["mine.bad:table"]}, ["warning"], 0),
+        ({"promote": ["mine.bad"]}, ["error"], 1),
+        ({"promote": ["mine.bad"], "expect": ["mine.bad"]}, ["error"], 0),
+        ({"require": ["mine"]}, ["warning", "warning"], 3),
+    ],
+)
+def test_the_policy_applies(module, policy, severities, exit_code):
+    path = module(
+        source("def finish(self): yield self.finding('mine.bad', 'x', tensor='head.bias')", severity="warning")
+    )
+    registry.load([path]).validate(**policy)
+    report = judged(ddp(**policy), path)
+    assert ([each.severity for each in report.findings], report.exit_code) == (severities, exit_code)
+    if policy:
+        with pytest.raises(rig.UsageError, match="mine"):
+            registry.BUILT_IN.validate(**policy)
+
+
+def test_a_check_that_compared_nothing_is_not_checked(module):
+    result = judged(ddp(), module(source("def see(self, step): yield self.skipped('it', 'why')"))).checks["mine"]
+    assert (result.status, [(each.what, each.reason) for each in result.skipped]) == ("not_checked", [("it", "why")])
+
+
+def test_findings_without_a_tensor_do_not_grow_with_the_steps(module):
+    report = judged(ddp(), module(source("def see(self, step): yield self.finding('mine.bad', f'{step.number}')")))
+    assert [each.message for each in report.findings] == ["0"]
+
+
+def test_the_view(module):
+    run = ddp().change(Loss, rank=1, step=1, value=None).change(Gradient, BIAS, rank=1, step=1, peak=None)
+    steps = views(run.cut(step=3, after=Updated).drop(Updated, step=3), module)
+    assert [(step.number, step.world_size) for step in steps] == [(0, 2), (1, 2), (2, 2), (3, 2)]
+    step = steps[1]
+    assert step.losses[0] == 0.5
+    assert math.isnan(step.losses[1])
+    table = step.tensors[1][TABLE]
+    assert (table.role, table.shape, table.device, table.replicas) == ("parameter", (30, 4), "cuda:1", (0, 1))
+    assert [(each.rank, each.name) for each in step.updates] == [(rank, name) for rank in (0, 1) for name in PARAMETERS]
+    first, second = (each for each in step.updates if each.name == TABLE)
+    assert (first.optimizer, first.lr, dict(first.settings)) == ("SparseAdam", 0.01, {"lr": "0.01", "eps": "1e-08"})
+    assert (first.gradient.layout, first.gradient.max_abs) == ("COO", 0.5)
+    assert first.weights_fingerprint == second.weights_fingerprint != steps[0].updates[0].weights_fingerprint
+    assert first.gradient.reduced_norm == second.gradient.reduced_norm
+    assert first.gradient.local_norm != second.gradient.local_norm
+    assert math.isnan(step.updates[-1].gradient.max_abs)
+    assert steps[3].updates[0].weights_fingerprint is None
+
+
+def test_one_process_has_no_norms_and_no_replicas(module):
+    step = views(single(), module)[0]
+    assert (step.updates[0].gradient.reduced_norm, step.tensors[0][TABLE].replicas) == (None, ())
+
+
+FAILURES = {
+    "def see(self, step): 1 / 0": ("ZeroDivisionError", "mine.py:4"),
+    "def __init__(self): raise KeyError('k')": ("KeyError: 'k'", "mine.py:4"),
+    "def __init__(self, limit): pass": ("limit", None),
+    "def see(self, step): sys.exit(0)": ("SystemExit", "mine.py:4"),
+    "def see(self, step): yield self.compared()\ndef finish(self): raise GeneratorExit": ("GeneratorExit", "mine.py:5"),
+    "def see(self, step): __import__('json').loads('')": ("JSONDecodeError", "mine.py:4"),
+    "def see(self, step): step.losses[0] = 0": ("TypeError", "mine.py:4"),
+    "def see(self, step): step.updates[0].gradient.max_abs = 0": ("FrozenInstanceError", "mine.py:4"),
+    "def see(self, step): step.updates[0].settings['lr'] = '0'": ("TypeError", "mine.py:4"),
+    "def see(self, step): yield 'too large'": ("it yielded 'too large'", None),
+    "def see(self, step): return False": ("not iterable", None),
+    "def see(self, step): yield self.finding('step.skipped', 'x')": ("not in its `codes`", None),
+    "def see(self, step): yield self.finding('mine.bad', 3)": ("`message` must be a string", None),
+    "def see(self, step): yield self.finding('mine.bad', 'x', tensor=step)": ("`tensor` must be a string", None),
+    "def see(self, step): yield self.finding('mine.bad', 'x', ranks=[2])": ("no rank 2", None),
+    "def see(self, step): yield self.compared(-1)": ("negative", None),
+    "def see(self, step): yield self.compared(0.5)": ("integer", None),
+    "def see(self, step): yield self.skipped(None, 'x')": ("`what` must be a string", None),
+}
+
+
+@pytest.mark.parametrize("body", FAILURES)
+def test_a_failing_check_costs_the_pass_and_nothing_else(module, body):
+    run = ddp(strict=True, silence=["*"]).store("run")
+    checks = registry.load([module(source(body)), EXAMPLE])
+    report = judge(run, checks)
+    assert (report.verdict, codes(report)) == ("incomplete", ["run.check-failed"])
+    says, where = FAILURES[body]
+    assert says in report.findings[0].message
+    assert report.findings[0].where == where
+    assert [report.checks[each].status for each in ("mine", "limits", "step")] == ["not_checked", "passed", "passed"]
+    assert not evaluation.finds_error(run, checks, threading.Event())
+
+
+def test_an_error_from_before_the_failure_stays(module):
+    report = judged(ddp(), module(source("def see(self, step):\n  yield self.finding('mine.bad', 'x')\n  1 / 0")))
+    assert (report.verdict, codes(report)) == ("fail", ["mine.bad", "run.check-failed"])
+
+
+def test_fail_fast_sees_an_error_of_the_users():
+    assert evaluation.finds_error(exploding().store("run"), registry.load([EXAMPLE]), threading.Event())
+
+
+def test_odd_text_and_numbers_can_be_stored(module):
+    body = """
+        def see(self, step):
+            import numpy
+            yield self.finding('mine.bad', '\\udcff<b>\\x1b', tensor=numpy.str_('w'), ranks=numpy.arange(2))
+            yield self.compared(numpy.int64(2))
+    """
+    run = ddp().store("run")
+    verdicts.store(run.folder, judge(run, registry.load([module(source(body))])))
+    assert main(["report", "run"]) == 1
+    (finding,) = json.loads(Path("run/report.json").read_text())["findings"]
+    assert (finding["code"], finding["tensor"], finding["ranks"]) == ("mine.bad", "w", [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ("import no_such_module", "cannot import mine.py, at mine.py:1: ModuleNotFoundError"),
+        ("import sys\nsys.exit(0)", "at mine.py:2: SystemExit"),
+        ("def (", "SyntaxError"),
+        ("from rig import Check", "holds no subclass of rig.Check"),
+        (source("codes = []"), "must set `codes`"),
+        (source("codes = ['mine.bad']"), "must set `codes`"),
+        (source("codes = codes * 2"), "twice"),
+        (source("codes += [rig.Code('other.bad', 'note', '', '')]"), "several families: mine, other"),
+        (source("pass", severity="fatal"), "invalid code 'mine.bad'.*fatal"),
+        (source("pass", code="Bad"), "`family.name`"),
+        (source("pass", code="step.mine"), "'step', which is built in"),
+        (source("pass", code="hunt.mine"), "'hunt', which is built in"),
+        (source("pass") + source("pass", code="mine.other", name="Other"), "Other in mine.py uses the family 'mine'"),
+    ],
+)
+def test_a_bad_module_is_refused(module, text, says):
+    for _ in range(2):  # a failed import must not be cached as a success
+        with pytest.raises(rig.UsageError, match=says):
+            registry.load([module(text)])
+
+
+@pytest.mark.parametrize("name", ["no_such_module", "no_such_file.py", "folder/checks", ".relative", ""])
+def test_a_missing_module_is_refused(name):
+    with pytest.raises(rig.UsageError, match=f"check: cannot import {name}"):
+        registry.load([name])
+
+
+def test_a_dotted_name_is_found_in_the_working_directory(module):
+    module(source("pass"), "my_checks.py")
+    before = list(sys.path)
+    assert registry.load(["my_checks", EXAMPLE, "my_checks"]).own == ["mine", "limits"]
+    assert sys.path == before
+
+
+def test_a_subclass_replaces_the_check_whose_codes_it_inherits(module):
+    module(Path(EXAMPLE).read_text(), "my_checks.py")
+    path = module("from my_checks import LargeGradients\nclass Lenient(LargeGradients):\n    limit = 1e3\n")
+    assert judged(exploding(), path).checks["limits"].status == "passed"
+
+
+@pytest.mark.parametrize("target", ["my_checks", "my_checks:Mine"])
+def test_an_entry_point(module, tmp_path, monkeypatch, target):
+    module(source("pass"), "my_checks.py")
+    Path("mine-1.dist-info").mkdir()
+    module("Name: mine\nVersion: 1\n", "mine-1.dist-info/METADATA")
+    module(f"[rig.checks]\nmine = {target}\n", "mine-1.dist-info/entry_points.txt")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert registry.load().own == registry.load(["my_checks"]).own == ["mine"]
+
+
+def test_explain(capsys):
+    assert main(["explain", "--check", EXAMPLE, LARGE]) == 0
+    assert "cause: An optimizer got a gradient" in capsys.readouterr().out
+    assert main(["explain", LARGE]) == 2
+
+
+@pytest.mark.slow
+def test_loading_a_check_imports_no_torch():
+    program = f"import sys, rig.checks.registry as r; r.load([{EXAMPLE!r}]); sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
