@@ -3,19 +3,22 @@
 import sys
 from pathlib import Path
 
+from rig.checks import registry
 from rig.cli import output
 from rig.cli.flags import Parser
 from rig.errors import UsageError
 from rig.report import files, matrix, terminal
 from rig.report.summary import Summary
-from rig.search.sweeps import merging
+from rig.search.sweeps import merging, rejudging
 from rig.store.folder import RunFolder
 
 HELP = """\
-usage: rig report DIR [--to FOLDER]
+usage: rig report DIR [--to FOLDER] [--check MODULE ...]
 
 Shows a run, a sweep, or all runs in the folders under DIR, and exits with the verdict's code.
 A run that has not ended is judged from what its journals hold so far.
+With --check, each run is judged again, with your checks from MODULE (a dotted name or a .py path).
+The run's own report.json stays as it is.
 
 Writes report.html and junit.xml, and for several runs a merged report.json, into DIR or else into FOLDER.
 A file of such a name that the rig did not write is left alone.
@@ -25,6 +28,7 @@ A file of such a name that the rig did not write is left alone.
 def main(arguments: list[str]) -> int:
     parser = Parser("rig report")
     parser.add_argument("--to")
+    parser.add_argument("--check", action="append")
     flags, words = parser.read(arguments)
     if flags.help:
         output.say(HELP)
@@ -33,7 +37,10 @@ def main(arguments: list[str]) -> int:
         parser.error("report takes one folder: the `out` of a run or of a sweep")
     path = RunFolder.at(words[0], "").path
     path = path.parent if path.name in ("report.json", "sweep.json") else path
-    return present(merging.read(path), path if flags.to is None else RunFolder.at(flags.to, "").path)
+    summary = merging.read(path)
+    if flags.check:  # never from the run's config.yaml: a stored folder must not be able to run code
+        summary = rejudging.again(summary, registry.load(flags.check))
+    return present(summary, path if flags.to is None else RunFolder.at(flags.to, "").path)
 
 
 def present(summary: Summary, destination: Path) -> int:

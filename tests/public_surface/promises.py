@@ -78,7 +78,7 @@ FLAGS = {
     "watch": """--nproc-per-node 2 | --virtual-gpus 2 | --out x | --timeout 1.5 | --warn-after 1.5 | --fail-fast
         | --every 2 | --parity | --parity-args x | --strict | --silence x | --promote x | --rank-local x
         | --require step | --module x""",
-    "report": "--to x",
+    "report": "--to x | --check x",
     "list": "--config-dir .",
     "explain": "-h | --check x",
 }
