@@ -69,7 +69,9 @@ def test_report_judges_again_and_keeps_the_stored_report(command):
 
 
 def test_report_judges_each_cell_of_a_sweep_again(command):
-    assert command("report", SAMPLES / "sweep-format-1", "--check", "fails.py", "--to", "again").code == 1
+    shutil.copytree(SAMPLES / "sweep-format-1", "sweep")
+    shutil.copytree("run", next(Path("sweep").glob("0-*")), dirs_exist_ok=True)  # the sample's cells have no journals
+    assert command("report", "sweep", "--check", "fails.py", "--to", "again").code == 1
     cells = json.loads(Path("again/report.json").read_text())["cells"]
     assert "mine.found" in [finding["code"] for finding in cells[0]["findings"]]
     assert "Slurm job 1_1 reached its time limit." in [finding["message"] for finding in cells[1]["findings"]]
