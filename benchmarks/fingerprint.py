@@ -6,7 +6,7 @@ import time
 
 import torch
 
-from rig.rank.session import choose_meter
+from rig.hooks.meter import DeviceMeter, Meter
 
 MEBIBYTES = 512
 ROUNDS = 15
@@ -14,7 +14,7 @@ ROUNDS = 15
 if __name__ == "__main__":
     torch.set_num_threads(1)
     tensor = torch.rand(MEBIBYTES << 18, device=sys.argv[1] if sys.argv[1:] else "cpu")
-    meter = choose_meter(on_gpus=tensor.is_cuda)
+    meter = DeviceMeter() if tensor.is_cuda else Meter()
     work = {"sum": lambda: tensor.sum().item(), "fingerprint": lambda: meter.settle(meter.fingerprint(tensor))}
     times: dict[str, list[float]] = {name: [] for name in work}
     for _ in range(ROUNDS):

@@ -10,7 +10,8 @@ import cloudpickle
 from rig.config.compose import from_keywords
 from rig.errors import UsageError
 from rig.launch.fork import pickling
-from rig.launch.workload import Caller, Instance, validate
+from rig.launch.plans import Instance
+from rig.launch.workload import Caller, validate
 from rig.report.model import Report
 from rig.search import local
 from rig.search.slurm import submitting
@@ -41,13 +42,13 @@ def _pack(workload: Any) -> Instance:
         given = f"the class {workload.__name__}" if isinstance(workload, type) else f"a {type(workload).__name__}"
         raise UsageError(f"workload: rig.run takes an instance of a subclass of rig.Workload, and got {given}.")
     kind = type(workload)
-    homes = {sys.modules[base.__module__] for base in kind.__mro__ if base.__module__ in sys.modules}
+    modules = {sys.modules[base.__module__] for base in kind.__mro__ if base.__module__ in sys.modules}
     # Its model may come from a conftest file or another test module. pytest marks those as it rewrites them.
-    homes |= {module for module in list(sys.modules.values()) if _is_pytests(module)}
+    modules |= {module for module in list(sys.modules.values()) if _is_pytests(module)}
     registered = cloudpickle.list_registry_pickle_by_value()
-    by_value = [home for home in homes if not _is_importable(home) and home.__name__ not in registered]
-    for home in by_value:
-        cloudpickle.register_pickle_by_value(home)
+    by_value = [each for each in modules if not _is_importable(each) and each.__name__ not in registered]
+    for each in by_value:
+        cloudpickle.register_pickle_by_value(each)
     try:
         return Instance(f"{kind.__module__}.{kind.__name__}".removeprefix("__main__."), pickling.dumps(workload))
     except Exception as error:
@@ -55,8 +56,8 @@ def _pack(workload: Any) -> Instance:
             f"workload: it cannot be sent to the ranks: {error}. Open files, locks and the like belong in its methods."
         ) from error
     finally:
-        for home in by_value:
-            cloudpickle.unregister_pickle_by_value(home)
+        for each in by_value:
+            cloudpickle.unregister_pickle_by_value(each)
 
 
 def _is_pytests(module: object) -> bool:

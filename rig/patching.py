@@ -13,7 +13,7 @@ from typing import Any
 Function = Callable[..., Any]
 Decorator = Callable[[Function], Function]
 
-_HIDDEN = (__file__, *(str(Path(__file__).parent / part) for part in ("hooks", "rank/script")))
+_HIDDEN = (__file__, *(str(Path(__file__).parent / part) for part in ("hooks", "rank")))
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _NOT_REBOUND = {"torch", "rig", *sys.stdlib_module_names}  # they compare their own functions by identity
 _TRAMPOLINE = """

@@ -7,7 +7,7 @@ from types import TracebackType
 
 from rig.errors import UsageError
 from rig.launch import notices
-from rig.launch.watch.inside import Inside
+from rig.launch.watch.block import WatchedBlock
 from rig.launch.watch.request import WARN_AFTER_SECONDS, Request
 from rig.report import terminal
 from rig.report.model import Report
@@ -35,7 +35,7 @@ class watch:
         require: Iterable[str] = (),
         check: Iterable[str | Path] | Path = (),
     ) -> None:
-        request = Request.validated(
+        self._request = Request.validated(
             flags=False,
             name=Path(sys.argv[0]).name if sys.argv and sys.argv[0] else "python",
             out=out,
@@ -51,20 +51,19 @@ class watch:
             require=_listed(require),
             check=_listed(check),
         )
-        self._inside = Inside(request, _show)
-        self._block = self._inside.watching()
-        self._entered = False
+        self._watched: WatchedBlock | None = None
 
     @property
     def report(self) -> Report:
-        if self._inside.report is None:
+        if self._watched is None or self._watched.report is None:
             raise UsageError("rig.watch has no report until its `with` block has ended.")
-        return self._inside.report
+        return self._watched.report
 
     def __enter__(self) -> "watch":
-        if self._entered:
+        if self._watched is not None:
             raise UsageError("this rig.watch has been used already. Call rig.watch() again for each `with` block.")
-        self._entered = True
+        self._watched = WatchedBlock(self._request, _show)
+        self._block = self._watched.watching()
         self._block.__enter__()
         return self
 

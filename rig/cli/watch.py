@@ -10,7 +10,7 @@ from rig.cli import output
 from rig.cli.flags import Parser
 from rig.errors import UsageError
 from rig.launch import notices
-from rig.launch.watch import run
+from rig.launch.watch.command import run
 from rig.launch.watch.request import WARN_AFTER_SECONDS, Request
 from rig.report import terminal
 from rig.report.model import Report
@@ -59,7 +59,7 @@ def main(arguments: list[str]) -> int:
     request = Request.validated(
         flags=True, name=_name(target), target=target, command=command, parity_args=_words(extra), **flags
     )
-    return run.run(request, _show).exit_code
+    return run(request, _show).exit_code
 
 
 def _parser() -> Parser:

@@ -1,1 +1,1 @@
-"""One run: starting its ranks, supervising them, and storing the report."""
+"""One run, seen from outside its ranks. `execute` is the life cycle, and a `Backend` starts the ranks."""

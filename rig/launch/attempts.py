@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from rig.checks.registry import BUILT_IN, Checks
 from rig.errors import UsageError
 from rig.launch import verdicts
 from rig.store.folder import RunFolder, encode, missing_folders, write_atomically
@@ -12,7 +13,9 @@ from rig.store.records import Plan
 from rig.store.run import load_plan
 
 
-def begin(folder: RunFolder, plan: Plan, on_claim: Callable[[RunFolder], object] | None = None) -> Plan:
+def begin(
+    folder: RunFolder, plan: Plan, on_claim: Callable[[RunFolder], object] | None = None, checks: Checks = BUILT_IN
+) -> Plan:
     """Store the plan and a first, incomplete report. The plan that comes back has the attempt's number.
 
     `on_claim` stores more. If any of this cannot be written, the run is refused and a fresh folder stays free.
@@ -23,7 +26,7 @@ def begin(folder: RunFolder, plan: Plan, on_claim: Callable[[RunFolder], object]
     try:
         if earlier is not None:
             folder.attempt(earlier.attempt).mkdir(exist_ok=True)
-            write_atomically(folder.earlier_report(earlier.attempt), encode(verdicts.current(folder)))
+            write_atomically(folder.earlier_report(earlier.attempt), encode(verdicts.current(folder, checks)))
             agents = sorted({*plan.agents, *earlier.agents})
             plan = replace(plan, run_id=earlier.run_id, attempt=earlier.attempt + 1, agents=agents)
             write_atomically(folder.plan, encode(plan))

@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass
 
 from rig.config.schema import Config
-from rig.rank.assignment import TrialResult
+from rig.rank.workload_spec import TrialResult
 from rig.store.records import Plan
 
 
@@ -21,19 +21,19 @@ def name_of(config: Config, instance: Instance | None = None) -> str:
     return instance.name if instance else config.scenario or config.workload["_target_"]
 
 
-def plan(config: Config, instance: Instance | None = None, clearance: TrialResult | None = None) -> Plan:
+def plan(config: Config, instance: Instance | None = None, trial: TrialResult | None = None) -> Plan:
     return Plan(
         run_id=secrets.token_hex(8),
         name=name_of(config, instance),
         ranks=config.ranks,
         strategy=config.strategy,
         world_size=config.world_size,
-        device=clearance.device if clearance else config.device,
+        device=trial.device if trial else config.device,
         dtype=config.dtype,
         autocast=config.autocast,
         timeout=config.timeout,
         command=f"python -m rig {shlex.join(config.overrides)}" if instance is None and config.overrides else None,
-        rank_local=clearance.rank_local if clearance else [],
+        rank_local=trial.rank_local if trial else [],
         expect=config.expect,
         strict=config.strict,
         silence=config.silence,

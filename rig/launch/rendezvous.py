@@ -1,7 +1,7 @@
-"""How the processes of an outside launch agree on one run, through a folder that all of them see.
+"""Lets the processes of an outside torchrun or srun agree on one run, through a folder that all of them see.
 
-Rank 0 posts a call, the others answer it, and rank 0 posts its decision. Each message quotes a random word of the one
-before, so what an earlier launch left behind is never taken for an answer.
+Rank 0 writes a nonce, the others reply, and rank 0 writes its decision. Each message quotes the nonce of the one
+before it, so a file from an earlier launch is never taken for a reply.
 """
 
 import secrets
@@ -15,117 +15,160 @@ from typing import TypeVar
 import msgspec
 import xxhash
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rig.errors import CannotStart, UsageError
-from rig.launch import notices
+from rig.launch import attempts, interrupts, notices
+from rig.launch.backend import Backend
 from rig.launch.outside import LaunchInfo
 from rig.launch.stopwatch import Stopwatch
 from rig.report.wording import numbered
-from rig.store.folder import encode, missing_folders, read_shared, remove_empty, write_atomically
+from rig.store.folder import RunFolder, encode, missing_folders, read_shared, remove_empty, write_atomically
 from rig.store.records import Plan
+from rig.store.run import StoredRun
 
 T = TypeVar("T")
 
+LEAST_TIMEOUT_SECONDS = 300.0  # a node's first import from a network file system can be slow
 _POLL_SECONDS = 0.05
 _QUIET_SECONDS = 20.0
-_FAREWELL_SECONDS = 10.0
+_ACKNOWLEDGE_SECONDS = 10.0
 
 
-class Member(Struct, kw_only=True):
-    word: str
+class _Member(Struct, kw_only=True):
+    nonce: str
     host: str
     agent: str | None
-    call: str = ""
-    terms: str = ""  # what must be the same on every rank
-    refusal: str | None = None
-    obstacle: str | None = None
+    settings: str
+    usage_error: str | None
+    obstacle: str | None  # why it cannot start, although its input is valid
+    reply_to: str = ""
 
 
-class Decision(Struct, kw_only=True):
-    words: list[str] = []
+class _Decision(Struct, kw_only=True):
+    nonces: list[str] = []
     folder: str = ""
     plan: Plan | None = None
-    refusal: str | None = None
+    usage_error: str | None = None
     obstacle: str | None = None
 
 
-class Rendezvous:
-    def __init__(self, place: LaunchInfo, out: Path | None, patience: float, interrupted: Callable[[], bool]) -> None:
-        self._place, self._patience, self._interrupted = place, patience, interrupted
-        key = place.launch if out else f"{place.launch} {place.address}"
-        self._room = (out or Path("outputs").absolute()) / f".meeting-{xxhash.xxh3_64_hexdigest(key.encode())}"
-        self._made = missing_folders(self._room.parent)
-        self.me = Member(word=secrets.token_hex(8), host=socket.gethostname(), agent=place.agent)
+def join(backend: Backend, launch: LaunchInfo) -> tuple[StoredRun, str | None]:
+    """The run that rank 0 has claimed, and why its ranks cannot start. Raises CannotStart if rank 0 is absent."""
+    rendezvous = _Rendezvous(backend, launch)
+    decision = rendezvous.follow() if launch.rank else rendezvous.lead()
+    if decision.plan is None:
+        raise UsageError(decision.usage_error)
+    return StoredRun(RunFolder(Path(decision.folder)), decision.plan), decision.obstacle
 
-    def gather(self) -> list[Member]:
-        """On rank 0: every rank's answer."""
-        members = {0: self.me}
 
-        def missing() -> list[int]:
-            return [rank for rank in range(self._place.ranks) if rank not in members]
+class _Rendezvous:
+    def __init__(self, backend: Backend, launch: LaunchInfo) -> None:
+        self._backend, self._launch = backend, launch
+        if backend.out is None or backend.out_differs:
+            parent, key = Path("outputs").absolute(), f"{launch.launch} {launch.address}"
+        else:
+            parent, key = backend.folder.path, launch.launch
+        self._path = parent / f".rendezvous-{xxhash.xxh3_64_hexdigest(key.encode())}"
+        self._made = missing_folders(parent)
+        self._me = _Member(
+            nonce=secrets.token_hex(8),
+            host=socket.gethostname(),
+            agent=launch.agent,
+            settings=backend.shared_settings,
+            usage_error=str(backend.problem) if isinstance(backend.problem, UsageError) else None,
+            obstacle=str(backend.problem) if isinstance(backend.problem, CannotStart) else None,
+        )
 
-        self._post("call", self.me.word.encode())
-        for _ in self._waiting(lambda: numbered("rank", missing())):
-            for rank in missing():
-                if (member := self._read(f"rank-{rank}", Member)) and member.call == self.me.word:
-                    members[rank] = member
-            if not missing():
-                break
-        return [members[rank] for rank in sorted(members)]
+    def lead(self) -> _Decision:
+        try:
+            members = self._gather()
+            obstacle = next((f"Rank {n}: {each.obstacle}" for n, each in enumerate(members) if each.obstacle), None)
+        except CannotStart as error:
+            members, obstacle = [self._me], str(error)
+        try:
+            decision = self._claim(members, obstacle)
+        except UsageError as error:
+            decision = _Decision(usage_error=str(error))
+        self._write("decision", encode(replace(decision, nonces=[member.nonce for member in members])))
+        # Each rank deletes its reply once it has read the decision.
+        replies = [self._path / f"rank-{rank}" for rank in range(1, len(members))]
+        deadline = time.monotonic() + _ACKNOWLEDGE_SECONDS
+        while (replies := list(filter(read_shared, replies))) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS / 5)
+        if not replies:
+            shutil.rmtree(self._path, ignore_errors=True)
+            remove_empty(self._made)
+        return decision
 
-    def decide(self, members: list[Member], decision: Decision) -> None:
-        """On rank 0: tell the others, and wait until they have heard."""
-        decision.words = [member.word for member in members]
-        self._post("decision", encode(decision))
-        deadline = time.monotonic() + _FAREWELL_SECONDS
-        for rank in range(1, len(members)):
-            while read_shared(self._room / f"rank-{rank}") and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS / 5)
-        if not any(read_shared(self._room / f"rank-{rank}") for rank in range(1, len(members))):
-            self.close()
-
-    def attend(self) -> Decision:
-        """On the other ranks."""
-        name = f"rank-{self._place.rank}"
-        for _ in self._waiting(lambda: "rank 0"):
-            if (call := read_shared(self._room / "call").decode(errors="replace")) and call != self.me.call:
-                self.me.call = call
-                self._post(name, encode(self.me))
-            if (decision := self._read("decision", Decision)) and self.me.word in decision.words:
-                (self._room / name).unlink(missing_ok=True)
+    def follow(self) -> _Decision:
+        name = f"rank-{self._launch.rank}"
+        for _ in self._polling(lambda: "rank 0"):
+            if (nonce := read_shared(self._path / "call").decode(errors="replace")) and nonce != self._me.reply_to:
+                self._me.reply_to = nonce
+                self._write(name, encode(self._me))
+            if (decision := self._read("decision", _Decision)) and self._me.nonce in decision.nonces:
+                (self._path / name).unlink(missing_ok=True)
                 return decision
         raise AssertionError
 
-    def close(self) -> None:
-        shutil.rmtree(self._room, ignore_errors=True)
-        remove_empty(self._made)
+    def _gather(self) -> list[_Member]:
+        members, missing = {0: self._me}, list(range(1, self._launch.ranks))
+        self._write("call", self._me.nonce.encode())
+        for _ in self._polling(lambda: numbered("rank", missing)):
+            for rank in missing:
+                if (member := self._read(f"rank-{rank}", _Member)) and member.reply_to == self._me.nonce:
+                    members[rank] = member
+            if not (missing := [rank for rank in missing if rank not in members]):
+                break
+        return [members[rank] for rank in sorted(members)]
 
-    def _waiting(self, whom: Callable[[], str]) -> Iterator[None]:
+    def _claim(self, members: list[_Member], obstacle: str | None) -> _Decision:
+        if usage_error := next((member.usage_error for member in members if member.usage_error), None):
+            raise UsageError(usage_error)
+        if obstacle is None:
+            _require_same_settings(members)
+        backend, agents = self._backend, sorted({member.agent for member in members if member.agent})
+        plan = replace(backend.plan, nodes=len({member.host for member in members}), agents=agents)
+        plan = attempts.begin(backend.folder, plan, backend.on_claim, backend.checks)
+        return _Decision(folder=str(backend.folder.path), plan=plan, obstacle=obstacle)
+
+    def _polling(self, whom: Callable[[], str]) -> Iterator[None]:
         stopwatch, told = Stopwatch(), False
-        advice = f"Every node must see the same {self._room.parent}: set `out` to a folder on a shared file system."
+        timeout = max(self._backend.plan.timeout or 0, LEAST_TIMEOUT_SECONDS)
+        advice = f"Every node must see the same {self._path.parent}: set `out` to a folder on a shared file system."
         while True:
             yield
             waited = stopwatch.read()
-            if self._interrupted():
+            if interrupts.have_arrived() or self._launch.is_orphaned():
                 raise CannotStart(f"It was interrupted while it waited for {whom()}.")
-            if waited > self._patience:
-                raise CannotStart(f"There was no sign of {whom()} for {self._patience:g} s. {advice}")
-            if waited > _QUIET_SECONDS and not told and self._place.rank == 0:
+            if waited > timeout:
+                raise CannotStart(f"There was no sign of {whom()} for {timeout:g} s. {advice}")
+            if waited > _QUIET_SECONDS and not told and self._launch.rank == 0:
                 told = True
                 notices.say(f"waiting for {whom()}. {advice}")
             time.sleep(_POLL_SECONDS)
 
-    def _post(self, name: str, content: bytes) -> None:
+    def _write(self, name: str, content: bytes) -> None:
         try:
-            self._room.mkdir(parents=True, exist_ok=True)
-            write_atomically(self._room / name, content)
+            self._path.mkdir(parents=True, exist_ok=True)
+            write_atomically(self._path / name, content)
         except OSError as error:
-            remove_empty([self._room, *self._made])
-            message = f"out: cannot write to {self._room.parent}: {error.strerror}. Choose another folder."
-            raise UsageError(message) from None
+            remove_empty([self._path, *self._made])
+            raise RunFolder(self._path.parent).unwritable(error) from None
 
     def _read(self, name: str, kind: type[T]) -> T | None:
         try:
-            return msgspec.json.decode(read_shared(self._room / name), type=kind)
+            return msgspec.json.decode(read_shared(self._path / name), type=kind)
         except msgspec.DecodeError:
             return None
+
+
+def _require_same_settings(members: list[_Member]) -> None:
+    for rank, member in enumerate(members):
+        if member.settings != members[0].settings:
+            pairs = zip(member.settings.splitlines(), members[0].settings.splitlines(), strict=False)
+            odd = next((f"{here} against {there}" for here, there in pairs if here != there), "in their number")
+            raise UsageError(
+                f"the settings of rank {rank} on {member.host} differ from rank 0's: {odd}. Give every node the same."
+            )

@@ -1,13 +1,12 @@
-"""`launcher=torchrun`: torch's elastic launcher starts a supervisor for each rank, and they join as under any other."""
+"""`launcher=torchrun`: starts torchrun, whose workers then execute the run as under any outside launch."""
 
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from rig.errors import UsageError
 from rig.launch import attempts, interrupts, plans, process_tree, verdicts
 from rig.launch.fork.jobs import Job
 from rig.launch.progress import bar
+from rig.launch.workload import Caller
 from rig.report.model import Report
 from rig.store.folder import RunFolder
 from rig.store.reader import latest_step, tail_text
@@ -23,35 +23,34 @@ from rig.store.reader import latest_step, tail_text
 _WORKER = Path(__file__).with_name("torchrun_worker.py")
 
 
-def run(
-    config: Config, instance: plans.Instance | None, argv: Sequence[str], *, progress: bool, embedded: bool
-) -> Report:
+def run(config: Config, instance: plans.Instance | None, caller: Caller) -> Report:
     folder, plan = RunFolder.at(config.out, plans.name_of(config, instance)), plans.plan(config, instance)
     attempts.require_free(folder, plan)
     config = replace(config, out=str(folder.path), out_is_timed=False)
-    with tempfile.TemporaryDirectory(prefix="rig-") as name, interrupts.deferred() as arrived:
+    with interrupts.deferred(reraise=caller.embedded) as arrived, tempfile.TemporaryDirectory(prefix="rig-") as name:
         scratch = Path(name)
-        path = Job.of("", log=None, argv=argv, environment={}).path
-        (scratch / "order").write_bytes(pickle.dumps((path, pickle.dumps((config, instance, list(argv))))))
+        path = Job.of("", log=None, argv=[], environment={}).path
+        arguments = pickle.dumps((config, instance, caller.embedded))
+        (scratch / "arguments").write_bytes(pickle.dumps((path, sys.argv, arguments)))
         journal = folder.rank(0, 0).journal
-        with bar("step", config.steps, lambda: latest_step(journal), wanted=progress) as update:
-            status = _run_agent(config.ranks, scratch, lambda: bool(arrived), update)
-        if (scratch / "refusal").exists():
-            raise UsageError((scratch / "refusal").read_text(encoding="utf-8"))
+        with bar("step", config.steps, lambda: latest_step(journal), wanted=caller.progress) as update:
+            status = _run_agent(config.ranks, scratch, update)
+        if (scratch / "usage-error").exists():
+            raise UsageError((scratch / "usage-error").read_text(encoding="utf-8"))
         if folder.plan.exists():
             report = replace(verdicts.current(folder), final=True)
         elif arrived:
             report = verdicts.without_verdict(folder, attempts.begin(folder, plan), "run.killed", "It was interrupted.")
         else:
-            said = tail_text(scratch / "log", 1500).strip()
-            report = verdicts.unstarted(folder, attempts.begin(folder, plan), f"torchrun exited with {status}.\n{said}")
-        verdicts.store(folder, report)
-    if arrived and embedded:
-        signal.raise_signal(arrived[0])
+            output = tail_text(scratch / "log", 1500).strip()
+            report = verdicts.unstarted(
+                folder, attempts.begin(folder, plan), f"torchrun exited with {status}.\n{output}"
+            )
+        caller.announce(report := verdicts.conclude(folder, report))
     return report
 
 
-def _run_agent(ranks: int, scratch: Path, interrupted: Callable[[], bool], update: Callable[[], None]) -> int:
+def _run_agent(ranks: int, scratch: Path, update: Callable[[], None]) -> int:
     # --standalone would listen on every address. With a file store, and none shared with the workers, nothing listens.
     options = {
         "nnodes": 1,
@@ -78,11 +77,11 @@ def _run_agent(ranks: int, scratch: Path, interrupted: Callable[[], bool], updat
             start_new_session=True,
             preexec_fn=process_tree.die_with_parent,  # its workers notice, and end their ranks
         )
-    told = False
+    terminated = False
     while (status := agent.poll()) is None:
-        if interrupted() and not told:
+        if interrupts.have_arrived() and not terminated:
             agent.terminate()
-            told = True
+            terminated = True
         update()
         time.sleep(0.02)
     return status

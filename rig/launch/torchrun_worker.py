@@ -1,4 +1,4 @@
-"""What `launcher=torchrun` has torchrun start. It is run by its path, and takes its order from a private folder."""
+"""What `launcher=torchrun` has torchrun start. It is run by its path, and reads its arguments from a private folder."""
 
 import pickle
 import sys
@@ -6,16 +6,16 @@ from pathlib import Path
 
 if __name__ == "__main__":
     scratch = Path(sys.argv[1])
-    sys.path[:], order = pickle.loads((scratch / "order").read_bytes())
+    sys.path[:], sys.argv[:], arguments = pickle.loads((scratch / "arguments").read_bytes())
 
     from rig.errors import UsageError
-    from rig.launch import joined, outside
+    from rig.launch import outside, workload
 
-    config, instance, argv = pickle.loads(order)
-    place = outside.find()
-    assert place is not None
+    config, instance, embedded = pickle.loads(arguments)
+    launch = outside.find()
+    assert launch is not None
     try:
-        joined.run(place, config, instance, argv, announce=lambda report: None)
+        workload.run(config, instance, workload.Caller(embedded=embedded), launch)
     except UsageError as error:
-        if place.rank == 0:
-            (scratch / "refusal").write_text(str(error), encoding="utf-8")
+        if launch.rank == 0:
+            (scratch / "usage-error").write_text(str(error), encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Loads the workload once in a throw-away process, so that bad input is refused before any rank starts."""
+"""Loads the workload once in a temporary process, so that bad input is refused before any rank starts."""
 
 import pickle
 import signal
@@ -14,8 +14,8 @@ from rig.launch import environment
 from rig.launch.fork import client
 from rig.launch.fork.jobs import Job
 from rig.launch.stopwatch import Stopwatch
-from rig.launch.supervisor import POLL_SECONDS
-from rig.rank.assignment import TrialResult
+from rig.launch.supervisors.base import POLL_SECONDS
+from rig.rank.workload_spec import TrialResult
 from rig.store.reader import tail_text
 
 _LEAST_SECONDS = 120  # a first import from a network file system can be slow, whatever `timeout` is
@@ -27,13 +27,13 @@ def load(config: Config, workload: dict[str, Any] | bytes, argv: Sequence[str], 
         log, answer = Path(scratch, "log"), Path(scratch, "answer")
         variables = environment.of_local_rank("trial", 0, config.ranks) | environment.gpus(config.device)
         arguments = (config, workload, gpus or config.world_size, answer)
-        job = Job.of("rig.rank.main:try_out", *arguments, log=log, argv=argv, environment=variables)
+        job = Job.of("rig.rank.main:load_once", *arguments, log=log, argv=argv, environment=variables)
         child = client.server().start(job)
-        stopwatch, patience = Stopwatch(), max(config.timeout, _LEAST_SECONDS)
+        stopwatch, timeout = Stopwatch(), max(config.timeout, _LEAST_SECONDS)
         try:
             while (status := child.poll()) is None:
-                if stopwatch.read() > patience:
-                    raise CannotStart(f"Loading the workload took more than {patience:g} s.")
+                if stopwatch.read() > timeout:
+                    raise CannotStart(f"Loading the workload took more than {timeout:g} s.")
                 time.sleep(POLL_SECONDS / 2)
         finally:
             child.send_signal(signal.SIGKILL)

@@ -2,18 +2,14 @@
 
 import os
 import socket
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
-from rig import virtual
 from rig.errors import CannotStart, UsageError
-from rig.rank.assignment import Assignment
+from rig.rank.workload_spec import WorkloadSpec
 from rig.training.strategies import RankInfo
 
 _SLURM_GPU_GRANTS = ("SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
@@ -44,17 +40,10 @@ def _granted(name: str) -> str | None:
     return None if (name, value) == ("SLURM_GPUS_ON_NODE", "0") else value
 
 
-def of_rank(assignment: Assignment) -> str:
-    if assignment.device == "cpu":
-        return "cpu"
-    if assignment.device == "virtual" or assignment.local_rank is None:
-        return f"cuda:{assignment.rank}"
-    # A task that Slurm binds to one GPU sees it as cuda:0.
-    return f"cuda:{assignment.local_rank % torch.cuda.device_count()}"
-
-
-def provide(device: str, count: int, on_note: Callable[[str, str], None]) -> AbstractContextManager[Any]:
-    return virtual.virtual_gpus(count, on_note=on_note) if device == "virtual" else nullcontext()
+def of_rank(spec: WorkloadSpec) -> str:
+    if spec.on_gpus:  # a task that Slurm binds to one GPU sees it as cuda:0
+        return f"cuda:{spec.local_rank % torch.cuda.device_count()}"
+    return f"cuda:{spec.rank}" if spec.virtual_gpus else "cpu"
 
 
 def connect(rank_info: RankInfo, backend: str, store: Store, timeout: float) -> None:
@@ -62,6 +51,6 @@ def connect(rank_info: RankInfo, backend: str, store: Store, timeout: float) -> 
     if dist.is_initialized():
         dist.destroy_process_group()
     # The supervisor must notice a stall before the group does.
-    patience = timedelta(seconds=min(timeout * 2 + 1800, 1e8))
+    longer = timedelta(seconds=min(timeout * 2 + 1800, 1e8))
     store = PrefixStore(backend, store)
-    dist.init_process_group(backend, store=store, rank=rank_info.rank, world_size=rank_info.ranks, timeout=patience)
+    dist.init_process_group(backend, store=store, rank=rank_info.rank, world_size=rank_info.ranks, timeout=longer)

@@ -16,7 +16,7 @@ from rig.hooks.model_tensors import TABLES
 from rig.hooks.observer import Observer
 from rig.patterns import matches_any
 from rig.rank import devices
-from rig.rank.rewriting import Rewriting
+from rig.rank.edge_cases import Rewriting
 from rig.replay.parity_runner import ParityRunner
 from rig.replay.resume import InitialWorkload, Resume
 from rig.replay.snapshot import gradient_hooks
@@ -132,7 +132,7 @@ class Loop:
         if loss is None:
             raise TypeError("ReduceLROnPlateau needs the loss, and Workload.train_step returned None")
         total = torch.tensor(loss, dtype=torch.float64)
-        if self._own_group is not None:  # each rank's own loss would part the learning rates
+        if self._own_group is not None:  # each rank's own loss would make the learning rates diverge
             dist.all_reduce(total, group=self._own_group)
         scheduler.step(total.item() / self._rank_info.ranks)
 

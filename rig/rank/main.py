@@ -1,10 +1,7 @@
 """A rank's process from start to end, and the trial that comes before any rank."""
 
-import faulthandler
-import os
 import pickle
-import traceback
-from contextlib import ExitStack
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +10,20 @@ import torch
 from rig import virtual
 from rig.config.schema import Config
 from rig.errors import CannotStart, UsageError
-from rig.hooks.observer import Observer
 from rig.rank import devices, rendezvous
-from rig.rank.assignment import Assignment, TrialResult
 from rig.rank.loop import Loop
-from rig.rank.session import choose_meter, open_journal
-from rig.store.events import Approximated, Started
-from rig.store.folder import STACK_SIGNAL, RankFolder
+from rig.rank.session import RankSession, prepare_fork
+from rig.rank.workload_spec import TrialResult, WorkloadSpec
 from rig.training import loading
 from rig.training.strategies import RankInfo, running_as
 
 
-def try_out(config: Config, workload: dict[str, Any] | bytes, gpus: int, answer: Path) -> int:
-    """Load the workload as a rank would, and write down the clearance or the refusal."""
+def load_once(config: Config, workload: dict[str, Any] | bytes, gpus: int, answer: Path) -> int:
+    """Load the workload as a rank would, and store the result or the error."""
     result: TrialResult | UsageError | CannotStart
     try:
         device = devices.choose(config.device, gpus)
-        with devices.provide(device, config.world_size, on_note=lambda what, reason: None):
+        with virtual.virtual_gpus(config.world_size) if device == "virtual" else nullcontext():
             rank_local = loading.load(workload).rank_local
         result = TrialResult(device, [rank_local] if isinstance(rank_local, str) else list(map(str, rank_local)))
     except UsageError as error:
@@ -42,41 +36,16 @@ def try_out(config: Config, workload: dict[str, Any] | bytes, gpus: int, answer:
     return 0
 
 
-def train(assignment: Assignment) -> int:
+def train(spec: WorkloadSpec) -> int:
     """Run one rank, and return its exit status."""
-    config, folder = assignment.config, assignment.folder.rank(assignment.attempt, assignment.rank)
-    _dump_stacks_to(folder)
-    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():  # torch read it before this process was forked
-        torch.set_num_threads(max(1, int(threads)))
-    meter = choose_meter(on_gpus=assignment.device == "cuda")
-    observer = Observer(open_journal(folder.journal, assignment.run_id, assignment.rank, meter).write, meter)
-    recorder = observer.recorder
-    device = devices.of_rank(assignment)
-    rank_info = RankInfo(config.strategy, config.world_size, assignment.rank, torch.device(device))
-    recorder.emit(Started(torch=str(torch.__version__), device=device, emulated=assignment.device == "virtual"))
-
-    def note(what: str, reason: str) -> None:
-        recorder.emit(Approximated(what=what, reason=reason))
-
-    with ExitStack() as stack:
-        stack.enter_context(devices.provide(assignment.device, config.world_size, note))
-        stack.enter_context(observer.installed())
-        stack.enter_context(running_as(rank_info))
+    prepare_fork(spec.run_folder.rank(spec.attempt, spec.rank))
+    config, device = spec.config, devices.of_rank(spec)
+    rank_info = RankInfo(config.strategy, config.world_size, spec.rank, torch.device(device))
+    with running_as(rank_info), RankSession(spec, device=device, own_loop=True) as session:
         if rank_info.device.type == "cuda":
             torch.cuda.set_device(rank_info.device)
-        try:
-            recorder.phase("loading the workload")
-            workload = loading.load(assignment.workload)
-            Loop(workload, config, rank_info, observer).run(rendezvous.store(assignment))
-        except BaseException as error:
-            traceback.print_exc()
-            observer.journal_crash(error)
-            return 1
-        observer.journal_finish()
+        session.observer.recorder.phase("loading the workload")
+        loop = Loop(loading.load(spec.workload), config, rank_info, session.observer)
+        ddp = config.strategy == "ddp"
+        loop.run(rendezvous.open_store(spec, config.timeout, one_node=spec.nodes == 1) if ddp else None)
     return 0
-
-
-def _dump_stacks_to(folder: RankFolder) -> None:
-    file = folder.stack.open("w")  # faulthandler keeps it open
-    faulthandler.enable(file)
-    faulthandler.register(STACK_SIGNAL, file)

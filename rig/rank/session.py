@@ -1,45 +1,125 @@
-"""The hooks of one rank, from its journal's first line to its last."""
+"""The set-up of one rank, for a Workload, a script or a test: virtual GPUs, the hooks, and the journal's end."""
 
+import faulthandler
+import mmap
 import os
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from pathlib import Path
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Self, TextIO
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rig import virtual
+from rig.hooks import frames, process_groups
 from rig.hooks.meter import DeviceMeter, Meter
 from rig.hooks.observer import Observer
-from rig.store.events import FORMAT, Header, Started
+from rig.hooks.recorder import is_off, paused
+from rig.patching import Patches
+from rig.rank import exits
+from rig.rank.spec import RankSpec
+from rig.store import events
+from rig.store.events import Approximated, Event, Started, Unwatched
+from rig.store.folder import STACK_SIGNAL, RankFolder
 from rig.store.writer import JournalWriter
 
 
-def choose_meter(on_gpus: bool | None = None) -> Meter:
-    """`None`: on GPUs if the machine has any. RIG_METER=device takes the GPUs' path on a CPU, to test it."""
-    if on_gpus is None:  # counting them, unlike `is_available`, does not initialise CUDA
-        on_gpus = not virtual.is_active() and torch.cuda.device_count() > 0
-    return DeviceMeter() if on_gpus or os.environ.get("RIG_METER") == "device" else Meter()
+class RankSession:
+    paused = staticmethod(paused)
+    latest_collective = staticmethod(process_groups.latest_collective)
 
+    def __init__(
+        self,
+        spec: RankSpec,
+        write: Callable[[Event], None] | None = None,
+        *,
+        device: str | None = None,
+        own_loop: bool = False,
+        on_group: Callable[[int, int], None] = lambda rank, ranks: None,
+    ) -> None:
+        """Events go to `write`, or else to the rank's journal. `own_loop`: the rig's loop trains, and counts the steps.
 
-def open_journal(path: Path, run_id: str, rank: int, meter: Meter) -> JournalWriter:
-    return JournalWriter(path, Header(format=FORMAT, run_id=run_id, rank=rank, fingerprint=meter.algorithm))
+        `on_group` gets the rank and the world size when the user's code makes its default process group.
+        """
+        if write is None:
+            folder, algorithm = spec.run_folder.rank(spec.attempt, spec.rank), events.algorithm(spec.measures_on_device)
+            write = JournalWriter(folder.journal, spec.run_id, spec.rank, algorithm).write
+        meter = DeviceMeter() if spec.measures_on_device else Meter()
+        self.observer = Observer(write, meter, in_script=not own_loop, every=spec.every, sketches=spec.sketches)
+        self._spec, self._device, self._own_loop = spec, device, own_loop
+        self._begin()
+        with ExitStack() as stack:
+            if spec.virtual_gpus:
+                stack.enter_context(virtual.virtual_gpus(spec.virtual_gpus, on_note=self._approximated))
+            self.hooks = stack.enter_context(Patches())
+            """To close it removes the hooks, and leaves the virtual GPUs."""
+            self.hooks.enter_context(self.observer.installed())
+            exits.follow_threads(self.hooks, self._thread_crashed)
+            self.hooks.callback(register_optimizer_step_pre_hook(self._before_step).remove)
+            if not own_loop:
+                process_groups.install(self.hooks, self.observer.recorder, on_group)
+            self._stack = stack.pop_all()
 
+    def __enter__(self) -> Self:
+        return self
 
-@contextmanager
-def observed(
-    journal: Path, run_id: str, rank: int, *, device: str | None, emulated: bool, every: int = 1
-) -> Iterator[Observer]:
-    """Watch the training code inside, and journal how it ends."""
-    meter = choose_meter(None if device is None else device != "cpu" and not emulated)
-    with closing(open_journal(journal, run_id, rank, meter)) as writer:
-        observer = Observer(writer.write, meter, in_script=True, every=every)
-        observer.recorder.tell(Started(torch=str(torch.__version__), device=device, emulated=emulated))
-        with observer.installed():
-            observer.models.discover()
-            try:
-                yield observer
-            except BaseException as error:
-                observer.journal_crash(error)
-                raise
-            observer.journal_final()
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        with self.hooks:
+            self.end(0 if error is None else 1, error)
+
+    def end(self, status: int, error: BaseException | None) -> None:
+        """Journal how the training ended."""
+        observer, self._ended = self.observer, True
+        if self._stepped_in_fork[0]:
+            what = "A forked process that makes no process group stepped an optimizer. Its updates were not checked."
+            observer.recorder.tell(Unwatched(what=what))
+        if error is not None:
+            observer.journal_crash(error)
+        elif status:
+            observer.recorder.flush()
+        else:
+            if not self._own_loop:  # which reads them before its last barrier
+                observer.journal_final()
             observer.journal_finish()
+
+    def restart(self) -> None:
+        """For a new journal, in a process that has become another rank."""
+        self.observer.restart()
+        self._begin()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _begin(self) -> None:
+        self._pid, self._stepped_in_fork = os.getpid(), mmap.mmap(-1, 1)  # forked children share this byte
+        self._ended, emulated = False, bool(self._spec.virtual_gpus)
+        self.observer.recorder.tell(Started(torch=str(torch.__version__), device=self._device, emulated=emulated))
+
+    def _approximated(self, what: str, reason: str) -> None:
+        if not self._ended:
+            self.observer.recorder.tell(Approximated(what=what, reason=reason))
+
+    def _before_step(self, *_: object) -> None:
+        if not torch.compiler.is_compiling() and os.getpid() != self._pid:
+            self._stepped_in_fork[0] = 1
+
+    def _thread_crashed(self, error: BaseException) -> None:
+        """A thread that runs neither the user's code nor torch's, such as a logger's, does not train."""
+        if is_off() or self._ended:
+            return
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+        if {"user", "torch"} & set(map(frames.owner, files)):
+            self.observer.journal_crash(error)
+        else:
+            self.observer.recorder.unchecked("run", "a library's thread", f"it ended with {type(error).__name__}")
+
+
+def prepare_fork(folder: RankFolder) -> TextIO:
+    """In a rank that was forked from the fork server. Returns the file to which its stacks are written."""
+    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():  # torch read it before the fork
+        torch.set_num_threads(max(1, int(threads)))
+    file = folder.stack.open("w")  # faulthandler keeps it open
+    faulthandler.enable(file)
+    faulthandler.register(STACK_SIGNAL, file)
+    return file

@@ -1,4 +1,4 @@
-"""A thread that writes down what a quiet rank is doing, and ends the rank if its supervisor is gone."""
+"""A thread that records what an idle rank is doing, and kills the rank if its supervisor is gone."""
 
 import _thread
 import contextlib
@@ -49,9 +49,9 @@ class Watchdog:
             with contextlib.suppress(Exception):
                 if self._supervisor is not None and not is_running(self._supervisor):
                     os.kill(self._owner, signal.SIGKILL)
-                self._look()
+                self._record()
 
-    def _look(self) -> None:
+    def _record(self) -> None:
         since, written = self._last_event(), self._written
         if written is not None and written.since != since:
             self._written = written = None

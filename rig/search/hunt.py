@@ -3,7 +3,6 @@
 import json
 import shlex
 import shutil
-import signal
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +14,7 @@ from rig.checks.judge import Problem
 from rig.config.hunt_case import Case
 from rig.config.schema import Config
 from rig.errors import UsageError
-from rig.launch import attempts, interrupts, plans, verdicts, workload
+from rig.launch import attempts, interrupts, plans, verdicts
 from rig.launch import progress as bars
 from rig.launch.plans import Instance
 from rig.launch.workload import Caller, save_config
@@ -46,24 +45,28 @@ class _Outcome:
         return next(iter(judge.root_errors(self.report.findings)), None)
 
 
-def run(config: Config, instance: Instance | None, caller: Caller) -> Report:
-    workload.require_one_machine(config)
+def run(
+    config: Config,
+    instance: Instance | None,
+    caller: Caller,
+    run_once: Callable[[Config, Instance | None, Caller], Report],
+) -> Report:
     folder = RunFolder.at(config.out, plans.name_of(config, instance))
     ordinary = replace(config, hunt=False)
-    with interrupts.deferred() as arrived:
+    with interrupts.deferred(reraise=caller.embedded) as arrived:
         missing = missing_folders(folder.path)
         plan = attempts.begin(folder, plans.plan(config, instance), partial(save_config, config))
         scratch = folder.attempt(plan.attempt) / "hunt"
 
         def once(own: Config, name: str) -> _Outcome:
             out = RunFolder(scratch / name)
-            report = workload.run(replace(own, out=str(out.path)), instance, Caller(embedded=caller.embedded))
+            report = run_once(replace(own, out=str(out.path)), instance, Caller(embedded=caller.embedded))
             if arrived:
                 raise _Interrupted
             return _Outcome(report, out, _rewritten(out))
 
         try:
-            report = _adopted(_Hunt(ordinary, once, instance is not None).search(caller.progress), folder, plan)
+            report = _move_evidence(_Hunt(ordinary, once, instance is not None).search(caller.progress), folder, plan)
         except _Interrupted:
             report = verdicts.without_verdict(folder, plan, "run.killed", "The hunt was interrupted.")
         except Exception as error:
@@ -74,9 +77,7 @@ def run(config: Config, instance: Instance | None, caller: Caller) -> Report:
                 raise
             report = verdicts.without_verdict(folder, plan, "run.evidence-missing", f"The hunt cannot go on: {error}")
         shutil.rmtree(scratch, ignore_errors=True)
-        verdicts.store(folder, report)
-    if arrived and caller.embedded:
-        signal.raise_signal(arrived[0])
+        report = verdicts.conclude(folder, report)
     caller.announce(report)
     return report
 
@@ -102,7 +103,7 @@ class _Hunt:
         with bars.bar("case", len(cases), lambda: len(self._tried), wanted=progress) as update:
             for case in cases:
                 outcome = self._try(case, case.steps)
-                if outcome.fault is not None and self._outlasts_the_workload(case, outcome.fault):
+                if outcome.fault is not None and self._fails_without_the_case(case, outcome.fault):
                     continue
                 if outcome.fault is not None:
                     self._compared += 1
@@ -118,7 +119,7 @@ class _Hunt:
             self._tried[case, steps] = self._run(own, f"case-{len(self._tried)}")
         return self._tried[case, steps]
 
-    def _outlasts_the_workload(self, case: Case, fault: Finding) -> bool:
+    def _fails_without_the_case(self, case: Case, fault: Finding) -> bool:
         """A case can take more steps than the ordinary run, and a schedule or a data set may end with that."""
         steps = case.steps if fault.step is None else fault.step + 1
         if steps <= self._config.steps:
@@ -163,9 +164,9 @@ class _Hunt:
 
     def _labelled(self, case: Case, steps: int) -> _Outcome:
         outcome = self._try(case, steps)
-        said = f"The hunt's case: {case.describe('replica' if self._config.strategy == 'dp' else 'rank')}."
+        prefix = f"The hunt's case: {case.describe('replica' if self._config.strategy == 'dp' else 'rank')}."
         findings = [
-            replace(each, message=f"{said}\n{each.message}") if each is outcome.fault else each
+            replace(each, message=f"{prefix}\n{each.message}") if each is outcome.fault else each
             for each in outcome.report.findings
         ]
         summary = replace(outcome.report.run, command=self._command(case, steps))
@@ -209,7 +210,7 @@ def _rewritten(folder: RunFolder) -> list[Rewritten]:
     return [tables[name] for name in sorted(tables)]
 
 
-def _adopted(outcome: _Outcome, folder: RunFolder, plan: Plan) -> Report:
+def _move_evidence(outcome: _Outcome, folder: RunFolder, plan: Plan) -> Report:
     """Move one run's evidence to where the hunt's report says that it is."""
     for evidence in outcome.folder.attempt(0).glob("*"):
         evidence.rename(folder.attempt(plan.attempt) / evidence.name)

@@ -17,7 +17,7 @@ from rig.errors import UsageError
 from rig.store.records import Plan
 
 STACK_SIGNAL = signal.SIGUSR2  # makes a rank write its threads' stacks to `RankFolder.stack`
-_MOST_SHARED_BYTES = 4 << 20  # the longest message has a word for each of 65,536 ranks
+_MOST_SHARED_BYTES = 4 << 20  # the longest message has a nonce for each of 65,536 ranks
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,11 @@ class RankFolder:
 
     @property
     def status(self) -> Path:
-        """And the exit status that it is about to end with."""
+        """The exit status of a rank that a watched script started itself."""
         return self.path / "status"
 
     @property
-    def left(self) -> Path:
+    def exited(self) -> Path:
         """After an interrupt: this rank has ended, and waits for others that may be saving a checkpoint."""
         return self.path / "left"
 
@@ -60,13 +60,13 @@ class RankFolder:
         return self.path / "idle.json"
 
     @property
-    def pulse(self) -> Path:
+    def heartbeat(self) -> Path:
         """Under torchrun or srun: an empty file, touched as long as this rank's supervisor works."""
         return self.path / "pulse"
 
     @property
     def done(self) -> Path:
-        """What `pulse` is then renamed to. Neither step needs space, so both work on a full disk."""
+        """What `heartbeat` is then renamed to. Neither step needs space, so both work on a full disk."""
         return self.path / "done"
 
 
@@ -123,7 +123,7 @@ class RunFolder:
         return self.attempt(attempt) / "stop"
 
     def judged(self, attempt: int) -> Path:
-        """Under torchrun or srun: the verdict has been stored and shown, so the supervisors may leave."""
+        """Under torchrun or srun: the verdict has been stored and shown, so the supervisors may exit."""
         return self.attempt(attempt) / "judged"
 
     def earlier_report(self, attempt: int) -> Path:
@@ -232,6 +232,10 @@ def stat_shared(path: Path) -> os.stat_result | None:
             return os.fstat(file.fileno())
     except OSError:
         return None
+
+
+def size_shared(path: Path) -> int:
+    return found.st_size if (found := stat_shared(path)) else 0
 
 
 def sync(path: Path) -> None:

@@ -1,11 +1,11 @@
-"""What the launcher and the supervisor write down beside the journals."""
+"""The records beside the journals: the run's plan, and each rank's ending."""
 
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 FORMAT = 1
-WATCH = "watch"  # the strategy of a script's run, which is the script's own business
+WATCH = "watch"  # the strategy of a script's run; the script chooses the real one
 MAX_RANKS = 65_536
 _MAX_ATTEMPTS = 10_000
 
@@ -44,12 +44,12 @@ class Plan(Struct, kw_only=True):
 
 
 Cause = Literal[
-    "itself",  # the process ended with no help from the supervisor
+    "itself",  # the process ended without a signal from the supervisor
     "peer",  # another rank had failed
     "stall",
     "suspended",  # at a stall, something outside had stopped this process
     "interrupt",  # the supervisor was told to stop
-    "fail-fast",  # a check had found an error, and the user wanted no more
+    "fail-fast",  # a check had found an error, under --fail-fast
 ]
 
 

@@ -7,20 +7,20 @@ from pathlib import Path
 
 import msgspec
 
-from rig.store.events import Event, Finished, Header
+from rig.store.events import FORMAT, Event, Finished, Header
 
 
 class JournalWriter:
     """Each event is handed to the operating system at once, so it outlives a killed process."""
 
-    def __init__(self, path: Path, header: Header) -> None:
+    def __init__(self, path: Path, run_id: str, rank: int, algorithm: str) -> None:
         self._file = path.open("xb", buffering=0)
         self._encoder = msgspec.json.Encoder()
         self._lock = threading.RLock()
         self._owner = os.getpid()
         self.broken = False
         self._step = self._lines = 0
-        self.append(self.encode(header))
+        self.append(self.encode(Header(format=FORMAT, run_id=run_id, rank=rank, fingerprint=algorithm)))
 
     def write(self, event: Event) -> None:
         if self.broken or os.getpid() != self._owner:  # a forked data loader inherits the hooks

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from rig.launch.fork import pickling
-from rig.testing.messages import Order
+from rig.testing.messages import TestSpec
 
 _OF_EACH_PROCESS = ("_pytest.", "xdist.")  # fixtures such as `pytestconfig`, and parameters
 
@@ -35,9 +35,9 @@ def shared_tmp_path(item: pytest.Function) -> Path:
 class Delivery:
     """A rank's pytest plugin that hands out the copies."""
 
-    def __init__(self, item: pytest.Function, order: Order) -> None:
-        self._tmp_path = order.tmp_path
-        self._copies = {each: order.fixtures[each.argname] for each in _wider(item) if each.argname in order.fixtures}
+    def __init__(self, item: pytest.Function, spec: TestSpec) -> None:
+        self._tmp_path = spec.tmp_path
+        self._copies = {each: spec.fixtures[each.argname] for each in _wider(item) if each.argname in spec.fixtures}
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_fixture_setup(self, fixturedef: "pytest.FixtureDef[Any]", request: Any) -> object:

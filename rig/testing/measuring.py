@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from rig.testing.messages import Order
+from rig.testing.messages import TestSpec
 
 
 def settings(item: pytest.Item) -> bytes | None:
@@ -22,17 +22,17 @@ def settings(item: pytest.Item) -> bytes | None:
 
 
 @contextlib.contextmanager
-def measured(order: Order) -> Iterator[None]:
-    if order.coverage is None:
+def measured(spec: TestSpec) -> Iterator[None]:
+    if spec.coverage is None:
         yield
         return
     import coverage
 
-    config, context = pickle.loads(order.coverage)
-    config.data_file, config.parallel = str(order.files(order.rank).coverage), False
+    config, context = pickle.loads(spec.coverage)
+    config.data_file, config.parallel = str(spec.files(spec.rank).coverage), False
     own = coverage.Coverage(config_file=False)
     own.config = config
-    with contextlib.chdir(order.invocation.folder), warnings.catch_warnings(action="ignore"):  # modules are imported
+    with contextlib.chdir(spec.invocation.folder), warnings.catch_warnings(action="ignore"):  # modules are imported
         own.start()
     if context:
         own.switch_context(context)

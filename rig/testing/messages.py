@@ -23,7 +23,7 @@ class Invocation:
 
 
 @dataclass(frozen=True)
-class Order:
+class TestSpec:
     """One rank's part in one test."""
 
     invocation: Invocation
@@ -50,15 +50,11 @@ class RankFiles(RankFolder):
         return self.path / "messages.jsonl"
 
     @property
-    def done(self) -> Path:
-        return self.path / "done"
-
-    @property
     def coverage(self) -> Path:
         return self.path / "coverage"
 
 
-class Seated(Struct, tag=True):
+class DeviceChosen(Struct, tag=True):
     """The rank has its devices: `cpu`, `cuda` or `virtual`."""
 
     device: str
@@ -90,4 +86,4 @@ class Warned(Struct, tag=True, frozen=True):
     lineno: int
 
 
-Message = Seated | Reported | Warned
+Message = DeviceChosen | Reported | Warned

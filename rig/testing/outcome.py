@@ -1,4 +1,4 @@
-"""From what each rank reported to the one thing that the test has to say."""
+"""Chooses the test's outcome from the results of its ranks."""
 
 import signal
 from collections import defaultdict
@@ -11,7 +11,7 @@ from rig.report.wording import numbered
 from rig.store.reader import tail_text
 from rig.testing import stacks
 from rig.testing.messages import Reported
-from rig.testing.ranks import Rank, Ranks
+from rig.testing.supervisor import TestRank, TestSupervisor
 
 _MOST_OUTPUT = 1 << 22
 
@@ -22,7 +22,7 @@ class Weight(IntEnum):
     FAULT = 0
     EXPECTED_FAILURE = 1
     SKIP = 2
-    LOST_PEER = 3  # only news if nothing above explains it
+    LOST_PEER = 3  # only reported if nothing above explains it
     UNEXPECTED_PASS = 4  # only true if no rank failed
 
 
@@ -30,24 +30,26 @@ class Weight(IntEnum):
 class Cause:
     weight: Weight
     time: float
-    rank: Rank | None
+    rank: TestRank | None
     headline: str
     reported: Reported | None = None
 
 
-def first_cause(ranks: Ranks, phases: tuple[str, ...]) -> Cause | None:
+def first_cause(supervisor: TestSupervisor, phases: tuple[str, ...]) -> Cause | None:
     """Why these phases did not simply pass. A death or a hang belongs to the first phase that it cut short."""
-    causes = [cause for rank in ranks.all for cause in _causes(rank, phases)]
-    stopped = [rank for rank in ranks.all if rank.ending is not None and rank.ending.cause == "stall"]
+    causes = [cause for rank in supervisor.ranks for cause in _causes(rank, phases)]
+    stopped = [
+        rank for rank in supervisor.ranks if rank.ending is not None and rank.ending.cause in ("stall", "suspended")
+    ]
     late = [rank.number for rank in stopped if "teardown" in phases or not rank.past_the_body]
-    if late and (seconds := ranks.timed_out_after):
+    if late and (seconds := supervisor.timed_out_after):
         causes.append(
             Cause(Weight.FAULT, float("inf"), None, f"Timeout: {numbered('rank', late)} still ran after {seconds:g} s.")
         )
     return min(causes, key=lambda cause: (cause.weight, cause.time), default=None)
 
 
-def _causes(rank: Rank, phases: tuple[str, ...]) -> Iterator[Cause]:
+def _causes(rank: TestRank, phases: tuple[str, ...]) -> Iterator[Cause]:
     for each in rank.reports:
         outcome, expected = each.report["outcome"], "wasxfail" in each.report
         if each.when not in phases or (outcome == "passed" and not expected):
@@ -60,21 +62,21 @@ def _causes(rank: Rank, phases: tuple[str, ...]) -> Iterator[Cause]:
             weight = Weight.FAULT if outcome == "failed" else Weight.EXPECTED_FAILURE if expected else Weight.SKIP
         yield Cause(weight, each.time, rank, each.error, each)
     if rank.died and rank.ending is not None and ("teardown" in phases or not rank.past_the_body):
-        # Its peers may have seen it go before this process did.
-        crashed = rank.files.stack.stat().st_mtime if _read(rank.files.stack) else rank.ending.time
+        # Its peers may have noticed its exit before this process did.
+        crashed = rank.folder.stack.stat().st_mtime if _read(rank.folder.stack) else rank.ending.time
         yield Cause(Weight.FAULT, crashed, rank, f"Rank {rank.number} {_death(rank.ending.status)}.")
 
 
-def positions(ranks: Ranks, cause: Cause | None) -> str:
-    """What became of each rank, with its stack unless its own report says more. Like ranks are listed together."""
+def positions(supervisor: TestSupervisor, cause: Cause | None) -> str:
+    """How each rank ended, with its stack unless its own report says more. Equal entries are merged."""
     alike: dict[str, list[int]] = defaultdict(list)
     explained = cause is not None and cause.reported is not None and not cause.reported.lost_peer
-    for rank in ranks.all:
+    for rank in supervisor.ranks:
         alike[_position(rank, cause, explained)].append(rank.number)
     return "\n".join(f"{numbered('rank', numbers)}: {position}" for position, numbers in alike.items())
 
 
-def _position(rank: Rank, cause: Cause | None, explained: bool) -> str:
+def _position(rank: TestRank, cause: Cause | None, explained: bool) -> str:
     if cause is not None and cause.rank is rank and explained:
         return "failed first, as shown above"
     error = next((each for each in rank.reports if each.error), None)
@@ -89,13 +91,13 @@ def _position(rank: Rank, cause: Cause | None, explained: bool) -> str:
         return "finished the test"
     else:
         state = "stopped here"
-    return f"{state}\n{stacks.trimmed(_read(rank.files.stack)) or '  (no stack)'}"
+    return f"{state}\n{stacks.trimmed(_read(rank.folder.stack)) or '  (no stack)'}"
 
 
-def output(rank: Rank) -> list[tuple[str, str]]:
+def output(rank: TestRank) -> list[tuple[str, str]]:
     """Report sections, under titles that `--show-capture` and `--junitxml` recognise."""
     logged = (text for each in rank.reports[-1:] for title, text in each.report["sections"] if "Captured log" in title)
-    streams = {"stdout": _read(rank.files.log), "stderr": _read(rank.files.errors), "log": "\n".join(logged)}
+    streams = {"stdout": _read(rank.folder.log), "stderr": _read(rank.folder.errors), "log": "\n".join(logged)}
     return [(f"Captured {name} of rank {rank.number}", text) for name, text in streams.items() if text]
 
 

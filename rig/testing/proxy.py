@@ -11,9 +11,9 @@ import pytest
 from rig.errors import UsageError
 from rig.store.folder import RunFolder
 from rig.testing import checking, fixtures, marker, measuring, outcome, ownership
-from rig.testing.messages import Order, Reported
+from rig.testing.messages import Reported, TestSpec
 from rig.testing.outcome import Weight
-from rig.testing.ranks import Rank, Ranks
+from rig.testing.supervisor import TestRank, TestSupervisor
 from rig.testing.template import Template
 
 _DEFAULT_SECONDS = 300
@@ -22,7 +22,7 @@ _DEFAULT_SECONDS = 300
 class TestProxy:
     def __init__(self, item: pytest.Function, template_for: Callable[[pytest.Item], Template]) -> None:
         self._item, self._template_for = item, template_for
-        self._ranks: Ranks | None = None
+        self._supervisor: TestSupervisor | None = None
         self._original: Reported | None = None  # a rank's report, to be shown in place of this process's
         self._sections: list[tuple[str, str]] = []
         self._failed = False
@@ -39,45 +39,45 @@ class TestProxy:
         template, run_id = self._template_for(item), secrets.token_hex(8)
         invocation, names, coverage = template.invocation, marker.names(item), measuring.settings(item)
         folder = RunFolder(invocation.basetemp / "ranks" / run_id)
-        order = Order(invocation, names, options, folder, run_id, 0, tmp_path, copies, coverage)
-        self._ranks = ranks = Ranks(order)
-        ranks.start(template.server, captured=item.config.getoption("capture") != "no")
-        self._follow(ranks, lambda rank: rank.set_up)
-        if any(rank.device == "virtual" for rank in ranks.all):
+        spec = TestSpec(invocation, names, options, folder, run_id, 0, tmp_path, copies, coverage)
+        self._supervisor = supervisor = TestSupervisor(spec, options.timeout or self.outer_timeout or _DEFAULT_SECONDS)
+        supervisor.start(template.server, captured=item.config.getoption("capture") != "no")
+        self._supervise(supervisor, lambda rank: rank.set_up)
+        if any(rank.device == "virtual" for rank in supervisor.ranks):
             item.user_properties.append(marker.EMULATED)
-        if not all(rank.set_up for rank in ranks.all):
-            self._conclude(ranks, "setup", "call")
+        if not all(rank.set_up for rank in supervisor.ranks):
+            self._conclude(supervisor, "setup", "call")
 
     def call(self) -> None:
-        ranks = self._ranks
-        assert ranks is not None
-        self._follow(ranks)
-        report = checking.judge(self._item.nodeid, ranks) if ranks.order.options.checked else None
-        cause = outcome.first_cause(ranks, ("call",))
+        supervisor = self._supervisor
+        assert supervisor is not None
+        self._supervise(supervisor)
+        report = checking.judge(self._item.nodeid, supervisor) if supervisor.spec.options.checked else None
+        cause = outcome.first_cause(supervisor, ("call",))
         if report is not None and checking.fails(report, cause):
             self._failed = True
             pytest.fail(str(report), pytrace=False)
-        if report is not None and checking.is_expected_crash(report, cause, ranks):
+        if report is not None and checking.is_expected_crash(report, cause, supervisor):
             self._failed = True
             return
         if report is not None and report.findings and (cause is None or cause.weight is not Weight.SKIP):
             self._sections.append(("The rig's report", str(report)))
-        self._conclude(ranks, "call")
+        self._conclude(supervisor, "call")
 
     def teardown(self) -> None:
-        if (ranks := self._ranks) is None:
+        if (supervisor := self._supervisor) is None:
             return
-        self._ranks = None
+        self._supervisor = None
         try:
             if self._item.config.getoption("setuponly", False):
-                self._follow(ranks)
+                self._supervise(supervisor)
         finally:
-            ranks.stop("interrupt")
-        measuring.merge(rank.files.coverage for rank in ranks.all)
-        self._repeat_warnings(ranks)
+            supervisor.stop("interrupt")
+        measuring.merge(rank.folder.coverage for rank in supervisor.ranks)
+        self._repeat_warnings(supervisor)
         if not self._failed:
-            self._conclude(ranks, "teardown")
-            shutil.rmtree(ranks.order.folder.path, ignore_errors=True)
+            self._conclude(supervisor, "teardown")
+            shutil.rmtree(supervisor.spec.folder.path, ignore_errors=True)
 
     def complete(self, report: pytest.TestReport) -> None:
         """Put the rank's own traceback and output into this process's report."""
@@ -94,40 +94,40 @@ class TestProxy:
         if report.when == "teardown":
             self._sections, self.outer_timeout = [], None
 
-    def _follow(self, ranks: Ranks, enough: Callable[[Rank], bool] = lambda rank: False) -> None:
+    def _supervise(self, supervisor: TestSupervisor, enough: Callable[[TestRank], bool] = lambda rank: False) -> None:
         try:
-            ranks.follow(ranks.order.options.timeout or self.outer_timeout or _DEFAULT_SECONDS, enough)
+            supervisor.supervise(enough)
         except BaseException as error:  # Ctrl-C, or another plugin's alarm
             self._failed = True
-            ranks.stop("interrupt" if isinstance(error, KeyboardInterrupt) else "stall")
-            self._sections.append(("Ranks", outcome.positions(ranks, None)))
+            supervisor.stop("interrupt" if isinstance(error, KeyboardInterrupt) else "stall")
+            self._sections.append(("Ranks", outcome.positions(supervisor, None)))
             raise
 
-    def _conclude(self, ranks: Ranks, *phases: str) -> None:
+    def _conclude(self, supervisor: TestSupervisor, *phases: str) -> None:
         """Return if the phases passed on every rank, and otherwise raise what pytest expects of their outcome."""
-        cause = outcome.first_cause(ranks, phases)
-        self._take_properties(ranks)
+        cause = outcome.first_cause(supervisor, phases)
+        self._take_properties(supervisor)
         if cause is None:
             if phases == ("call",):
-                self._sections += [section for rank in ranks.all for section in outcome.output(rank)]
+                self._sections += [section for rank in supervisor.ranks for section in outcome.output(rank)]
             return
         self._failed, self._original = cause.weight is not Weight.SKIP, cause.reported
-        shown = [] if phases == ("teardown",) else [cause.rank] if cause.rank else ranks.all
+        shown = [] if phases == ("teardown",) else [cause.rank] if cause.rank else supervisor.ranks
         self._sections += [section for rank in shown for section in outcome.output(rank)]
         if cause.reported is None:
-            pytest.fail(f"{cause.headline}\n{outcome.positions(ranks, cause)}", pytrace=False)
+            pytest.fail(f"{cause.headline}\n{outcome.positions(supervisor, cause)}", pytrace=False)
         if cause.reported.raised:
-            self._sections.insert(0, ("Ranks", outcome.positions(ranks, cause)))
+            self._sections.insert(0, ("Ranks", outcome.positions(supervisor, cause)))
         _end_as(cause.reported)
 
-    def _take_properties(self, ranks: Ranks) -> None:
-        for rank in ranks.all:
+    def _take_properties(self, supervisor: TestSupervisor) -> None:
+        for rank in supervisor.ranks:
             for name, value in rank.reports[-1].report["user_properties"] if rank.reports else ():
                 if (name, value) not in self._item.user_properties:
                     self._item.user_properties.append((name, value))
 
-    def _repeat_warnings(self, ranks: Ranks) -> None:
-        for each in dict.fromkeys(warned for rank in ranks.all for warned in rank.warnings):
+    def _repeat_warnings(self, supervisor: TestSupervisor) -> None:
+        for each in dict.fromkeys(warned for rank in supervisor.ranks for warned in rank.warnings):
             known = (getattr(sys.modules.get(module), name, None) for module, name in each.categories)
             message = warnings.WarningMessage(each.message, next(filter(None, known)), each.filename, each.lineno)
             details = {"warning_message": message, "nodeid": self._item.nodeid, "when": "runtest", "location": None}

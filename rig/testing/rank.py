@@ -19,36 +19,36 @@ from rig.checks.exceptions import lost_peer
 from rig.errors import UsageError
 from rig.hooks import errors
 from rig.rank import devices, rendezvous
+from rig.rank.session import RankSession, prepare_fork
+from rig.rank.spec import RankSpec
 from rig.store.events import Crashed
 from rig.testing import fixtures, marker, measuring, second_session, stacks, threads
-from rig.testing.messages import Message, Order, Reported, Seated, Warned
+from rig.testing.messages import DeviceChosen, Message, Reported, TestSpec, Warned
 from rig.training.strategies import RankInfo
 
-# A rank that left at once could break the connection of one that is still receiving. One that stayed for ever would
+# A rank that exited at once could break the connection of one that is still receiving. One that waited for ever would
 # turn a collective that it never enters into a hang.
 _LINGER_SECONDS = 5.0
 
 
-def run(order: Order) -> int:
-    session = second_session.collected(order.invocation)
-    item = session.items.get(order.names)
+def run(spec: TestSpec) -> int:
+    session = second_session.collected(spec.invocation)
+    item = session.items.get(spec.names)
     if not isinstance(item, pytest.Function):
         reason = "\n".join(session.problems) or "The ids of its parameters must be the same in every process."
-        os.write(2, f"A rank did not find {'::'.join(order.names)} in its module. {reason}\n".encode())
+        os.write(2, f"A rank did not find {'::'.join(spec.names)} in its module. {reason}\n".encode())
         return 1
     session.restore_randomness()
-    if (threads := os.environ["OMP_NUM_THREADS"]).isdigit():  # torch read it before this process was forked
-        torch.set_num_threads(max(1, int(threads)))
-    runner = Runner(order, item.config)
+    runner = Runner(spec, item.config)
     item.config.pluginmanager.register(runner)
-    item.config.pluginmanager.register(fixtures.Delivery(item, order))
-    with stacks.dumped_to(order.files(order.rank).stack):
-        with measuring.measured(order):
+    item.config.pluginmanager.register(fixtures.Delivery(item, spec))
+    with stacks.dumped_on_exit(prepare_fork(spec.files(spec.rank))):
+        with measuring.measured(spec):
             item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-        order.files(order.rank).done.touch()
+        spec.files(spec.rank).done.touch()
         deadline = time.monotonic() + (0 if runner.failed else _LINGER_SECONDS)
-        for rank in range(order.options.world_size):
-            while not order.files(rank).done.exists() and time.monotonic() < deadline:
+        for rank in range(spec.options.world_size):
+            while not spec.files(rank).done.exists() and time.monotonic() < deadline:
                 time.sleep(0.001)
     return 0
 
@@ -56,14 +56,14 @@ def run(order: Order) -> int:
 class Runner:
     """A pytest plugin that runs the three phases, and sends their reports to the first session."""
 
-    def __init__(self, order: Order, config: pytest.Config) -> None:
-        self._order, self._config = order, config
-        self._outbox = order.files(order.rank).messages.open("ab", buffering=0)
+    def __init__(self, spec: TestSpec, config: pytest.Config) -> None:
+        self._spec, self._config = spec, config
+        self._outbox = spec.files(spec.rank).messages.open("ab", buffering=0)
         self._error: BaseException | None = None
         self._journaled: BaseException | None = None
         self._checks = ExitStack()
         self._devices = ExitStack()  # never closed: that takes time, and the process ends with the test
-        self._threads = threads.Errors(enabled=order.options.checked)
+        self._threads = threads.Errors(enabled=spec.options.checked)
         self.failed = False
 
     @pytest.hookimpl(tryfirst=True)
@@ -115,31 +115,36 @@ class Runner:
             self._send(Warned(text, categories, filename, line))
 
     @pytest.hookimpl(tryfirst=True, specname="pytest_runtest_setup")
-    def pytest_runtest_setup_seat(self) -> None:
+    def pytest_runtest_setup_rank(self) -> None:
         """No wrapper, since pytest's own wrappers must have begun before anything is raised."""
-        order, options = self._order, self._order.options
+        spec, options = self._spec, self._spec.options
         try:
             kind = devices.choose(options.device, options.world_size)
         except UsageError as error:
             pytest.skip(str(error))
-        self._send(Seated(kind))
-        device = torch.device("cpu" if kind == "cpu" else f"cuda:{order.rank}")
-        if kind == "virtual":
-            self._devices.enter_context(virtual.virtual_gpus(options.world_size))
+        self._send(DeviceChosen(kind))
+        device = torch.device("cpu" if kind == "cpu" else f"cuda:{spec.rank}")
+        own = RankSpec(
+            folder=str(spec.folder.path),
+            run_id=spec.run_id,
+            attempt=0,
+            rank=spec.rank,
+            ranks=options.world_size,
+            virtual_gpus=options.world_size if kind == "virtual" else 0,
+            on_gpus=kind == "cuda",
+        )
         if options.checked:
-            from rig.rank.session import observed
-
-            journal = order.files(order.rank).journal
-            self._checks.enter_context(
-                observed(journal, order.run_id, order.rank, device=str(device), emulated=kind == "virtual")
-            )
+            session = self._checks.enter_context(RankSession(own, device=str(device)))
+            self._devices.callback(session.close)
+            session.observer.models.discover()
+        elif own.virtual_gpus:
+            self._devices.enter_context(virtual.virtual_gpus(own.virtual_gpus))
         if kind != "cpu":
             torch.cuda.set_device(device)
-        path, timeout = order.folder.rendezvous(0), options.timeout or 0
-        store = rendezvous.open_store(path, order.run_id, order.rank, options.world_size, timeout, one_node=True)
-        rank_info = RankInfo("ddp", options.world_size, order.rank, device)
+        store = rendezvous.open_store(own, timeout := options.timeout or 0, one_node=True)
+        rank_info = RankInfo("ddp", options.world_size, spec.rank, device)
         devices.connect(rank_info, options.backend, store, timeout)
-        self._config.stash[marker.PLACE] = marker.Place(order.rank, options.world_size, device)
+        self._config.stash[marker.PLACE] = marker.Place(spec.rank, options.world_size, device)
 
     def _phase(self, item: pytest.Item, when: Literal["setup", "call", "teardown"], **keywords: Any) -> bool:
         exits = False

@@ -3,6 +3,7 @@
 Normally this happens once for a module, in a template from which the ranks of each test are forked.
 """
 
+import importlib
 import io
 import os
 import random
@@ -91,13 +92,12 @@ def collected(invocation: Invocation) -> SecondSession:
     return _sessions[0]
 
 
-def serve(invocation: Invocation, ready: Path) -> int:
+def serve(invocation: Invocation, ready: Path, preloaded: str) -> int:
     """Be the template, with the client's socket as stdin; or end, and so leave each rank to collect for itself."""
     descriptor = os.dup(0)
     with Path(os.devnull).open() as nothing:
         os.dup2(nothing.fileno(), 0)
-    import rig.testing.rank  # noqa: F401  # once, and not in each rank
-
+    importlib.import_module(preloaded)  # once, and not in each rank
     if not collected(invocation).problems and _can_fork():
         ready.touch()
         server.answer_jobs(descriptor)

@@ -1,4 +1,4 @@
-"""Where a rank was when it crashed, left or was stopped."""
+"""Where a rank was when it crashed, exited or was stopped."""
 
 import faulthandler
 import os
@@ -7,32 +7,28 @@ import signal
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from types import TracebackType
-from typing import NoReturn
-
-from rig.store.folder import STACK_SIGNAL
+from typing import NoReturn, TextIO
 
 _MACHINERY = re.compile(r'File ".*/(_pytest|pluggy|rig/(testing|launch|virtual))/')
 
 
 @contextmanager
-def dumped_to(path: Path) -> Iterator[None]:
-    file, leave, owner = path.open("w"), os._exit, os.getpid()  # faulthandler keeps the file open
+def dumped_on_exit(file: TextIO) -> Iterator[None]:
+    """By SIGTERM or `os._exit`."""
+    os_exit, owner = os._exit, os.getpid()
 
-    def leave_a_trace(status: int) -> NoReturn:
+    def dump_and_exit(status: int) -> NoReturn:
         if os.getpid() == owner:  # a forked worker ends this way too
             faulthandler.dump_traceback(file)
-        leave(status)
+        os_exit(status)
 
-    faulthandler.enable(file)
-    faulthandler.register(STACK_SIGNAL, file)
     faulthandler.register(signal.SIGTERM, file, chain=True)
-    os._exit = leave_a_trace
+    os._exit = dump_and_exit
     try:
         yield
     finally:
-        os._exit = leave
+        os._exit = os_exit
 
 
 def of_traceback(trace: TracebackType) -> str:

@@ -12,7 +12,7 @@ import pytest
 
 from rig.launch.fork import client
 from rig.launch.fork.jobs import Job
-from rig.launch.supervisor import POLL_SECONDS
+from rig.launch.supervisors.base import POLL_SECONDS
 from rig.testing.messages import Invocation
 
 _IMPORT_SECONDS = 300
@@ -55,7 +55,9 @@ class Template:
 
     def _boot(self, descriptor: int) -> client.Child:
         function = "rig.testing.second_session:serve"
-        job = Job.of(function, self.invocation, self._ready, log=None, argv=sys.argv, environment={})
+        job = Job.of(
+            function, self.invocation, self._ready, "rig.testing.rank", log=None, argv=sys.argv, environment={}
+        )
         # What an import prints has been shown once already, and its errors are met again by the ranks.
         with self._ready.with_name("log").open("w") as log:
             self._process = self._base.start(replace(job, streams=(descriptor, log.fileno(), log.fileno())))

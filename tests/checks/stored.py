@@ -177,8 +177,7 @@ class Run:
         for rank, journal in enumerate(self.journals):
             own = folder.rank(attempt, rank)
             own.path.mkdir(parents=True)
-            header = e.Header(format=e.FORMAT, run_id=_RUN_ID, rank=rank, fingerprint="xxh3-64")
-            writer = JournalWriter(own.journal, header)
+            writer = JournalWriter(own.journal, _RUN_ID, rank, "xxh3-64")
             for event in journal:
                 writer.write(event)
             writer.close()

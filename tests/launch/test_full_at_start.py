@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 import rig
-from rig.launch import attempts, joining
-from rig.launch.outside import LaunchInfo
+from rig.launch import attempts
+from rig.launch.execute import execute
 from rig.store.folder import RunFolder
-from tests.launch.test_joining import PLAN
+from tests.launch.test_joining import PLAN, Programs
 from tests.toys import Toy
 
 
@@ -66,7 +66,7 @@ def test_a_hunt_that_runs_out_of_room_later_is_incomplete(run, monkeypatch):
 def test_an_outside_launch(name, tmp_path, monkeypatch):
     refuse(monkeypatch, name)
     with pytest.raises(rig.UsageError, match="No space left"):
-        joining.join(LaunchInfo("srun", 0, 1, 0, 1, "it"), tmp_path / "deep/run", PLAN, None, announce=print)
+        execute(Programs(tmp_path / "deep/run", [""], 0))
     assert list(tmp_path.iterdir()) == []
 
 

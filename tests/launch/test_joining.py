@@ -2,12 +2,14 @@
 
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -16,15 +18,21 @@ import pytest
 from torch.distributed import TCPStore
 
 import rig
+from rig.checks.registry import BUILT_IN
 from rig.cli.main import main
 from rig.config.compose import compose
-from rig.launch import interrupts, joined, joining, node_supervisor, outside, process_tree, supervisor, verdicts
+from rig.launch import interrupts, outside, process_tree, verdicts, workload
+from rig.launch.backend import Backend
+from rig.launch.execute import execute
 from rig.launch.outside import LaunchInfo
+from rig.launch.stalls import StallDetector
+from rig.launch.supervisors import joined
+from rig.launch.supervisors.base import Rank, Supervisor
 from rig.rank import devices, rendezvous
-from rig.rank.assignment import Assignment
+from rig.rank.spec import RankSpec
 from rig.store.folder import RankFolder, RunFolder
 from rig.store.records import Ending, Plan
-from rig.store.run import read_ending
+from rig.store.run import StoredRun, read_ending
 from tests.clusters.needs import wait_until
 from tests.clusters.workloads import Scripted
 
@@ -32,17 +40,24 @@ PLAN = Plan(run_id="", name="it", ranks=0, strategy="watch", world_size=3, devic
 SLEEP = "import time; time.sleep(600)"
 
 
-def launch(out, programs, present=None, plan=PLAN, agent="first", each=None, **options):
+class Programs(Backend):
+    def __init__(self, out, programs, rank, plan=PLAN, agent="first", announce=print, **attributes):
+        launch = LaunchInfo("torchrun", rank, len(programs), rank, len(programs), launch="same", agent=agent)
+        super().__init__(msgspec.structs.replace(plan, run_id=secrets.token_hex(8)), out, BUILT_IN, launch, announce)
+        vars(self).update(attributes, programs=programs)
+
+    def start(self, run, rank, folder):
+        return subprocess.Popen([sys.executable, "-c", self.programs[rank]])
+
+
+def launch(out, programs, present=None, each=None, **options):
     shown = []
 
     def process(rank):
-        def start(folder, plan, rank):
-            return subprocess.Popen([sys.executable, "-c", programs[rank]])
-
-        place = LaunchInfo("torchrun", rank, len(programs), rank, len(programs), launch="same", agent=agent)
-        own = options | (each or {}).get(rank, {})
         try:
-            return joining.join(place, out, plan, start, announce=shown.append, **own)
+            return execute(
+                Programs(out, programs, rank, announce=shown.append, **options, **(each or {}).get(rank, {}))
+            )
         except rig.UsageError as error:
             return error
 
@@ -65,7 +80,7 @@ def test_one_folder_and_one_verdict_that_all_return(tmp_path, monkeypatch):
 def test_a_failed_rank_a_stall_and_fail_fast_each_stop_all(tmp_path):
     launch(tmp_path / "a", [SLEEP, SLEEP, "exit(7)"])
     launch(tmp_path / "b", ["", SLEEP, SLEEP], plan=msgspec.structs.replace(PLAN, timeout=2))
-    launch(tmp_path / "c", [SLEEP] * 2, fail_fast=lambda folder, plan: True)
+    launch(tmp_path / "c", [SLEEP] * 2, monitor=lambda run: True)
     assert causes(tmp_path / "a") == ["peer", "peer", "itself"]
     assert causes(tmp_path / "b")[1:] == ["stall", "stall"]
     assert causes(tmp_path / "c") == ["fail-fast"] * 2
@@ -90,7 +105,8 @@ def test_a_restart_is_a_new_attempt_and_another_launch_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("own", "words"), [({"problem": rig.UsageError("no such class")}, "no such class"), ({"terms": "a"}, "rank 1 on")]
+    ("own", "words"),
+    [({"problem": rig.UsageError("no such class")}, "no such class"), ({"shared_settings": "a"}, "rank 1 on")],
 )
 def test_one_ranks_refusal_is_everybodys_and_leaves_no_folder(own, words, tmp_path):
     refusals, _ = launch(tmp_path / "deep/out", ["", ""], each={1: own})
@@ -100,21 +116,19 @@ def test_one_ranks_refusal_is_everybodys_and_leaves_no_folder(own, words, tmp_pa
 
 @pytest.mark.parametrize(("present", "missing"), [([0], "rank 1"), ([1], "rank 0")])
 def test_a_node_that_does_not_see_the_folder(present, missing, tmp_path, monkeypatch):
-    monkeypatch.setattr(joining, "LEAST_PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr("rig.launch.rendezvous.LEAST_TIMEOUT_SECONDS", 0.2)
     (report,), _ = launch(tmp_path, ["", ""], present=present)
     assert report.exit_code == 3
     assert f"no sign of {missing}" in report.findings[0].message
 
 
 def test_a_killed_supervisor_is_no_stall(tmp_path, monkeypatch):
-    monkeypatch.setattr(node_supervisor, "LOST_SECONDS", 4)
+    monkeypatch.setattr(joined, "LOST_SECONDS", 4)
     program = f"""
 import os, signal
-from rig.launch import joining, outside
-from rig.store.records import Plan
-place = outside.LaunchInfo("torchrun", 1, 2, 1, 2, launch="same")
-plan = {PLAN!r}
-joining.join(place, {str(tmp_path)!r}, plan, lambda *_: os.kill(os.getpid(), signal.SIGKILL), announce=print)
+from rig.launch.execute import execute
+from tests.launch.test_joining import Programs
+execute(Programs({str(tmp_path)!r}, ["", ""], 1, start=lambda *_: os.kill(os.getpid(), signal.SIGKILL)))
 """
     with subprocess.Popen([sys.executable, "-c", program]):
         (report,), _ = launch(tmp_path, [SLEEP, ""], present=[0], plan=msgspec.structs.replace(PLAN, timeout=2))
@@ -122,32 +136,32 @@ joining.join(place, {str(tmp_path)!r}, plan, lambda *_: os.kill(os.getpid(), sig
 
 
 def test_a_watched_rank_outlives_a_supervisor_that_is_silent(tmp_path, monkeypatch):
-    monkeypatch.setattr(node_supervisor, "LOST_SECONDS", 0.2)
-    monkeypatch.setattr(node_supervisor, "_PULSE_SECONDS", 600)
-    launch(tmp_path, ["import time; time.sleep(1.5)"] * 2, watched=node_supervisor.Watched(int, 30))
+    monkeypatch.setattr(joined, "LOST_SECONDS", 0.2)
+    monkeypatch.setattr(joined, "_HEARTBEAT_SECONDS", 600)
+    launch(tmp_path, ["import time; time.sleep(1.5)"] * 2, peer_timeout=30)
     endings = [read_ending(RunFolder(tmp_path).rank(0, rank)) for rank in range(2)]
     assert [(each.cause, each.status) for each in endings] == [("itself", 0)] * 2
 
 
 def test_a_stall_is_ended_on_time_though_stat_is_stale(tmp_path, monkeypatch):
     """As on NFS, where only opening a file shows what another node has written."""
-    (journal := tmp_path / "journal").touch()
-    stale, stall_detector = journal.stat(), supervisor.StallDetector(0.3, None)
-    stall_detector.journals.append(journal)
+    (journal := (folder := RankFolder(tmp_path)).journal).touch()
+    stale, detector = journal.stat(), StallDetector()
     with monkeypatch.context() as patch:
         patch.setattr(os, "stat", lambda *_, **__: stale)
         for size in range(1, 7):
             journal.write_bytes(b"." * size)
-            assert stall_detector.look(lambda: None) is None
+            assert detector.idle_seconds([folder]) == 0
             time.sleep(0.15)
         time.sleep(0.3)
-        assert stall_detector.look(lambda: None) == "stall"
+        assert detector.idle_seconds([folder]) > 0.3
 
 
 def test_on_several_nodes_a_journal_is_synced_for_the_others(tmp_path, monkeypatch):
     folder, synced = RunFolder(tmp_path), []
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
-    with node_supervisor.NodeSupervisor(folder, msgspec.structs.replace(PLAN, ranks=2, nodes=2), 1, bool).pulsing():
+    backend = Programs(tmp_path, ["", ""], 1, msgspec.structs.replace(PLAN, nodes=2))
+    with closing(joined.JoinedSupervisor(StoredRun(folder, backend.plan), backend, backend.launch)):
         folder.rank(0, 1).journal.touch()
         wait_until(lambda: folder.rank(0, 1).journal.stat().st_ino in synced, 10)
 
@@ -155,7 +169,7 @@ def test_on_several_nodes_a_journal_is_synced_for_the_others(tmp_path, monkeypat
 def test_a_rank_that_survives_sigkill_is_not_waited_for(tmp_path, monkeypatch):
     monkeypatch.setattr(process_tree, "KILL_SECONDS", 0.1)
     hung = SimpleNamespace(pid=os.getpid(), poll=lambda: None, send_signal=lambda number: None)
-    (own := supervisor.Supervisor("run", None, bool)).add(supervisor.Rank(hung, RankFolder(tmp_path)))
+    (own := Supervisor("run")).ranks.append(Rank(hung, RankFolder(tmp_path)))
     own.stop("stall")
     ending = read_ending(RankFolder(tmp_path))
     assert (ending.cause, ending.status) == ("stall", -signal.SIGKILL)
@@ -185,12 +199,12 @@ def test_what_counts_as_a_launch(variables, found):
 @pytest.mark.parametrize(("visible", "device"), [(1, "cuda:0"), (4, "cuda:2")])
 def test_a_task_that_sees_only_its_own_gpu(visible, device, monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: visible)
-    assert devices.of_rank(Assignment(None, {}, "cuda", None, "", 0, rank=6, local_rank=2, nodes=2)) == device
+    assert devices.of_rank(SimpleNamespace(on_gpus=True, rank=6, local_rank=2)) == device
 
 
 def test_the_launch_overrides_a_scenarios_world_size_and_references_follow():
     config = compose(["+scenario=rank_drift", "+workload.shards=${world_size}"])
-    fitted = joined._fitted(config, outside.find(TORCHRUN))
+    fitted = workload._fitted(config, outside.find(TORCHRUN))
     assert (fitted.world_size, fitted.workload["shards"]) == (8, 8)
 
 
@@ -229,19 +243,19 @@ def test_a_run_on_one_machine_listens_only_on_loopback(launcher, device, run, tm
 
 
 def test_a_rank_refuses_the_store_of_another_run(tmp_path):
-    config, folder = compose(["+scenario=spmm_ddp"]), RunFolder(tmp_path)
+    folder, common = RunFolder(tmp_path), {"folder": str(tmp_path), "attempt": 0, "rank": 1, "ranks": 2}
     folder.attempt(0).mkdir()
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     other = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     other.set("run", "theirs/0")
     folder.rendezvous(0).write_text(f"127.0.0.1 {port}")
-    assert rendezvous.store(Assignment(config, {}, "cpu", folder, "theirs", 0, rank=1, nodes=2)).check(["run"])
+    assert rendezvous.open_store(RankSpec(run_id="theirs", **common), 60, one_node=False).check(["run"])
     with pytest.raises(ConnectionError, match="belongs to another run"):
-        rendezvous.store(Assignment(config, {}, "cpu", folder, "ours", 0, rank=1, nodes=2))
+        rendezvous.open_store(RankSpec(run_id="ours", **common), 60, one_node=False)
 
 
-def test_a_time_limits_second_sigterm_is_held_back_too():
+def test_a_time_limits_second_sigterm_is_deferred_too():
     with interrupts.deferred() as arrived:
         signal.raise_signal(signal.SIGTERM)
         signal.raise_signal(signal.SIGTERM)

@@ -10,7 +10,7 @@ import rig
 from rig.config.hunt_case import COUNTS, KINDS, Case
 from rig.hooks.meter import Meter
 from rig.hooks.recorder import Recorder
-from rig.rank.rewriting import Rewriting
+from rig.rank.edge_cases import Rewriting
 from rig.search import hunt_cases
 from rig.training.strategies import RankInfo
 from rig.workloads.dlrm import Dlrm

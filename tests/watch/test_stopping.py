@@ -5,7 +5,7 @@ import signal
 
 import psutil
 
-from rig.launch.watch.relay import is_deadlock
+from rig.launch.watch.signals import is_deadlock
 from rig.store.events import Collective, Idle
 from tests.clusters.needs import wait_until
 

@@ -19,9 +19,9 @@ from tests.watch.test_as_usual import TORCHRUN
 from tests.watch.test_inside import train
 
 IMPATIENT = """
-from rig.launch import node_supervisor
-from rig.launch.watch import waiting
-node_supervisor.LOST_SECONDS = waiting.PATIENCE_SECONDS = 1
+from rig.launch.supervisors import joined
+from rig.launch.watch import backend
+joined.LOST_SECONDS = backend.FOLDER_TIMEOUT_SECONDS = 1
 """
 RIG = f"{IMPATIENT}\nimport sys; from rig.cli.main import main; sys.exit(main(sys.argv[2:]))"
 

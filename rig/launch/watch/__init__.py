@@ -1,1 +1,1 @@
-"""Supervises a script that knows nothing of the rig."""
+"""Runs an unedited script under the checks: `command` for `rig watch`, and `block` for `with rig.watch()`."""

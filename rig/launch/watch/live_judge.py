@@ -1,67 +1,62 @@
-"""Judges a run while it lasts: to stop it at the first error, and to report a stall that nobody asked to end."""
+"""Judges a run while it lasts: for --fail-fast, and to report a stall when there is no --timeout."""
 
 import threading
+from collections.abc import Callable
 
-from rig.checks import evaluation, judge, registry
+from rig.checks import evaluation, judge
+from rig.checks.registry import Checks
 from rig.launch import notices
-from rig.launch.stopwatch import Stopwatch
-from rig.launch.supervisor import size_of
-from rig.launch.watch.inbox import Inbox
+from rig.launch.stalls import StallDetector
+from rig.launch.supervisors.base import GRACE_SECONDS
 from rig.launch.watch.request import Request
 from rig.report.terminal import printable
-from rig.store import reader
-from rig.store.folder import RunFolder
-from rig.store.records import Plan
+from rig.store.reader import has_finished
 from rig.store.run import StoredRun
 
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 
 
 class LiveJudge:
-    """Call it about once a second. It answers whether to stop the job.
+    """It judges on threads: that can take minutes, in which signals must be forwarded, and a failure ends no job."""
 
-    It judges on threads: that can take minutes, in which signals must be passed on, and its failure must end no job.
-    """
-
-    def __init__(self, request: Request) -> None:
-        self._request, self.inbox = request, Inbox()
+    def __init__(self, request: Request, checks: Checks, heartbeats: Callable[[], int]) -> None:
+        self._request, self._checks, self._heartbeats = request, checks, heartbeats
         self._attempt: int | None = None
         self._failed, self._closed = threading.Event(), threading.Event()
 
-    def __call__(self, folder: RunFolder, plan: Plan) -> bool:
-        if plan.ranks and plan.attempt != self._attempt:
-            self._attempt = plan.attempt
+    def has_error(self, run: StoredRun) -> bool:
+        """Begins to follow the run, if it is a new attempt."""
+        if run.plan.ranks and run.plan.attempt != self._attempt:
+            self._attempt = run.plan.attempt
             if self._request.fail_fast:
-                threading.Thread(target=self._follow, args=(folder, plan), daemon=True).start()
+                threading.Thread(target=self._find_error, args=(run,), daemon=True).start()
             if self._request.timeout is None:
-                threading.Thread(target=self._report_stalls, args=(folder, plan), daemon=True).start()
+                threading.Thread(target=self._report_stalls, args=(run,), daemon=True).start()
         return self._failed.is_set()
 
     def close(self) -> None:
         self._closed.set()
-        self.inbox.close()
 
-    def _follow(self, folder: RunFolder, plan: Plan) -> None:
-        if evaluation.finds_error(StoredRun(folder, plan), registry.load(), self._closed):
+    def _find_error(self, run: StoredRun) -> None:
+        # The wait lets a rank that has crashed exit by itself.
+        if evaluation.finds_error(run, self._checks, self._closed) and not self._closed.wait(GRACE_SECONDS / 2):
             self._failed.set()
 
-    def _report_stalls(self, folder: RunFolder, plan: Plan) -> None:
-        journals = [folder.rank(plan.attempt, rank).journal for rank in range(plan.ranks)]
-        stopwatch, written, since, reported = Stopwatch(), -1, 0.0, False
-        while not self._closed.wait(_LOOK_SECONDS) and plan.attempt == self._attempt:
-            now = stopwatch.read()
-            if (size := sum(map(size_of, journals)) + self.inbox.heartbeats()) != written:
-                if reported:
-                    self._say("the stall has passed.")
-                written, since, reported = size, now, False
-            # By then, the ranks' records of what they are doing are as old as the stall must be.
-            elif not reported and now - since > self._request.warn_after * 1.1 + 1:
-                if all(map(reader.has_finished, journals)):  # the script that started them does something else now
+    def _report_stalls(self, run: StoredRun) -> None:
+        detector, ranks, reported = StallDetector(self._heartbeats), run.ranks(), False
+        while not self._closed.wait(_POLL_SECONDS) and run.plan.attempt == self._attempt:
+            # The margin lets each rank's idle.json cover the whole of `warn_after`.
+            stalled = detector.idle_seconds(ranks) > self._request.warn_after * 1.1 + 1
+            if stalled and not reported:
+                if all(has_finished(each.journal) for each in ranks):  # the script that started them has other work
                     return
-                reported, findings = True, judge.judge(StoredRun(folder, plan)).findings
-                stalls = (each.message for each in findings if each.code == "run.stall")
-                stall = next(stalls, "No rank has a new event.")
-                self._say(f"{stall}\nThe job goes on. With --timeout, a stall ends it.")
+                stalls = (each.message for each in judge.judge(run).findings if each.code == "run.stall")
+                self._say(
+                    f"{next(stalls, 'No rank has a new event.')}\nThe job goes on. With --timeout, a stall ends it."
+                )
+            elif reported and not stalled:
+                self._say("the stall has passed.")
+            reported = stalled
 
     def _say(self, message: str) -> None:
         if not self._closed.is_set():

@@ -8,14 +8,9 @@ from typing import Annotated, Any
 from rig.checks import registry
 from rig.config.settings import LocalRanks, Policy, Seconds, convert, rule, whole
 from rig.errors import UsageError
-from rig.launch.watch import waiting
-from rig.launch.watch.inbox import Inbox
-from rig.rank.script.order import Order
-from rig.store.folder import RunFolder
 from rig.store.records import WATCH, Plan
 
 WARN_AFTER_SECONDS = 60.0
-_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # asking CUDA itself would keep the script from forking
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,26 +58,4 @@ class Request(Policy):
             promote=self.promote,
             require=self.require,
             parity=self.parity,
-        )
-
-    def order(
-        self, folder: RunFolder, plan: Plan, rank: int | None, inbox: Inbox, listener: int | None = None
-    ) -> Order:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
-        real = not self.virtual_gpus and visible and any(map(os.path.exists, _DRIVERS))
-        return Order(
-            folder=str(folder.path),
-            run_id=plan.run_id,
-            attempt=plan.attempt,
-            supervisor=os.getpid(),
-            rank=rank,
-            ranks=plan.ranks,
-            every=self.every,
-            sketches=self.parity or self.sketches,
-            virtual_gpus=self.virtual_gpus or 0,
-            on_gpus=real or os.environ.get("RIG_METER") == "device",
-            listener=listener,
-            inbox=inbox.name,
-            token=inbox.token,
-            patience=waiting.PATIENCE_SECONDS,
         )

@@ -1,4 +1,4 @@
-"""The environment from which a script's ranks learn where they are."""
+"""The environment variables of a script's ranks."""
 
 import os
 import socket
@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping
 from rig.launch import environment
 from rig.launch.outside import LaunchInfo
 from rig.launch.slurm import allocation
-from rig.store.folder import RunFolder, read_shared, write_atomically
+from rig.store.folder import read_shared, write_atomically
 from rig.store.records import Plan
+from rig.store.run import StoredRun
 
 _OF_A_LAUNCH = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_", "SLURM_", "MASTER_")
 
@@ -38,32 +39,32 @@ def as_torchrun(base: Mapping[str, str], plan: Plan, rank: int, port: int) -> di
 
 
 def for_one_rank() -> dict[str, str]:
-    """This environment, with no trace of the launch and with one GPU."""
+    """This environment, without the launcher's variables and with one GPU."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(_OF_A_LAUNCH)}
     kept |= allocation.only_granted()
     return kept | {"CUDA_VISIBLE_DEVICES": kept.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]}
 
 
 def under_srun(
-    place: LaunchInfo, folder: RunFolder, plan: Plan, give_up: Callable[[], bool]
+    launch: LaunchInfo, run: StoredRun, cancelled: Callable[[], bool]
 ) -> tuple[dict[str, str], socket.socket | None]:
     """torchrun's variables where srun has set none, and on rank 0 the socket for its store."""
     defaults = {
         **allocation.only_granted(),
-        "RANK": str(place.rank),
-        "WORLD_SIZE": str(place.ranks),
-        "LOCAL_RANK": str(place.gpu),
-        "LOCAL_WORLD_SIZE": str(place.local_ranks),
+        "RANK": str(launch.rank),
+        "WORLD_SIZE": str(launch.ranks),
+        "LOCAL_RANK": str(launch.gpu),
+        "LOCAL_WORLD_SIZE": str(launch.local_ranks),
     }
-    path, listener = folder.rendezvous(plan.attempt), None
+    path, listener = run.folder.rendezvous(run.plan.attempt), None
     given_port = os.environ.get("MASTER_PORT")
-    if place.rank == 0:
-        nearby = plan.nodes == 1 and "MASTER_ADDR" not in os.environ
-        listener = None if given_port else listening("127.0.0.1" if nearby else "")
+    if launch.rank == 0:
+        one_node = run.plan.nodes == 1 and "MASTER_ADDR" not in os.environ
+        listener = None if given_port else listening("127.0.0.1" if one_node else "")
         port = listener.getsockname()[1] if listener else given_port
-        write_atomically(path, f"{'127.0.0.1' if nearby else socket.gethostname()} {port}".encode())
+        write_atomically(path, f"{'127.0.0.1' if one_node else socket.gethostname()} {port}".encode())
     while not (address := read_shared(path)):
-        if give_up():
+        if cancelled():
             raise RuntimeError("rank 0 did not start")
         time.sleep(0.05)
     defaults["MASTER_ADDR"], defaults["MASTER_PORT"] = address.decode().split()

@@ -1,1 +1,1 @@
-"""What runs inside a watched script's processes. Only `hooking` imports torch, once the script has."""
+"""What runs inside a watched script's processes. It imports torch only after the script has."""

@@ -7,27 +7,28 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from rig.patching import Patches
-from rig.rank.script import exits, order
-from rig.rank.script.agent import Agent
+from rig.rank import exits
+from rig.rank.script import spec
+from rig.rank.script.watcher import ProcessWatcher
 
 
 def start() -> None:
-    if (given := order.received()) is None:
+    if (given := spec.received()) is None:
         return
-    agent = Agent(given)
-    atexit.register(exits.install(_LIFETIME, agent.end, agent.progress))  # the first to be registered runs last
-    exits.follow_children(_LIFETIME, agent.child_failed)
-    sys.meta_path.insert(0, _Imports(agent))
+    watcher = ProcessWatcher(given)
+    atexit.register(exits.install(_LIFETIME, watcher.end, watcher.progress))  # the first to be registered runs last
+    exits.follow_children(_LIFETIME, watcher.child_failed)
+    sys.meta_path.insert(0, _Imports(watcher))
 
 
 _LIFETIME = Patches()
 
 
 class _Imports:
-    """Importing torch for the script would come before the variables that it sets for torch."""
+    """Waits for the script to import torch, since it may first set variables that torch reads."""
 
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
+    def __init__(self, watcher: ProcessWatcher) -> None:
+        self._watcher = watcher
         self._seen: set[str] = set()
         self._depth = 0
         self._waiting = True
@@ -35,7 +36,7 @@ class _Imports:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in self._seen:  # an import can take minutes on a network file system, and is no stall
             self._seen.add(name)
-            self._agent.heartbeat(f"importing {name.partition('.')[0]}")
+            self._watcher.heartbeat(f"importing {name.partition('.')[0]}")
         # The hooks need the rig's modules whole, so one of those that imports torch is waited for too.
         if not self._waiting or not (name == "torch" or name.startswith("rig.")):
             return None
@@ -54,6 +55,6 @@ class _Imports:
                 self._depth -= 1
             if self._waiting and not self._depth and "torch" in sys.modules:
                 self._waiting = False
-                self._agent.attach()
+                self._watcher.attach()
 
         return followed

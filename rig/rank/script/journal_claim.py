@@ -10,10 +10,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TextIO
 
-from rig.rank.script.order import Order
-from rig.rank.script.storage import Storage
-from rig.store.events import FORMAT, Event, Header, Phase
-from rig.store.folder import STACK_SIGNAL, RankFolder, RunFolder, write_atomically
+from rig.rank.script.background_writer import BackgroundWriter
+from rig.rank.script.spec import ScriptSpec
+from rig.store.events import Event, Phase, algorithm
+from rig.store.folder import STACK_SIGNAL, RankFolder, write_atomically
 from rig.store.writer import JournalWriter
 
 _MOST_EARLY_EVENTS = 100_000
@@ -27,24 +27,24 @@ class JournalClaim:
     No failure of the file system is raised here. Without a journal, events only count as heartbeats.
     """
 
-    def __init__(self, order: Order, algorithm: str) -> None:
-        self._order, self._algorithm, self._run = order, algorithm, RunFolder.at(order.folder, "")
+    def __init__(self, spec: ScriptSpec) -> None:
+        self._spec, self._run = spec, spec.run_folder
         self._writer: JournalWriter | None = None
         self._stacks: TextIO | None = None
         self._early: list[Event] = []
-        self._storage = Storage(order)
+        self._storage = BackgroundWriter(spec)
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._inherited: list[object] = []
         self.folder: RankFolder | None = None
-        self.place: tuple[int, int] | None = None  # the rank, and the number of ranks
-        if order.rank is not None:
-            self.place = order.rank, order.ranks
-            self._move(partial(self._create, self._run.rank(order.attempt, order.rank), order.rank))
+        self.rank: tuple[int, int] | None = None  # the rank, and the number of ranks
+        if not spec.starts_ranks:
+            self.rank = spec.rank, spec.ranks
+            self._move(partial(self._create, self._run.rank(spec.attempt, spec.rank), spec.rank))
         else:
             self._move(self._create_first)
 
     def write(self, event: Event) -> None:
-        if self.place is None:
+        if self.rank is None:
             if isinstance(event, Phase) and self._early and isinstance(self._early[-1], Phase):
                 self._early.pop()
             if len(self._early) < _MOST_EARLY_EVENTS:
@@ -57,13 +57,13 @@ class JournalClaim:
 
     def take(self, rank: int, ranks: int) -> None:
         self._move(partial(self._create_in_launch, rank, ranks))
-        self.place, early, self._early = (rank, ranks), self._early, []
+        self.rank, early, self._early = (rank, ranks), self._early, []
         for event in early:
             self.write(event)
 
     def leave(self, status: int) -> None:
-        """The supervisor learns the status of no process but its own child."""
-        writer, folder = self._writer, self.folder if self.place is not None and self._order.rank is None else None
+        """The supervisor can read the exit status of its own child only."""
+        writer, folder = self._writer, self.folder if self.rank is not None and self._spec.starts_ranks else None
 
         def finish() -> None:
             if writer is not None:
@@ -78,13 +78,13 @@ class JournalClaim:
     def forget(self) -> None:
         if os.getpid() != self._pid:
             self._inherited.append(self._writer)  # on NFS, closing it would wait for the server
-            self._lock, self._pid, self._storage = threading.RLock(), os.getpid(), Storage(self._order)
-        self._writer = self.folder = self.place = None
+            self._lock, self._pid, self._storage = threading.RLock(), os.getpid(), BackgroundWriter(self._spec)
+        self._writer = self.folder = self.rank = None
         self._early = []
 
     def release_signals(self) -> None:
         if self._stacks is not None:
-            _give_back_signal()
+            _restore_signal()
             self._storage.write(self._stacks.close)
         self._storage.close()
 
@@ -99,10 +99,10 @@ class JournalClaim:
             self._storage.close()
             return
         self.folder, self._writer, self._stacks = created[0]
-        if os.getpid() != self._order.supervisor and (earlier_stacks is not None or not faulthandler.is_enabled()):
+        if os.getpid() != self._spec.supervisor and (earlier_stacks is not None or not faulthandler.is_enabled()):
             faulthandler.enable(self._stacks)
         if callable(signal.getsignal(STACK_SIGNAL)):  # submitit saves a checkpoint on it
-            _give_back_signal()
+            _restore_signal()
         else:
             faulthandler.register(STACK_SIGNAL, self._stacks)
         if earlier_stacks is not None:
@@ -110,11 +110,11 @@ class JournalClaim:
 
     def _create_first(self) -> _Files | None:
         with contextlib.suppress(FileExistsError):
-            return self._create(self._run.script(self._order.attempt), 0)
+            return self._create(self._run.script(self._spec.attempt), 0)
         return None
 
     def _create_in_launch(self, rank: int, ranks: int) -> _Files:
-        for attempt in itertools.count(self._order.attempt):
+        for attempt in itertools.count(self._spec.attempt):
             if self._launch_has(attempt, ranks):
                 (folder := self._run.rank(attempt, rank)).path.mkdir(exist_ok=True)
                 with contextlib.suppress(FileExistsError):
@@ -131,11 +131,11 @@ class JournalClaim:
 
     def _create(self, folder: RankFolder, rank: int) -> _Files:
         folder.path.mkdir(parents=True, exist_ok=True)
-        header = Header(format=FORMAT, run_id=self._order.run_id, rank=rank, fingerprint=self._algorithm)
-        return folder, JournalWriter(folder.journal, header), folder.stack.open("w")
+        writer = JournalWriter(folder.journal, self._spec.run_id, rank, algorithm(self._spec.measures_on_device))
+        return folder, writer, folder.stack.open("w")
 
 
-def _give_back_signal() -> None:
+def _restore_signal() -> None:
     """faulthandler puts back what it found, even over a handler that the program has set since."""
     faulthandler.unregister(STACK_SIGNAL)
     if callable(own := signal.getsignal(STACK_SIGNAL)):

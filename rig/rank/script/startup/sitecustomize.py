@@ -15,10 +15,10 @@ def _start() -> None:
             raise
     finally:
         sys.modules.setdefault(__name__, ours)
-        _join_the_watch(here)
+        _start_watching(here)
 
 
-def _join_the_watch(here: str) -> None:
+def _start_watching(here: str) -> None:
     sys.path.append(os.path.normpath(f"{here}/../../../.."))  # the rig may be run from a checkout
     try:
         from rig.rank.script import boot

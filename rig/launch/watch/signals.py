@@ -1,4 +1,4 @@
-"""Passes signals on to a script, which may want to save a checkpoint before it ends."""
+"""Forwards signals to a script, which may want to save a checkpoint before it ends."""
 
 import contextlib
 import os
@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from rig.checks.positions import read_idle
 from rig.launch import interrupts, notices
 from rig.launch.stopwatch import Stopwatch
-from rig.launch.supervisor import Rank, is_suspended
-from rig.launch.watch.keeper import Kept
+from rig.launch.supervisors.base import Rank, is_suspended
+from rig.launch.watch.subreaper import ScriptProcess
 from rig.store.events import Idle
 from rig.store.folder import RankFolder, stat_shared
 
@@ -17,18 +17,18 @@ _STUCK_SECONDS = 2.0
 _QUIET_SECONDS = 5.0
 
 
-class Relay:
+class SignalRelay:
     def __init__(self, arrived: list[int], others: list[int]) -> None:
         self.arrived, self._others = arrived, others
         self.folders: list[RankFolder] = []  # of all ranks, on any node
         self.ranks: list[Rank] = []  # this supervisor's, with the script's first process
-        self.scripts: list[Kept] = []
-        self._passed_on: dict[Kept, list[int]] = {}
-        self._left: set[RankFolder] = set()
+        self.scripts: list[ScriptProcess] = []
+        self._forwarded: dict[ScriptProcess, list[int]] = {}
+        self._exited: set[RankFolder] = set()
         self._stopwatch: Stopwatch | None = None
         self._told = False
 
-    def add_script(self, script: Kept, folder: RankFolder) -> None:
+    def add_script(self, script: ScriptProcess, folder: RankFolder) -> None:
         self.ranks.append(Rank(script, folder))
         self.scripts.append(script)
 
@@ -37,26 +37,23 @@ class Relay:
         self.ranks.append(rank)
         self.folders.append(rank.folder)
 
-    def pass_on(self) -> None:
+    def forward(self) -> None:
         """It touches no file. A terminal sends its Ctrl-C to the script as well."""
         ending = [each for each in self.arrived if each != signal.SIGINT or not _has_terminal()]
         for script in list(self.scripts):
-            counts = self._passed_on.setdefault(script, [0, 0])
+            counts = self._forwarded.setdefault(script, [0, 0])
             for index, numbers in enumerate((ending, list(self._others))):
                 for number in numbers[counts[index] :]:
                     script.send_signal(number)
                 counts[index] = len(numbers)
 
-    def mark_left(self, folder: RankFolder) -> None:
-        if folder not in self._left:
-            self._left.add(folder)
+    def mark_exited(self, folder: RankFolder) -> None:
+        if folder not in self._exited:
+            self._exited.add(folder)
             with contextlib.suppress(OSError):
-                folder.left.touch()
+                folder.exited.touch()
 
-    def all_have_left(self) -> bool:
-        return not self._remaining()
-
-    def gives_up(self) -> bool:
+    def must_kill(self) -> bool:
         """After a second Ctrl-C, or if no rank can save: each is suspended, or waits for ever in a collective."""
         if not self.arrived:
             return False
@@ -71,16 +68,16 @@ class Relay:
             return False
         suspended = [rank for rank in self.ranks if is_suspended(rank.process)]
         for rank in suspended:
-            if rank.folder not in self._left:
+            if rank.folder not in self._exited:
                 notices.say(f"{rank.folder.path.name} (process {rank.process.pid}) is suspended, and cannot save.")
-                self.mark_left(rank.folder)
-        if not (remaining := self._remaining()):
+                self.mark_exited(rank.folder)
+        if not (remaining := self.remaining()):
             return bool(suspended)
         return is_deadlock([read_idle(folder) for folder in remaining], len(self.folders))
 
-    def _remaining(self) -> list[RankFolder]:
-        folders = (each for each in self.folders if each not in self._left)
-        return [each for each in folders if not (stat_shared(each.left) or stat_shared(each.ending))]
+    def remaining(self) -> list[RankFolder]:
+        folders = (each for each in self.folders if each not in self._exited)
+        return [each for each in folders if not (stat_shared(each.exited) or stat_shared(each.ending))]
 
 
 def is_deadlock(remaining: Sequence[Idle | None], ranks: int) -> bool:
@@ -93,15 +90,15 @@ def is_deadlock(remaining: Sequence[Idle | None], ranks: int) -> bool:
 
 
 @contextlib.contextmanager
-def relaying() -> Iterator[Relay]:
-    """Slurm announces a pre-emption by SIGUSR1 or SIGUSR2, which is the script's business alone."""
+def relaying() -> Iterator[SignalRelay]:
+    """Slurm announces a pre-emption by SIGUSR1 or SIGUSR2, which only the script handles."""
     others: list[int] = []
     with interrupts.deferred() as arrived, contextlib.ExitStack() as stack:
         for number in (signal.SIGUSR1, signal.SIGUSR2):
             if signal.getsignal(number) != signal.SIG_IGN:  # or else the script would not inherit that
                 earlier = signal.signal(number, lambda received, _: others.append(received))
                 stack.callback(signal.signal, number, earlier)
-        yield Relay(arrived, others)
+        yield SignalRelay(arrived, others)
 
 
 def _has_terminal() -> bool:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from rig.errors import from_signal_handler
-from rig.rank.script.order import Order
+from rig.rank.script.spec import ScriptSpec
 
 _PROMPT_SECONDS = 0.25
 _MOST_QUEUED_BYTES = 64 << 20
@@ -15,15 +15,15 @@ _HEARTBEAT_SECONDS = 0.1
 _Queue = queue.SimpleQueue[tuple[Callable[[], object], int, _thread.LockType] | None]
 
 
-class Storage:
+class BackgroundWriter:
     """The caller waits for each write, so that what it wrote outlives a crash or SIGKILL.
 
     Once a write is late, the next ones are queued without waiting, until the thread has caught up.
-    Failures go to the supervisor's inbox, and the run is then no pass. An instance does not survive a fork.
+    Failures go to the supervisor's socket, and the run then cannot pass. An instance does not survive a fork.
     """
 
-    def __init__(self, order: Order) -> None:
-        self._order = order
+    def __init__(self, spec: ScriptSpec) -> None:
+        self._spec = spec
         self._queue: _Queue | None = None
         self._late: _thread.LockType | None = None  # held until the latest operation is done
         self._queued_bytes = self._done_bytes = 0
@@ -43,8 +43,8 @@ class Storage:
 
     def complete(self, operation: Callable[[], object]) -> bool:
         """Wait for this operation and for all before it. False if they take too long."""
-        if not (done := self._submit(operation, 0, self._order.patience)):
-            self._send(f"it did not answer for {self._order.patience:g} s")
+        if not (done := self._submit(operation, 0, self._spec.folder_timeout)):
+            self._send(f"it did not answer for {self._spec.folder_timeout:g} s")
         return done
 
     def heartbeat(self) -> None:
@@ -85,9 +85,9 @@ class Storage:
     def _send(self, problem: str) -> None:
         try:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-                sender.settimeout(self._order.patience if problem else 0)
-                sender.connect(f"\0{self._order.inbox}")
-                sender.send(f"{self._order.token} {problem}".encode(errors="replace"))
+                sender.settimeout(self._spec.folder_timeout if problem else 0)
+                sender.connect(f"\0{self._spec.socket}")
+                sender.send(f"{self._spec.token} {problem}".encode(errors="replace"))
         except Exception as error:
             if from_signal_handler(error):
                 raise

@@ -1,7 +1,7 @@
 """The parent of a watched script's process. If the supervisor is killed, it ends all that the script started.
 
 It is a subreaper, so daemons stay its descendants. It leaves the supervisor's session once the script has started, so
-the script keeps the terminal, and SIGKILL to the supervisor's process group does not reach the keeper.
+the script keeps the terminal, and SIGKILL to the supervisor's process group does not reach it.
 """
 
 import contextlib
@@ -22,8 +22,8 @@ from rig.launch import boot, process_tree
 _SENT_TO_WHOLE_JOBS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
-class Kept:
-    """The supervisor's handle on a command that runs under a keeper. Any thread may use it."""
+class ScriptProcess:
+    """The supervisor's handle on a command that runs under a subreaper. Any thread may use it."""
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], descriptor: int | None) -> None:
         """The command inherits `descriptor`, and all that are inheritable: the shell's <(...) and MPI pass some."""
@@ -33,7 +33,7 @@ class Kept:
             for each in passed:
                 os.set_inheritable(each, True)
             arguments = [boot.__file__, str(theirs.fileno()), json.dumps(sys.path, default=str), __name__]
-            self._keeper = subprocess.Popen([sys.executable, "-P", *arguments], close_fds=False)
+            self._subreaper = subprocess.Popen([sys.executable, "-P", *arguments], close_fds=False)
             for each in passed:
                 os.set_inheritable(each, False)
         self._connection, self._lock = Connection(ours.detach()), threading.Lock()
@@ -42,7 +42,7 @@ class Kept:
             self._connection.send((list(command), dict(environment)))
             answer: int | OSError = self._connection.recv()
         except (EOFError, ConnectionError):
-            answer = OSError(f"the process that starts the script ended with status {self._keeper.wait()}")
+            answer = OSError(f"the process that starts the script ended with status {self._subreaper.wait()}")
         if isinstance(answer, OSError):
             raise answer
         self.pid, self._process = answer, None
@@ -54,7 +54,7 @@ class Kept:
             if self._status is None and self._connection.poll():
                 try:
                     self._status = self._connection.recv()
-                except EOFError:  # the command dies with its keeper
+                except EOFError:  # the command dies with the subreaper
                     self._status = -signal.SIGKILL
             return self._status
 
@@ -64,9 +64,9 @@ class Kept:
                 self._process.send_signal(number)
 
     def release(self) -> None:
-        """What the command has left running stays."""
-        self._keeper.kill()
-        self._keeper.wait()
+        """End the subreaper, but not the processes that the command has left running."""
+        self._subreaper.kill()
+        self._subreaper.wait()
 
 
 def serve(descriptor: int) -> None:

@@ -7,30 +7,28 @@ from pathlib import Path
 
 import msgspec
 
+from rig.rank.spec import RankSpec
+
 VARIABLE = "RIG_WATCH"
 _STARTUP = str(Path(__file__).parent / "startup")
 
 
-class Order(msgspec.Struct, kw_only=True, frozen=True):
-    folder: str
-    run_id: str
-    attempt: int
+class ScriptSpec(RankSpec, kw_only=True, frozen=True):
     supervisor: int  # its process id
-    rank: int | None = None  # None: the script starts its own ranks, if any, and each finds its place
-    ranks: int = 0
-    every: int = 1
-    sketches: bool = False
-    virtual_gpus: int = 0
-    on_gpus: bool = False
     listener: int | None = None  # the descriptor of a socket that is bound to MASTER_PORT
-    inbox: str = ""  # the name of the supervisor's socket for heartbeats and storage problems
+    socket: str = ""  # the name of the supervisor's socket for heartbeats and storage errors
     token: str = ""  # which every message to it begins with
-    patience: float = 30.0  # seconds to wait for a folder that does not answer, as a journal is opened or closed
+    folder_timeout: float = 30.0  # seconds to wait for the folder, as a journal is opened or closed
     host: str = ""
     job: str | None = None  # Slurm's
 
+    @property
+    def starts_ranks(self) -> bool:
+        """Whether the script starts its own ranks, if any. Each process then finds out which rank it is."""
+        return not self.ranks
+
     def variables(self, environment: Mapping[str, str]) -> dict[str, str]:
-        """What to add to an environment, for a Python that starts in it to follow this order."""
+        """What to add to an environment, for a Python that starts in it to be watched."""
         path = os.pathsep.join(filter(None, [_STARTUP, environment.get("PYTHONPATH")]))
         here = msgspec.structs.replace(self, host=os.uname().nodename, job=os.environ.get("SLURM_JOB_ID"))
         return {VARIABLE: msgspec.json.encode(here).decode(), "PYTHONPATH": path}
@@ -43,22 +41,22 @@ class Order(msgspec.Struct, kw_only=True, frozen=True):
         try:
             yield
         finally:
-            _withdraw()
+            _remove_variables()
             os.environ.update({} if outer is None else {VARIABLE: outer})
 
 
-def received() -> Order | None:
+def received() -> ScriptSpec | None:
     if VARIABLE not in os.environ:
         return None
-    order = msgspec.json.decode(os.environ[VARIABLE], type=Order)
-    # sbatch and srun carry the environment to where the supervisor can neither be seen nor see.
-    elsewhere = order.host != os.uname().nodename or os.environ.get("SLURM_JOB_ID") not in (None, order.job)
-    if elsewhere or order.rank is not None:  # what a rank starts is no rank
-        _withdraw()
-    return None if elsewhere else order
+    spec = msgspec.json.decode(os.environ[VARIABLE], type=ScriptSpec)
+    # sbatch and srun carry the environment to processes that the supervisor cannot reach.
+    elsewhere = spec.host != os.uname().nodename or os.environ.get("SLURM_JOB_ID") not in (None, spec.job)
+    if elsewhere or not spec.starts_ranks:  # a rank's child processes are not ranks
+        _remove_variables()
+    return None if elsewhere else spec
 
 
-def _withdraw() -> None:
+def _remove_variables() -> None:
     os.environ.pop(VARIABLE, None)
     entries = os.environ.pop("PYTHONPATH", "").split(os.pathsep)
     if _STARTUP in entries:

@@ -1,19 +1,17 @@
-"""Installs the hooks in one process of a watched script. Its own failures never reach the script."""
+"""Watches one process of a script, from before it imports torch to its exit. No failure here reaches the script."""
 
 import os
-import sys
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rig.errors import from_signal_handler
 from rig.rank.script.journal_claim import JournalClaim
-from rig.rank.script.order import Order
+from rig.rank.script.spec import ScriptSpec
 from rig.rank.watchdog import Watchdog
-from rig.store import events
 from rig.store.events import (
     Collective,
     Crashed,
@@ -28,41 +26,45 @@ from rig.store.events import (
 )
 
 if TYPE_CHECKING:
-    from rig.rank.script.hooking import Hooking
+    from rig.rank.session import RankSession
 
 _HEARTBEAT_SECONDS = 0.2
-_TAKEN = "RIG_WATCH_TAKEN"  # the place of the rank that this process descends from
+_TAKEN = "RIG_WATCH_TAKEN"  # the rank and world size of the rank that this process descends from
 
 
-class Agent:
-    def __init__(self, order: Order) -> None:
-        self._order, self._pid = order, os.getpid()
-        self._claim = JournalClaim(order, events.algorithm(order.on_gpus))
-        self._hooking: Hooking | None = None
+class ProcessWatcher:
+    def __init__(self, spec: ScriptSpec) -> None:
+        self._spec, self._pid = spec, os.getpid()
+        self._claim = JournalClaim(spec)
+        self._session: RankSession | None = None
+        self._paused = ExitStack()
         self._watchdog: Watchdog | None = None
         self._last_event, self._step = time.time(), 0
         self._last_training = 0.0
         self._ended = self._child_failed = False
-        self._begin()
+        self._record(Started(torch="", device=None, emulated=bool(spec.virtual_gpus)))
         self._restart_watchdog()
         os.register_at_fork(after_in_child=self._forked)
 
     def attach(self, late: bool = False) -> None:
         """Install the hooks. torch has been imported; if `late`, models may have been built too."""
-        with self._harmless("the script"):
-            from rig.rank.script.hooking import Hooking
+        with self._contained("the script"):
+            from rig.hooks import process_groups
+            from rig.rank.session import RankSession
 
-            self._hooking = Hooking(self._order, self._write, self._grouped)
-            self._begin()
+            self._session = RankSession(self._spec, self._write, on_group=self._on_group)
+            if self._spec.listener is not None:
+                process_groups.serve_store_on(self._session.hooks, self._spec.listener)
             if late:
-                self._hooking.discover()
+                self._session.observer.models.discover()
 
     def detach(self) -> None:
-        if self._hooking is not None:
-            self._hooking.close()
-        self._hooking, self._ended = None, True
+        self._paused.close()
+        if self._session is not None:
+            self._session.close()
+        self._session, self._ended = None, True
         self._claim.release_signals()
-        if self._order.rank is None:
+        if self._spec.starts_ranks:
             os.environ.pop(_TAKEN, None)
 
     def progress(self) -> float:
@@ -71,7 +73,7 @@ class Agent:
 
     def heartbeat(self, activity: str) -> None:
         if time.time() - self._last_event > _HEARTBEAT_SECONDS and not self._ended:
-            self._tell(Phase(name=activity))
+            self._record(Phase(name=activity))
 
     def child_failed(self) -> None:
         self._child_failed = True
@@ -81,28 +83,24 @@ class Agent:
             return
         self._ended = True
         self._restart_watchdog()
-        with self._harmless("the script's end"):
-            if error is not None and self._claim.folder is None and (place := _place_in_environment()):
-                self._claim.take(*place)
+        with self._contained("the script's end"):
+            if error is not None and self._claim.folder is None and (rank := _rank_in_environment()):
+                self._claim.take(*rank)
             if self._claim.folder is not None:
                 self._journal_end(status, error)
         self._claim.leave(status)
 
     def _journal_end(self, status: int, error: BaseException | None) -> None:
-        if self._child_failed and self._claim.place is None and error is None:
-            self._tell(Unwatched(what="A process that the script started failed before it was a rank."))
-        if self._hooking is not None:
-            self._hooking.journal_end(status, error)
+        if self._child_failed and self._claim.rank is None and error is None:
+            self._record(Unwatched(what="A process that the script started failed before it was a rank."))
+        if self._session is not None:
+            self._session.end(status, error)
         elif error is not None:
-            self._tell(Crashed(errors=[_outline(error)]))
+            self._record(Crashed(errors=[_outline(error)]))
         elif not status:
-            self._tell(Finished())
+            self._record(Finished())
 
-    def _begin(self) -> None:
-        torch = getattr(sys.modules.get("torch"), "__version__", "")
-        self._tell(Started(torch=str(torch), device=None, emulated=bool(self._order.virtual_gpus)))
-
-    def _tell(self, event: Event) -> None:
+    def _record(self, event: Event) -> None:
         event.step, event.time = self._step, time.time()
         self._write(event)
 
@@ -110,28 +108,22 @@ class Agent:
         self._last_event, self._step = max(self._last_event, event.time), event.step
         if not isinstance(event, Phase):
             self._last_training = self._last_event
-        if self._claim.place is None and isinstance(event, Updating):
-            self._take(*(_place_in_environment() or (0, 1)))
+        if self._claim.rank is None and isinstance(event, Updating):
+            self._take(*(_rank_in_environment() or (0, 1)))
         self._claim.write(event)
 
-    def _grouped(self, rank: int, ranks: int) -> None:
-        """The script is making its default process group."""
-        if self._order.rank is not None or self._claim.place == (rank, ranks) or self._hooking is None:
+    def _on_group(self, rank: int, ranks: int) -> None:
+        if not self._spec.starts_ranks or self._claim.rank == (rank, ranks) or self._session is None:
             return
-        with self._harmless("a new rank"):
-            if self._claim.place is not None:  # it has trained alone before
-                self._hooking.journal_end(0, None)
+        with self._contained("a new rank"):
+            if trained_before := self._claim.rank is not None:
+                self._session.end(0, None)
                 self._claim.leave(0)
-                self._start_afresh(self._hooking)
-            elif os.getpid() != self._pid:
-                self._pid, self._ended = os.getpid(), False
-                self._start_afresh(self._hooking)
+            if trained_before or os.getpid() != self._pid:
+                self._pid, self._ended, self._step = os.getpid(), self._ended and trained_before, 0
+                self._paused.close()
+                self._session.restart()
             self._take(rank, ranks)
-
-    def _start_afresh(self, hooking: "Hooking") -> None:
-        hooking.restart()
-        self._step = 0
-        self._begin()
 
     def _take(self, rank: int, ranks: int) -> None:
         self._claim.take(rank, ranks)
@@ -142,23 +134,21 @@ class Agent:
     def _restart_watchdog(self) -> None:
         if self._watchdog is not None:
             self._watchdog.stop()
-        if self._claim.folder is not None and not self._ended:
-            self._watchdog = Watchdog(
-                self._claim.folder, lambda: self._last_event, self._collective, self._order.supervisor
-            )
+        if (folder := self._claim.folder) is not None and not self._ended:
+            self._watchdog = Watchdog(folder, lambda: self._last_event, self._collective, self._spec.supervisor)
 
     def _collective(self) -> Collective | None:
-        return self._hooking.collective() if self._hooking else None
+        return self._session.latest_collective() if self._session else None
 
     def _forked(self) -> None:
-        """Most likely a data loader, unless it goes on to make a process group."""
+        """The child is most likely a data loader, unless it goes on to make a process group."""
         self._ended = True
         self._claim.forget()
-        if self._hooking is not None:
-            self._hooking.pause()
+        if self._session is not None:
+            self._paused.enter_context(self._session.paused())
 
     @contextmanager
-    def _harmless(self, what: str) -> Iterator[None]:
+    def _contained(self, what: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -166,18 +156,18 @@ class Agent:
                 raise
             traceback.print_exc()
             reason = f"the rig's hook failed: {type(error).__name__}: {error}"
-            self._tell(Unchecked(family="run", what=what, reason=reason, rig_failed=True))
+            self._record(Unchecked(family="run", what=what, reason=reason, rig_failed=True))
 
 
-def _place_in_environment() -> tuple[int, int] | None:
+def _rank_in_environment() -> tuple[int, int] | None:
     rank, ranks = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
-    if os.environ.get(_TAKEN) == f"{rank}/{ranks}":  # a helper inherits its rank's variables
+    if os.environ.get(_TAKEN) == f"{rank}/{ranks}":  # a rank's own child processes inherit its variables
         return None
     return (int(rank), int(ranks)) if rank.isdecimal() and ranks.isdecimal() and int(rank) < int(ranks) else None
 
 
 def _outline(error: BaseException) -> Raised:
-    """Of an exception that came before torch."""
+    """Of an exception that came before torch was imported."""
     frames = traceback.extract_tb(error.__traceback__)
     where = f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else None
     return Raised(type=type(error).__name__, message=str(error).encode(errors="backslashreplace").decode(), where=where)

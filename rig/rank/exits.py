@@ -1,4 +1,4 @@
-"""Learns how a process ends, and of which exception, however the script leaves."""
+"""Finds the exit status of a process and the exception that caused it, however the process exits."""
 
 import os
 import sys
@@ -25,14 +25,14 @@ def install(patches: Patches, end: End, progress: Callable[[], float]) -> Callab
             end(1, error)
         excepthook(kind, error, trace)
 
-    def on_exit(leave: Function, code: Any = None, /) -> None:
+    def on_exit(sys_exit: Function, code: Any = None, /) -> None:
         """Hydra and `mp.spawn` print an exception and then exit. The script may yet catch that and go on."""
         intended[:] = [(progress(), *outcome(SystemExit(code), sys.exception()))]
-        leave(code)
+        sys_exit(code)
 
-    def on_exit_at_once(leave_at_once: Function, status: int) -> None:
+    def on_os_exit(os_exit: Function, status: int) -> None:
         end(*outcome(SystemExit(status), sys.exception()))
-        leave_at_once(status)
+        os_exit(status)
 
     def in_child(bootstrap: Function, process: BaseProcess, *args: Any, **kwargs: Any) -> Any:
         """A child of multiprocessing catches every exception, and a forked one runs no exit handler."""
@@ -61,7 +61,7 @@ def install(patches: Patches, end: End, progress: Callable[[], float]) -> Callab
 
     patches.wrap(sys, "excepthook", on_exception)
     patches.wrap(sys, "exit", on_exit)
-    patches.wrap(os, "_exit", on_exit_at_once)
+    patches.wrap(os, "_exit", on_os_exit)
     patches.wrap(BaseProcess, "_bootstrap", in_child)
     return at_exit
 
@@ -96,7 +96,7 @@ def follow_threads(patches: Patches, crashed: Callable[[BaseException], None]) -
 
 
 def outcome(error: BaseException, handled: BaseException | None) -> tuple[int, BaseException | None]:
-    """The status that an exception ends a process with, and the one to blame: for an exit, the one being handled."""
+    """The status that an exception ends a process with, and its cause: for SystemExit, the one being handled."""
     if not isinstance(error, SystemExit):
         return 1, error
     status = error.code if isinstance(error.code, int) else int(error.code is not None)

@@ -1,0 +1,57 @@
+"""The life cycle of a run: claim its folder, supervise its ranks, judge the journals, store and show the report."""
+
+from contextlib import closing
+
+from rig.checks import judge
+from rig.errors import CannotStart, UsageError
+from rig.launch import attempts, interrupts, notices, rendezvous, verdicts
+from rig.launch.backend import Backend
+from rig.launch.supervisors.joined import JoinedSupervisor
+from rig.launch.supervisors.local import LocalSupervisor
+from rig.launch.supervisors.script import ScriptSupervisor
+from rig.report.model import Report
+from rig.store.run import StoredRun
+
+
+def execute(backend: Backend) -> Report:
+    """Under an outside launch, every process calls this and gets the same report."""
+    launch = backend.launch
+    with interrupts.deferred(), closing(backend):
+        try:
+            run, obstacle = rendezvous.join(backend, launch) if launch else _claim(backend)
+        except CannotStart as error:  # rank 0 has not answered
+            report = verdicts.unstarted(backend.folder, backend.plan, str(error))
+            if launch is None or launch.local_rank == 0:
+                backend.announce(report)
+            return report
+        with closing(_supervisor(run, backend)) as supervisor:
+            try:
+                if obstacle is None:
+                    supervisor.supervise()
+            except (CannotStart, OSError) as error:
+                obstacle = str(error)
+            run, problem = supervisor.run, supervisor.storage_problem()
+            if isinstance(supervisor, JoinedSupervisor) and launch and launch.rank:
+                if problem:
+                    notices.say(f"rank {launch.rank} could not write to {run.folder.path}: {problem}.")
+                return supervisor.await_report()
+            if obstacle is None:
+                report = judge.judge(run, backend.checks)
+            else:
+                report = verdicts.unstarted(run.folder, run.plan, obstacle)
+            backend.announce(report := verdicts.conclude(run.folder, report, problem))
+            return report
+
+
+def _claim(backend: Backend) -> tuple[StoredRun, str | None]:
+    """The run, and why its ranks cannot start."""
+    if isinstance(backend.problem, UsageError):
+        raise backend.problem
+    plan = attempts.begin(backend.folder, backend.plan, backend.on_claim, backend.checks)
+    return StoredRun(backend.folder, plan), None if backend.problem is None else str(backend.problem)
+
+
+def _supervisor(run: StoredRun, backend: Backend) -> LocalSupervisor:
+    if backend.launch is not None:
+        return JoinedSupervisor(run, backend, backend.launch)
+    return LocalSupervisor(run, backend) if run.plan.ranks else ScriptSupervisor(run, backend)
