@@ -22,15 +22,10 @@ class Parser(argparse.ArgumentParser):
     def read(self, arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
         """The flags, and the other words in the order given."""
         flags, words = self.parse_known_args([argument for argument in arguments if argument != "--"])
-        for word in words:
-            if word.startswith("-"):
-                self.refuse(word)
+        for flag in (word.partition("=")[0] for word in words if word.startswith("-")):
+            guess = nearest(flag, [name for action in self._actions for name in action.option_strings])
+            self.error(f"unknown flag {flag}" + (f". Did you mean {guess}?" if guess else ""))
         return flags, words
-
-    def refuse(self, word: str) -> NoReturn:
-        flag = word.partition("=")[0]
-        guess = nearest(flag, [name for action in self._actions for name in action.option_strings])
-        self.error(f"unknown flag {flag}" + (f". Did you mean {guess}?" if guess else ""))
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message.rstrip('.')}{'' if message.endswith('?') else '.'} See `{self.prog} --help`.")

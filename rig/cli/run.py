@@ -2,7 +2,6 @@
 
 from importlib.metadata import version
 from textwrap import indent
-from typing import NoReturn
 
 from rig.cli import output
 from rig.cli.flags import Parser
@@ -48,28 +47,17 @@ _UNSUPPORTED = {
 }
 
 
-class _RunParser(Parser):
-    def __init__(self) -> None:
-        super().__init__("rig")
-        self.add_config_dir()
-        self.add_argument("--cfg", "-c", choices=["job"])
-        self.add_argument("--check", action="append")
-        self.add_argument("--package", "-p")
-        self.add_argument("--multirun", "-m", action="store_true")
-        for flag in ("--resolve", "--strict", "--version"):
-            self.add_argument(flag, action="store_true")
-
-    def refuse(self, word: str) -> NoReturn:
-        flag, _, value = word.partition("=")
-        key = flag.lstrip("-").replace("-", "_")
-        if key.partition(".")[0] in (*KEYS, "scenario"):
-            self.error(f"{flag} is not a flag. Type {key}={value or 'VALUE'}, without dashes")
-        super().refuse(word)
-
-
 def main(arguments: list[str]) -> int:
     _refuse_unsupported(arguments)
-    flags, overrides = _RunParser().read(arguments)
+    parser = Parser("rig")
+    parser.add_config_dir()
+    parser.add_argument("--cfg", "-c", choices=["job"])
+    parser.add_argument("--check", action="append")
+    parser.add_argument("--package", "-p")
+    parser.add_argument("--multirun", "-m", action="store_true")
+    for flag in ("--resolve", "--strict", "--version"):
+        parser.add_argument(flag, action="store_true")
+    flags, overrides = parser.read(arguments)
     if flags.strict:
         overrides.append("strict=true")
     if flags.check:
@@ -98,7 +86,14 @@ def main(arguments: list[str]) -> int:
 
 def _refuse_unsupported(arguments: list[str]) -> None:
     # Before argparse, which would read `-cn` as `-c n`.
-    for flag in (argument.partition("=")[0] for argument in arguments):
+    for flag, _, value in (argument.partition("=") for argument in arguments):
+        key = flag.lstrip("-").replace("-", "_")
+        if (
+            flag.startswith("-")
+            and key.partition(".")[0] in (*KEYS, "scenario")
+            and flag not in ("--strict", "--check")
+        ):
+            raise UsageError(f"{flag} is not a flag. Type {key}={value or 'VALUE'}, without dashes.")
         for spellings, advice in _UNSUPPORTED.items():
             if flag in spellings:
                 raise UsageError(f"the rig does not support Hydra's {flag}. {advice}.")
