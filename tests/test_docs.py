@@ -108,8 +108,8 @@ def test_the_source_paths_on_a_page_exist(path):
 @each_page
 def test_the_finding_codes_on_a_page_exist(path):
     families = "|".join({code.partition(".")[0] for code in CODES})
-    named = re.findall(rf"`((?:{families})\.[a-z-]+)`", prose(path))
-    assert [code for code in named if code not in CODES and code != "run.json"] == []
+    named = re.findall(rf"`((?:{families})\.[a-z]+-[a-z-]+)`", prose(path))  # with no hyphen it may be an attribute
+    assert [code for code in named if code not in CODES] == []
 
 
 def test_the_readme_lists_every_page():
