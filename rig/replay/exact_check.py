@@ -27,7 +27,8 @@ class ExactCheck(TorchFunctionMode, Listener):
     def __init__(self, model: nn.Module, tolerance: float | None) -> None:
         super().__init__()
         self._tolerance, self._model_tensors = tolerance, ModelTensors().add(model)
-        self._busy, self._tracked = False, 0
+        self._busy = False  # inside a checked operation, or inside the check itself
+        self._tracked = 0  # the operations whose gradients will be checked
         self._upstream: list[tuple[Call, Tensor]] = []
         self.differences: list[Difference] = []
         self.skipped: dict[str, str] = {}
@@ -78,9 +79,8 @@ class ExactCheck(TorchFunctionMode, Listener):
         with self._skipping_on_error(name):
             given = dict(_LOOKUPS[name].bind(*args, **kwargs).arguments)
             given.pop("max_norm", None)  # the call has rescaled the rows already
-            self._check_output(
-                parse_lookup(given, name == "embedding_bag", output, lambda new: original(**given | new))
-            )
+            call = parse_lookup(given, name == "embedding_bag", output, lambda replaced: original(**given | replaced))
+            self._check_output(call)
         return output
 
     def _run_module(self, module: Any, original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:

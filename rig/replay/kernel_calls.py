@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -115,14 +116,8 @@ def _parse_product(func: Any, args: Any, kwargs: dict[str, Any], output: Tensor)
         if violation(sparse):  # the gradient checks report it
             return None
 
-        def transposed(wanted: bool) -> Callable[[Tensor], Tensor]:
-            return lambda each: each[:, None] if each.dim() == 1 else each.t() if wanted else each
-
-        as_rows, of_sparse, of_dense = (
-            transposed(flipped),
-            transposed(flipped and not linear),
-            transposed(flipped or linear),
-        )
+        as_rows = partial(_as_matrix, flipped)
+        of_sparse, of_dense = partial(_as_matrix, flipped and not linear), partial(_as_matrix, flipped or linear)
         added = args[0] if first else kwargs.get("bias", args[2] if len(args) > 2 else None) if linear else None
         added = None if added is None else as_rows(added.expand(output.shape))
         scales = kwargs.get("alpha", 1), kwargs.get("beta", 1)
@@ -139,3 +134,7 @@ def _parse_product(func: Any, args: Any, kwargs: dict[str, Any], output: Tensor)
             "dense": Operand(dense, "gradient of the dense operand", of_dense),
         }
         return Call("sparse product", exact, sparse, output, as_rows, operands, recompute)
+
+
+def _as_matrix(transpose: bool, tensor: Tensor) -> Tensor:
+    return tensor[:, None] if tensor.dim() == 1 else tensor.t() if transpose else tensor

@@ -5,6 +5,7 @@ import time
 import traceback
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -45,9 +46,8 @@ class ParityRunner(Listener):
         self._compares = setup.rank_info.rank == 0
         self._channel = SummaryChannel(group) if group is not None and setup.rank_info.ranks > 1 else None
         self._solo_group = None if group is None else dist.new_group([0], backend="gloo")
-        self._deadline = (
-            Deadline(setup.config.timeout, lambda: self._recorder.phase(_PHASE)) if self._compares else None
-        )
+        heartbeat = partial(self._recorder.phase, _PHASE)
+        self._deadline = Deadline(setup.config.timeout, heartbeat) if self._compares else None
         self._timed_out = False
 
     @contextmanager

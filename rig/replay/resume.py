@@ -61,7 +61,7 @@ class Resume:
         make_step: Callable[[int, Training], None],
     ) -> None:
         """`make_step` trains one step and advances the schedulers."""
-        self._setup, self._run, self._observer, self._recorder = setup, run, observer, observer.recorder
+        self._setup, self._run, self._recorder = setup, run, observer.recorder
         self._global_state, self._group, self._make_step = global_state, group, make_step
 
     @contextmanager
@@ -118,9 +118,8 @@ class Resume:
         eps = max((torch.finfo(each).eps for each in dtypes if each in HALF), default=None)
         relative = config.tolerance if config.tolerance is not None else 4 * eps if eps else Tolerance.relative
         # A step that only accumulates has no update to compare.
-        actual, expected = (
-            doubles(each.applied or each.backward, run.applied or run.backward) for each in (resumed, run)
-        )
+        expected = doubles(run.applied or run.backward, run.applied.keys() or run.backward.keys())
+        actual = doubles(resumed.applied or resumed.backward, expected)
         for name in actual:  # NaN exceeds no threshold
             if all_finite({name: expected[name]}) and not all_finite({name: actual[name]}):
                 return Difference(tensor=name, error=1.0, threshold=relative)

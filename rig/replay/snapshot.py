@@ -75,9 +75,7 @@ class Snapshot:
     def copy_tensors(self, changing: Collection[int]) -> None:
         """Copy the tensors, so that the originals may change. `changing` has the ids of those that certainly will."""
         with devices.current.suspended():
-            self.tensors = _copy_keeping_ties(
-                self.tensors, lambda each: duplicate(each, lazily=id(each) not in changing)
-            )
+            self.tensors = _copy_with_ties(self.tensors, lambda each: duplicate(each, lazily=id(each) not in changing))
 
     def restore(
         self, stub: Callable[[type], nn.Module], group: Any = None, dtype: torch.dtype | None = None, last: bool = False
@@ -93,7 +91,7 @@ class Snapshot:
             return devices.current.place_like(tensor.detach().to(dtype), tensor)
 
         with devices.current.suspended():
-            tensors = self.tensors if last else _copy_keeping_ties(self.tensors, copy)
+            tensors = self.tensors if last else _copy_with_ties(self.tensors, copy)
             sources = {"shared": self._shared.__getitem__, "tensor": tensors.__getitem__, "wrapper": stub}
             return _Unpickler(self.structure, {**sources, "group": lambda _: group}).load()
 
@@ -112,7 +110,11 @@ class Snapshot:
         if isinstance(item, self._find):
             self.found.append(item)
         if isinstance(item, _SHARED) or (isinstance(item, types.FunctionType) and not _has_state(item)):
-            return self._share(item)
+            return self._share(item).__reduce__()
+        if isinstance(item, types.FunctionType):  # the copy has its own closure and defaults, and shares the globals
+            state = {"__defaults__": item.__defaults__, "__kwdefaults__": item.__kwdefaults__, **vars(item)}
+            arguments = item.__code__, self._share(item.__globals__), None, None, item.__closure__
+            return types.FunctionType, arguments, state, None, None, _set_each
         if isinstance(item, Tensor):
             return self._reduce_tensor(item)
         if isinstance(item, nn.Module) and (inner := wrapped_by(item)) is not None:
@@ -126,28 +128,31 @@ class Snapshot:
         if isinstance(item, numpy.ndarray) and item.nbytes >= _LARGE:  # a data set; writing to it raises
             view = item.view()
             view.flags.writeable = False
-            return self._share(view)
+            return self._share(view).__reduce__()
         if isinstance(item, types.BuiltinFunctionType) and isinstance(item.__self__, types.ModuleType | type | None):
-            return self._share(item)
+            return self._share(item).__reduce__()
         return _reduce_unpicklable(item)
 
-    def _share(self, item: Any) -> Any:
+    def _share(self, item: Any) -> "_Reference":
         self._shared.append(item)
-        return _fetch, ("shared", len(self._shared) - 1)
+        return _Reference(("shared", len(self._shared) - 1))
 
     def _reduce_tensor(self, tensor: Tensor) -> Any:
         if not is_readable(tensor):
             raise TypeError(f"cannot copy a {type(tensor).__name__}")
+        data = _Reference(("tensor", len(self.tensors)))
         self.tensors.append(tensor)
         trained = tensor.is_leaf and tensor.requires_grad
         hooks = [hook for handle, hook in gradient_hooks([tensor]).items() if handle not in self._without_hooks]
         state = (vars(tensor), tensor.grad if trained else None, hooks if trained else [])
-        return _tensor, (_TensorIndex(len(self.tensors) - 1), type(tensor), trained), state, None, None, _finish_tensor
+        return _tensor, (data, type(tensor), trained), state, None, None, _finish_tensor
 
 
-class _TensorIndex(int):
+class _Reference(tuple[str, int]):
+    """Unpickles as the item of that source and index, so the item itself is not pickled."""
+
     def __reduce__(self) -> Any:
-        return _fetch, ("tensor", int(self))
+        return _fetch, tuple(self)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -164,23 +169,20 @@ def _fetch(source: str, key: Any) -> Any:
     raise NotImplementedError
 
 
-def _copy_keeping_ties(tensors: list[Tensor], copy: Callable[[Tensor], Tensor]) -> list[Tensor]:
+def _copy_with_ties(tensors: list[Tensor], copy: Callable[[Tensor], Tensor]) -> list[Tensor]:
     """Tensors that share their memory through `.data` also share it in the copy."""
     made: dict[Any, Tensor] = {}
     copies = []
     for tensor in tensors:
-        key: Any = id(tensor)
-        if tensor.layout is torch.strided:
-            key = (tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride())
+        is_dense = tensor.layout is torch.strided
+        memory = (tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.stride()) if is_dense else id(tensor)
+        key = memory, tensor.shape, tensor.dtype
         copies.append(made[key].detach() if key in made else made.setdefault(key, copy(tensor)))
     return copies
 
 
 def _reduce_unpicklable(item: Any) -> Any:
-    """Objects that pickle refuses, or would look up by name instead of copying."""
-    if isinstance(item, types.FunctionType):
-        state = {"__defaults__": item.__defaults__, "__kwdefaults__": item.__kwdefaults__, **vars(item)}
-        return _function, (item.__code__, _globals_carrier(item), item.__closure__), state, None, None, _set_each
+    """Other objects that pickle refuses, or would look up by name instead of copying."""
     if isinstance(item, types.CellType):
         try:
             return types.CellType, (), {"cell_contents": item.cell_contents}, None, None, _set_each
@@ -197,18 +199,9 @@ def _reduce_unpicklable(item: Any) -> Any:
     return NotImplemented
 
 
-def _globals_carrier(function: types.FunctionType) -> Any:
-    """A stateless function with the same globals. The copy shares it, and so shares the globals."""
-    return types.FunctionType(_fetch.__code__, function.__globals__)
-
-
 def _has_state(function: types.FunctionType) -> bool:
     defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
     return bool(function.__closure__) or any(isinstance(value, Tensor | nn.Module | Optimizer) for value in defaults)
-
-
-def _function(code: types.CodeType, carrier: types.FunctionType, closure: Any) -> types.FunctionType:
-    return types.FunctionType(code, carrier.__globals__, closure=closure)
 
 
 def _set_attributes(item: Any, state: dict[str, Any]) -> None:

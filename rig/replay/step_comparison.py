@@ -44,13 +44,8 @@ class StepComparison:
     def __init__(
         self, config: Config, rank_info: RankInfo, recorder: Recorder, run: RecordedStep, replay: Replay
     ) -> None:
-        self._config, self._rank_info, self._recorder, self._run, self._replay = (
-            config,
-            rank_info,
-            recorder,
-            run,
-            replay,
-        )
+        self._config, self._rank_info, self._recorder = config, rank_info, recorder
+        self._run, self._replay = run, replay
         self._ranks, self._gradients_only = len(run.summaries), GradientsOnly(len(run.trace.updates))
         self._exact_checks: list[ExactCheck] = []
         self._mean: Average | None = None
@@ -58,17 +53,13 @@ class StepComparison:
         self._global_exempt = False  # the global batch may give other gradients, and that is not reported
         self._results: dict[Reference, Compared] = {}
         self._comm_hooks = [hook for wrapper in run.snapshot.ddp_wrappers for hook, _ in wrapper._comm_hooks]
-        differing = differing_by_rank(each.applied for each in run.summaries)
-        self._names = [
-            each for each in run.trace.applied if not (each in differing or matches_any(each, run.rank_local))
-        ]
+        local = differing_by_rank(each.applied for each in run.summaries)
+        self._names = [name for name in run.trace.applied if not (name in local or matches_any(name, run.rank_local))]
         for name in run.trace.applied.keys() - set(self._names) if self._names else ():
             self._skip(f"the gradient of {name}", "it differs by rank")
         self._dtypes = {name: run.training.trained[name].dtype for name in self._names}
-        self._applied, self._backward = (
-            doubles(run.trace.applied, self._names),
-            doubles(run.trace.backward, self._names),
-        )
+        self._applied = doubles(run.trace.applied, self._names)
+        self._backward = doubles(run.trace.backward, self._names)
         self._half = next((each for each in (DTYPES[config.dtype], *self._dtypes.values()) if each in HALF), None)
 
     def compare(self) -> None:
@@ -137,7 +128,8 @@ class StepComparison:
 
     def _compare_global_batch(self, rerun: Rerun) -> None:
         self._global_exempt = True
-        if not (reference := doubles(rerun.trace.applied, filter(rerun.trace.applied.__contains__, self._names))):
+        applied = rerun.trace.applied
+        if not (reference := doubles(applied, [name for name in self._names if name in applied])):
             raise NotApplicable("one process makes no update at this step")
         tolerance = Tolerance()
         if self._half:
@@ -146,8 +138,8 @@ class StepComparison:
 
         def again() -> Gradients:
             # Without the ranks' average there is no precise comparison later, so TF32's rounding counts as noise.
-            applied = self._replay.run(None, self._gradients_only, Conditions(ieee=self._mean is None)).trace.applied
-            return doubles(applied, [name for name in reference if name in applied])
+            second = self._replay.run(None, self._gradients_only, Conditions(ieee=self._mean is None)).trace.applied
+            return doubles(second, [name for name in reference if name in second])
 
         differences = self._compare_allowing_noise(self._applied, reference, tolerance, again)
         self._global_exempt = differs = exceeds(differences)
@@ -175,14 +167,13 @@ class StepComparison:
             dtypes = [*dtypes, torch.float64] if self._half or eval_mode else [torch.float64]
         elif self._half:
             return None
+        # Only an ExactCheck notices draws from a generator that the step creates itself.
+        exact_checks: list[ExactCheck] | None = [] if eval_mode else None
         result = None
         for dtype in dtypes:
             conditions = Conditions(eval_mode or bool(self._half and self._mean.batch_effects), dtype, ieee=True)
             try:
-                # Only an ExactCheck notices draws from a generator that the step creates itself.
-                mean = average_ranks(
-                    self._replay, self._run.summaries, self._names, conditions, [] if eval_mode else None
-                )
+                mean = average_ranks(self._replay, self._run.summaries, self._names, conditions, exact_checks)
                 reference = doubles(self._replay.run(None, GradientsOnly(), conditions).trace.backward, self._names)
             except NotApplicable:
                 continue
@@ -259,10 +250,8 @@ class StepComparison:
         if not total:
             return differences
         # One sample of a small tensor's noise can be far too low, so each tensor also gets a share of the total.
-        absolute = {
-            name: tolerance.absolute.get(name, 0.0) + 4 * noise.get(name, 0.0) + 2 * total for name in reference
-        }
-        return compare(actual, reference, replace(tolerance, absolute=absolute, min_lost_row=None))
+        wider = {name: tolerance.absolute.get(name, 0.0) + 4 * noise.get(name, 0.0) + 2 * total for name in reference}
+        return compare(actual, reference, replace(tolerance, absolute=wider, min_lost_row=None))
 
     def _configured(self, default: Tolerance) -> Tolerance:
         return default if self._config.tolerance is None else Tolerance.of(self._config.tolerance)
@@ -303,4 +292,4 @@ def _has_scale(difference: Difference, scale: float) -> bool:
 
 
 def _describe(batch_effects: set[str]) -> str:
-    return f"{' and '.join(sorted(batch_effects))} make it differ from the ranks' batches"
+    return f"{' and '.join(sorted(batch_effects))} make its gradients differ from the ranks'"

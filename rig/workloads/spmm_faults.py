@@ -8,17 +8,6 @@ from rig.workloads.batches import Batch, step_generator
 from rig.workloads.spmm import SpmmRegression, by_sample, matrix_3x4, side_by_side
 
 
-class UnbatchedNet(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.matrix = matrix_3x4().cuda()
-        self.head = nn.Linear(6, 4)
-
-    def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.head(torch.spmm(self.matrix, x).flatten())
-        return output
-
-
 class AttributeNet(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -27,6 +16,12 @@ class AttributeNet(nn.Module):
 
     def forward(self, samples: Tensor) -> Tensor:
         output: Tensor = self.head(by_sample(torch.spmm(self.matrix, side_by_side(samples))))
+        return output
+
+
+class UnbatchedNet(AttributeNet):
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.head(torch.spmm(self.matrix, x).flatten())
         return output
 
 
