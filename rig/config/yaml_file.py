@@ -94,6 +94,8 @@ def _locate(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
     # A missing colon is noticed only on a later line.
     mark = error.context_mark if "simple key" in str(error.context) else error.problem_mark
     number = mark.line if mark else 0
+    if ":\xa0" in "".join(text.splitlines()[number - 1 : number]):  # YAML reads on past it, and fails on the next line
+        number -= 1
     line = "".join(text.splitlines()[number : number + 1])
     problem = ", ".join(filter(None, [error.context, error.problem]))
     if "\t" in line:

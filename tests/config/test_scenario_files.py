@@ -60,6 +60,7 @@ def test_however_a_file_was_saved_it_means_the_same(folder, variant):
     [
         (TEXT.replace("  lr", "\tlr"), ["line 9", "tab"]),
         (TEXT.replace("strategy: ", "strategy:\xa0"), ["line 6", "no-break space"]),
+        ("seed:\xa01\nsteps: 2\n", ["line 1", "no-break space"]),
         (f"```yaml\n{TEXT}```\n", ["line 1", "Markdown"]),
         (TEXT.encode("latin-1"), ["line 5", "UTF-8"]),
         ("steps: 3".encode("utf-16-le"), ["UTF-16"]),
