@@ -11,9 +11,9 @@ from typing import Any
 
 from rig.checks.updates import updates_of
 from rig.launch import verdicts
-from rig.report.model import Finding
 from rig.store import reader
 from rig.store.folder import RunFolder
+from rig.store.report import Finding
 from rig.store.run import load_plan
 
 HERE = Path(__file__).parent

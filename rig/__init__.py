@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from rig.checks.own.interface import Check, StepView
     from rig.errors import RunFailed, UsageError
     from rig.report.codes import Code
-    from rig.report.model import Finding, Report
+    from rig.report.model import Report
+    from rig.store.report import Finding
     from rig.testing.assertions import assert_close, assert_placement, assert_same_across_ranks
     from rig.training.workload import Workload
     from rig.watching import watch
@@ -36,7 +37,7 @@ __all__ = [
 _HOMES = {
     "Check": "rig.checks.own.interface",
     "Code": "rig.report.codes",
-    "Finding": "rig.report.model",
+    "Finding": "rig.store.report",
     "Report": "rig.report.model",
     "RunFailed": "rig.errors",
     "StepView": "rig.checks.own.interface",

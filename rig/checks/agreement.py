@@ -62,7 +62,7 @@ class AgreementCheck(JournalCheck):
             read = (
                 each.weights or each.rewritten for name in self._periods for _, each in finals.get(name, {}).values()
             )
-            at_end = ", and all at the end" if self.ran_to_the_end and all(read) else ""
+            at_end = ", and all at the end" if self.context.finished and all(read) else ""
             reason = f"in large tables each is read once in {count(max(self._periods.values()), 'update')}{at_end}"
             yield Skip("rows without a gradient, at every step", reason)
 
@@ -70,7 +70,7 @@ class AgreementCheck(JournalCheck):
         if not self._compared and not self._local_sgd:
             why = "there is one process" if len(self.ranks) == 1 else "no update was made on two ranks that share it"
             yield Skip("agreement across ranks", why)
-        if self._shared and self._compared <= self._unsynchronised and self.ran_to_the_end:
+        if self._shared and self._compared <= self._unsynchronised and self.context.finished:
             yield Inconclusive("step")
             message = "No parameter is synchronised across ranks, so each trains a model of its own."
             if self.plan.strategy == "ddp":

@@ -7,8 +7,8 @@ from rig.checks import policy
 from rig.checks.findings import RawFinding
 from rig.patterns import matches
 from rig.report.codes import CausedBy, Entry
-from rig.report.model import Finding
 from rig.store.records import Plan
+from rig.store.report import Finding
 
 _SEVERITIES = ("error", "warning", "note")
 

@@ -22,6 +22,11 @@ class Context:
     finals: FinalReadings = field(default_factory=FinalReadings)
     exits: dict[int, RankExit] = field(default_factory=dict)  # empty until `finish`
 
+    @property
+    def finished(self) -> bool:
+        """Whether every rank ran to its end."""
+        return all(state.finished for state in self.ranks.values())
+
 
 class JournalCheck:
     """Sees each step in turn, and keeps no state that grows with the number of steps.
@@ -37,10 +42,6 @@ class JournalCheck:
     @property
     def applies(self) -> bool:
         return True
-
-    @property
-    def ran_to_the_end(self) -> bool:
-        return all(state.finished for state in self.ranks.values())
 
     def start(self) -> Iterable[Output]:
         if self.plan.every > 1 and self.family != "run":

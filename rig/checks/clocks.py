@@ -15,17 +15,17 @@ class Clocks:
     def __init__(self, ranks: dict[int, RankState]) -> None:
         self._ranks = ranks
         self._entered: dict[int, tuple[float, int]] = {}  # the last step's backward pass: its time, and its reduction
-        self._ahead: dict[int, tuple[float, float]] = {}  # by how much at the least and at the most
+        self._ahead: dict[int, tuple[float, float]] = {}  # the lower and upper bound of each rank's offset
 
     def see(self, step: Step) -> None:
-        left, backward, entered = dict[int, float](), dict[int, float](), self._entered
-        for rank, phase in step.of(Phase):  # in a new step, they follow the wait for the device
-            left.setdefault(rank, phase.time)
+        ended, backward, entered = dict[int, float](), dict[int, float](), self._entered
+        for rank, phase in step.of(Phase):  # a step's first phase follows the wait for the device
+            ended.setdefault(rank, phase.time)
             if phase.name == "backward":
                 backward.setdefault(rank, phase.time)
-        for rank in entered.keys() & left.keys() if 0 in entered and 0 in left else ():
+        for rank in entered.keys() & ended.keys() if 0 in entered and 0 in ended else ():
             if entered[rank][1] == entered[0][1]:
-                self._narrow(rank, entered[rank][0] - left[0], left[rank] - entered[0][0])
+                self._narrow(rank, entered[rank][0] - ended[0], ended[rank] - entered[0][0])
         self._entered = {
             rank: (backward[rank], reduced.index)
             for rank, reduced in step.of(Reduced)
@@ -33,7 +33,7 @@ class Clocks:
         }
 
     def common(self, rank: int, time: float) -> float:
-        """A clock that may agree with rank 0's is taken to, as on one host."""
+        """If the bounds allow an offset of zero, as on one host, the time is not changed."""
         least, most = self._ahead.get(rank, (-inf, inf))
         return time if least <= 0 <= most else time - (least + most) / 2
 

@@ -45,7 +45,7 @@ class DataCheck(JournalCheck):
             yield Skip("samples across ranks", "there is one process")
         for ranks, batches in self._alike.items():
             everyone = len(ranks) == len(self.ranks)
-            # The ranks that hold the parts of one model share their batch by design, and share no DDP.
+            # Model-parallel ranks share their batch by design, and are not in one DDP group.
             if len(batches) > 1 and (everyone or any({*ranks} <= {*g} for g in self.ranks[ranks[0]].groups.values())):
                 who = "all ranks" if everyone else numbered("rank", ranks)
                 message = f"At every step, {who} trained on the same batch."
@@ -56,7 +56,7 @@ class DataCheck(JournalCheck):
             yield self.at(0, self._first_inputs[1][0], RawFinding("data.repeated-batches", message))
 
     def _compare_ranks(self, step: Step, inputs: dict[int, tuple[str, ...]], fed: dict[int, list[Fed]]) -> Outputs:
-        """Equal inputs alone prove nothing: each rank may take its own part of one graph's outputs."""
+        """Equal inputs are not enough, since each rank may use a different part of one graph's outputs."""
         local: dict[int, list[object]] = {}
         for rank, reduced in step.of(Reduced):
             local.setdefault(rank, []).extend(tuple(gradient.local) for gradient in reduced.gradients)
@@ -66,7 +66,7 @@ class DataCheck(JournalCheck):
         alike, self._alike = self._alike, {}
         for ranks, batches in alike.items():
             parts: dict[object, list[int]] = {}
-            for rank in ranks:  # dropout makes the gradients of one batch differ, so then the inputs have to do
+            for rank in ranks:  # dropout makes the gradients of one batch differ, so compare only the inputs then
                 gradients = None if fed[rank][0].random else tuple(local.get(rank, ()))
                 parts.setdefault((inputs[rank], gradients), []).append(rank)
             for part in (part for part in parts.values() if len(part) > 1):

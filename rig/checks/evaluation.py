@@ -3,7 +3,6 @@
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 
 from rig.checks import causes, policy
 from rig.checks.check import Context, JournalCheck
@@ -14,37 +13,26 @@ from rig.checks.ranks import RankState
 from rig.checks.registry import Checks
 from rig.checks.summary import LossCurves, summarise
 from rig.checks.updates import PairedStep, updates_of
-from rig.report.model import CheckResult, Finding, HeatMap, RunSummary, Skipped
+from rig.report.model import Report
 from rig.store import reader
 from rig.store.reader import Journal, Step
+from rig.store.report import CheckResult, Finding, Skipped
 from rig.store.run import StoredRun
 
 
-@dataclass(frozen=True)
-class Results:
-    findings: list[Finding]
-    """Numbered and linked to their causes, with `silence`, `promote` and `strict` applied."""
-    checks: dict[str, CheckResult]
-    finished: bool
-    """Whether every rank ran to its end."""
-    emulated: bool
-    summary: RunSummary
-    losses: dict[int, list[tuple[int, float | None]]]
-    heat_map: HeatMap | None
-
-
-def evaluate(run: StoredRun, checks: Checks) -> Results:
+def evaluate(run: StoredRun, checks: Checks) -> tuple[Report, bool]:
+    """The report before its verdict is decided, and whether every rank ran to its end."""
     journals, evaluation = run.journals(), _Evaluation(run, checks)
     for step in reader.steps(journals):
         evaluation.see(step)
     evaluation.context.exits.update(read_exits(run, journals))
     evaluation.collect(lambda check: check.finish())
-    return evaluation.results()
+    return evaluation.report(), evaluation.context.finished
 
 
-def without_journals(run: StoredRun, checks: Checks) -> Results:
+def without_journals(run: StoredRun, checks: Checks) -> Report:
     """For a run that has not begun, or whose folder cannot be read. Nothing is compared."""
-    return _Evaluation(run, checks).results()
+    return _Evaluation(run, checks).report()
 
 
 def finds_error(run: StoredRun, checks: Checks, until: threading.Event) -> bool:
@@ -93,27 +81,26 @@ class _Evaluation:
                 else:
                     self.found[output.key] = self.found.get(output.key, output).merged(output)
 
-    def results(self) -> Results:
-        run, states, judged = self.context.run, list(self.context.ranks.values()), bool(self.context.exits)
+    def report(self) -> Report:
+        run, states = self.context.run, list(self.context.ranks.values())
         findings = list(causes.linked(run.plan, list(self.found.values()), self._codes))
-        finished = all(state.finished for state in states)
-        families = dict.fromkeys(check.family for check in self._checks)
-        return Results(
+        return Report(
+            verdict="incomplete",
             findings=findings,
-            checks={family: self._result(family, findings, finished) for family in families},
-            finished=judged and finished,
+            checks={check.family: self._result(check.family, findings) for check in self._checks},
             emulated=run.plan.device == "virtual" or any(state.emulated for state in states),
-            summary=summarise(run.plan, states, run.folder),
+            expect=run.plan.expect,
+            run=summarise(run, states),
             losses=self._losses.by_rank,
-            heat_map=self._heat_map.finish(findings) if judged else None,
+            heat_map=self._heat_map.finish(findings) if self.context.exits else None,
         )
 
     def _skip(self, family: str, what: str, reason: str) -> None:
         self._skipped[family][Skipped(what=what, reason=reason)] = None
 
-    def _result(self, family: str, findings: Sequence[Finding], finished: bool) -> CheckResult:
+    def _result(self, family: str, findings: Sequence[Finding]) -> CheckResult:
         own = [finding for finding in findings if finding.code.startswith(f"{family}.")]
-        compared, skipped = self._compared[family], self._skipped[family]
+        compared, skipped, finished = self._compared[family], self._skipped[family], self.context.finished
         if any(finding.severity == "error" for finding in own):
             return CheckResult(status="failed", compared=compared, skipped=list(skipped))
         if undecided := [finding for finding in own if self._codes[finding.code].no_verdict]:

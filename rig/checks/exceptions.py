@@ -1,16 +1,16 @@
-"""Turns the exceptions of ranks and replicas into findings, each under its cause."""
+"""Turns the exceptions of ranks and replicas into findings."""
 
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from rig.checks import crashes
+from rig.checks.crashes import gradients, operands, wrappers
 from rig.checks.crashes.context import CrashContext
-from rig.checks.crashes.gradients import UNFINISHED_REDUCTION
 from rig.checks.findings import RawFinding
 from rig.checks.ranks import RankState
 from rig.store.events import Crashed, Raised
 
+_EXPLAINERS = (*wrappers.EXPLAINERS, *gradients.EXPLAINERS, operands.explain)  # the first that finds a fault is used
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe.*gloo|gloo.*(Broken pipe|Connection refused|[Rr]ead error)"
     r"|remote process exited|NCCL communicator was aborted|Application timeout caused pair closure",
@@ -23,7 +23,7 @@ _MISSING_ON_CPU = re.compile(r"not implemented for '(Half|BFloat16)'|computation
 
 
 def lost_peer(crash: Crashed) -> bool:
-    """Whether a rank only failed because another had gone."""
+    """Whether a rank only failed because another rank had ended."""
     return all(error.type != "ConnectionResetError" and _LOST_PEER.search(error.message) for error in crash.errors)
 
 
@@ -41,12 +41,13 @@ def explain_crash(
     """Each exception, after the faults that explain it. `faults` has the first earlier fault of each code."""
     state = ranks[rank]
     for error in crash.errors:
-        context, text = CrashContext(error, crash, state, faults, ranks), quote(error)
+        context, text = CrashContext(error, crash, rank, ranks, faults), quote(error)
         who = [rank if error.replica is None else error.replica]
         # DDP reports a missing gradient one step late.
-        step = state.step - 1 if state.step and context.says(UNFINISHED_REDUCTION) else state.step
+        step = state.step - 1 if state.step and context.says(gradients.UNFINISHED_REDUCTION) else state.step
         causes = []
-        for cause in crashes.explain(context) if error.origin == "training" else ():
+        explanations = (list(explain(context)) for explain in _EXPLAINERS if error.origin == "training")
+        for cause in next(filter(None, explanations), ()):
             if cause is not faults.get(cause.code):
                 where = cause.where or error.where
                 cause = replace(cause, ranks=cause.ranks or who, step=step, time=crash.time, where=where)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rig.report.codes import CODES
-from rig.report.model import Severity
+from rig.store.report import Severity
 
 Key = tuple[str, str]
 

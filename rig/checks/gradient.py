@@ -8,18 +8,8 @@ from rig.checks.findings import Count, Inconclusive, RawFinding, Skip
 from rig.checks.ranks import RankState
 from rig.checks.updates import PairedStep
 from rig.report.wording import listed, numbered
-from rig.store.events import (
-    BeforeUpdate,
-    Event,
-    Final,
-    Gradient,
-    InvalidSparse,
-    OutOfRange,
-    Resized,
-    StillScaled,
-    TensorInfo,
-    Updating,
-)
+from rig.store import events
+from rig.store.events import BeforeUpdate, Event, Final, Gradient, TensorInfo, Updating
 from rig.store.reader import Step
 
 
@@ -47,7 +37,7 @@ class GradientCheck(JournalCheck):
     def see(self, step: PairedStep) -> Outputs:
         for rank, event, raw in malformed(step):
             yield self.at(rank, event, raw)
-        for rank, scaled in step.of(StillScaled):
+        for rank, scaled in step.of(events.StillScaled):
             what = f"The gradient of {scaled.name} was" if scaled.name else "The gradients were"
             message = f"{what} {scaled.how} while GradScaler's factor of {scaled.scale:g} was still in."
             yield self.at(rank, scaled, RawFinding("gradient.still-scaled", message, scaled.name, where=scaled.where))
@@ -62,7 +52,7 @@ class GradientCheck(JournalCheck):
             self._note_uses(self.ranks[rank], final)
 
     def finish(self) -> Outputs:
-        if not self.ran_to_the_end:
+        if not self.context.finished:
             return
         discarded = [(k[0], use) for k, use in self._uses.items() if use.reached and use.optimized and not use.applied]
         updated = {use.model for use in self._uses.values() if use.applied}
@@ -132,14 +122,14 @@ class GradientCheck(JournalCheck):
 
 def malformed(step: Step) -> Iterator[tuple[int, Event, RawFinding]]:
     """Malformed tensors, each with its rank and event. torch may crash on one later."""
-    for rank, resized in step.of(Resized):
+    for rank, resized in step.of(events.Resized):
         message = (
             f"{resized.module or 'The code'} changed an activation from {list(resized.before)} to "
             f"{list(resized.after)} through .data. Autograd still expects {list(resized.before)}."
         )
         yield rank, resized, RawFinding("gradient.activation-resized", message, resized.module, where=resized.where)
     # A sparse tensor has no name when it is built, and no source line when it is used. The finding gets both.
-    invalid = list(step.of(InvalidSparse))
+    invalid = list(step.of(events.InvalidSparse))
     built = next((event for _, event in invalid if event.name is None), None)
     named = [(rank, event) for rank, event in invalid if event.name is not None]
     for rank, event in named or invalid:
@@ -153,7 +143,7 @@ def malformed(step: Step) -> Iterator[tuple[int, Event, RawFinding]]:
             if each.gradient and each.gradient.mismatch:
                 message = f"The gradient of {each.name} has {each.gradient.mismatch}."
                 yield rank, updating, RawFinding("gradient.mismatch", message, each.name, where=updating.where)
-    for rank, bad in step.of(OutOfRange):
+    for rank, bad in step.of(events.OutOfRange):
         message = f"The id {bad.id} is outside {bad.name}, whose rows are 0 to {bad.rows - 1}."
         yield rank, bad, RawFinding("gradient.id-out-of-range", message, bad.name, where=bad.where)
 

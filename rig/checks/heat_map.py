@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from rig.checks.ranks import RankState
 from rig.checks.updates import PairedStep, Update
 from rig.report import marks
-from rig.report.model import Finding, HeatMap
+from rig.store.report import Finding, HeatMap
 
 MOST_COLUMNS = 128
 MOST_ROWS = 32
@@ -22,7 +22,7 @@ class HeatMapPainter:
     def __init__(self, ranks: Mapping[int, RankState]) -> None:
         self._ranks, self._stride, self._last_step = ranks, 1, 0
         self._rows: dict[tuple[str, int], list[str]] = defaultdict(lambda: [marks.NOTHING] * MOST_COLUMNS)
-        self._first_trouble: dict[tuple[str, int], tuple[int, bool]] = {}
+        self._first_problem: dict[tuple[str, int], tuple[int, bool]] = {}
 
     def see(self, step: PairedStep) -> None:
         self._extend(step.number)
@@ -32,8 +32,8 @@ class HeatMapPainter:
                 for index, update in enumerate(updates):
                     peers[self._ranks[rank].groups.get(name, ())[:1], index].append(update)
             mark = marks.worst(marks.ALONE, *(_compare(each) for each in peers.values() if len(each) > 1))
-            self._paint(name, _ALWAYS, step.number, marks.ALONE if marks.is_trouble(mark) else mark)
-            if marks.is_trouble(mark):
+            self._paint(name, _ALWAYS, step.number, marks.ALONE if marks.is_problem(mark) else mark)
+            if marks.is_problem(mark):
                 in_ddp = any(name in self._ranks[rank].groups for rank in by_rank)
                 self._paint(name, _IN_DDP if in_ddp else _OUTSIDE_DDP, step.number, mark)
 
@@ -50,7 +50,7 @@ class HeatMapPainter:
             if layer == _ALWAYS or name in blamed or (blamed and layer == _IN_DDP):
                 shown[name].append((name, layer))
         never, width = (self._last_step + 1, True), self._last_step // self._stride + 1
-        names = sorted(shown, key=lambda name: min(self._first_trouble.get(key, never) for key in shown[name]))
+        names = sorted(shown, key=lambda name: min(self._first_problem.get(key, never) for key in shown[name]))
         rows = {
             name: "".join(map(marks.worst, *map(self._rows.__getitem__, shown[name])))[:width]
             for name in names[:MOST_ROWS]
@@ -68,9 +68,9 @@ class HeatMapPainter:
         self._extend(step)
         row = self._rows[name, layer]
         row[step // self._stride] = marks.worst(row[step // self._stride], mark)
-        if marks.is_trouble(mark):
+        if marks.is_problem(mark):
             when = step, mark != marks.ERROR
-            self._first_trouble[name, layer] = min(self._first_trouble.get((name, layer), when), when)
+            self._first_problem[name, layer] = min(self._first_problem.get((name, layer), when), when)
 
 
 def _compare(updates: Sequence[Update]) -> str:

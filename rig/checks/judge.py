@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from rig.checks import evaluation
-from rig.checks.evaluation import Results
 from rig.checks.exceptions import quote
 from rig.checks.registry import BUILT_IN, Checks
 from rig.errors import UsageError
 from rig.report import storage
 from rig.report.codes import CODES
-from rig.report.model import Attempt, CheckResult, Finding, Report, Skipped
+from rig.report.model import Report
 from rig.store.events import Crashed, Unwatched
 from rig.store.reader import Journal
 from rig.store.records import WATCH
+from rig.store.report import Attempt, CheckResult, Finding, Skipped
 from rig.store.run import StoredRun, read_ending
 
 
@@ -44,7 +44,7 @@ def judge(run: StoredRun, checks: Checks = BUILT_IN) -> Report:
 
 def without_evidence(run: StoredRun, problem: Problem, checks: Checks = BUILT_IN) -> Report:
     """The report of a run that has not begun or cannot be read."""
-    report = _report(run, evaluation.without_journals(run, checks))
+    report = evaluation.without_journals(run, checks)
     report = replace(report, checks=report.checks | {"run": CheckResult(status="not_checked", compared=0)})
     return _with_earlier_attempts(with_problem(report, problem), run, checks)
 
@@ -92,23 +92,10 @@ def _decide(report: Report, findings: list[Finding]) -> Report:
     )
 
 
-def _report(run: StoredRun, results: Results) -> Report:
-    report = Report(
-        verdict="incomplete",
-        emulated=results.emulated,
-        checks=results.checks,
-        expect=run.plan.expect,
-        run=replace(results.summary, nodes=run.plan.nodes, attempt=run.plan.attempt),
-        losses=results.losses,
-        heat_map=results.heat_map,
-    )
-    return _decide(report, results.findings)
-
-
 def _of_attempt(run: StoredRun, checks: Checks) -> Report:
-    results = evaluation.evaluate(run, checks)
-    report = _without_lost_peers(_report(run, results), run)
-    if results.finished and not any(map(prevents_verdict, report.findings)):
+    report, finished = evaluation.evaluate(run, checks)
+    report = _without_lost_peers(_decide(report, report.findings), run)
+    if finished and not any(map(prevents_verdict, report.findings)):
         for message in list(_unmet_requirements(report, run)):
             report = with_problem(report, Problem("run.not-checked", message))
     return report

@@ -18,9 +18,10 @@ from rig.store.records import WATCH
 from rig.store.run import StoredRun, load_plan
 
 _SAME_WEIGHTS = 1e-5  # of a tensor's norm; the two runs round differently, and drift apart
-_OF_THE_TENSOR = 1e-3  # ten times the rule for identical weights, for that drift
-_OF_THE_WHOLE = 1e-4  # of the largest whole gradient so far: near a minimum, a gradient is mostly rounding
+_TENSOR_TOLERANCE = 1e-3  # ten times the tolerance for identical weights, to allow for that drift
+_TOTAL_TOLERANCE = 1e-4  # of the largest whole gradient so far: near a minimum, a gradient is mostly rounding
 _ROUNDINGS = 16
+_Pairs = Sequence[tuple[dict[int, list[Update]], Update]]  # a parameter's updates by rank, and in the one-rank run
 
 
 class OneRankCheck(JournalCheck):
@@ -39,10 +40,10 @@ class OneRankCheck(JournalCheck):
         return self.plan.strategy == WATCH
 
     def start(self) -> Outputs:
-        if self.plan.parity:
-            yield from self._open()
-        else:
+        if not self.plan.parity:
             yield Skip("the gradients of one rank", "`rig watch --parity` compares them")
+        elif problem := self._open():
+            yield Skip("any step", problem)
         yield from super().start()
 
     def see(self, step: PairedStep) -> Outputs:
@@ -50,15 +51,17 @@ class OneRankCheck(JournalCheck):
             return
         alone = next((each for each in self._reference if each.number >= step.number), None)
         theirs = updates_of(alone) if alone is not None and alone.number == step.number else {}
-        if alone is None or not theirs:
-            yield from self._stop(step, f"the one-rank run made no such update; see {RunFolder.REFERENCE}/report.json")
-            return
         pairs = [(by_rank, theirs[name][0][0]) for name, by_rank in step.updates.items() if name in theirs]
         fed = [[each for each in events if isinstance(each, Fed)] for events in step.events.values()]
-        if reason := _obstacle(pairs, fed, [each for _, each in alone.of(Fed)]):
-            yield from self._stop(step, reason)
+        reason: str | None = f"the one-rank run made no such update; see {RunFolder.REFERENCE}/report.json"
+        if alone is not None and theirs:
+            reason = _obstacle(pairs, fed, [each for _, each in alone.of(Fed)])
+        if reason is None:
+            yield from self._compare(pairs, next((each.autocast for own in fed for each in own if each.autocast), None))
             return
-        yield from self._compare(pairs, next((each.autocast for own in fed for each in own if each.autocast), None))
+        self._reference = None
+        if not self._differs:
+            yield Skip(f"step {step.number} and later" if self._any_compared else "any step", reason)
 
     def finish(self) -> Outputs:
         if self.plan.parity and not self._reference_ended():
@@ -75,25 +78,17 @@ class OneRankCheck(JournalCheck):
             return False
         return run is not None and run.status == "passed"
 
-    def _open(self) -> Outputs:
+    def _open(self) -> str | None:
         try:
             run = StoredRun(self._folder, load_plan(self._folder))
         except UsageError as error:
-            yield Skip("any step", str(error))
-            return
-        if run.plan.ranks == 1:
-            self._reference = reader.steps(run.journals())
-        else:
-            yield Skip(
-                "any step", f"the script started {run.plan.ranks} ranks again; make it one through --parity-args"
-            )
+            return str(error)
+        if run.plan.ranks != 1:
+            return f"the script started {run.plan.ranks} ranks again; make it one through --parity-args"
+        self._reference = reader.steps(run.journals())
+        return None
 
-    def _stop(self, step: Step, reason: str) -> Outputs:
-        self._reference = None
-        if not self._differs:
-            yield Skip(f"step {step.number} and later" if self._any_compared else "any step", reason)
-
-    def _compare(self, pairs: Sequence[tuple[dict[int, list[Update]], Update]], autocast: str | None) -> Outputs:
+    def _compare(self, pairs: _Pairs, autocast: str | None) -> Outputs:
         wanted = [_gradient(alone) for _, alone in pairs]
         self._largest = max(self._largest, math.hypot(*(each.norm for each in wanted if each)))
         for (by_rank, _), theirs in zip(pairs, wanted, strict=True):
@@ -106,8 +101,8 @@ class OneRankCheck(JournalCheck):
                 self._any_compared = True
                 tensor = self.ranks[rank].tensors.get(name)
                 roundoff = _ROUNDINGS * sketches.roundoff(autocast or (tensor.dtype if tensor else None))
-                tolerance = max(_OF_THE_TENSOR, roundoff) * ours.norm
-                tolerance += max(_OF_THE_WHOLE, roundoff / 10) * self._largest
+                tolerance = max(_TENSOR_TOLERANCE, roundoff) * ours.norm
+                tolerance += max(_TOTAL_TOLERANCE, roundoff / 10) * self._largest
                 if (error := ours.distance(theirs)) > tolerance:
                     self._differs = True
                     what = f"off that of the one-rank run by {error:.3g}, where {tolerance:.3g} is rounding"
@@ -122,9 +117,7 @@ def _gradient(update: Update) -> Vector | None:
     return Vector.of(update.before.gradient.sketch) if update.before.gradient else None
 
 
-def _obstacle(
-    pairs: Sequence[tuple[dict[int, list[Update]], Update]], fed: list[list[Fed]], alone: list[Fed]
-) -> str | None:
+def _obstacle(pairs: _Pairs, fed: list[list[Fed]], alone: list[Fed]) -> str | None:
     """Why the two runs' gradients need not be equal."""
     everything = [each for own in fed for each in own]
     if not pairs:
@@ -148,7 +141,7 @@ def _obstacle(
 
 
 def _same_samples(fed: list[list[Fed]], alone: list[Fed]) -> bool:
-    """Each input is either dealt out among the ranks or, as a whole graph is, given to all of them."""
+    """Each input is either sharded across the ranks or replicated on all of them, as a whole graph is."""
 
     def totals(events: list[Fed]) -> dict[str, int]:
         sums: dict[str, int] = {}
@@ -157,8 +150,8 @@ def _same_samples(fed: list[list[Fed]], alone: list[Fed]) -> bool:
                 sums[name] = (sums.get(name, 0) + value) % 2**64
         return sums
 
-    wanted, shares = totals(alone), list(map(totals, fed))
-    dealt = {name for name, total in totals([each for own in fed for each in own]).items() if total == wanted.get(name)}
-    whole = {name for name, total in wanted.items() if all(share.get(name) == total for share in shares)}
-    # Offsets and padding differ with the batch, so the ids that were looked up may speak for all inputs.
-    return "ids" in dealt or (bool(wanted) and dealt | whole >= wanted.keys())
+    wanted, shares, summed = totals(alone), list(map(totals, fed)), totals([each for own in fed for each in own])
+    sharded = {name for name, total in summed.items() if total == wanted.get(name)}
+    replicated = {name for name, total in wanted.items() if all(share.get(name) == total for share in shares)}
+    # Offsets and padding differ with the batch, so it is enough if the ids that were looked up match.
+    return "ids" in sharded or (bool(wanted) and sharded | replicated >= wanted.keys())

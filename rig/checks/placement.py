@@ -46,7 +46,12 @@ class PlacementCheck(JournalCheck):
             yield from self._check_state(rank, updating)
 
     def finish(self) -> Outputs:
-        if self.plan.strategy == "dp" and self.plan.world_size > 1 and self._most_replicas < 2 and self.ran_to_the_end:
+        if (
+            self.plan.strategy == "dp"
+            and self.plan.world_size > 1
+            and self._most_replicas < 2
+            and self.context.finished
+        ):
             message = "DataParallel never ran two replicas: the loss did not call it, or the batch made one share."
             yield RawFinding("run.nothing-compared", message, case="With strategy dp or ddp")
             yield Inconclusive(self.family)

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from rig.checks.findings import RawFinding
 from rig.patterns import matches, matches_any
-from rig.report.model import Severity
 from rig.store.records import Plan
+from rig.store.report import Severity
 
 
 def level(plan: Plan, raw: RawFinding, no_verdict: bool) -> Severity | None:

@@ -14,16 +14,16 @@ from rig.store.folder import RankFolder
 from rig.store.records import Ending
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-_NOT_THE_USERS = re.compile(
-    r"/torch/|/rig/(?!workloads/)|/lib/python[\d.]+t?/(?!(site|dist)-packages/)|^<(frozen|string)"
+_NOT_USER_CODE = re.compile(
+    r"/torch/|/rig/(?!workloads/)|/lib/python[\d.]+t?/(?!(site|dist)-packages/)|^<(frozen|virtual|string)"
 )
-_PLUMBING = re.compile(r"/rig/(?!workloads/)|^<(frozen|string)")
+_INTERNAL = re.compile(r"/rig/(?!workloads/)|^<(frozen|virtual|string)")
 _SHOWN_FRAMES = 4
 
 
 @dataclass(frozen=True)
 class RankExit:
-    """What a rank left beside its events."""
+    """What is recorded about a rank's exit, apart from its events."""
 
     ending: Ending | None
     problem: str | None = None  # why its evidence cannot be trusted
@@ -40,8 +40,8 @@ class RankExit:
 
     @property
     def place(self) -> str | None:
-        """`file:line` of the innermost user code. A library's counts only where there is none."""
-        own = [frame for frame in self.frames if not _NOT_THE_USERS.search(frame[0])]
+        """`file:line` of the innermost user code. Library code counts only if there is no user code."""
+        own = [frame for frame in self.frames if not _NOT_USER_CODE.search(frame[0])]
         return next((_located(frame) for frame in sorted(own, key=lambda frame: "-packages/" in frame[0])), None)
 
     @property
@@ -56,7 +56,7 @@ class RankExit:
 
     @property
     def waits_for_ddp(self) -> bool:
-        """For a collective with which DDP begins a forward pass."""
+        """Whether it waits in a collective that DDP issues at the start of a forward pass."""
         return self._issued_in(ENTERING_DDP, "_pre_forward")
 
     @property
@@ -82,9 +82,9 @@ class RankPositions:
     def __init__(self, ranks: dict[int, RankState], exits: dict[int, RankExit], clocks: Clocks) -> None:
         self._ranks, self._exits, self._clocks = ranks, exits, clocks
 
-    def standstill(self) -> float:
+    def idle_seconds(self) -> float:
         """For how many seconds, at the least, no rank had a new event."""
-        common, idle = self._clocks.common, {rank: left.idle for rank, left in self._exits.items() if left.idle}
+        common, idle = self._clocks.common, {rank: end.idle for rank, end in self._exits.items() if end.idle}
         looked = [common(rank, each.since + each.seconds) for rank, each in idle.items()]
         latest = (common(rank, state.last_event) for rank, state in self._ranks.items())
         return max(looked) - max(latest) if looked else 0.0
@@ -98,16 +98,16 @@ class RankPositions:
     def describe(self) -> str:
         """A sentence on who waits for whom, if any rank waits, then each rank's position and stack."""
         alike: dict[str, list[int]] = defaultdict(list)
-        for rank, left in self._exits.items():
-            place = left.place or next((error.where for error in self._errors(rank)), None)
+        for rank, end in self._exits.items():
+            place = end.place or next((error.where for error in self._errors(rank)), None)
             line = self.position(rank) + (f", in {place}" if place else "")
-            line += f", waiting in {_named(left.pending)}" if left.pending else ""
-            alike[line + (f"\n  {_stack(left)}" if left.frames else "")].append(rank)
+            line += f", waiting in {_named(end.pending)}" if end.pending else ""
+            alike[line + (f"\n  {_stack(end)}" if end.frames else "")].append(rank)
         lines = [f"{numbered('rank', ranks)}: {position}" for position, ranks in alike.items()]
         return "\n".join(filter(None, [self._who_waits(), *lines]))
 
-    def holding_up(self, stalled: list[int]) -> list[int]:
-        """The ranks that the others wait for: those in no collective, or else those that got least far."""
+    def waited_for(self, stalled: list[int]) -> list[int]:
+        """The ranks that the others wait for: those in no collective, or else those with the least progress."""
 
         def progress(rank: int) -> tuple[bool, int, bool]:
             state = self._ranks[rank]
@@ -126,13 +126,13 @@ class RankPositions:
             why = f" for {numbered('rank', late)} to call it" if late else ": check their address and port"
             return f"{_subject(meeting, 'waits', 'wait').capitalize()} in init_process_group{why}."
         waiting: dict[str, list[int]] = defaultdict(list)
-        for rank, left in self._exits.items():
-            if left.pending is not None:
-                waiting[f"{left.pending.name}{_occasion(left)}"].append(rank)
+        for rank, end in self._exits.items():
+            if end.pending is not None:
+                waiting[f"{end.pending.name}{_phase_words(end)}"].append(rank)
         if not waiting:
             return None
         clauses = [f"{_subject(ranks, 'waits', 'wait')} in {what}" for what, ranks in waiting.items()]
-        absent = [rank for rank, left in self._exits.items() if left.pending is None]
+        absent = [rank for rank, end in self._exits.items() if end.pending is None]
         if absent:
             ended = all(self._ranks[rank].finished for rank in absent)
             have, be = ("has", "is") if len(absent) == 1 else ("have", "are")
@@ -145,9 +145,9 @@ class RankPositions:
         return f"{sentence[0].upper()}{sentence[1:]}{self._reason(len(waiting), absent)}."
 
     def _reason(self, kinds: int, absent: list[int]) -> str:
-        pending = {rank: left for rank, left in self._exits.items() if left.pending}
-        training = [rank for rank, left in pending.items() if left.waits_for_backward]
-        wrapper = [rank for rank, left in pending.items() if left.waits_for_ddp]
+        pending = {rank: end for rank, end in self._exits.items() if end.pending}
+        training = [rank for rank, end in pending.items() if end.waits_for_backward]
+        wrapper = [rank for rank, end in pending.items() if end.waits_for_ddp]
         steps = {rank: state.step or 0 for rank, state in self._ranks.items()}
         behind = [rank for rank in steps if training and steps[rank] < steps[training[0]]]
         if behind and all(rank in pending or self._ranks[rank].finished for rank in behind):
@@ -159,7 +159,7 @@ class RankPositions:
             return ""
         if kinds > 1:
             return ": the ranks call different collectives"
-        distinct = {_named(left.pending) for left in pending.values() if left.pending}
+        distinct = {_named(end.pending) for end in pending.values() if end.pending}
         return ", but not in the same one" if len(distinct) > 1 else ", the same one: the network may have failed"
 
 
@@ -167,10 +167,10 @@ def _subject(ranks: list[int], one: str, several: str) -> str:
     return f"{numbered('rank', ranks)} {one if len(ranks) == 1 else several}"
 
 
-def _occasion(left: RankExit) -> str:
-    if left.waits_for_backward:
+def _phase_words(end: RankExit) -> str:
+    if end.waits_for_backward:
         return " during backward"
-    return " as DDP's forward pass begins" if left.waits_for_ddp else ""
+    return " as DDP's forward pass begins" if end.waits_for_ddp else ""
 
 
 def _named(collective: Collective) -> str:
@@ -182,9 +182,9 @@ def _located(frame: tuple[str, str, str]) -> str:
     return f"{frame[0].rpartition('/')[2]}:{frame[1]}"
 
 
-def _stack(left: RankExit) -> str:
+def _stack(end: RankExit) -> str:
     """The user's innermost frames, and the innermost of all."""
-    frames = [frame for frame in left.frames if not _PLUMBING.search(frame[0])]
-    own = [frame for frame in frames[1:] if not _NOT_THE_USERS.search(frame[0])]
+    frames = [frame for frame in end.frames if not _INTERNAL.search(frame[0])]
+    own = [frame for frame in frames[1:] if not _NOT_USER_CODE.search(frame[0])]
     own = [frame for frame in own if "-packages/" not in frame[0]] or own
     return " > ".join(f"{_located(frame)} {frame[2]}" for frame in reversed([*frames[:1], *own][:_SHOWN_FRAMES]))

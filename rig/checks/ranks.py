@@ -1,4 +1,4 @@
-"""What is known of each rank so far, for all checks to consult."""
+"""The state of each rank after the events so far."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
@@ -29,11 +29,11 @@ class RankState:
     step: int | None = None  # None: training has not begun
     activity: str = "start-up"
     autocast: str | None = None
-    on_gpus: bool = False  # any tensor has been on one
-    trained: int = 0  # steps, up to the last that had a backward pass or an update
+    on_gpus: bool = False  # some tensor has been on a GPU
+    trained: int = 0  # the number of steps, up to the last one that had a backward pass or an update
     joined: bool = False  # it has made updates inside Join
     finished: bool = False
-    last_event: float = 0.0  # its time; a crash is no progress
+    last_event: float = 0.0  # the time of the last event other than a crash
 
     @property
     def device(self) -> str | None:
@@ -63,7 +63,7 @@ class RankState:
             case events.Updating():
                 self.updating, self.joined = event, self.joined or event.in_join
                 for name in (each.name for each in event.parameters if each.start is not None):
-                    self.groups.pop(name, None)  # a new model, outside DDP, has the names of one that is gone
+                    self.groups.pop(name, None)  # a new model outside DDP reuses the name
             case events.Fed():
                 self.autocast = event.autocast or self.autocast
             case events.Updated():
@@ -75,18 +75,15 @@ class RankState:
             case events.Phase():
                 self.activity = event.name
         self.activity = _ACTIVITIES.get(type(event), self.activity)
-        if (
-            self.step is not None
-            or type(event) in _ACTIVITIES
-            or self.activity in (events.MAKING_THE_BATCH, "backward")
-        ):
+        training = type(event) in _ACTIVITIES or self.activity in (events.MAKING_THE_BATCH, "backward")
+        if training or self.step is not None:
             self.step = event.step
         if isinstance(event, events.Updating) or (isinstance(event, events.Phase) and event.name == "backward"):
             self.trained = event.step + 1
 
 
 def split_by_majority(values: Mapping[int, Hashable]) -> tuple[list[int], list[int]]:
-    """The ranks that hold the commonest value (in a tie, the lowest rank's), and the others."""
+    """The ranks that hold the most common value (in a tie, the lowest rank's), and the others."""
     holders: dict[Hashable, list[int]] = defaultdict(list)
     for rank in sorted(values):
         holders[values[rank]].append(rank)

@@ -41,7 +41,7 @@ class ReductionCheck(JournalCheck):
     def finish(self) -> Outputs:
         if len(self.ranks) == 1:
             yield Skip("any step", "there is one process")
-        for key in list(self._open) if self.ran_to_the_end else ():
+        for key in list(self._open) if self.context.finished else ():
             yield self._drop(key)
 
     def _drop(self, key: tuple[str, int, tuple[int, ...]]) -> Skip:
@@ -54,7 +54,7 @@ class ReductionCheck(JournalCheck):
         local = [vector for gradient in gradients if (vector := Vector.of(gradient.local))]
         reduced = [vector for gradient in gradients if (vector := Vector.of(gradient.reduced))]
         if ranks == 1 or len(local) < ranks or len(reduced) < ranks:
-            return  # a gradient that is not finite is for another family, or for GradScaler
+            return  # the gradient check, or GradScaler, handles a gradient that is not finite
         wanted, got = sketches.mean(local), reduced[0]
         repeats = max(1, *(each.repeats for each in gradients))
         relative = sketches.roundoff(first.dtype) * (6 + ranks + repeats / 2)
@@ -67,7 +67,7 @@ class ReductionCheck(JournalCheck):
             return
         tolerance = max(relative, _LEAST_TOLERANCE) * max(wanted.norm, got.norm)
         if first.dtype not in ("bfloat16", "float16"):
-            # Rounding goes by the terms' magnitudes, whose sum can be this much more than the norm of the entries.
+            # Rounding errors scale with the sum of the terms' magnitudes, which can exceed the norm by this factor.
             tolerance = max(tolerance, relative * wanted.norm * math.sqrt(repeats))
         tolerance += 4 * ranks * _HALF_UNDERFLOW * math.sqrt(max(first.size, 0)) * (first.dtype == "float16")
         if any(got.distance(other) > tolerance for other in reduced[1:]):

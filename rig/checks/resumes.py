@@ -26,7 +26,7 @@ class ResumeCheck(JournalCheck):
             yield from (self.at(rank, resumed, raw) for raw in _findings(resumed))
 
     def finish(self) -> Outputs:
-        if self.plan.resume is not None and not self._resumed and self.ran_to_the_end:
+        if self.plan.resume is not None and not self._resumed and self.context.finished:
             yield RawFinding("run.not-checked", "\n".join(["The resume was not compared.", *self._obstacles]))
 
 

@@ -31,7 +31,7 @@ class RunCheck(JournalCheck):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._clocks, self._exits, self._stalled = Clocks(self.ranks), context.exits, False
-        self._where = RankPositions(self.ranks, self._exits, self._clocks)
+        self._positions = RankPositions(self.ranks, self._exits, self._clocks)
         self._faults: dict[str, RawFinding] = {}  # the first of each code that may explain a later crash
 
     def see(self, step: PairedStep) -> Outputs:
@@ -61,20 +61,20 @@ class RunCheck(JournalCheck):
         failures = (raw for raw in found if raw.code.startswith("run.") and raw.code not in _NO_FAILURES)
         first = min(failures, key=lambda raw: raw.time, default=None)
         # After a fail-fast stop, lost peers and unfinished journals are expected, provided that there is an error.
-        causes = {left.ending.cause for left in self._exits.values() if left.ending}
+        causes = {end.ending.cause for end in self._exits.values() if end.ending}
         if fail_fast := causes - {"itself", "peer"} == {"fail-fast"}:
             yield Skip("the rest of the run", "it was stopped at the first error")
         if lost := {rank: crash for rank, crash in self._crashes.items() if lost_peer(crash)}:
             yield replace(self._lost_peers(lost, first), unless_error=fail_fast)
-        yield from self._standstill()
-        for rank, left in self._exits.items():
-            if left.problem:
-                yield RawFinding("run.evidence-missing", f"Rank {rank}: {left.problem}.", ranks=[rank])
+        yield from self._unended_stall()
+        for rank, end in self._exits.items():
+            if end.problem:
+                yield RawFinding("run.evidence-missing", f"Rank {rank}: {end.problem}.", ranks=[rank])
                 continue
             if unexplained := not (first or lost or self.ranks[rank].finished):
                 message = f"Rank {rank}: its journal has no end."
                 yield RawFinding("run.evidence-missing", message, ranks=[rank], unless_error=fail_fast)
-            yield Count(left.ending is not None and (fail_fast or not unexplained))
+            yield Count(end.ending is not None and (fail_fast or not unexplained))
 
     @cached_property
     def _crashes(self) -> dict[int, Crashed]:
@@ -95,37 +95,37 @@ class RunCheck(JournalCheck):
                     yield raw
                     self._faults.setdefault(raw.code, raw)
         missed = any(map(lost_peer, self._crashes.values()))
-        for rank, left in self._exits.items():
-            yield from self._died(rank, left, missed)
+        for rank, end in self._exits.items():
+            yield from self._died(rank, end, missed)
         yield from self._stopped()
 
-    def _died(self, rank: int, left: RankExit, missed: bool) -> Iterator[RawFinding]:
+    def _died(self, rank: int, end: RankExit, missed: bool) -> Iterator[RawFinding]:
         """A process that ended by itself, without an exception. `missed`: some rank lost a peer."""
-        state, ending = self.ranks[rank], left.ending
+        state, ending = self.ranks[rank], end.ending
         if ending is None or ending.cause != "itself" or state.crash or (state.finished and ending.status == 0):
             return
         how = f"exited with status {ending.status}" if ending.status >= 0 else f"got {_signal_name(-ending.status)}"
         who = "The script's first process" if ending.parent else f"Rank {rank}"
-        code, message, cause = "run.died", f"{who} {how} {self._where.position(rank)}.", None
+        code, message, cause = "run.died", f"{who} {how} {self._positions.position(rank)}.", None
         time = self._clocks.common(rank, ending.time)
         if -ending.status in _FROM_OUTSIDE:
             code = "run.killed"
         elif state.started is None:
             code = "run.rig-failed"
-        elif left.problem or (ending.status == 0 and not missed):
+        elif end.problem or (ending.status == 0 and not missed):
             return  # unless a peer missed it, a quiet exit looks the same as a truncated journal
         elif ending.status == -signal.SIGABRT and state.finished:
             code = "run.aborted-at-exit"
-        elif _aborted_by_native_thread(ending, left) and self._waited_too_long(rank, ending):
+        elif _aborted_by_native_thread(ending, end) and self._waited_too_long(rank, ending):
             yield from self._timed_out(time)
             return
-        elif _aborted_by_native_thread(ending, left) and _waits_in_gloo(state, left):
-            code, message = "run.collective-mismatch", f"{message}\n{self._where.describe()}"
+        elif _aborted_by_native_thread(ending, end) and _waits_in_gloo(state, end):
+            code, message = "run.collective-mismatch", f"{message}\n{self._positions.describe()}"
         elif ending.status < 0:
             cause = next((raw for raw in self._faults.values() if raw.code in _CORRUPT_MEMORY), None)
-        if left.last_output and code != "run.killed":
-            message += f"\nIts last output: {left.last_output}"
-        yield RawFinding(code, message, None, [rank], state.step, time, left.place, subject=str(rank), cause=cause)
+        if end.last_output and code != "run.killed":
+            message += f"\nIts last output: {end.last_output}"
+        yield RawFinding(code, message, None, [rank], state.step, time, end.place, subject=str(rank), cause=cause)
 
     def _waited_too_long(self, rank: int, ending: Ending) -> bool:
         """When a collective times out, NCCL's watchdog throws on its own thread, which ends in SIGABRT."""
@@ -134,8 +134,8 @@ class RunCheck(JournalCheck):
         if pending.backend == "nccl":  # it also aborts when the device fails
             return pending.deadline is not None and ending.time >= pending.deadline
         # gloo also aborts on a peer's unexpected message, but only if that peer is in a collective.
-        peers = [(self.ranks[peer].crash, left) for peer, left in self._exits.items() if peer != rank]
-        return bool(peers) and not any(crash or left.in_collective for crash, left in peers)
+        peers = [(self.ranks[peer].crash, end) for peer, end in self._exits.items() if peer != rank]
+        return bool(peers) and not any(crash or end.in_collective for crash, end in peers)
 
     def _timed_out(self, time: float) -> Iterator[RawFinding]:
         if not self._stalled:
@@ -145,10 +145,10 @@ class RunCheck(JournalCheck):
         """The ranks that the supervisor ended."""
         stopped: dict[str, list[int]] = defaultdict(list)
         time = 0.0
-        for rank, left in self._exits.items():
-            if left.ending is not None and left.ending.cause not in ("itself", "peer"):
-                stopped[left.ending.cause].append(rank)
-                time = self._clocks.common(rank, left.ending.time)
+        for rank, end in self._exits.items():
+            if end.ending is not None and end.ending.cause not in ("itself", "peer"):
+                stopped[end.ending.cause].append(rank)
+                time = self._clocks.common(rank, end.ending.time)
         if ranks := stopped["interrupt"] or stopped["suspended"]:
             suspended = f"{numbered('Rank', ranks)} stood suspended, as by SIGSTOP."
             message = "The run was interrupted." if stopped["interrupt"] else suspended
@@ -156,37 +156,37 @@ class RunCheck(JournalCheck):
         elif ranks := stopped["stall"]:
             yield self._stall(f"No rank had a new event for {self.plan.timeout:g} s.", ranks, time)
 
-    def _standstill(self) -> Iterator[RawFinding]:
+    def _unended_stall(self) -> Iterator[RawFinding]:
         """A stall that no timeout ended is only a warning, since the ranks might have gone on."""
-        seconds, limit = self._where.standstill(), self.plan.warn_after
-        ranks = [rank for rank, left in self._exits.items() if left.idle and not self.ranks[rank].finished]
+        seconds, limit = self._positions.idle_seconds(), self.plan.warn_after
+        ranks = [rank for rank, end in self._exits.items() if end.idle and not self.ranks[rank].finished]
         if ranks and limit and seconds >= limit and not self._stalled and all(map(interrupted, self._crashes.values())):
             yield replace(self._stall(f"No rank had a new event for {seconds:.0f} s.", ranks, 0.0), severity="warning")
 
     def _stall(self, message: str, stalled: list[int], time: float) -> RawFinding:
         self._stalled = True
-        return self._with_positions("run.stall", message, self._where.holding_up(stalled), time)
+        return self._with_positions("run.stall", message, self._positions.waited_for(stalled), time)
 
     def _with_positions(self, code: str, message: str, ranks: list[int], time: float) -> RawFinding:
-        message, step = f"{message}\n{self._where.describe()}", self.ranks[ranks[0]].step
+        message, step = f"{message}\n{self._positions.describe()}", self.ranks[ranks[0]].step
         return RawFinding(code, message, None, ranks, step, time, self._exits[ranks[0]].place, independent=True)
 
     def _lost_peers(self, lost: dict[int, Crashed], cause: RawFinding | None) -> RawFinding:
         rank, crash = next(iter(lost.items()))
         error, step = crash.errors[0], self.ranks[rank].step
-        alone = f"A rank left a collective that others had entered.\n{self._where.describe()}"
+        alone = f"A rank left a collective that others had entered.\n{self._positions.describe()}"
         raw = RawFinding("run.peer-lost", alone, None, list(lost), step, crash.time, error.where)
         return replace(raw, message=quote(error), severity=cause.level, cause=cause) if cause else raw
 
 
-def _aborted_by_native_thread(ending: Ending, left: RankExit) -> bool:
-    return ending.status == -signal.SIGABRT and "Current thread 0x" not in left.stack
+def _aborted_by_native_thread(ending: Ending, end: RankExit) -> bool:
+    return ending.status == -signal.SIGABRT and "Current thread 0x" not in end.stack
 
 
-def _waits_in_gloo(state: RankState, left: RankExit) -> bool:
+def _waits_in_gloo(state: RankState, end: RankExit) -> bool:
     """gloo aborts when it receives more bytes than its collective expects. Virtual GPUs run NCCL on gloo."""
-    backend = left.pending.backend if left.pending and left.pending.backend else state.backend
-    return backend is not None and (backend != "nccl" or state.emulated) and left.in_collective
+    backend = end.pending.backend if end.pending and end.pending.backend else state.backend
+    return backend is not None and (backend != "nccl" or state.emulated) and end.in_collective
 
 
 def _signal_name(number: int) -> str:

@@ -26,7 +26,7 @@ class Vector:
         return math.hypot(*gaps) / math.sqrt(len(gaps))
 
     def multiple_of(self, other: "Vector", tolerance: float) -> float | None:
-        """The factor by which this is `other`, if it is that within `tolerance`."""
+        """The factor `k` for which this equals `k * other` within `tolerance`, if there is one."""
         if not (square := sum(each * each for each in other.projections)):
             return None
         scale = sum(ours * theirs for ours, theirs in zip(self.projections, other.projections, strict=False)) / square
@@ -34,7 +34,7 @@ class Vector:
 
 
 def mean(vectors: Sequence[Vector]) -> Vector:
-    """Its norm is the mean of the norms, which is what rounding errors go by."""
+    """Its norm is the mean of the norms, since rounding errors scale with that."""
     columns = zip(*(vector.projections for vector in vectors), strict=False)
     return Vector(tuple(sum(column) / len(vectors) for column in columns), sum(v.norm for v in vectors) / len(vectors))
 
@@ -45,7 +45,7 @@ def roundoff(dtype: str | None) -> float:
 
 
 def meaning(scale: float, ranks: int) -> str:
-    """What a factor between a gradient and the right one suggests."""
+    """The likely cause of a gradient that is `scale` times the correct one."""
     for factor, words in (
         (ranks, "the world size: summed, not averaged"),
         (1 / ranks, "one over the world size: averaged twice"),

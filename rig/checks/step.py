@@ -47,12 +47,12 @@ class StepCheck(JournalCheck):
             if self._optimized and (name, generation) not in self._optimized:
                 yield RawFinding("step.not-optimized", f"{name} gets gradients, and no optimizer updates it.", name)
         yield from self._check_finite(self.context.finals.latest)
-        if self._change_expected and not self._any_change and self.ran_to_the_end:
+        if self._change_expected and not self._any_change and self.context.finished:
             message = "No update changed any weight, though there were gradients and the learning rate was not zero."
             yield RawFinding("run.nothing-compared", message, case="If no weight changes")
         elif self._any_change is False:
             yield Skip("an update that changes a weight", "at each, the learning rate or the gradient was zero")
-        if self.ran_to_the_end and not self._hooks_failed:
+        if self.context.finished and not self._hooks_failed:
             yield from self._caught_exceptions()
 
     def _caught_exceptions(self) -> Outputs:

@@ -4,17 +4,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rig.checks.ranks import RankState
-from rig.report.model import RunSummary
 from rig.store.events import Loss
-from rig.store.folder import RunFolder
 from rig.store.reader import Step
-from rig.store.records import WATCH, Plan
+from rig.store.records import WATCH
+from rig.store.report import RunSummary
+from rig.store.run import StoredRun
 
 _MOST_LOSSES = 1000
 _DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float64": "fp64"}
 
 
-def summarise(plan: Plan, states: Sequence[RankState], folder: RunFolder) -> RunSummary:
+def summarise(run: StoredRun, states: Sequence[RankState]) -> RunSummary:
+    """What was planned, or for a watched script, what was observed."""
+    plan = run.plan
     summary = RunSummary(
         id=plan.run_id,
         name=plan.name,
@@ -27,7 +29,9 @@ def summarise(plan: Plan, states: Sequence[RankState], folder: RunFolder) -> Run
         torch=next((state.started.torch for state in states if state.started and state.started.torch), None),
         steps=max((state.step + 1 for state in states if state.step is not None), default=0),
         command=plan.command,
-        out=str(folder.path),
+        out=str(run.folder.path),
+        nodes=plan.nodes,
+        attempt=plan.attempt,
     )
     return _as_observed(summary, states) if plan.strategy == WATCH and states else summary
 

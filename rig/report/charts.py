@@ -1,4 +1,4 @@
-"""The geometry of a run's two pictures. The template turns it into SVG."""
+"""Computes the geometry of the loss plot and the heat map. The template turns it into SVG."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from itertools import count, groupby
 
 from rig.report import marks
-from rig.report.model import HeatMap
+from rig.store.report import HeatMap
 
 WIDTH, HEIGHT = 1000, 200  # of the loss plot, in its own units
 MOST_RANKS = 8
 
-MARK_NAMES = dict(
-    zip(marks.MEANINGS, ("nothing", "alone", "agree", "state", "gradient", "weights", "warning", "error"), strict=True)
-)
+_CLASSES = dict(zip(marks.MEANINGS, ["nothing", "alone", "agree", "state", "gradient", "weights", "warning", "error"], strict=True))
 
 Series = Sequence[tuple[int, float | None]]
 
@@ -29,16 +27,8 @@ class LossChart:
     omitted: int
 
 
-@dataclass(frozen=True)
-class Span:
-    column: int
-    width: int
-    name: str
-    title: str | None
-
-
 def loss_chart(losses: Mapping[int, Series], first: Sequence[int], most_points: int) -> LossChart | None:
-    """Where there are too many ranks to tell apart, those in `first` are sure to be drawn."""
+    """If there are too many ranks to draw, those in `first` have priority."""
     ranks = [rank for rank in dict.fromkeys([*first, *sorted(losses)]) if losses.get(rank)]
     if not ranks:
         return None
@@ -56,33 +46,27 @@ def loss_chart(losses: Mapping[int, Series], first: Sequence[int], most_points: 
                 yield f"L{x:.0f} {y:.0f}" if pen_down else f"M{x:.0f} {y:.0f}h0"
             pen_down = value is not None
 
-    gaps = {rank: next((step for step, value in losses[rank] if value is None), None) for rank in ranks}
-    return LossChart(
-        {rank: "".join(path(series)) for rank, series in shown.items()},
-        {rank: step for rank, step in gaps.items() if step is not None},
-        low,
-        high,
-        last_step,
-        len(ranks) - len(shown),
-    )
+    not_finite = {rank: min(gaps) for rank in ranks if (gaps := [at for at, loss in losses[rank] if loss is None])}
+    paths = {rank: "".join(path(series)) for rank, series in shown.items()}
+    return LossChart(paths, not_finite, low, high, last_step, omitted=len(ranks) - len(shown))
 
 
-def spans(heat_map: HeatMap, row: str) -> Iterator[Span]:
-    """Runs of one mark."""
+def spans(heat_map: HeatMap, row: str) -> Iterator[tuple[int, int, str, str | None]]:
+    """Each stretch of equal marks: its first column, width, CSS class and tooltip."""
     column = 0
     for mark, run in groupby(row):
         width = len(list(run))
         if mark != marks.NOTHING and mark in marks.MEANINGS:
             first, last = column * heat_map.stride, (column + width) * heat_map.stride - 1
             steps = f"step {first}" if first == last else f"steps {first}-{last}"
-            title = f"{steps}: {marks.MEANINGS[mark]}" if marks.is_trouble(mark) else None
-            yield Span(column, width, MARK_NAMES[mark], title)
+            title = f"{steps}: {marks.MEANINGS[mark]}" if marks.is_problem(mark) else None
+            yield column, width, _CLASSES[mark], title
         column += width
 
 
 def legend(heat_map: HeatMap) -> dict[str, str]:
     used = set("".join(heat_map.rows.values()))
-    return {MARK_NAMES[mark]: meaning for mark, meaning in marks.MEANINGS.items() if mark in used}
+    return {_CLASSES[mark]: meaning for mark, meaning in marks.MEANINGS.items() if mark in used}
 
 
 def ticks(columns: int, stride: int) -> list[tuple[int, float]]:

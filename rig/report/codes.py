@@ -1,4 +1,4 @@
-"""The finding codes, read from `catalogue/FAMILY.toml`: the one source for findings, `rig explain` and the docs."""
+"""The finding codes. `catalogue/FAMILY.toml` declares each in a table `[SEVERITY.NAME]`, with the fields of `Entry`."""
 
 import re
 import tomllib
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import convert
 
-from rig.report.model import Severity
+from rig.store.report import Severity
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Entry(Code):
         return " ".join([self.remedy, *(f"{case}: {remedy}" for case, remedy in self.cases.items())])
 
     def fix_for(self, tensor: str | None, case: str | None = None) -> str:
-        """The remedy, with NAME and ATTR spelt out as the tensor's name in the model and in its own module."""
+        """The remedy, with NAME and ATTR replaced by the tensor's name in the model and in its own module."""
         remedy = self.remedy if case is None else self.cases[case]
         if tensor is None:
             return remedy
@@ -61,8 +61,9 @@ class Entry(Code):
 
 def _read_catalogue() -> Iterator[Entry]:
     for path in sorted(Path(__file__).with_name("catalogue").glob("*.toml")):
-        for name, entry in tomllib.loads(path.read_text(encoding="utf-8")).items():
-            yield convert({"name": f"{path.stem}.{name}", **entry}, Entry)
+        for kind, entries in tomllib.loads(path.read_text(encoding="utf-8")).items():
+            level = {"severity": "warning", "no_verdict": True} if kind == "no-verdict" else {"severity": kind}
+            yield from (convert({"name": f"{path.stem}.{name}", **level, **entries[name]}, Entry) for name in entries)
 
 
 CODES = {code.name: code for code in _read_catalogue()}

@@ -1,4 +1,4 @@
-"""Writes a summary's files."""
+"""Writes the report.json, report.html and junit.xml of a summary."""
 
 import os
 from pathlib import Path
@@ -14,22 +14,23 @@ _HEAD_BYTES = 300
 
 
 class InTheWay(UsageError):
-    """A file that the rig did not write has the name of one of its own."""
+    """Another program's file has the name of one of the rig's files."""
 
 
 def write(summary: Summary, destination: Path) -> Path:
-    """Returns the page. A run's own report.json belongs to its launcher, and is never touched."""
+    """Returns the page's path. Only a run's launcher writes the report.json in that run's folder."""
     folder = RunFolder(destination)
-    at_home = os.path.realpath(destination) == os.path.realpath(summary.path)
-    if not at_home:
-        _require_no_other_run(folder)
+    in_place = os.path.realpath(destination) == os.path.realpath(summary.path)
+    if not in_place:
+        if os.path.lexists(folder.plan) or os.path.lexists(folder.manifest):
+            raise UsageError(f"--to: {folder.path} holds another run. Choose another folder.")
         require_room(destination)
-    if not (summary.alone and at_home):
+    if not (summary.alone and in_place):
         _require_own_report(folder.report)
     destination.mkdir(parents=True, exist_ok=True)
     if not summary.alone:
         write_atomically(folder.report, encode(summary.as_json()))
-    elif not at_home:
+    elif not in_place:
         write_atomically(folder.report, encode(summary.entries[0].report))
     require_room(destination)  # only now, so that a sweep never keeps a stale verdict
     write_atomically(folder.junit, junit.render(summary))
@@ -41,27 +42,20 @@ def require_room(destination: Path) -> None:
     """Other tools call their files report.html and junit.xml too."""
     folder = RunFolder(destination)
     for path in (folder.page, folder.junit):
-        if os.path.lexists(path) and not _is_signed(path):
+        if os.path.lexists(path) and not (path.is_file() and _is_signed(path)):
             raise _in_the_way(path)
 
 
 def _is_signed(path: Path) -> bool:
-    if not path.is_file():
-        return False
     with path.open("rb") as file:
         return SIGNATURE.encode() in file.read(_HEAD_BYTES)
-
-
-def _require_no_other_run(folder: RunFolder) -> None:
-    if os.path.lexists(folder.plan) or os.path.lexists(folder.manifest):
-        raise UsageError(f"--to: {folder.path} holds another run. Choose another folder.")
 
 
 def _require_own_report(path: Path) -> None:
     try:
         if loading.holds(path, Merged):
             loading.load(path, Merged, FORMAT, "a merged report", loading.MAX_REPORT_BYTES)
-        elif os.path.lexists(path) and not os.path.lexists(RunFolder(path.parent).manifest):  # else ours, but damaged
+        elif os.path.lexists(path) and not os.path.lexists(RunFolder(path.parent).manifest):  # a sweep's may be damaged
             storage.load_report(path)
     except loading.NewerFormat:
         raise

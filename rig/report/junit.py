@@ -1,4 +1,4 @@
-"""A summary as JUnit XML: a test case for each run."""
+"""Renders a summary as JUnit XML, with one test case for each run."""
 
 from xml.etree import ElementTree
 

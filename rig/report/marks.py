@@ -26,5 +26,5 @@ def worst(*marks: str) -> str:
     return max(marks, key=_ORDER.index)
 
 
-def is_trouble(mark: str) -> bool:
+def is_problem(mark: str) -> bool:
     return mark not in (NOTHING, ALONE, AGREE)

@@ -1,4 +1,4 @@
-"""A summary on the terminal."""
+"""Shows a summary of runs on the terminal."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ _MOST_CAUSES = 20
 
 
 def render(summary: Summary, page: Path | None) -> Text:
-    footer = Text(_line(f"page: {terminal.near(page)}") if page else "", "dim")
+    footer = Text(_line(f"page: {terminal.short_path(page)}") if page else "", "dim")
     if summary.alone:
         return Text("\n").join(filter(None, [terminal.render(summary.entries[0].report), footer]))
     return Text("\n\n").join(filter(None, [_headline(summary), _table(summary), _causes(summary), footer]))
@@ -48,11 +48,11 @@ def _table(summary: Summary) -> Text:
 
 
 def _causes(summary: Summary) -> Text:
-    troubled = [entry for entry in summary.entries if entry.report.exit_code]
-    troubled.sort(key=lambda entry: entry.outcome == "incomplete")
-    lines = [_cause(entry) for entry in troubled[:_MOST_CAUSES]]
-    if len(troubled) > _MOST_CAUSES:
-        lines.append(Text(f"and {len(troubled) - _MOST_CAUSES:,} more, on the page", "dim"))
+    failing = [entry for entry in summary.entries if entry.report.exit_code]
+    failing.sort(key=lambda entry: entry.outcome == "incomplete")
+    lines = [_cause(entry) for entry in failing[:_MOST_CAUSES]]
+    if len(failing) > _MOST_CAUSES:
+        lines.append(Text(f"and {len(failing) - _MOST_CAUSES:,} more, on the page", "dim"))
     return Text("\n").join(lines)
 
 

@@ -1,6 +1,4 @@
-"""A summary as one HTML page that needs no script and no network."""
-
-from functools import cache
+"""Renders a summary of runs as one HTML page, which needs no script and no network."""
 
 import jinja2
 from markupsafe import Markup
@@ -13,18 +11,6 @@ _POINTS_ON_A_PAGE = 40_000  # for each rank; it keeps the page of a large sweep 
 
 
 def render(summary: Summary) -> str:
-    troubled = [index for index, entry in enumerate(summary.entries) if entry.report.exit_code]
-    template = _templates().get_template("page.html")
-    return template.render(
-        summary=summary,
-        signature=wording.SIGNATURE,
-        opened=troubled[:_MOST_OPEN] or range(_MOST_OPEN if len(summary.entries) <= _MOST_OPEN else 0),
-        points=max(40, _POINTS_ON_A_PAGE // len(summary.entries)),
-    )
-
-
-@cache
-def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("rig.report"),
         autoescape=True,
@@ -34,7 +20,11 @@ def _templates() -> jinja2.Environment:
         finalize=_as_text,
     )
     environment.globals.update(charts=charts, terminal=terminal, count=wording.count, tally=matrix.tally)
-    return environment
+    failing = [index for index, entry in enumerate(summary.entries) if entry.report.exit_code]
+    opened = failing[:_MOST_OPEN] or range(_MOST_OPEN if len(summary.entries) <= _MOST_OPEN else 0)
+    points = max(40, _POINTS_ON_A_PAGE // len(summary.entries))
+    template = environment.get_template("page.html")
+    return template.render(summary=summary, signature=wording.SIGNATURE, opened=opened, points=points)
 
 
 def _as_text(value: object) -> object:

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from rig.report.model import FORMAT, Report
+from rig.report.model import Report
 from rig.store import loading
+from rig.store.report import FORMAT
 
 
 def load_report(path: Path) -> Report:

@@ -1,4 +1,4 @@
-"""Several runs as one result."""
+"""Combines the reports of several runs."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 
-from rig.report.model import Finding, Report, Verdict
+from rig.report.model import Report
 from rig.report.terminal import layout, outcome
+from rig.store.report import Finding, Verdict
 
 FORMAT = 1
 
@@ -33,7 +34,7 @@ class Entry:
 
     @property
     def cause(self) -> Finding | None:
-        """The first finding, of a run that did not pass."""
+        """The first finding, if the run did not pass."""
         return None if self.report.verdict == "pass" else next(iter(self.report.findings), None)
 
 
@@ -54,10 +55,9 @@ class Summary:
 
     @property
     def verdict(self) -> Verdict:
-        counts = self.counts
-        return (
-            "fail" if counts["fail"] or counts["not reproduced"] else "incomplete" if counts["incomplete"] else "pass"
-        )
+        if self.counts.keys() & {"fail", "not reproduced"}:
+            return "fail"
+        return "incomplete" if "incomplete" in self.counts else "pass"
 
     @property
     def emulated(self) -> int:

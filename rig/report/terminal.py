@@ -8,17 +8,11 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from rig.report.model import Attempt, CheckResult, Finding, Report
 from rig.report.wording import count, numbered
+from rig.store.report import Attempt, CheckResult, Finding, ReportRecord
 
-_STYLES = {
-    "error": "bold red",
-    "warning": "bold yellow",
-    "note": "bold blue",
-    "passed": "green",
-    "failed": "red",
-    "not_checked": "yellow",
-}
+_SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold blue"}
+_STATUS_STYLES = {"passed": "green", "failed": "red", "not_checked": "yellow"}
 UNITS = {
     "placement": "tensor",
     "gradient": "gradient",
@@ -33,7 +27,7 @@ _MOST_SKIPPED = 2
 _LONGEST_LINE = 600
 
 
-def show(report: Report, stderr: bool = False) -> None:
+def show(report: ReportRecord, stderr: bool = False) -> None:
     show_text(render(report), stderr)
 
 
@@ -41,41 +35,42 @@ def show_text(text: Text, stderr: bool = False) -> None:
     console = Console(highlight=False, stderr=stderr)
     if console.is_terminal:
         for line in text.split(allow_blank=True):
-            _print_hanging(console, line)
+            _print_wrapped(console, line)
     else:
         plain = text.plain.encode(console.encoding, "backslashreplace").decode(console.encoding)
         print(plain, file=console.file, flush=True)
 
 
-def render(report: Report) -> Text:
+def render(report: ReportRecord) -> Text:
     blocks = [_headline(report), *_findings(report), _checks(report), _footer(report)]
     return Text("\n\n").join(block for block in blocks if block)
 
 
-def outcome(report: Report) -> str:
+def outcome(report: ReportRecord) -> str:
     """The verdict in a word, with `expect` taken into account."""
     if report.expected:
         return "reproduced"
     return "not reproduced" if report.expect and report.verdict != "incomplete" else report.verdict
 
 
-def warned(report: Report) -> str:
-    """What follows the outcome of a pass that has warnings."""
+def warnings_suffix(report: ReportRecord) -> str:
+    """For a pass that has warnings: " with 2 warnings"."""
     warnings = sum(each.severity == "warning" and each.caused_by is None for each in report.findings)
     return f" with {count(warnings, 'warning')}" if warnings and outcome(report) == "pass" else ""
 
 
-def fate(attempt: Attempt) -> str:
-    return "was restarted" if attempt.restarted else "was an earlier launch"
+def attempt_line(attempt: Attempt) -> str:
+    status = "was restarted" if attempt.restarted else "was an earlier launch"
+    return f"attempt {attempt.number} {status}: {' '.join([attempt.verdict, *attempt.codes])}"
 
 
-def layout(report: Report) -> str:
+def layout(report: ReportRecord) -> str:
     run = report.run
     sized = run.world_size and run.strategy != "single"
     return f"{run.strategy} x {run.world_size}" if sized else run.strategy
 
 
-def facts(report: Report) -> list[str]:
+def facts(report: ReportRecord) -> list[str]:
     run = report.run
     known = [
         layout(report),
@@ -88,7 +83,7 @@ def facts(report: Report) -> list[str]:
     return [fact for fact in known if fact]
 
 
-def place(report: Report, finding: Finding) -> str:
+def location(report: ReportRecord, finding: Finding) -> str:
     unit = "replica" if report.run.strategy == "dp" else "rank"
     parts = [
         finding.step is not None and f"step {finding.step}",
@@ -99,42 +94,38 @@ def place(report: Report, finding: Finding) -> str:
     return ", ".join(str(part) for part in parts if part)
 
 
-def near(path: Path) -> Path:
-    """Relative to the current folder, if it lies under it."""
+def short_path(path: Path) -> Path:
+    """Relative to the working directory, if it is inside it."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def printable(text: str) -> str:
-    """Users' text with its control characters spelt out, so that it cannot steer a terminal."""
+    """Escapes control characters, so that a user's text cannot send commands to a terminal."""
     if text.isprintable():
         return text
     hidden = ("Cc", "Cf", "Cs", "Cn")  # XML has no way to write some of these
     return "".join(repr(c)[1:-1] if c != "\n" and unicodedata.category(c) in hidden else c for c in text)
 
 
-def _print_hanging(console: Console, line: Text) -> None:
+def _print_wrapped(console: Console, line: Text) -> None:
     indent = len(line.plain) - len(line.plain.lstrip())
-    if not indent:  # commands and paths stay whole, to be copied
+    if not indent:  # commands and paths are not wrapped, so that they can be copied
         console.print(line, soft_wrap=True)
         return
     for piece in line[indent:].wrap(console, max(20, console.width - indent)):
         console.print(Text(" " * indent) + piece, soft_wrap=True)
 
 
-def _headline(report: Report) -> Text:
+def _headline(report: ReportRecord) -> Text:
     style = "bold green" if not report.exit_code else "bold yellow" if report.verdict == "incomplete" else "bold red"
-    headline = Text.assemble(
-        (outcome(report).upper(), style),
-        (warned(report), "bold yellow"),
-        "  ",
-        printable("  ".join([report.run.name, *facts(report)])),
-    )
+    title = printable("  ".join(["", report.run.name, *facts(report)]))
+    headline = Text.assemble((outcome(report).upper(), style), (warnings_suffix(report), "bold yellow"), title)
     if report.expect and not report.expected:
         headline.append(printable(f"\nexpected exactly: {', '.join(report.expect)}"))
     return headline
 
 
-def _findings(report: Report) -> Iterator[Text]:
+def _findings(report: ReportRecord) -> Iterator[Text]:
     """Root causes only, and one of each code: the rest are counted beneath it."""
     by_kind: dict[tuple[str, str], list[Finding]] = {}
     for finding in report.findings:
@@ -146,9 +137,9 @@ def _findings(report: Report) -> Iterator[Text]:
         yield Text(printable(f"and, in report.json: {', '.join(code for code, _ in hidden)}"), "dim")
 
 
-def _finding(report: Report, finding: Finding, alike: Sequence[Finding]) -> Text:
-    text = Text.assemble((printable(f"{finding.severity} {finding.code}"), _STYLES[finding.severity]))
-    text.append(printable(f"   {place(report, finding)}").rstrip())
+def _finding(report: ReportRecord, finding: Finding, alike: Sequence[Finding]) -> Text:
+    text = Text.assemble((printable(f"{finding.severity} {finding.code}"), _SEVERITY_STYLES[finding.severity]))
+    text.append(printable(f"   {location(report, finding)}").rstrip())
     lines = printable(finding.message).splitlines()
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES - 1 :] = ["... the rest is in report.json"]
@@ -168,13 +159,13 @@ def _shortened(line: str) -> str:
     return line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}..."
 
 
-def _checks(report: Report) -> Text:
+def _checks(report: ReportRecord) -> Text:
     warnings = Counter(each.code.partition(".")[0] for each in report.findings if each.severity == "warning")
     return Text("\n").join(_check(family, result, warnings[family]) for family, result in report.checks.items())
 
 
 def _check(family: str, result: CheckResult, warnings: int) -> Text:
-    status, style = result.status.replace("_", " "), _STYLES[result.status]
+    status, style = result.status.replace("_", " "), _STATUS_STYLES[result.status]
     if warnings and result.status == "passed":
         status, style = f"passed, {count(warnings, 'warning')} ", "yellow"
     text = Text.assemble(f"  {printable(family):<10} ", (f"{status:<12}", style))
@@ -190,10 +181,10 @@ def _check(family: str, result: CheckResult, warnings: int) -> Text:
     return text
 
 
-def _footer(report: Report) -> Text:
-    details = near(Path(report.run.out, "report.json"))
+def _footer(report: ReportRecord) -> Text:
+    details = short_path(Path(report.run.out, "report.json"))
     lines = [
-        *(f"attempt {each.number} {fate(each)}: {' '.join([each.verdict, *each.codes])}" for each in report.earlier),
+        *map(attempt_line, report.earlier),
         _loss_line(report),
         report.run.command and f"again: {report.run.command}",
         f"details: {details}" if report.final else "The run has not ended, or its launcher was killed.",
@@ -201,7 +192,7 @@ def _footer(report: Report) -> Text:
     return Text(printable("\n".join(filter(None, lines))), "dim")
 
 
-def _loss_line(report: Report) -> str | None:
+def _loss_line(report: ReportRecord) -> str | None:
     series = [losses for losses in report.losses.values() if losses]
     if not series:
         return None

@@ -1,4 +1,4 @@
-"""Numbers and lists in sentences."""
+"""Formats numbers and lists for messages."""
 
 from collections.abc import Iterable
 from itertools import groupby

@@ -18,12 +18,13 @@ from rig.launch import attempts, interrupts, plans, verdicts
 from rig.launch import progress as bars
 from rig.launch.plans import Instance
 from rig.launch.workload import Caller, save_config
-from rig.report.model import CheckResult, Finding, Report, Skipped
+from rig.report.model import Report
 from rig.search import hunt_cases
 from rig.store.folder import RunFolder, encode, missing_folders, write_atomically
 from rig.store.measurements import Rewritten
 from rig.store.reader import Journal
 from rig.store.records import Plan
+from rig.store.report import CheckResult, Finding, Skipped
 from rig.store.run import load_plan
 
 _SHRINKING_RUNS = 40

@@ -16,9 +16,9 @@ from rig.checks import heat_map, judge
 from rig.cli.main import main
 from rig.launch import attempts, verdicts
 from rig.report import charts
-from rig.report.model import CheckResult, HeatMap
 from rig.store.folder import RunFolder
 from rig.store.records import Plan
+from rig.store.report import CheckResult, HeatMap
 from rig.store.run import StoredRun
 from tests.clusters.needs import need
 from tests.toys import Toy

@@ -4,9 +4,10 @@ import subprocess
 import sys
 from dataclasses import replace
 
-from rig.report.model import CheckResult, Finding, Report, RunSummary
+from rig.report.model import Report
 from rig.report.terminal import show
 from rig.report.wording import numbered
+from rig.store.report import CheckResult, Finding, RunSummary
 
 
 def report_of(*findings):

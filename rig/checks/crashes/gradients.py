@@ -1,4 +1,4 @@
-"""Crashes over a gradient: in backward, in DDP's reducer, in clipping or in the optimizer."""
+"""Crashes that a gradient causes: in backward, in DDP's reducer, in clipping or in the optimizer."""
 
 import re
 from collections.abc import Iterator
@@ -18,13 +18,13 @@ _REFUSED_LAYOUT = (
 
 
 def _device_failure(context: CrashContext) -> Iterator[RawFinding]:
-    """The error comes from some later call than the kernel's, so its line and its operands say nothing."""
+    """CUDA reports a kernel's failure at some later call, so that call's line and operands are irrelevant."""
     if context.says(f"{DEVICE_FAILED}|CU(BLAS|DNN|SPARSE)_STATUS"):
         yield from context.earlier("gradient.id-out-of-range", "gradient.invalid-sparse")
 
 
-def _foreseen(context: CrashContext) -> Iterator[RawFinding]:
-    """Faults that a hook saw before torch stumbled over them."""
+def _seen_by_hook(context: CrashContext) -> Iterator[RawFinding]:
+    """Faults that a hook recorded before torch raised."""
     if context.in_backward and context.says("invalid gradient|size|shape"):
         yield from context.earlier("gradient.activation-resized")
     if context.state.updating or context.in_backward:
@@ -40,12 +40,8 @@ def _mismatch(context: CrashContext) -> Iterator[RawFinding]:
 
 
 def _join(context: CrashContext) -> Iterator[RawFinding]:
-    if (
-        context.crash.in_join
-        and context.within(r"Join\.__exit__")
-        and context.says(r"undefined|sparse|bucket\.lengths\.empty")
-        and context.sparse_tables
-    ):
+    joining = context.crash.in_join and context.within(r"Join\.__exit__")
+    if joining and context.sparse_tables and context.says(r"undefined|sparse|bucket\.lengths\.empty"):
         table = context.sparse_tables[0]
         message = f"This rank ran out of data early, and Join has no sparse gradient of {table.name} to send for it."
         yield RawFinding("gradient.join-sparse", message, table.name, where=table.where)
@@ -53,14 +49,11 @@ def _join(context: CrashContext) -> Iterator[RawFinding]:
 
 def _unused(context: CrashContext) -> Iterator[RawFinding]:
     if context.says("Expected sparse gradient to be defined"):
-        names = context.crash.unused_tables or [
-            t.name for t in context.sparse_tables if t.name not in context.crash.gradients
-        ]
+        without = [table.name for table in context.sparse_tables if table.name not in context.crash.gradients]
+        yield from missed_by_ddp(context.crash.unused_tables or without, context.state)
     elif context.says(UNFINISHED_REDUCTION):
         names = [name for name in context.crash.ungraded if name in context.state.groups]
-    else:
-        return
-    yield from missed_by_ddp(names, context.state)
+        yield from missed_by_ddp(names, context.state)
 
 
 def _dense_in_reducer(context: CrashContext) -> Iterator[RawFinding]:
@@ -74,23 +67,18 @@ def _optimizer_layout(context: CrashContext) -> Iterator[RawFinding]:
     if (updating := context.state.updating) is None or not context.says(_REFUSED_LAYOUT):
         return
     wants_sparse = context.says("does not support dense")
-    names = [
-        each.name for each in updating.parameters if each.gradient and (each.gradient.layout == "dense") == wants_sparse
-    ]
+    gradients = {each.name: each.gradient for each in updating.parameters if each.gradient}
+    names = [name for name, gradient in gradients.items() if (gradient.layout == "dense") == wants_sparse]
     if not names:
         return
     tensor = context.state.tensors.get(names[0])
     if not wants_sparse:
         options = [key for key in ("weight_decay", "fused") if _is_set(updating.groups, key)]
-        culprit = f"{updating.optimizer} with {' and '.join(options)}" if options else updating.optimizer
-        yield RawFinding(
-            "gradient.sparse-unsupported", f"{culprit} cannot apply the sparse gradient of {listed(names)}.", names[0]
-        )
+        optimizer = f"{updating.optimizer} with {' and '.join(options)}" if options else updating.optimizer
+        message = f"{optimizer} cannot apply the sparse gradient of {listed(names)}."
+        yield RawFinding("gradient.sparse-unsupported", message, names[0])
     elif tensor is not None and tensor.sparse_table:
-        zero = any(
-            each.name == tensor.name and each.gradient and each.gradient.peak == 0 for each in updating.parameters
-        )
-        yield replace(turned_dense(tensor, context.state, zero), severity="error")
+        yield replace(turned_dense(tensor, context.state, gradients[tensor.name].peak == 0), severity="error")
     else:
         message = f"{updating.optimizer} cannot apply the dense gradient of {listed(names)}."
         yield RawFinding("gradient.dense-unsupported", message, names[0])
@@ -103,9 +91,8 @@ def _is_set(groups: list[dict[str, str]], key: str) -> bool:
 def _clipping(context: CrashContext) -> Iterator[RawFinding]:
     sparse = [name for name, layout in context.crash.gradients.items() if layout != "dense"]
     if sparse and context.says("sparse") and context.within("clip_grad_(norm|value)_|_get_total_norm"):
-        yield RawFinding(
-            "gradient.sparse-clipping", f"torch cannot clip the sparse gradient of {listed(sparse)}.", sparse[0]
-        )
+        message = f"torch cannot clip the sparse gradient of {listed(sparse)}."
+        yield RawFinding("gradient.sparse-clipping", message, sparse[0])
 
 
 def _half(context: CrashContext) -> Iterator[RawFinding]:
@@ -115,39 +102,32 @@ def _half(context: CrashContext) -> Iterator[RawFinding]:
         half = [table for table in context.sparse_tables if table.dtype == "float16"]
         table = (half or context.sparse_tables)[0]
         how = "is in fp16" if half else "was cast to fp16, as by a compression hook"
-        yield RawFinding(
-            "gradient.half-sparse", f"The sparse gradient of {table.name} {how}, and has to be summed.", table.name
-        )
+        message = f"The sparse gradient of {table.name} {how}, and has to be summed."
+        yield RawFinding("gradient.half-sparse", message, table.name)
 
 
 def _bad_id(context: CrashContext) -> Iterator[RawFinding]:
-    if context.says("out of range|valid range|idx < num_weights|i < index_size|out of bounds") and (
-        table := context.table
-    ):
+    table = context.table
+    if table and context.says("out of range|valid range|idx < num_weights|i < index_size|out of bounds"):
         message = f"An id is outside {table.name}, whose rows are 0 to {table.shape[0] - 1}."
         yield RawFinding("gradient.id-out-of-range", message, table.name)
 
 
 def _undeclared_sparse(context: CrashContext) -> Iterator[RawFinding]:
-    if (
-        context.ddp_ranks
-        and context.in_backward
-        and context.says("SparseTensorImpl|to have dense gradient|dense and sparse")
-    ):
+    in_reducer = context.ddp_ranks and context.in_backward
+    if in_reducer and context.says("SparseTensorImpl|to have dense gradient|dense and sparse"):
         declared = {table.name for table in context.sparse_tables}
         for name, layout in context.crash.gradients.items():
             if layout != "dense" and name not in declared and name in context.state.groups:
-                yield RawFinding(
-                    "gradient.undeclared-sparse", f"{name} has a sparse gradient, and DDP expects a dense one.", name
-                )
+                message = f"{name} has a sparse gradient, and DDP expects a dense one."
+                yield RawFinding("gradient.undeclared-sparse", message, name)
 
 
 def _ready_twice(context: CrashContext) -> Iterator[RawFinding]:
     if found := re.search(r"at index (\d+) .*has been marked as ready twice", context.error.message):
-        reduced = [
-            each.name for each in context.tensors if each.role == "parameter" and each.name in context.state.groups
-        ]
-        name = next(iter([each for each in reduced if each not in context.state.frozen][int(found[1]) :]), None)
+        in_ddp = context.state.groups.keys() - context.state.frozen
+        reduced = [each.name for each in context.tensors if each.role == "parameter" and each.name in in_ddp]
+        name = next(iter(reduced[int(found[1]) :]), None)
         yield RawFinding("gradient.ready-twice", f"DDP was given the gradient of {name or 'a parameter'} twice.", name)
 
 
@@ -157,7 +137,7 @@ def _sparse_operation(context: CrashContext) -> Iterator[RawFinding]:
     names = [tensor.name for tensor in context.on_line if tensor.layout != "dense"]
     sparse = [name for name, layout in context.crash.gradients.items() if layout != "dense"]
     owners = [tensor.name for tensor in context.operands if tensor.name in sparse]
-    # Under its own name, a parameter on the line stands for its gradient.
+    # If the line names a parameter, the sparse operand is that parameter's gradient.
     for name in (names or [f"{name}.grad" for name in owners or sparse])[:1]:
         yield RawFinding("gradient.sparse-operation", f"This operation does not take the sparse {name} as it is.", name)
 
@@ -165,7 +145,7 @@ def _sparse_operation(context: CrashContext) -> Iterator[RawFinding]:
 EXPLAINERS = (
     _device_failure,
     _bad_id,
-    _foreseen,
+    _seen_by_hook,
     _mismatch,
     _join,
     _unused,

@@ -1,4 +1,4 @@
-"""Crashes of an operation whose operands do not fit: by device, by dtype or by size."""
+"""Crashes of an operation whose operands differ in device, dtype or size."""
 
 import re
 from collections.abc import Iterator
@@ -14,22 +14,21 @@ _DTYPES = r"expected scalar type|same (d|data )?type|expected dtype|to have type
 _SIZES = r"size|shape|dim"
 
 
-def _misfit(context: CrashContext) -> Iterator[RawFinding]:
+def explain(context: CrashContext) -> Iterator[RawFinding]:
     split = list(_split_operand(context))
     yield from split
     if context.says(_DEVICES):
         yield from _misplaced(context)
     elif split:  # the sizes were checked first, and the devices would have failed next
-        yield from (
-            _unmoved(tensor, context) for tensor in _strays(context.on_line, context) if tensor.role == "attribute"
-        )
+        misplaced = _on_other_devices(context.on_line, context)
+        yield from (_unmoved(tensor, context) for tensor in misplaced if tensor.role == "attribute")
     elif context.says(_DTYPES):
         yield from _uncast(context)
 
 
-def _strays(tensors: list[TensorInfo], context: CrashContext) -> list[TensorInfo]:
-    """A scalar on the CPU may meet any device."""
-    away = [tensor for tensor in tensors if tensor.device != context.home]
+def _on_other_devices(tensors: list[TensorInfo], context: CrashContext) -> list[TensorInfo]:
+    """torch accepts a CPU scalar with operands on any device."""
+    away = [tensor for tensor in tensors if tensor.device != context.device]
     return [tensor for tensor in away if tensor.shape or tensor.device != "cpu"]
 
 
@@ -39,27 +38,28 @@ def _misplaced(context: CrashContext) -> Iterator[RawFinding]:
             message = f"The optimizer's `{key}` for {parameter.name} is on {device}, and the parameter is not."
             yield RawFinding("placement.optimizer-state", message, parameter.name)
             return
-    on_line = _strays(context.on_line, context)
-    in_reach = [tensor for tensor in _strays(context.operands, context) if tensor.device in context.error.message]
-    # A stray on the line that is no attribute may still have been computed from one.
+    on_line = _on_other_devices(context.on_line, context)
+    in_reach = [each for each in _on_other_devices(context.operands, context) if each.device in context.error.message]
+    # A misplaced tensor on the line may have been computed from a misplaced attribute.
     for candidates in (on_line, in_reach):
         if attributes := [tensor for tensor in candidates if tensor.role == "attribute"]:
             yield _unmoved(attributes[0], context)
             return
     tensor = next(iter(on_line + in_reach), None)
     if tensor is None:
-        yield RawFinding("placement.wrong-device", f"An operation on {context.home} got a tensor from another device.")
+        message = f"An operation on {context.device} got a tensor from another device."
+        yield RawFinding("placement.wrong-device", message)
     elif tensor.role == "parameter" and tensor.layout != "dense":
         message = f"{tensor.name} is a {tensor.layout} parameter, and `.to()` left it on {tensor.device}."
         yield RawFinding("placement.sparse-parameter", message, tensor.name)
     else:
-        message = f"{tensor.name} is on {tensor.device}, and is used on {context.home}."
+        message = f"{tensor.name} is on {tensor.device}, and is used on {context.device}."
         yield RawFinding("placement.wrong-device", message, tensor.name, severity="error")
 
 
 def _unmoved(tensor: TensorInfo, context: CrashContext) -> RawFinding:
-    runner = "the model" if context.error.replica is None else f"replica {context.error.replica}"
-    return _unregistered(tensor, f"it stayed on {tensor.device}, while {runner} runs on {context.home}")
+    user = "the model" if context.error.replica is None else f"replica {context.error.replica}"
+    return _unregistered(tensor, f"it stayed on {tensor.device}, while {user} runs on {context.device}")
 
 
 def _uncast(context: CrashContext) -> Iterator[RawFinding]:
@@ -78,7 +78,7 @@ def _unregistered(tensor: TensorInfo, consequence: str) -> RawFinding:
 
 
 def _split_operand(context: CrashContext) -> Iterator[RawFinding]:
-    """torch's message names two sizes: one is the matrix's and the whole input's, the other a share's."""
+    """torch's message names two sizes: that of the matrix and the whole input, and that of one shard."""
     if not context.says(_SIZES) or context.says(_DEVICES):
         return
     named = {int(number) for number in re.findall(r"\d+", context.error.message)}
@@ -86,7 +86,7 @@ def _split_operand(context: CrashContext) -> Iterator[RawFinding]:
         if len(matrix.shape) < 2 or (matrix.layout == "dense" and matrix.role not in ("attribute", "buffer")):
             continue
         for whole in (size for size in reversed(matrix.shape) if size in named):
-            if (cut := _cut(context, matrix, whole, named)) is not None:
+            if (cut := _describe_split(context, matrix, whole, named)) is not None:
                 shape = " x ".join(map(str, matrix.shape))
                 message = f"The product with {matrix.name} ({shape}) contracts a dimension of size {whole}. {cut}"
                 case = "Under DDP" if context.ddp_ranks else None
@@ -94,18 +94,15 @@ def _split_operand(context: CrashContext) -> Iterator[RawFinding]:
                 return
 
 
-def _cut(context: CrashContext, matrix: TensorInfo, whole: int, named: set[int]) -> str | None:
+def _describe_split(context: CrashContext, matrix: TensorInfo, whole: int, named: set[int]) -> str | None:
     for split in context.crash.splits:
         if split.shape[split.dim : split.dim + 1] == (whole,) and named & (set(split.sizes) - {whole}):
             sizes = ", ".join(map(str, split.sizes))
             return f"DataParallel cut the input {list(split.shape)} along that dimension, into {sizes}."
     if (ranks := context.ddp_ranks) > 1:
         largest = -(-whole // ranks)
-        shares = named & {whole // ranks, largest, whole % largest if largest else 0} - {0, whole}
+        shards = named & {whole // ranks, largest, whole % largest if largest else 0} - {0, whole}
         for tensor in context.operands:
-            if tensor is not matrix and tensor.role == "other" and tensor.shape and tensor.shape[0] in shares:
+            if tensor is not matrix and tensor.role == "other" and tensor.shape and tensor.shape[0] in shards:
                 return f"This rank has only its share of the other operand: {tensor.name} has {tensor.shape[0]} rows."
     return None
-
-
-EXPLAINERS = (_misfit,)

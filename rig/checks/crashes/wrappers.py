@@ -1,4 +1,4 @@
-"""Crashes in which DataParallel, DDP or the back end cannot carry something."""
+"""Crashes on tensors that DataParallel, DDP or the back end does not support."""
 
 from collections.abc import Iterator
 
@@ -8,13 +8,10 @@ from rig.checks.ranks import split_by_majority
 from rig.report.wording import listed, numbered
 
 
-def _uncarried_layout(context: CrashContext) -> Iterator[RawFinding]:
+def _unsupported_layout(context: CrashContext) -> Iterator[RawFinding]:
     copying = r"DistributedDataParallel\.(__init__|_sync_buffers)|DataParallel\.replicate"
-    if (
-        (wrapping := context.state.wrapping) is None
-        or not context.within(copying)
-        or not context.says("sparse|strided")
-    ):
+    wrapping = context.state.wrapping
+    if wrapping is None or not context.within(copying) or not context.says("sparse|strided"):
         return
     for tensor in context.tensors:
         if tensor.name not in wrapping.carried or tensor.layout == "dense":
@@ -27,9 +24,8 @@ def _uncarried_layout(context: CrashContext) -> Iterator[RawFinding]:
 
 def _sparse_parameter(context: CrashContext) -> Iterator[RawFinding]:
     """Without a wrapper too, optimizers, autograd and `.to()` fail on most sparse parameters."""
-    if not (
-        context.in_backward or context.state.updating or context.within(r"Optimizer\..*|\w+\.__init__|Module\._apply")
-    ):
+    setting_up = context.within(r"Optimizer\..*|\w+\.__init__|Module\._apply")
+    if not (setting_up or context.in_backward or context.state.updating):
         return
     for tensor in context.tensors:
         if tensor.role == "parameter" and tensor.layout != "dense":
@@ -58,8 +54,8 @@ def _nccl(context: CrashContext) -> Iterator[RawFinding]:
 
 
 def _offsets(context: CrashContext) -> Iterator[RawFinding]:
-    cut_blindly = sum(len(split.shape) == 1 and len(split.sizes) > 1 for split in context.crash.splits) >= 2
-    if context.error.replica is not None and cut_blindly and context.says("offsets") and (table := context.table):
+    split_separately = sum(len(split.shape) == 1 and len(split.sizes) > 1 for split in context.crash.splits) >= 2
+    if context.error.replica is not None and split_separately and context.says("offsets") and (table := context.table):
         message = f"DataParallel cut the ids and the offsets for {table.name} apart, each by its own length."
         yield RawFinding("placement.split-offsets", message, table.name)
 
@@ -75,7 +71,7 @@ def _renorm_on_replica(context: CrashContext) -> Iterator[RawFinding]:
 def _shapes(context: CrashContext) -> Iterator[RawFinding]:
     if not context.within(r"_verify_param_shape_across_processes") or context.says("sparse"):
         return
-    built = {rank: state for rank, state in context.peers.items() if state.wrapping}
+    built = {rank: state for rank, state in context.ranks.items() if state.wrapping}
     for name in dict.fromkeys(name for state in built.values() for name in state.groups):
         shapes = {rank: each.shape if (each := state.tensors.get(name)) else None for rank, state in built.items()}
         agreeing, others = split_by_majority(shapes)
@@ -86,4 +82,4 @@ def _shapes(context: CrashContext) -> Iterator[RawFinding]:
             return
 
 
-EXPLAINERS = (_shapes, _uncarried_layout, _sparse_parameter, _sparse_input, _nccl, _offsets, _renorm_on_replica)
+EXPLAINERS = (_shapes, _unsupported_layout, _sparse_parameter, _sparse_input, _nccl, _offsets, _renorm_on_replica)
