@@ -41,7 +41,7 @@ class AgreementCheck(JournalCheck):
                 self._periods[update.before.name] = update.before.period
         for _, parted in step.of(Parted):
             self._local_sgd.update(parted.names)
-            yield Skip("agreement across ranks", "local SGD lets them differ between its averagings")
+            yield Skip("agreement across ranks", "local SGD lets the ranks differ until it averages them")
         for name, by_rank in step.updates.items():
             if len(self.ranks) == 1 or name in self._local_sgd:
                 continue
@@ -63,7 +63,7 @@ class AgreementCheck(JournalCheck):
                 each.weights or each.rewritten for name in self._periods for _, each in finals.get(name, {}).values()
             )
             at_end = ", and all at the end" if self.context.finished and all(read) else ""
-            reason = f"in large tables each is read once in {count(max(self._periods.values()), 'update')}{at_end}"
+            reason = f"in large tables each row is read once in {count(max(self._periods.values()), 'update')}{at_end}"
             yield Skip("rows without a gradient, at every step", reason)
 
     def _check_coverage(self, finals: Finals) -> Outputs:
@@ -72,7 +72,7 @@ class AgreementCheck(JournalCheck):
             yield Skip("agreement across ranks", why)
         if self._shared and self._compared <= self._unsynchronised and self.context.finished:
             yield Inconclusive("step")
-            message = "No parameter is synchronised across ranks, so each trains a model of its own."
+            message = "No parameter is synchronised across ranks, so each rank trains its own model."
             if self.plan.strategy == "ddp":
                 yield RawFinding("run.nothing-compared", message, case="With strategy dp or ddp")
             elif not self._unsynchronised:
@@ -114,7 +114,7 @@ class AgreementCheck(JournalCheck):
             raw = RawFinding("step.unsynchronised", message, name, others, case="If gradients are reduced by hand")
             yield self.at(others[0], firsts[others[0]].event, raw)
         else:
-            yield Skip(f"{name} across ranks", "it is outside DDP, and the ranks did not start with the same")
+            yield Skip(f"{name} across ranks", "it is outside DDP, and the ranks started with different weights")
 
     def _peers(self, name: str, by_rank: Mapping[int, T]) -> Iterable[dict[int, T]]:
         """The sets of ranks that should agree on a parameter."""
@@ -136,7 +136,7 @@ class AgreementCheck(JournalCheck):
             yield Skip("updates outside DDP, across ranks", "the other ranks had ended their training")
         else:
             others = numbered("rank", counts.keys() - set(fewer))
-            message = f"{numbered('Rank', fewer)} left out an update of {name} that {others} made."
+            message = f"{numbered('Rank', fewer)} skipped an update of {name} that {others} made."
             raw = RawFinding("step.skipped", message, name, fewer)
             yield from self._report(name, [raw], {fewer[0]: peers[first][-1].event})
 

@@ -74,7 +74,7 @@ def _gradients(name: str, ranks: list[int], sides: str, updates: Mapping[int, Up
         case = "If it came after DDP"
     elif name in state.groups and 0 < min(reductions.values()) < max(reductions.values()):
         behind = [rank for rank, made in reductions.items() if made > min(reductions.values())]
-        message = f"{numbered('Rank', behind)} left out an update of {name}, and went on to another backward pass."
+        message = f"{numbered('Rank', behind)} skipped an update of {name}, and went on to another backward pass."
         return RawFinding("step.skipped", message, name, behind)
     elif name in state.groups and not any(update.event.reductions for update in updates.values()):
         message += " No forward pass of this step went through DDP with reduction on."

@@ -39,7 +39,7 @@ class GradientCheck(JournalCheck):
             yield self.at(rank, event, raw)
         for rank, scaled in step.of(events.StillScaled):
             what = f"The gradient of {scaled.name} was" if scaled.name else "The gradients were"
-            message = f"{what} {scaled.how} while GradScaler's factor of {scaled.scale:g} was still in."
+            message = f"{what} {scaled.how} while still scaled by GradScaler's factor of {scaled.scale:g}."
             yield self.at(rank, scaled, RawFinding("gradient.still-scaled", message, scaled.name, where=scaled.where))
         for rank, updating in step.of(Updating):
             yield Count(sum(each.gradient is not None for each in updating.parameters))
@@ -78,7 +78,7 @@ class GradientCheck(JournalCheck):
                 reason = "some were zero at the checked steps, and may not be at others"
                 yield Skip("gradients that are always zero", reason)
             elif name not in self._explained:
-                yield RawFinding("gradient.all-zero", f"The gradient of {name} was never other than zero.", name)
+                yield RawFinding("gradient.all-zero", f"The gradient of {name} was zero at every step.", name)
 
     def _note_uses(self, state: RankState, final: Final) -> None:
         """A model with no parameter in any optimizer, such as a teacher, is not meant to be trained."""
@@ -111,9 +111,9 @@ class GradientCheck(JournalCheck):
         if repeated and last_step == step:
             yield RawFinding("step.updated-twice", f"One gradient of {name} was applied twice.", name)
         elif repeated:
-            yield RawFinding("gradient.stale", f"The gradient of {name} was applied again as it was.", name)
+            yield RawFinding("gradient.stale", f"The gradient of {name} was applied again, unchanged.", name)
         elif gradient.stale:
-            message = f"The gradient of {name} still held the last update's when backward added to it."
+            message = f"The gradient of {name} was not cleared after the last update, and backward added to it."
             yield RawFinding("gradient.stale", message, name)
         tensor = self.ranks[rank].tensors.get(name)
         if tensor and tensor.sparse_table and gradient.layout == "dense":
@@ -152,7 +152,7 @@ def missed_by_ddp(names: list[str], state: RankState) -> Iterator[RawFinding]:
     """The parameters whose gradients DDP waited for and did not get."""
     tables = [name for name in names if name in state.tensors and state.tensors[name].sparse_table]
     for name in tables:
-        message = f"This rank did not use the sparse table {name}, and DDP cannot do without its gradient."
+        message = f"This rank did not use the sparse table {name}, and DDP needs its gradient."
         yield RawFinding("gradient.sparse-unused", message, name)
     if dense := [name for name in names if name not in tables]:
         message = f"No gradient reached {listed(dense)}, so DDP never finished averaging that step's gradients."

@@ -95,7 +95,7 @@ class OneRankCheck(JournalCheck):
             rank, (update, *_) = next(iter(by_rank.items()))
             name, ours = update.before.name, _gradient(update)
             if len({made[0].before.gradient and made[0].before.gradient.fingerprint for made in by_rank.values()}) > 1:
-                yield Skip("gradients that differ by rank", "there is no one gradient to compare")
+                yield Skip("gradients that differ by rank", "the ranks have no common gradient to compare")
             elif ours is not None and theirs is not None:
                 yield Count()
                 self._any_compared = True
@@ -105,7 +105,7 @@ class OneRankCheck(JournalCheck):
                 tolerance += max(_TOTAL_TOLERANCE, roundoff / 10) * self._largest
                 if (error := ours.distance(theirs)) > tolerance:
                     self._differs = True
-                    what = f"off that of the one-rank run by {error:.3g}, where {tolerance:.3g} is rounding"
+                    what = f"off that of the one-rank run by {error:.3g}; rounding explains {tolerance:.3g}"
                     if (scale := ours.multiple_of(theirs, tolerance)) is not None:
                         what = f"{scale:.3g} x that of the one-rank run{sketches.meaning(scale, len(self.ranks))}"
                     message = f"From the same weights and samples, the gradient of {name} is {what}."

@@ -11,7 +11,7 @@ from rig.store.measurements import Compared, Difference
 from rig.store.records import WATCH
 
 _AGAINST = {
-    "shard replay": "the mean of the ranks' own, replayed in one process",
+    "shard replay": "the mean over the ranks' batches, replayed in one process",
     "global batch": "one process's on the global batch",
     "optimizer replay": "one process's from the same gradient and state",
     "exact twin": "plain indexing in float64",
@@ -83,7 +83,7 @@ class ParityCheck(JournalCheck):
         if difference.worst is not None:
             found, exact = difference.worst
             terms = f", a sum of {difference.terms:,} terms in {difference.dtype}" if difference.terms > 1 else ""
-            details.append(f"Row {difference.rows[0]} has {found:.6g} where {exact:.6g} belongs{terms}.")
+            details.append(f"Row {difference.rows[0]} has {found:.6g} instead of {exact:.6g}{terms}.")
         elif difference.scale is not None:
             digits = 2 if abs(difference.scale - 1) >= 0.0095 else 5
             hint = ", the world size: summed, not averaged" if self._is(difference, 1) else ""

@@ -52,7 +52,9 @@ class PlacementCheck(JournalCheck):
             and self._most_replicas < 2
             and self.context.finished
         ):
-            message = "DataParallel never ran two replicas: the loss did not call it, or the batch made one share."
+            message = (
+                "DataParallel never ran two replicas: the loss did not call it, or the batch was too small to split."
+            )
             yield RawFinding("run.nothing-compared", message, case="With strategy dp or ddp")
             yield Inconclusive(self.family)
         devices = {tensor.device for state in self.ranks.values() for tensor in state.tensors.values()}
@@ -81,7 +83,7 @@ class PlacementCheck(JournalCheck):
                 yield self.at(rank, updating, raw)
 
     def _compare_constants(self, inspections: dict[int, Inspected]) -> Outputs:
-        """A dense attribute is an operand if a step leaves it as it is. One that changes is a rank's own state."""
+        """A dense attribute is compared only if a step does not change it. Otherwise it is per-rank state."""
         now = _by_name({rank: event.constants for rank, event in inspections.items()})
         if self._constants is None:
             self._constants = now if inspections else None
@@ -113,10 +115,9 @@ class PlacementCheck(JournalCheck):
 
     def _lost_update(self, lost: LostUpdate, rank: int) -> RawFinding:
         replicas = numbered("replica", lost.replicas)
+        message = f"Forward assigned to {lost.name} on {replicas}. Replicas are copies, so the model never sees it."
         if lost.how == "in place":
             message = f"Forward changed {lost.name} in place on {replicas}. Only replica 0's changes reach the model."
-        else:
-            message = f"Forward assigned to {lost.name} on {replicas}. Replicas are copies, so the model never sees it."
         tensor = self.ranks[rank].tensors.get(lost.name)
         case = "With max_norm" if tensor and tensor.max_norm else None
         raw = RawFinding("placement.update-lost", message, lost.name, lost.replicas, case=case)

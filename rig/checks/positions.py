@@ -151,7 +151,7 @@ class RankPositions:
         steps = {rank: state.step or 0 for rank, state in self._ranks.items()}
         behind = [rank for rank in steps if training and steps[rank] < steps[training[0]]]
         if behind and all(rank in pending or self._ranks[rank].finished for rank in behind):
-            return f": {numbered('rank', behind)} began no further step, as with fewer batches or a lone collective"
+            return f": {numbered('rank', behind)} began no further step (fewer batches, or an extra collective?)"
         evaluating = [rank for rank in wrapper if "without gradients" in self._ranks[rank].activity]
         if wrapper and len(wrapper) < len(steps) and (not absent or evaluating):
             return f": only {numbered('rank', wrapper)} called the DDP wrapper, as when one rank evaluates through it"

@@ -18,6 +18,8 @@ _ACTIVITIES: dict[type[Event], str] = {
 @dataclass
 class RankState:
     started: events.Started | None = None
+    device: str | None = None  # where its tensors belong, if that is known
+    emulated: bool = False
     backend: str | None = None
     tensors: dict[str, TensorInfo] = field(default_factory=dict)
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)  # for each tensor in DDP, the ranks that share it
@@ -35,20 +37,12 @@ class RankState:
     finished: bool = False
     last_event: float = 0.0  # the time of the last event other than a crash
 
-    @property
-    def device(self) -> str | None:
-        return self.started.device if self.started else None
-
-    @property
-    def emulated(self) -> bool:
-        return self.started is not None and self.started.emulated
-
     def see(self, event: Event) -> None:
         if not isinstance(event, events.Crashed):
             self.last_event = max(self.last_event, event.time)
         match event:
             case events.Started():
-                self.started = event
+                self.started, self.device, self.emulated = event, event.device, event.emulated
             case events.Connected():
                 self.backend = event.backend
             case events.Inventory():

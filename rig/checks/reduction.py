@@ -84,7 +84,7 @@ class ReductionCheck(JournalCheck):
             yield Skip("the scale of gradients reduced by hand", "it was changed before the update, as by clipping")
         else:
             yield Count()
-            what = f"off the mean of the ranks' local gradients by {error:.3g}, where {tolerance:.3g} is rounding"
+            what = f"off the mean of the ranks' local gradients by {error:.3g}; rounding explains {tolerance:.3g}"
             if scale is not None:
                 what = f"{scale:.3g} x the mean of the ranks' local gradients{sketches.meaning(scale, ranks)}"
             yield self._report(event, records, what)

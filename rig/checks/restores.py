@@ -39,7 +39,7 @@ class RestoreCheck(JournalCheck):
         if update.before.fresh and update.after and update.after.state:
             message = (
                 f"{update.before.name} was restored from a checkpoint, but {update.event.optimizer}'s state for it "
-                f"({', '.join(update.after.state)}) starts from nothing."
+                f"({', '.join(update.after.state)}) starts empty."
             )
             raw = RawFinding("step.lost-on-resume", message, update.before.name, severity="warning")
             yield self.at(rank, update.event, replace(raw, where=restored.where or update.event.where))

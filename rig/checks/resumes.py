@@ -32,14 +32,14 @@ class ResumeCheck(JournalCheck):
 
 def _findings(resumed: Resumed) -> Iterator[RawFinding]:
     """State that training does not read may be a statistic for the log: losing it is a warning."""
-    effect = "The resumed step was the same, but later ones need not be."
+    effect = "The resumed step was the same, but later steps may differ."
     if (difference := resumed.difference) is not None:
         effect = (
             f"In the resumed step, the {difference.what} of {difference.tensor} differs from the uninterrupted run's: "
             f"relative error {difference.error:.2g}, threshold {difference.threshold:.2g}."
         )
         if not resumed.lost:
-            unseen = "All that the model, the optimizers and the workload visibly hold was restored."
+            unseen = "All visible state of the model, the optimizers and the workload was restored."
             yield RawFinding(_CODE, f"{effect}\n{unseen} The step depends on something else.", difference.tensor)
     explained = any(each.trained for each in resumed.lost)
     # A lost scheduler takes the learning rate with it.
@@ -54,6 +54,6 @@ def _findings(resumed: Resumed) -> Iterator[RawFinding]:
 
 def _subject(lost: Lost) -> str:
     if lost.kind in ("optimizer", "setting"):
-        return f"{lost.what} for {lost.name} is not what it was"
+        return f"{lost.what} for {lost.name} is not restored"
     trained = ", a trained attribute," if lost.kind == "attribute" and lost.trained else ""
-    return f"{lost.name}{trained} has not got {lost.what} back"
+    return f"{lost.name}{trained} did not get {lost.what} back"

@@ -150,7 +150,7 @@ class RunCheck(JournalCheck):
                 stopped[end.ending.cause].append(rank)
                 time = self._clocks.common(rank, end.ending.time)
         if ranks := stopped["interrupt"] or stopped["suspended"]:
-            suspended = f"{numbered('Rank', ranks)} stood suspended, as by SIGSTOP."
+            suspended = f"{numbered('Rank', ranks)} stayed suspended, for example by SIGSTOP."
             message = "The run was interrupted." if stopped["interrupt"] else suspended
             yield self._with_positions("run.killed", message, ranks, time)
         elif ranks := stopped["stall"]:

@@ -51,7 +51,7 @@ class StepCheck(JournalCheck):
             message = "No update changed any weight, though there were gradients and the learning rate was not zero."
             yield RawFinding("run.nothing-compared", message, case="If no weight changes")
         elif self._any_change is False:
-            yield Skip("an update that changes a weight", "at each, the learning rate or the gradient was zero")
+            yield Skip("an update that changes a weight", "the learning rate or the gradient was always zero")
         if self.context.finished and not self._hooks_failed:
             yield from self._caught_exceptions()
 
@@ -70,7 +70,9 @@ class StepCheck(JournalCheck):
     def _check_update(self, update: Update, rank: int) -> Iterator[RawFinding]:
         name, optimizer, after = update.before.name, update.event.optimizer, update.after
         if update.before.replaced:
-            yield RawFinding("step.replaced-parameter", f"{optimizer} holds an earlier {name} than the model's.", name)
+            yield RawFinding(
+                "step.replaced-parameter", f"{optimizer} holds a {name} that the model has replaced.", name
+            )
         if not update.before.finite:  # minus infinity can be a mask
             self._never_finite.add(name)
             message, case = f"{name} holds NaN or infinity before its first update.", "Before the first update"

@@ -11,7 +11,8 @@ from rig.store.report import HeatMap
 WIDTH, HEIGHT = 1000, 200  # of the loss plot, in its own units
 MOST_RANKS = 8
 
-_CLASSES = dict(zip(marks.MEANINGS, ["nothing", "alone", "agree", "state", "gradient", "weights", "warning", "error"], strict=True))
+_NAMES = ("nothing", "alone", "agree", "state", "gradient", "weights", "warning", "error")
+_CLASSES = dict(zip(marks.MEANINGS, _NAMES, strict=True))  # in page.css
 
 Series = Sequence[tuple[int, float | None]]
 

@@ -8,7 +8,7 @@ _INTRODUCTION = """\
 # Finding codes
 
 `rig explain CODE` prints any one of these. In a fix, NAME is the tensor's name in the model and ATTR its name in its
-own module; a finding spells both out. "No verdict" makes a run `incomplete`, unless it also has an error.
+own module; a finding gives the actual names. "No verdict" makes a run `incomplete`, unless it also has an error.
 
 <!-- Written by `make docs` from rig/report/catalogue/. -->
 """

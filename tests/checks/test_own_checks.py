@@ -271,3 +271,30 @@ def test_explain(capsys):
 def test_loading_a_check_imports_no_torch():
     program = f"import sys, rig.checks.registry as r; r.load([{EXAMPLE!r}]); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+@pytest.mark.slow
+def test_a_launch_with_one_check_that_fires_and_one_that_raises(module, command):
+    module(Path(EXAMPLE).read_text().replace("100.0", "0.0"), "my_checks.py")
+    broken = module(source("def see(self, step): sys.exit(0)"))
+    done = command("workload=spmm", "device=cpu", "steps=2", "out=run", "--check", "my_checks", "--check", broken)
+    assert (done.returncode, f"error {LARGE}" in done.stdout) == (1, True), done.stdout + done.stderr
+    report = json.loads(Path("run/report.json").read_text())
+    assert {each["code"] for each in report["findings"]} == {LARGE, "run.check-failed"}
+    assert (report["run"]["steps"], report["checks"]["step"]["status"]) == (2, "passed")
+
+
+@pytest.mark.slow
+def test_pytest_shows_the_finding(pytester):
+    pytester.makepyfile(f"""
+        import pytest, torch
+
+        @pytest.mark.distributed(device="cpu", checks={{"check": [{EXAMPLE!r}]}})
+        def test_it(rank):
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+            model(torch.full((1, 2), 1000.0 + rank)).sum().backward()
+            torch.optim.SGD(model.parameters(), lr=0.1).step()
+        """)
+    result = pytester.runpytest_subprocess()
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines([f"*error {LARGE}*weight*"])

@@ -139,7 +139,7 @@ def _sparse_operation(context: CrashContext) -> Iterator[RawFinding]:
     owners = [tensor.name for tensor in context.operands if tensor.name in sparse]
     # If the line names a parameter, the sparse operand is that parameter's gradient.
     for name in (names or [f"{name}.grad" for name in owners or sparse])[:1]:
-        yield RawFinding("gradient.sparse-operation", f"This operation does not take the sparse {name} as it is.", name)
+        yield RawFinding("gradient.sparse-operation", f"This operation does not support the sparse {name}.", name)
 
 
 EXPLAINERS = (

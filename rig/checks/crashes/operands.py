@@ -98,11 +98,11 @@ def _describe_split(context: CrashContext, matrix: TensorInfo, whole: int, named
     for split in context.crash.splits:
         if split.shape[split.dim : split.dim + 1] == (whole,) and named & (set(split.sizes) - {whole}):
             sizes = ", ".join(map(str, split.sizes))
-            return f"DataParallel cut the input {list(split.shape)} along that dimension, into {sizes}."
+            return f"DataParallel split the input {list(split.shape)} along that dimension, into {sizes}."
     if (ranks := context.ddp_ranks) > 1:
         largest = -(-whole // ranks)
         shards = named & {whole // ranks, largest, whole % largest if largest else 0} - {0, whole}
         for tensor in context.operands:
             if tensor is not matrix and tensor.role == "other" and tensor.shape and tensor.shape[0] in shards:
-                return f"This rank has only its share of the other operand: {tensor.name} has {tensor.shape[0]} rows."
+                return f"This rank has only its shard of the other operand: {tensor.name} has {tensor.shape[0]} rows."
     return None

@@ -56,7 +56,7 @@ def _nccl(context: CrashContext) -> Iterator[RawFinding]:
 def _offsets(context: CrashContext) -> Iterator[RawFinding]:
     split_separately = sum(len(split.shape) == 1 and len(split.sizes) > 1 for split in context.crash.splits) >= 2
     if context.error.replica is not None and split_separately and context.says("offsets") and (table := context.table):
-        message = f"DataParallel cut the ids and the offsets for {table.name} apart, each by its own length."
+        message = f"DataParallel split the ids and the offsets for {table.name} independently of each other."
         yield RawFinding("placement.split-offsets", message, table.name)
 
 
