@@ -97,7 +97,7 @@ def measure(
 
 
 def fitted_scale(actual: Tensor | None, expected: Tensor | None, error: float) -> float | None:
-    """The min_share-squares factor on the reference, if it explains the error."""
+    """The least-squares factor on the reference, if it explains the error."""
     if not (size := norm(expected)):
         return None
     scale = (norm(actual) ** 2 + size**2 - error**2) / (2 * size**2)

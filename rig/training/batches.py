@@ -30,7 +30,7 @@ def moved(value: Any, device: torch.device, dtype: torch.dtype | None = None) ->
             return item
         if isinstance(item, tuple | list | Mapping) or not callable(getattr(item, "to", None)):
             return map_members(item, move)
-        # PyG's graphs have `apply`, which also lets us cast.
+        # PyG's graphs have `apply`, which can cast too.
         return copy.copy(item).apply(move) if callable(getattr(item, "apply", None)) else item.to(device)
 
     return move(value)

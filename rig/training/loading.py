@@ -23,7 +23,7 @@ def load(workload: dict[str, Any] | bytes) -> Workload:
     name = workload["_target_"]
     target = _import(name)
     if not callable(target) or (isinstance(target, type) and not issubclass(target, Workload)):
-        raise UsageError(f"workload._target_: {name} is no subclass of rig.Workload.{_list_workloads(name)}")
+        raise UsageError(f"workload._target_: {name} is not a subclass of rig.Workload.{_list_workloads(name)}")
     if inspect.isabstract(target):
         missing = ", ".join(sorted(target.__abstractmethods__))
         raise UsageError(f"workload._target_: {name} must define {missing}.")

@@ -95,7 +95,7 @@ def test_the_report_is_incomplete_while_the_run_lasts(run, tmp_path):
     [
         ({"_target_": "nowhere.Thing"}, "does not import: ModuleNotFoundError"),
         ({"_target_": "tests.toys.Toi"}, "Workloads in that module: Toy, TwoOptimizers"),
-        ({"_target_": "tests.toys.Net"}, "no subclass of rig.Workload"),
+        ({"_target_": "tests.toys.Net"}, "not a subclass of rig.Workload"),
         ({"_target_": "tests.toys.my_rank"}, "returns is a int, not a rig.Workload"),
         ({"_target_": "rig.Workload"}, "must define batch, loss, model, optimizers"),
         ({"_target_": "tests.toys.Toy", "fixd": 1}, "Did you mean workload.fixed"),
