@@ -214,7 +214,7 @@ def test_odd_text_and_numbers_can_be_stored(module):
         ("import no_such_module", "cannot import mine.py, at mine.py:1: ModuleNotFoundError"),
         ("import sys\nsys.exit(0)", "at mine.py:2: SystemExit"),
         ("def (", "SyntaxError"),
-        ("from rig import Check", "holds not a subclass of rig.Check"),
+        ("from rig import Check", "holds no subclass of rig.Check"),
         (source("codes = []"), "must set `codes`"),
         (source("codes = ['mine.bad']"), "must set `codes`"),
         (source("codes = codes * 2"), "twice"),

@@ -67,7 +67,7 @@ def _checks_in(source: str, importer: Callable[[], object]) -> list[type[Check]]
     # A base class is no check of its own if it has no codes, or if a subclass has inherited them.
     bases = {base for each in found for base in found if base in each.__mro__[1:] and base.codes in ((), each.codes)}
     if not (checks := [each for each in found if each not in bases]):
-        raise UsageError(f"check: {source} holds not a subclass of rig.Check.")
+        raise UsageError(f"check: {source} holds no subclass of rig.Check.")
     return checks
 
 
