@@ -3,13 +3,11 @@
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from types import TracebackType
+from typing import Any
 
 from rig.errors import UsageError
-from rig.launch import notices
 from rig.launch.watch.block import WatchedBlock
-from rig.launch.watch.request import WARN_AFTER_SECONDS, Request
-from rig.report import terminal
+from rig.launch.watch.request import WARN_AFTER_SECONDS, Request, show_report
 from rig.report.model import Report
 
 
@@ -62,21 +60,14 @@ class watch:
     def __enter__(self) -> "watch":
         if self._watched is not None:
             raise UsageError("this rig.watch has been used already. Call rig.watch() again for each `with` block.")
-        self._watched = WatchedBlock(self._request, _show)
+        self._watched = WatchedBlock(self._request, show_report)
         self._block = self._watched.watching()
         self._block.__enter__()
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self._block.__exit__(kind, error, trace)
+    def __exit__(self, *error: Any) -> None:
+        self._block.__exit__(*error)
 
 
 def _listed(values: Iterable[object] | Path) -> list[str]:
     return [str(values)] if isinstance(values, str | Path) else list(map(str, values))
-
-
-def _show(report: Report) -> None:
-    with notices.optional():
-        terminal.show(report, stderr=True)

@@ -8,10 +8,11 @@ from rig.cli import output, report
 from rig.config.sweep import Variant, expand
 from rig.errors import CannotStart
 from rig.launch import interrupts
-from rig.report.terminal import outcome, printable
+from rig.report.terminal import outcome
 from rig.report.wording import count
 from rig.search.slurm import polling, submitting
 from rig.search.sweeps import merging, preflight, running
+from rig.text import printable
 
 
 def run(overrides: Sequence[str], config_dirs: Sequence[Path]) -> int:

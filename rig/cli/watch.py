@@ -9,11 +9,8 @@ from pathlib import Path
 from rig.cli import output
 from rig.cli.flags import Parser
 from rig.errors import UsageError
-from rig.launch import notices
 from rig.launch.watch.command import run
-from rig.launch.watch.request import WARN_AFTER_SECONDS, Request
-from rig.report import terminal
-from rig.report.model import Report
+from rig.launch.watch.request import WARN_AFTER_SECONDS, Request, show_report
 
 HELP = f"""\
 usage: rig watch [FLAGS] train.py [ARGS...]
@@ -59,7 +56,7 @@ def main(arguments: list[str]) -> int:
     request = Request.validated(
         flags=True, name=_name(target), target=target, command=command, parity_args=_words(extra), **flags
     )
-    return run(request, _show).exit_code
+    return run(request, show_report).exit_code
 
 
 def _parser() -> Parser:
@@ -105,8 +102,3 @@ def _words(text: str | None) -> list[str]:
         return shlex.split(text or "")
     except ValueError as error:
         raise UsageError(f"--parity-args: {error}.") from None
-
-
-def _show(report: Report) -> None:
-    with notices.optional():
-        terminal.show(report, stderr=True)

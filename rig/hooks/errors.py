@@ -12,6 +12,7 @@ from rig import devices
 from rig.hooks import frames
 from rig.hooks.model_tensors import ModelTensors, NamedTensor, tensors_in
 from rig.store.events import Operand, Raised, Split
+from rig.text import printable
 
 _ATTACHED = "_rig_replicas"
 _LONGEST_MESSAGE = 2000
@@ -69,7 +70,7 @@ def _message(error: BaseException) -> str:
         text = str(error)
     except Exception:
         text = "<its __str__ failed>"
-    return text[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
+    return printable(text[:_LONGEST_MESSAGE])
 
 
 def trace_of(error: BaseException) -> list[TracebackType]:

@@ -14,6 +14,7 @@ import psutil
 
 from rig.store.events import FORMAT, Collective, Idle
 from rig.store.folder import RankFolder, encode, write_atomically
+from rig.text import printable
 
 _PAUSE_SECONDS = 0.25
 _QUIET_SECONDS = 0.5
@@ -87,4 +88,4 @@ def _format(frame: FrameType | None) -> str:
     while frame is not None:
         lines.append(f'  File "{frame.f_code.co_filename}", line {frame.f_lineno} in {frame.f_code.co_name}\n')
         frame = frame.f_back
-    return "".join(lines).encode(errors="backslashreplace").decode()
+    return printable("".join(lines))

@@ -3,8 +3,9 @@
 from xml.etree import ElementTree
 
 from rig.report.summary import Summary
-from rig.report.terminal import layout, printable
+from rig.report.terminal import layout
 from rig.report.wording import SIGNATURE
+from rig.text import printable
 
 # A run without a verdict is an error, since CI systems show a skipped test as green.
 _ELEMENTS = {"fail": "failure", "not reproduced": "failure", "incomplete": "error"}

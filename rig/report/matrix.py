@@ -8,6 +8,7 @@ from rich.text import Text
 from rig.report import terminal
 from rig.report.summary import Entry, Summary
 from rig.report.wording import count
+from rig.text import printable
 
 _STYLES = {"pass": "green", "reproduced": "green", "incomplete": "yellow"}
 _MOST_CAUSES = 20
@@ -67,4 +68,4 @@ def _cause(entry: Entry) -> Text:
 
 
 def _line(text: str) -> str:
-    return terminal.printable(text).replace("\n", "\\n")
+    return printable(text).replace("\n", "\\n")

@@ -5,6 +5,7 @@ from markupsafe import Markup
 
 from rig.report import charts, matrix, terminal, wording
 from rig.report.summary import Summary
+from rig.text import printable
 
 _MOST_OPEN = 10  # the other runs appear when their cell is clicked
 _POINTS_ON_A_PAGE = 40_000  # for each rank; it keeps the page of a large sweep small
@@ -28,4 +29,4 @@ def render(summary: Summary) -> str:
 
 
 def _as_text(value: object) -> object:
-    return terminal.printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value

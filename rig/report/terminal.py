@@ -1,6 +1,5 @@
 """A report as one screen of text."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from rich.text import Text
 
 from rig.report.wording import count, numbered
 from rig.store.report import Attempt, CheckResult, Finding, ReportRecord
+from rig.text import printable
 
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold blue"}
 _STATUS_STYLES = {"passed": "green", "failed": "red", "not_checked": "yellow"}
@@ -97,14 +97,6 @@ def location(report: ReportRecord, finding: Finding) -> str:
 def short_path(path: Path) -> Path:
     """Relative to the working directory, if it is inside it."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-
-
-def printable(text: str) -> str:
-    """Escapes control characters, so that a user's text cannot send commands to a terminal."""
-    if text.isprintable():
-        return text
-    hidden = ("Cc", "Cf", "Cs", "Cn")  # XML has no way to write some of these
-    return "".join(repr(c)[1:-1] if c != "\n" and unicodedata.category(c) in hidden else c for c in text)
 
 
 def _print_wrapped(console: Console, line: Text) -> None:

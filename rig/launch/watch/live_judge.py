@@ -9,9 +9,9 @@ from rig.launch import notices
 from rig.launch.stalls import StallDetector
 from rig.launch.supervisors.base import GRACE_SECONDS
 from rig.launch.watch.request import Request
-from rig.report.terminal import printable
 from rig.store.reader import has_finished
 from rig.store.run import StoredRun
+from rig.text import printable
 
 _POLL_SECONDS = 0.25
 

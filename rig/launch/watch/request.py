@@ -1,4 +1,4 @@
-"""What a user asks of `rig watch` or `rig.watch`."""
+"""The settings of `rig watch` or `rig.watch`."""
 
 import os
 import secrets
@@ -8,6 +8,9 @@ from typing import Annotated, Any
 from rig.checks import registry
 from rig.config.settings import LocalRanks, Policy, Seconds, convert, rule, whole
 from rig.errors import UsageError
+from rig.launch import notices
+from rig.report import terminal
+from rig.report.model import Report
 from rig.store.records import WATCH, Plan
 
 WARN_AFTER_SECONDS = 60.0
@@ -59,3 +62,9 @@ class Request(Policy):
             require=self.require,
             parity=self.parity,
         )
+
+
+def show_report(report: Report) -> None:
+    """On stderr, since stdout belongs to the script."""
+    with notices.optional():
+        terminal.show(report, stderr=True)

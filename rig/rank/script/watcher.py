@@ -24,6 +24,7 @@ from rig.store.events import (
     Unwatched,
     Updating,
 )
+from rig.text import printable
 
 if TYPE_CHECKING:
     from rig.rank.session import RankSession
@@ -170,4 +171,4 @@ def _outline(error: BaseException) -> Raised:
     """Of an exception that came before torch was imported."""
     frames = traceback.extract_tb(error.__traceback__)
     where = f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else None
-    return Raised(type=type(error).__name__, message=str(error).encode(errors="backslashreplace").decode(), where=where)
+    return Raised(type=type(error).__name__, message=printable(str(error)), where=where)
