@@ -32,7 +32,7 @@ class Loop:
         self._workload, self._config, self._rank_info, self._observer = workload, config, rank_info, observer
         self._recorder, self._setup = observer.recorder, Setup(config, rank_info)
         self._own_group: dist.ProcessGroup | None = None
-        self._unused = None if config.resume is None else InitialWorkload(workload, config.workload)
+        self._initial_workload = None if config.resume is None else InitialWorkload(workload, config.workload)
         self._setup.prepare(workload)
 
     def run(self, store: Store | None) -> None:
@@ -57,7 +57,11 @@ class Loop:
             seed_everything((config.seed + 1 + rank_info.rank) % (MAX_SEED + 1))  # so that dropout differs by rank
             for step in range(config.steps):
                 self._recorder.begin_step(step)
-                with resume.around(step, self._unused) if self._unused and step == config.resume else nullcontext():
+                with (
+                    resume.around(step, self._initial_workload)
+                    if self._initial_workload and step == config.resume
+                    else nullcontext()
+                ):
                     self._step(step, training, watchers)
         self._observer.journal_final()
         if self._own_group is not None:

@@ -10,6 +10,7 @@ import weakref
 
 import pytest
 import torch
+import torch._dynamo  # it sets an environment variable
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
