@@ -22,7 +22,7 @@ class DataCheck(JournalCheck):
         self._first_inputs: list[tuple[Fed, tuple[str, ...]]] = []  # rank 0's, by step
         # The sets of ranks that have had the same batch at every step, each with two of the batches if they vary.
         self._alike: dict[tuple[int, ...], list[Fed]] = {tuple(self.ranks): []}
-        self._passes: dict[tuple[int, int], Shuffled] = {}  # by rank and sampler, the latest
+        self._passes: dict[tuple[int, int], Shuffled] = {}  # the latest, by rank and sampler
 
     def see(self, step: PairedStep) -> Outputs:
         fed: dict[int, list[Fed]] = {}
@@ -84,7 +84,7 @@ class DataCheck(JournalCheck):
             repeated, why = shuffled.seed == last.seed, "its DistributedSampler is still at the same epoch"
         else:
             repeated = shuffled.size >= _FEWEST_TO_SHUFFLE and len(last.head) >= 4 and shuffled.head == last.head
-            why = "its sampler was seeded the same again"
+            why = "its sampler got the same seed again"
         if repeated:
             message = f"An epoch has the same order as the one before: {why}."
             yield self.at(rank, shuffled, RawFinding("data.repeated-shuffle", message, where=shuffled.where))

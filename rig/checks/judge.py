@@ -8,9 +8,8 @@ from rig.checks import evaluation
 from rig.checks.exceptions import quote
 from rig.checks.registry import BUILT_IN, Checks
 from rig.errors import UsageError
-from rig.report import storage
 from rig.report.codes import CODES
-from rig.report.model import Report
+from rig.report.model import Report, load_report
 from rig.store.events import Crashed, Unwatched
 from rig.store.reader import Journal
 from rig.store.records import WATCH
@@ -182,6 +181,6 @@ def _earlier_report(run: StoredRun, number: int, checks: Checks) -> Report | Non
     if not run.is_restart(number + 1) and (launch := run.launch(number)):
         return _of_attempt(launch, checks)
     try:
-        return storage.load_report(run.folder.earlier_report(number))
+        return load_report(run.folder.earlier_report(number))
     except UsageError:
         return None

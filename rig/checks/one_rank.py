@@ -9,7 +9,7 @@ from rig.checks.findings import Count, Inconclusive, RawFinding, Skip
 from rig.checks.sketches import Vector
 from rig.checks.updates import PairedStep, Update, updates_of
 from rig.errors import UsageError
-from rig.report import storage
+from rig.report.model import load_report
 from rig.store import reader
 from rig.store.events import Fed
 from rig.store.folder import RunFolder
@@ -73,7 +73,7 @@ class OneRankCheck(JournalCheck):
 
     def _reference_ended(self) -> bool:
         try:
-            run = storage.load_report(self._folder.report).checks.get("run")
+            run = load_report(self._folder.report).checks.get("run")
         except UsageError:
             return False
         return run is not None and run.status == "passed"

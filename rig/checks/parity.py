@@ -76,7 +76,7 @@ class ParityCheck(JournalCheck):
             return "parity.update-differs", None
         if compared.sharding:
             return "parity.wrong-shards", None
-        return "parity.global-batch-differs", "If the loss is a sum" if self._is(difference, -1) else None
+        return "parity.global-batch-differs", "If the loss is a sum" if self._scaled_by(difference, -1) else None
 
     def _details(self, difference: Difference) -> list[str]:
         details = []
@@ -86,8 +86,8 @@ class ParityCheck(JournalCheck):
             details.append(f"Row {difference.rows[0]} has {found:.6g} instead of {exact:.6g}{terms}.")
         elif difference.scale is not None:
             digits = 2 if abs(difference.scale - 1) >= 0.0095 else 5
-            hint = ", the world size: summed, not averaged" if self._is(difference, 1) else ""
-            hint = ", one over the world size: divided once too often" if self._is(difference, -1) else hint
+            hint = ", the world size: summed, not averaged" if self._scaled_by(difference, 1) else ""
+            hint = ", one over the world size: divided once too often" if self._scaled_by(difference, -1) else hint
             details.append(f"It is {difference.scale:.{digits}f} x the reference{hint}.")
         if difference.lost_rows:
             details.append(f"It is zero in {numbered('row', difference.lost_rows)}, where the reference is not.")
@@ -95,7 +95,7 @@ class ParityCheck(JournalCheck):
             details.append(f"Worst rows: {', '.join(map(str, difference.rows))}.")
         return details
 
-    def _is(self, difference: Difference, power: int) -> bool:
+    def _scaled_by(self, difference: Difference, power: int) -> bool:
         """Whether the fitted scale is this power of the world size."""
         world = self.plan.world_size
         return world > 1 and math.isclose(difference.scale or 0, world**power, rel_tol=0.02)

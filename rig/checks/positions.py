@@ -9,7 +9,7 @@ from rig.checks.ranks import RankState
 from rig.errors import UsageError
 from rig.report.wording import numbered
 from rig.store import loading
-from rig.store.events import ENTERING_DDP, FORMAT, MEETING, Collective, Idle, Raised
+from rig.store.events import ENTERING_DDP, FORMAT, MEETING, Collective, Idle
 from rig.store.folder import RankFolder
 from rig.store.records import Ending
 
@@ -83,7 +83,7 @@ class RankPositions:
         self._ranks, self._exits, self._clocks = ranks, exits, clocks
 
     def idle_seconds(self) -> float:
-        """For how many seconds, at the least, no rank had a new event."""
+        """A lower bound on the seconds for which no rank had a new event."""
         common, idle = self._clocks.common, {rank: end.idle for rank, end in self._exits.items() if end.idle}
         looked = [common(rank, each.since + each.seconds) for rank, each in idle.items()]
         latest = (common(rank, state.last_event) for rank, state in self._ranks.items())
@@ -99,7 +99,8 @@ class RankPositions:
         """A sentence on who waits for whom, if any rank waits, then each rank's position and stack."""
         alike: dict[str, list[int]] = defaultdict(list)
         for rank, end in self._exits.items():
-            place = end.place or next((error.where for error in self._errors(rank)), None)
+            crash = self._ranks[rank].crash
+            place = end.place or (crash.errors[0].where if crash and crash.errors else None)
             line = self.position(rank) + (f", in {place}" if place else "")
             line += f", waiting in {_named(end.pending)}" if end.pending else ""
             alike[line + (f"\n  {_stack(end)}" if end.frames else "")].append(rank)
@@ -117,14 +118,11 @@ class RankPositions:
         least = min(map(progress, stalled))
         return [rank for rank in stalled if progress(rank) == least]
 
-    def _errors(self, rank: int) -> list[Raised]:
-        return crash.errors if (crash := self._ranks[rank].crash) else []
-
     def _who_waits(self) -> str | None:
-        if meeting := [rank for rank, state in self._ranks.items() if state.activity == MEETING and not state.crash]:
-            late = [rank for rank, state in self._ranks.items() if state.backend is None and rank not in meeting]
+        if joining := [rank for rank, state in self._ranks.items() if state.activity == MEETING and not state.crash]:
+            late = [rank for rank, state in self._ranks.items() if state.backend is None and rank not in joining]
             why = f" for {numbered('rank', late)} to call it" if late else ": check their address and port"
-            return f"{_subject(meeting, 'waits', 'wait').capitalize()} in init_process_group{why}."
+            return f"{_subject(joining, 'waits', 'wait').capitalize()} in init_process_group{why}."
         waiting: dict[str, list[int]] = defaultdict(list)
         for rank, end in self._exits.items():
             if end.pending is not None:

@@ -55,24 +55,22 @@ class Checks:
 
 
 # They run in this order. A report lists the families in it, and it breaks ties between findings.
-BUILT_IN = Checks(
-    (
-        PlacementCheck,
-        GradientCheck,
-        OverflowCheck,
-        ReductionCheck,
-        StepCheck,
-        RestoreCheck,
-        AgreementCheck,
-        EvalModeCheck,
-        DataCheck,
-        ResumeCheck,
-        ParityCheck,
-        OneRankCheck,
-        RunCheck,
-    ),
-    CODES,
+_BUILT_IN = (
+    PlacementCheck,
+    GradientCheck,
+    OverflowCheck,
+    ReductionCheck,
+    StepCheck,
+    RestoreCheck,
+    AgreementCheck,
+    EvalModeCheck,
+    DataCheck,
+    ResumeCheck,
+    ParityCheck,
+    OneRankCheck,
+    RunCheck,
 )
+BUILT_IN = Checks(_BUILT_IN, CODES)
 
 
 def load(modules: Sequence[str] = ()) -> Checks:

@@ -8,8 +8,7 @@ from rig.checks.judge import Problem
 from rig.checks.registry import BUILT_IN, Checks
 from rig.errors import CannotStart
 from rig.launch import notices
-from rig.report import storage
-from rig.report.model import Report
+from rig.report.model import Report, load_report
 from rig.store.folder import RunFolder, encode, write_atomically
 from rig.store.records import Plan
 from rig.store.run import StoredRun, load_plan
@@ -38,7 +37,7 @@ def current(folder: RunFolder, checks: Checks = BUILT_IN) -> Report:
 
 
 def stored(folder: RunFolder) -> Report:
-    return storage.load_report(folder.report)
+    return load_report(folder.report)
 
 
 def store(folder: RunFolder, report: Report) -> None:

@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 
 from rig.errors import UsageError
-from rig.report import junit, page, storage
+from rig.report import junit, page
+from rig.report.model import load_report
 from rig.report.summary import FORMAT, Merged, Summary
 from rig.report.wording import SIGNATURE
 from rig.store import loading
@@ -56,7 +57,7 @@ def _require_own_report(path: Path) -> None:
         if loading.holds(path, Merged):
             loading.load(path, Merged, FORMAT, "a merged report", loading.MAX_REPORT_BYTES)
         elif os.path.lexists(path) and not os.path.lexists(RunFolder(path.parent).manifest):  # a sweep's may be damaged
-            storage.load_report(path)
+            load_report(path)
     except loading.NewerFormat:
         raise
     except UsageError:

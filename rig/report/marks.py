@@ -1,25 +1,16 @@
 """The characters of a heat map's rows, from the mildest to the worst."""
 
-NOTHING = "."
-ALONE = "-"
-AGREE = "="
-STATE = "s"
-GRADIENT = "g"
-WEIGHTS = "w"
-WARNING = "?"
-ERROR = "!"
-
 MEANINGS = {
-    NOTHING: "no update",
-    ALONE: "updated, not compared across ranks",
-    AGREE: "the ranks agree",
-    STATE: "optimizer settings or state differ",
-    GRADIENT: "gradients differ",
-    WEIGHTS: "weights differ",
-    WARNING: "a warning begins here",
-    ERROR: "an error begins here",
+    ".": "no update",
+    "-": "updated, not compared across ranks",
+    "=": "the ranks agree",
+    "s": "optimizer settings or state differ",
+    "g": "gradients differ",
+    "w": "weights differ",
+    "?": "a warning begins here",
+    "!": "an error begins here",
 }
-_ORDER = "".join(MEANINGS)
+NOTHING, ALONE, AGREE, STATE, GRADIENT, WEIGHTS, WARNING, ERROR = _ORDER = tuple(MEANINGS)
 
 
 def worst(*marks: str) -> str:

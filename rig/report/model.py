@@ -1,10 +1,12 @@
 """A run's result, as users get it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from rig.errors import RunFailed
 from rig.report.terminal import render
-from rig.store.report import ReportRecord
+from rig.store import loading
+from rig.store.report import FORMAT, ReportRecord
 
 
 @dataclass(frozen=True)
@@ -17,3 +19,7 @@ class Report(ReportRecord):
 
     def __str__(self) -> str:
         return render(self).plain
+
+
+def load_report(path: Path) -> Report:
+    return loading.load(path, Report, FORMAT, "a report", loading.MAX_REPORT_BYTES)

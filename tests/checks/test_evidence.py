@@ -9,7 +9,7 @@ import pytest
 import rig
 from rig.checks import judge
 from rig.launch import verdicts
-from rig.report import storage
+from rig.report.model import load_report
 from rig.store.folder import RunFolder
 from rig.store.run import StoredRun, load_plan
 from tests.toys import Toy
@@ -33,7 +33,7 @@ def copy(healthy, tmp_path):
 
 
 def test_the_stored_report_is_the_returned_one(healthy):
-    assert storage.load_report(Path(healthy.run.out, "report.json")) == healthy == judge_again(Path(healthy.run.out))
+    assert load_report(Path(healthy.run.out, "report.json")) == healthy == judge_again(Path(healthy.run.out))
 
 
 def test_no_prefix_of_a_journal_passes(copy):
@@ -90,7 +90,7 @@ def _edit(path, old, new):
 
 @pytest.mark.parametrize("sample", sorted(SAMPLES.glob("run-format-*")), ids=lambda path: path.name)
 def test_stored_runs_still_open(sample):
-    stored, again = storage.load_report(sample / "report.json"), judge_again(sample)
+    stored, again = load_report(sample / "report.json"), judge_again(sample)
     assert stored.verdict == again.verdict == ("pass" if sample.name.endswith("passed") else "fail")
     assert [(each.code, each.step, each.ranks, each.tensor) for each in again.findings][:1] == [
         (each.code, each.step, each.ranks, each.tensor) for each in stored.findings
@@ -101,7 +101,7 @@ def test_stored_runs_still_open(sample):
 def test_a_newer_report_is_refused_by_name(copy):
     copy.report.write_text(json.dumps({**json.loads(copy.report.read_text()), "format": 7}))
     with pytest.raises(rig.UsageError, match="a report of format 7"):
-        storage.load_report(copy.report)
+        load_report(copy.report)
 
 
 def test_another_runs_met_expectation_does_not_stand_for_this_one(tmp_path):

@@ -298,3 +298,22 @@ def test_pytest_shows_the_finding(pytester):
     result = pytester.runpytest_subprocess()
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines([f"*error {LARGE}*weight*"])
+
+
+@pytest.mark.slow
+def test_a_failing_check_does_not_stop_a_watched_script(module, command):
+    script = """
+        import time, torch
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(30):
+            optimizer.zero_grad()
+            model(torch.rand(4, 2)).sum().backward()
+            optimizer.step()
+            time.sleep(0.1)  # so that the check fails while the script still runs
+        print("trained to the end")
+    """
+    broken = module(source("def see(self, step): sys.exit(1)"))
+    done = command("watch", "--fail-fast", "--strict", "--check", broken, module(dedent(script), "train.py"))
+    assert (done.returncode, "trained to the end" in done.stdout) == (3, True), done.stdout + done.stderr
+    assert "run.check-failed" in done.stdout + done.stderr

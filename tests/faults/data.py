@@ -47,7 +47,7 @@ class EpochNeverSet(Sampled):
         self.sampler.set_epoch(epoch if self.fixed else 0)
 
 
-@fault("data.repeated-shuffle", None, says="seeded the same", strategy="single", parity=False)
+@fault("data.repeated-shuffle", None, says="the same seed again", strategy="single", parity=False)
 class SeededInEveryEpoch(Sampled):
     def build(self, ids, rank, world_size):
         return RandomSampler(ids)

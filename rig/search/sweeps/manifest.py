@@ -19,7 +19,8 @@ from rig.config.schema import KEYS, Config
 from rig.config.validation import validate
 from rig.errors import UsageError, prefixed
 from rig.launch import plans, verdicts
-from rig.report import files, storage
+from rig.report import files
+from rig.report.model import load_report
 from rig.report.wording import count
 from rig.store import loading
 from rig.store.folder import RunFolder, encode, write_atomically
@@ -163,7 +164,7 @@ class SweepFolder:
 
     def has_verdict(self, cell: Cell) -> bool:
         try:
-            report = storage.load_report(self.cell(cell).report)
+            report = load_report(self.cell(cell).report)
         except loading.NewerFormat:
             raise
         except UsageError:
