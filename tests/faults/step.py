@@ -78,8 +78,8 @@ class JoinWithState(Toy):
         return loss
 
 
-@fault("step.skipped", "table.weight", says="Rank 1 left out", attributes={"at": 1})
-@fault("step.skipped", "table.weight", says="Rank 1 left out", attributes={"at": 3})
+@fault("step.skipped", "table.weight", says="Rank 1 skipped", attributes={"at": 1})
+@fault("step.skipped", "table.weight", says="Rank 1 skipped", attributes={"at": 3})
 class SkippedOnOneRank(Toy):
     def update(self, optimizers):
         spike = torch.tensor(int(self.step == self.at and my_rank() == 1), device=self.net.head.bias.device)

@@ -73,7 +73,7 @@ def wait_until(condition):
         ("exit 7", "run.died", 1, "Rank 1 exited with status 7"),
         ("exit 0", "run.died", 1, "Rank 1 exited with status 0"),
         ("kill", "run.killed", 3, "Rank 1 got SIGKILL"),
-        ("stop", "run.killed", 3, "Rank 1 stood suspended"),
+        ("stop", "run.killed", 3, "Rank 1 stayed suspended"),
         ("sleep", "run.stall", 1, "ranks 0, 2: at step 2 (last event: backward)"),
     ],
 )

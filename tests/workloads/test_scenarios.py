@@ -108,7 +108,7 @@ def test_a_drifting_learning_rate_names_the_rank_the_step_and_the_setting(reprod
 def test_a_bf16_sum_stops_at_256(reproduce):
     finding = reproduce("duplicate_indices_bf16", strategy="single", steps=1)["parity.saturated-sum"]
     assert (finding.step, finding.tensor) == (0, "table.weight")
-    assert "has 256 where 20481 belongs" in finding.message
+    assert "has 256 instead of 20481" in finding.message
 
 
 def test_unequal_label_counts_match_the_replay_and_not_the_global_batch(reproduce):
