@@ -15,7 +15,13 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     tensor = torch.rand(MEBIBYTES << 18, device=sys.argv[1] if sys.argv[1:] else "cpu")
     meter = DeviceMeter() if tensor.is_cuda else Meter()
-    work = {"sum": lambda: tensor.sum().item(), "fingerprint": lambda: meter.settle(meter.fingerprint(tensor))}
+
+    def fingerprint() -> str:
+        pending = meter.fingerprint(tensor)
+        meter.fetch()
+        return meter.resolve(pending)
+
+    work = {"sum": lambda: tensor.sum().item(), "fingerprint": fingerprint}
     times: dict[str, list[float]] = {name: [] for name in work}
     for _ in range(ROUNDS):
         for name, do in work.items():

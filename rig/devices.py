@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor
 
+_NOTHING_TO_SUSPEND = nullcontext()
+
 
 class EmulationError(RuntimeError):
     """A failure of the emulator, and not of the program that runs on it."""
@@ -23,7 +25,7 @@ class Devices:
 
     def suspended(self) -> AbstractContextManager[None]:
         """Switch the emulator off in this thread, so that the rig can compute with tensors of any device."""
-        return nullcontext()
+        return _NOTHING_TO_SUSPEND
 
     def place_like(self, copy: Tensor, original: Tensor) -> Tensor:
         """Give `copy` the device of `original`. A copy that is made under `suspended()` has no emulated device."""

@@ -1,48 +1,59 @@
-"""Notes which gradients a backward pass finds left over, and which parameters it reaches."""
+"""Hooks the backward pass: which old gradients it adds to, and which parameters it reaches."""
 
-import operator
-from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from rig.hooks.caught import CaughtHooks
 from rig.hooks.clock import Clock
+from rig.hooks.compiled import uncompiled
 from rig.hooks.inputs import InputHooks
+from rig.hooks.meter import Read
 from rig.hooks.model_tensors import is_readable
 from rig.hooks.models import Models
+from rig.hooks.optimizers import OptimizerHooks
 from rig.hooks.recorder import Recorder, around
 from rig.hooks.reductions import ReductionHooks
-from rig.patching import Patches
+from rig.hooks.scaling import ScalingHooks
+from rig.patching import Function, Patches
 from rig.store.events import Loss
 
 
+@dataclass
 class BackwardHooks:
-    def __init__(
-        self, recorder: Recorder, models: Models, clock: Clock, inputs: InputHooks, reductions: ReductionHooks
-    ) -> None:
-        self._recorder, self._models, self._clock = recorder, models, clock
-        self._inputs, self._reductions = inputs, reductions
-        self.caught = CaughtHooks(recorder)
-        self._running = False
-        self._last_gradient: tuple[str, int, int] | None = None  # name, id and version, as the last pass left one
-        self._unscaled: tuple[int, torch.Tensor] | None = None  # under the id of the loss that GradScaler made of it
-        self.ungraded: list[str] = []  # trainable parameters without a gradient after the last pass
+    """It holds the one hook on `backward`, and the one on each clipping function, and calls the others from there."""
+
+    _recorder: Recorder
+    _models: Models
+    _clock: Clock
+    _inputs: InputHooks
+    _reductions: ReductionHooks
+    _optimizers: OptimizerHooks
+    _scaling: ScalingHooks
+    _caught: CaughtHooks
+    _running: bool = False
+    _last_gradient: tuple[str, int, int] | None = None  # name, id and version of one that the last pass wrote
+    ungraded: list[str] = field(default_factory=list)  # trainable parameters without a gradient after the last pass
 
     def install(self, patches: Patches) -> None:
         around(patches, torch.autograd, "backward", self._backward)
-        around(patches, torch.amp.GradScaler, "scale", self._scale)
+        uncompiled(torch.autograd.backward)
+        for name in ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"):  # the first calls the second
+            around(patches, torch.nn.utils, name, self._clip)
 
-    def _scale(self, original: Callable[..., Any], scaler: object, outputs: Any) -> Any:
-        scaled = original(scaler, outputs)
-        if isinstance(outputs, torch.Tensor) and outputs.dim() == 0:
-            self._unscaled = id(scaled), outputs.detach()
-        return scaled
+    def _clip(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        self._scaling.before_clipping(args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value")))
+        self._reductions.before_clipping()
+        return original(*args, **kwargs)
 
-    def _backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _backward(self, original: Function, *args: Any, **kwargs: Any) -> None:
         if self._running:  # checkpointing and torch function modes call it again
             original(*args, **kwargs)
             return
+        roots = args[0] if args else kwargs.get("tensors")
+        roots = roots if isinstance(roots, tuple | list) else [roots]
+        self._optimizers.count_compiled_step()
         self._clock.before_backward()
         self._inputs.before_backward()
         self._recorder.phase("backward")
@@ -51,12 +62,12 @@ class BackwardHooks:
             trainables = self._models.trainables()
             before = self._find_leftovers(trainables)
             self._reductions.before_backward(trainables)
-            self._journal_loss(args[0] if args else kwargs.get("tensors"), self._accumulates(trainables))
+            self._journal_loss(self._scaling.unscaled(roots), self._accumulates(trainables))
         self._running = True
         try:
             original(*args, **kwargs)
         except Exception as error:
-            self.caught.raised(error)
+            self._caught.raised(error)
             raise
         finally:
             self._running = False
@@ -65,6 +76,7 @@ class BackwardHooks:
             trainables = self._models.trainables()
             self._find_reached(trainables, before)
             self._reductions.after_backward(trainables)
+        self._scaling.after_backward(roots)
         self._recorder.heartbeat("the code after backward")
 
     def _accumulates(self, trainables: dict[str, torch.Tensor]) -> bool:
@@ -76,10 +88,7 @@ class BackwardHooks:
         return unchanged and self._models.history[name].added_to
 
     def _journal_loss(self, root: object, accumulated: bool) -> None:
-        """The rig's own loop is handed the loss. A script's is what it calls backward on."""
-        root = root[0] if isinstance(root, tuple | list) and len(root) == 1 else root
-        unscaled, self._unscaled = self._unscaled, None
-        root = unscaled[1] if unscaled and unscaled[0] == id(root) else root
+        """A script's loss is what it calls backward on. The rig's own loop journals its loss itself."""
         wanted = self._clock.running and self._recorder.sampled
         if wanted and isinstance(root, torch.Tensor) and is_readable(root) and root.numel() == 1:
             self._recorder.emit(Loss(value=self._recorder.meter.number(root.reshape(())), accumulated=accumulated))
@@ -94,11 +103,13 @@ class BackwardHooks:
             if not (history := self._models.history[name]).applied:
                 continue
             if (gradient := parameter.grad) is None or not is_readable(gradient) or not self._recorder.sampled:
-                history.applied, history.leftovers = False, []
+                history.applied, history.stale = False, None
             else:
                 found[name] = (gradient, gradient._version)
-                nonzero = meter.derive(operator.ne, meter.peak(gradient), 0)
-                history.leftovers = [meter.derive(all, [*history.leftovers, nonzero])]
+        peaks = meter.measure(Read("peak", [gradient]) for gradient, _ in found.values())
+        for index, name in enumerate(found):
+            history = self._models.history[name]
+            history.stale = meter.derive(_is_still_stale, history.stale, peaks, index)
         return found
 
     def _find_reached(self, trainables: dict[str, torch.Tensor], before: dict[str, tuple[torch.Tensor, int]]) -> None:
@@ -110,3 +121,7 @@ class BackwardHooks:
                 history = self._models.history[name]
                 history.reached = history.added_to = True
                 self._last_gradient = name, id(gradient), gradient._version
+
+
+def _is_still_stale(so_far: bool | None, peaks: list[float | None], index: int) -> bool:
+    return so_far is not False and peaks[index] != 0

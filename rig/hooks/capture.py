@@ -1,4 +1,4 @@
-"""Knows whether a CUDA graph is being captured.
+"""Tracks whether a CUDA graph is being captured.
 
 A kernel that a hook launched then would become part of the graph. Reading a value or querying an event, on any thread,
 would make the capture fail.
@@ -33,7 +33,7 @@ def _on_this_stream() -> bool:
 
 
 class Refused(Exception):
-    """A hook reached for a tensor during a capture."""
+    """A hook tried to use a tensor during a capture."""
 
 
 class Refusing(TorchFunctionMode):

@@ -2,7 +2,6 @@
 
 import sys
 import traceback
-from collections.abc import Callable
 from concurrent.futures import Future
 from itertools import islice
 from typing import Any
@@ -15,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from rig.errors import is_error
 from rig.hooks import errors, frames, loops
 from rig.hooks.recorder import Recorder, around, is_off
-from rig.patching import Patches
+from rig.patching import Function, Patches
 from rig.store.events import Caught, Raised
 
 
@@ -28,7 +27,7 @@ class CaughtHooks:
         self._last_update: list[loops.Place] = []  # its stack
         self._new_optimizer = False  # one was built since, for a loop that has yet to make an update
         self._fatal: Raised | None = None  # it ended a loop, and no update has followed
-        self._survived: Raised | None = None  # the first after which training went on
+        self._recovered: Raised | None = None  # the first after which training went on
 
     def install(self, patches: Patches) -> None:
         patches.callback(register_module_forward_hook(self._after_forward, always_call=True).remove)
@@ -38,26 +37,26 @@ class CaughtHooks:
         around(patches, Future, "set_exception", self._handled)
 
     def raised(self, error: BaseException) -> None:
-        """It is about to leave a forward or backward pass. torch's private exceptions only direct its own flow."""
+        """It is about to leave a forward or backward pass. torch uses its private exceptions only for control flow."""
         if is_error(error) and not type(error).__name__.startswith("_"):
             self._note(error, _stack())
 
     def journal(self) -> None:
-        if (error := self._survived) is not None:
+        if (error := self._recovered) is not None:
             reason = f"the script caught {error.type}{f' from {error.where}' if error.where else ''}, and went on"
             self._recorder.unchecked("run", "the work that exceptions cut short", reason)
         if self._fatal is not None:
             self._recorder.tell(Caught(error=self._fatal))
-        self._fatal = self._survived = None
+        self._fatal = self._recovered = None
 
-    def _built(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _built(self, original: Function, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
         self._new_optimizer = True
 
     def _after_step(self, *_: object) -> None:
         if not is_off():
             self._last_update, self._new_optimizer = _stack(), False
-            self._survived, self._fatal = self._survived or self._fatal, None
+            self._recovered, self._fatal = self._recovered or self._fatal, None
 
     def _after_forward(self, module: nn.Module, inputs: object, output: object) -> None:
         if output is None and not is_off() and (error := sys.exception()) is not None:
@@ -66,7 +65,7 @@ class CaughtHooks:
             if len(calls) == 1 and error.__traceback__ is not None and error.__traceback__.tb_frame is calls[0]:
                 self.raised(error)
 
-    def _handled(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _handled(self, original: Function, *args: Any, **kwargs: Any) -> None:
         error = sys.exception()
         if isinstance(error, Exception) and any(each is error for each in args) and error.__traceback__ is not None:
             self._note(error, [(entry.tb_frame.f_code, entry.tb_lasti) for entry in errors.trace_of(error)])
@@ -80,7 +79,7 @@ class CaughtHooks:
             if left or (left is None and self._new_optimizer and self._last_update):
                 self._fatal = raised
             elif left is not None:
-                self._survived = self._survived or raised
+                self._recovered = self._recovered or raised
 
 
 def _stack() -> list[loops.Place]:

@@ -1,4 +1,4 @@
-"""Counts the steps of a loop that does not announce them."""
+"""Counts the steps of a loop that does not report them."""
 
 import weakref
 
@@ -27,24 +27,24 @@ class Clock:
     def expect(self, optimizer: Optimizer) -> None:
         self._awaited.add(optimizer)
 
-    def training_goes_on(self) -> None:
+    def training_continues(self) -> None:
         """At a forward pass that records gradients."""
         if self._due:
             self.advance()
 
     def before_backward(self) -> None:
-        self.training_goes_on()
+        self.training_continues()
         self._backward_since = True
 
     def before_update(self, optimizer: Optimizer) -> None:
         if optimizer in self._stepped and self._backward_since:
             self.advance()
 
-    def after_update(self, optimizer: Optimizer, timekeepers: list[Optimizer]) -> None:
-        if self.running and optimizer in timekeepers:
+    def after_update(self, optimizer: Optimizer, counted: list[Optimizer]) -> None:
+        if self.running and optimizer in counted:
             self._stepped.add(optimizer)
             self._backward_since = False
-            self._due = all(each in self._stepped for each in self._awaited if each in timekeepers)
+            self._due = all(each in self._stepped for each in self._awaited if each in counted)
 
     def advance(self) -> None:
         """Begin the next step, unless this one has made no update."""

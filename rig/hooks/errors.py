@@ -1,4 +1,4 @@
-"""Describes an exception by its place and by the tensors that the failing code had in hand."""
+"""Describes an exception by its location and by the tensors that the failing code could access."""
 
 import dis
 import re
@@ -15,13 +15,13 @@ from rig.store.events import Operand, Raised, Split
 from rig.text import printable
 
 _ATTACHED = "_rig_replicas"
-_LONGEST_MESSAGE = 2000
-_MOST_OPERANDS = 64
-_MOST_CALLS = 100
+_MAX_MESSAGE = 2000
+_MAX_OPERANDS = 64
+_MAX_CALLS = 100
 
 
 def attach(error: BaseException, errors: list[Raised], splits: list[Split]) -> None:
-    """Let the replicas' errors travel with the one that torch raises: it is a crash only if nobody catches it."""
+    """Attach the replicas' errors to the one that torch raises. They are journaled only if it is not caught."""
     vars(error)[_ATTACHED] = (errors, splits)
 
 
@@ -36,7 +36,7 @@ def outline(error: BaseException) -> Raised:
     """What can be said without reading any tensor, which may fail after a CUDA error."""
     trace = trace_of(error)
     raised = Raised(type=type(error).__name__, message=_message(error))
-    raised.calls = [entry.tb_frame.f_code.co_qualname for entry in reversed(trace[:_MOST_CALLS])]
+    raised.calls = [entry.tb_frame.f_code.co_qualname for entry in reversed(trace[:_MAX_CALLS])]
     if (own := frames.innermost_own([entry.tb_frame for entry in trace])) is not None:
         raised.where = frames.location(trace[own].tb_frame, trace[own].tb_lineno)
     if isinstance(error, devices.EmulationError):
@@ -48,7 +48,7 @@ def describe(error: BaseException, model_tensors: ModelTensors) -> Raised:
     raised, trace = outline(error), trace_of(error)
     own = frames.innermost_own([entry.tb_frame for entry in trace])
     operands: dict[int, Operand] = {}
-    for depth, entry in enumerate(trace[:_MOST_CALLS]):
+    for depth, entry in enumerate(trace[:_MAX_CALLS]):
         owner, failing = frames.owner(entry.tb_frame.f_code.co_filename), own is None or depth <= own
         if owner in ("rig", "python") or (owner == "torch" and not failing):
             continue
@@ -56,12 +56,12 @@ def describe(error: BaseException, model_tensors: ModelTensors) -> Raised:
         if isinstance(module, nn.Module) and raised.module is None and id(module) in model_tensors.modules:
             raised.module = model_tensors.modules[id(module)][0]
         words = _failing_names(entry) if failing else set()
-        for word, named in _within_reach(entry, model_tensors):
+        for word, named in _accessible_tensors(entry, model_tensors):
             operand = operands.setdefault(id(named.tensor), Operand(tensor=named.describe()))
             operand.on_line = operand.on_line or word in words
             if depth == own and named.role == "other":  # the user's name for it, not torch's
                 operand.tensor.name = named.name
-    raised.operands = sorted(operands.values(), key=lambda operand: not operand.on_line)[:_MOST_OPERANDS]
+    raised.operands = sorted(operands.values(), key=lambda operand: not operand.on_line)[:_MAX_OPERANDS]
     return raised
 
 
@@ -70,7 +70,7 @@ def _message(error: BaseException) -> str:
         text = str(error)
     except Exception:
         text = "<its __str__ failed>"
-    return printable(text[:_LONGEST_MESSAGE])
+    return printable(text[:_MAX_MESSAGE])
 
 
 def trace_of(error: BaseException) -> list[TracebackType]:
@@ -102,8 +102,8 @@ def _loads(instruction: dis.Instruction) -> tuple[str, ...]:
     return tuple(value for value in values if isinstance(value, str))
 
 
-def _within_reach(entry: TracebackType, model_tensors: ModelTensors) -> Iterator[tuple[str, NamedTensor]]:
-    """A frame's local tensors, and the model's that it names, each with the word that it goes by."""
+def _accessible_tensors(entry: TracebackType, model_tensors: ModelTensors) -> Iterator[tuple[str, NamedTensor]]:
+    """A frame's local tensors, and the model's that it names, each with its name in the code."""
     frame, code = entry.tb_frame, entry.tb_frame.f_code
     variables = {name: frame.f_globals[name] for name in code.co_names if name in frame.f_globals}
     variables |= {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
@@ -115,7 +115,7 @@ def _within_reach(entry: TracebackType, model_tensors: ModelTensors) -> Iterator
                 yield word, named
     gradients = {id(named.tensor.grad): f"{named.name}.grad" for named in model_tensors if named.trainable}
     for word, value in list(variables.items()):
-        for name, tensor in islice(tensors_in(value, word), _MOST_OPERANDS):
+        for name, tensor in islice(tensors_in(value, word), _MAX_OPERANDS):
             yield (
                 word,
                 model_tensors.tensors.get(id(tensor)) or NamedTensor(gradients.get(id(tensor), name), tensor, "other"),

@@ -1,26 +1,26 @@
 """Reads every weight in full once training is over, which covers the rows that the sweep has not reached."""
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
 
+from msgspec import Struct
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rig.hooks.model_tensors import is_readable
 from rig.hooks.models import History, Models
-from rig.hooks.readings import EVERY_ROW, read_state
-from rig.hooks.recorder import Recorder, around
-from rig.patching import Patches
+from rig.hooks.readings import EVERY_ROW, State, read_state
+from rig.hooks.recorder import Recorder
 from rig.sparse.layouts import is_sparse
 from rig.store.events import Final, FinalParameter
 
 _PROBE = 256  # values
+_PLAIN = {bool, int, float, str}
 
-_Kept = dict[str, tuple[Tensor, dict[Any, Any]]]  # by name: a parameter and its optimizer state
+_Kept = dict[str, tuple[Tensor, State]]  # by name: a parameter and its optimizer state
 
 
-class _Mark(NamedTuple):
+class _Trained(Struct):
     """A parameter as the last update left it."""
 
     fingerprint: str | None  # of all of it, or with `identity` of a probe
@@ -34,13 +34,9 @@ class FinalWeights:
         self._recorder, self._models, self._in_script = recorder, models, in_script
         # By the id of an optimizer or a module: what is read when that is freed.
         self._kept: dict[int, tuple[weakref.finalize[..., object], _Kept]] = {}
-        self._marks: dict[str, _Mark] = {}
+        self._trained: dict[str, _Trained] = {}
         self._unread: set[str] = set()  # since the last update
         self._generations: dict[str, tuple[History, int]] = {}  # a new parameter of the same name has a new history
-
-    def install(self, patches: Patches) -> None:
-        patches.callback(self._release)
-        around(patches, nn.Module, "load_state_dict", self._before_load)
 
     def note(self, optimizer: Optimizer, updated: dict[str, Tensor], read_whole: Mapping[str, str]) -> None:
         """`read_whole` has the fingerprints that this update has made of whole parameters."""
@@ -50,19 +46,19 @@ class FinalWeights:
         for name, parameter in self._models.parameters().items():
             is_idle = not self._models.history[name].updates
             if name in read_whole:
-                self._marks[name] = _Mark(read_whole[name])
+                self._trained[name] = _Trained(read_whole[name])
             elif (is_idle or name in updated) and is_readable(parameter) and not is_sparse(parameter):
-                self._marks[name] = _Mark(self._probe(parameter), _identity(parameter))
+                self._trained[name] = _Trained(self._probe(parameter), _identity(parameter))
                 if is_idle:
                     idle[name] = parameter
             elif name in updated:
-                self._marks.pop(name, None)
+                self._trained.pop(name, None)
             else:
                 continue
             self._unread.add(name)
         kept = self._kept_for(optimizer)
         kept.clear()
-        for name in updated.keys() & self._marks.keys():
+        for name in updated.keys() & self._trained.keys():
             kept[name] = _keepable(updated[name]), optimizer.state.get(updated[name], {})
         for name, module in self._models.owners() if len(self._kept) > 1 or idle else ():
             if name in idle:
@@ -71,7 +67,7 @@ class FinalWeights:
                 self._kept_for(module).pop(name, None)
 
     def journal(self, optimizers: Iterable[Optimizer]) -> None:
-        self._release()
+        self.release()
         with self._recorder.observing("the final weights", "step"):
             states = {id(key): state for optimizer in optimizers for key, state in optimizer.state.items()}
             self._models.journal(self._models.model_tensors())
@@ -81,14 +77,13 @@ class FinalWeights:
             parameters += [self._read(name, None, {}) for name in gone if name not in living]
             self._recorder.emit(Final(parameters=parameters))
 
-    def _before_load(self, original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def before_load(self, module: nn.Module) -> None:
         """One rank may load the best checkpoint after training, so read the trained weights first."""
         if self._unread:
             with self._recorder.observing("the final weights", "step"):
                 own = {id(each) for each in module.parameters()}
                 names = {name for name, each in self._models.parameters().items() if id(each) in own} & self._unread
                 self._journal({name: each[name] for _, each in self._kept.values() for name in each.keys() & names})
-        return original(module, *args, **kwargs)
 
     def _kept_for(self, owner: object) -> _Kept:
         if id(owner) not in self._kept:
@@ -97,7 +92,7 @@ class FinalWeights:
             self._kept[id(owner)] = finalizer, {}
         return self._kept[id(owner)][1]
 
-    def _release(self) -> None:
+    def release(self) -> None:
         while self._kept:
             self._kept.popitem()[1][0].detach()
 
@@ -110,7 +105,7 @@ class FinalWeights:
         if kept:
             self._recorder.emit(Final(parameters=[self._read(name, *kept[name]) for name in sorted(kept)]))
 
-    def _read(self, name: str, parameter: Tensor | None, state: dict[Any, Any]) -> FinalParameter:
+    def _read(self, name: str, parameter: Tensor | None, state: State) -> FinalParameter:
         meter, history = self._recorder.meter, self._models.history[name]
         final = FinalParameter(name=name, reached=history.reached, optimized=history.updates > 0, turn=history.sweep)
         final.applied, final.anew = history.ever_applied, name in self._unread
@@ -123,19 +118,19 @@ class FinalWeights:
             return final
         final.trainable = parameter.requires_grad and not hasattr(parameter, "_fsdp_flattened")
         final.gradient_pending = history.added_to
-        whole, mark = meter.fingerprint(meter.canonical(parameter, None)), self._marks.get(name)
+        whole, trained = meter.fingerprint(meter.canonical(parameter)), self._trained.get(name)
         if not self._in_script:
             final.weights = whole
-        elif mark and mark.identity in (None, _identity(parameter)):
-            now = self._probe(parameter) if mark.identity else whole
-            final.weights = meter.derive(lambda whole, a, b: whole if a == b else None, whole, mark.fingerprint, now)
+        elif trained and trained.identity in (None, _identity(parameter)):
+            now = self._probe(parameter) if trained.identity else whole
+            final.weights = meter.derive(lambda whole, a, b: whole if a == b else None, whole, trained.fingerprint, now)
         final.rewritten = meter.derive(lambda weights, whole: None if weights else whole, final.weights, whole)
-        final.finite = not (history.updates or history.reached) or meter.all_finite(parameter)
-        final.state = read_state(state, parameter, EVERY_ROW, meter)
+        final.finite = not (history.updates or history.reached) or meter.measure_one("finite", parameter)
+        final.state = meter.fill(final.state, read_state(final.state, state, parameter, EVERY_ROW, meter))
         return final
 
     def _probe(self, parameter: Tensor) -> str | None:
-        """A few values from all over it: writing through `.data`, as averaging does, leaves `_version` as it was."""
+        """A few evenly spaced values: a write through `.data`, as in averaging, does not change `_version`."""
         if not parameter.is_contiguous():
             return None
         flat = parameter.detach().view(-1)
@@ -148,7 +143,7 @@ def _keepable(parameter: Tensor) -> Tensor:
     Such a parameter is kept as an alias, which shares its memory and version counter and nothing else.
     """
     hooked = parameter._backward_hooks or parameter._post_accumulate_grad_hooks
-    if not hooked and all(isinstance(value, bool | int | float | str) for value in vars(parameter).values()):
+    if not hooked and _PLAIN.issuperset(map(type, vars(parameter).values())):
         return parameter
     return parameter.detach().requires_grad_(parameter.requires_grad)
 

@@ -1,79 +1,122 @@
-"""Looks at the models and their sparse operands as a forward pass begins."""
+"""Reads the models and their sparse operands as a forward pass begins."""
 
 import sys
-from collections.abc import Callable, Hashable
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.nn.parallel import DistributedDataParallel
 
-from rig.hooks import activities
+from rig.hooks import frames
+from rig.hooks.adapters.adapter import Adapter
 from rig.hooks.clock import Clock
-from rig.hooks.lookups import Lookups
+from rig.hooks.host_copies import SLOTS, HostCopies, can_copy
+from rig.hooks.inputs import InputHooks
 from rig.hooks.model_tensors import TABLES, NamedTensor, is_readable, keeps_statistics, tensors_in
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, is_off
 from rig.patching import Patches
+from rig.sparse.host import Array
 from rig.sparse.layouts import is_sparse
-from rig.store.events import ENTERING_DDP, Inspected, InvalidSparse
+from rig.store.events import Inspected, InvalidSparse, OutOfRange
 
 _INSPECTIONS_OF_CONSTANTS = 2
+_PLAIN = tuple(table.forward for table in TABLES)
+
+
+class _Lookups:
+    """Records the range of each lookup's ids on a GPU, where the assert names no table and some later call raises."""
+
+    def __init__(self, recorder: Recorder, models: Models) -> None:
+        self._recorder, self._models, self._copies = recorder, models, HostCopies()
+        self._recent: deque[tuple[int, Array, str | None]] = deque(maxlen=SLOTS // 2)
+        recorder.on_device_failure.append(self._journal)
+
+    def note(self, table: nn.Module, inputs: tuple[Any, ...]) -> None:
+        """A subclass's `forward`, or a hook of the table's own, may yet map the ids into range."""
+        if not self._recorder.meter.deferred or type(table).forward not in _PLAIN or table._forward_pre_hooks:
+            return
+        with self._recorder.observing("the ids of a lookup", "gradient"):
+            ids = inputs[0].get("input") if inputs and isinstance(inputs[0], dict) else next(iter(inputs), None)
+            if can_copy() and isinstance(ids, Tensor) and _are_ids(ids):
+                self._recent.append((_key(table), self._copies.add(torch.stack(torch.aminmax(ids))), frames.caller()))
+
+    def _journal(self) -> None:
+        with self._recorder.observing("the ids of a lookup", "gradient"):
+            if event := next(self._out_of_range(), None):
+                self._recorder.tell(event)
+
+    def _out_of_range(self) -> Iterator[OutOfRange]:
+        tables = {_key(named.table): named for named in self._models.model_tensors() if named.table is not None}
+        for key, (low, high), where in self._recent.copy():
+            if (named := tables.get(key)) and (low < 0 or high >= named.tensor.shape[0]):
+                yield OutOfRange(name=named.name, id=int(low if low < 0 else high), rows=len(named.tensor), where=where)
+
+
+def _key(table: nn.Module) -> int:
+    """The same for a table and its DataParallel replicas, which share its hooks."""
+    return id(table._forward_pre_hooks)
+
+
+def _are_ids(ids: Tensor) -> bool:
+    plain = is_readable(ids) and ids.layout is torch.strided
+    return plain and ids.dtype in (torch.int32, torch.int64) and ids.numel() > 0
 
 
 class ForwardHooks:
-    def __init__(self, recorder: Recorder, models: Models, clock: Clock) -> None:
+    def __init__(
+        self, recorder: Recorder, models: Models, clock: Clock, inputs: InputHooks, adapters: Sequence[Adapter]
+    ) -> None:
         self._recorder, self._models, self._clock = recorder, models, clock
+        self._input_hooks, self._adapters = inputs, adapters
         self._inspected = False
         self._inspections = 0
-        self._lookups = Lookups(recorder, models)
+        self._lookups = _Lookups(recorder, models)
         self._operands: dict[str, tuple[Hashable, str]] = {}  # by name: the meter's stamp, and the fingerprint
-        self._inputs: set[tuple[int, int]] = set()
-        self.tables_called: set[int] = set()  # ids of this step's lookup modules, replicas included
-        self.listeners: list[Callable[[nn.Module, tuple[Any, ...]], None]] = []
-        recorder.on_step(self._reset)
+        self._seen: set[tuple[int, int]] = set()  # id and nnz of the sparse tensors validated in this step
+        recorder.on_step.append(self._reset)
 
     def install(self, patches: Patches) -> None:
         patches.callback(register_module_forward_pre_hook(self._before_forward).remove)
 
     def _reset(self) -> None:
         self._inspected = False
-        self._inputs.clear()
-        self.tables_called.clear()
+        self._seen.clear()
 
     def _before_forward(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         if is_off():
             return
         training, replica = torch.is_grad_enabled(), "_is_replica" in vars(module)
         if training and not replica:
-            self._clock.training_goes_on()
+            self._clock.training_continues()
         self._recorder.heartbeat("forward" if training else "forward without gradients")
         # A global pre-hook is not given the keyword arguments, but its caller has them.
         if keywords := sys._getframe(1).f_locals.get("kwargs"):
             inputs = (*inputs, keywords)
         if isinstance(module, TABLES):
-            self.tables_called.add(id(module))
+            self._models.tables_called.add(id(module))
             self._lookups.note(module, inputs)
-        if replica:
-            return
-        unseen = not self._models.knows(module) or (self._recorder.sampled and not self._inspected)
-        if unseen or (self._recorder.sampled and not all(map(_is_plain, inputs))):
-            with self._recorder.observing("the models at forward", "placement", "gradient"):
-                self._look(module, inputs)
-        for listener in self.listeners:
-            listener(module, inputs)
-        if isinstance(module, DistributedDataParallel):
-            activities.begin(ENTERING_DDP)
+        if not replica:
+            self._read(module, inputs)
+            self._input_hooks.before_forward(module, inputs)
+        for adapter in self._adapters:
+            if adapter.matches(module):
+                adapter.before_forward(module)
 
-    def _look(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
-        if self._models.adopt(module) or not self._inspected:
-            self._inspected = True
-            self._inspect()
-        for name, tensor in tensors_in(inputs, f"{type(module).__name__}'s input"):
-            if is_sparse(tensor) and is_readable(tensor) and (key := (id(tensor), tensor._nnz())) not in self._inputs:
-                self._inputs.add(key)
-                self._validate(name, tensor)
+    def _read(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        unseen = not self._models.knows(module) or (self._recorder.sampled and not self._inspected)
+        if not unseen and (not self._recorder.sampled or all(map(_is_plain, inputs))):
+            return
+        with self._recorder.observing("the models at forward", "placement", "gradient"):
+            if self._models.adopt(module) or not self._inspected:
+                self._inspected = True
+                self._inspect()
+            for name, tensor in tensors_in(inputs, f"{type(module).__name__}'s input"):
+                if is_sparse(tensor) and is_readable(tensor) and (key := (id(tensor), tensor._nnz())) not in self._seen:
+                    self._seen.add(key)
+                    self._validate(name, tensor)
 
     def _inspect(self) -> None:
         model_tensors = self._models.model_tensors()
@@ -81,18 +124,19 @@ class ForwardHooks:
         early = self._inspections < _INSPECTIONS_OF_CONSTANTS
         self._inspections += 1
         if any(isinstance(module, torch.jit.ScriptModule) for _, module in model_tensors.modules.values()):
-            for family in ("placement", "gradient"):
-                self._recorder.unchecked(family, "the inside of TorchScript modules", "no hook can run there")
-        event = Inspected(operands={}, constants={})
+            self._recorder.unchecked(
+                ("placement", "gradient"), "the inside of TorchScript modules", "no hook can run there"
+            )
+        meter, operands, constants = self._recorder.meter, {}, {}
         for named in model_tensors:
             if is_sparse(named.tensor) and is_readable(named.tensor):
-                self._inputs.add((id(named.tensor), named.tensor._nnz()))
+                self._seen.add((id(named.tensor), named.tensor._nnz()))
                 by_value = self._fingerprint(named.name, named.tensor)
                 if not named.tensor.requires_grad:
-                    event.operands[named.name] = by_value
+                    operands[named.name] = by_value
             elif early and self._may_be_constant(named):
-                event.constants[named.name] = self._recorder.meter.fingerprint(named.tensor)
-        self._recorder.emit(event)
+                constants[named.name] = named.tensor
+        self._recorder.emit(Inspected(operands=operands, constants=meter.fingerprints(constants)))
 
     def _may_be_constant(self, named: NamedTensor) -> bool:
         fixed = named.role != "parameter" and not named.tensor.requires_grad and is_readable(named.tensor)
@@ -103,7 +147,8 @@ class ForwardHooks:
         meter = self._recorder.meter
         stamp = meter.stamp(tensor)
         if name not in self._operands or self._operands[name][0] != stamp:
-            self._operands[name] = (stamp, meter.fingerprint(meter.canonical(tensor, self._validate(name, tensor))))
+            canonical = meter.canonical(tensor, self._validate(name, tensor))
+            self._operands[name] = (stamp, meter.fingerprint(canonical))
         return self._operands[name][1]
 
     def _validate(self, name: str, tensor: Tensor) -> str | None:

@@ -21,7 +21,7 @@ from rig.sparse.layouts import is_sparse
 from rig.store.events import Fed, Shuffled
 
 _HEAD = 16
-_MOST_INPUTS = 256  # between two backward passes, which may be for ever in an evaluation that records gradients
+_MAX_INPUTS = 256  # between two backward passes; an evaluation that records gradients never makes one
 
 
 class InputHooks:
@@ -30,7 +30,7 @@ class InputHooks:
         self._samplers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._sampler_count = 0
         self._passes: dict[int, Shuffled] = {}  # begun, and not yet known to feed training
-        self._evaluated: dict[int, set[int]] = {}  # by id of a model in eval mode: the passes that it was fed by
+        self._evaluated: dict[int, set[int]] = {}  # by id of a model in eval mode: the passes that supplied its inputs
         # By a dataset's id and the line that reads it: the dataset, and its latest sampler with that one's number.
         self._readers: dict[tuple[int, str | None], tuple[weakref.ref[Any], weakref.ref[Any], int]] = {}
         self._clear()
@@ -71,9 +71,9 @@ class InputHooks:
         elif (inner := wrapped_by(module)) is not None:
             self._wrapped = id(inner)
             self._modes.add(inner.training)
-            self._take(inputs)
+            self._read(inputs)
         elif is_root or self._random_state is None:  # a script may call only the parts of its model
-            self._take(inputs)
+            self._read(inputs)
         if self._recorder.sketches and isinstance(module, TABLES) and inputs and isinstance(inputs[0], Tensor):
             with self._recorder.observing("the ids of a lookup", "parity"):
                 ids = inputs[0].flatten()
@@ -101,13 +101,13 @@ class InputHooks:
                 )
         self._clear()
 
-    def _take(self, inputs: tuple[Any, ...]) -> None:
+    def _read(self, inputs: tuple[Any, ...]) -> None:
         for kind in ("cpu", "cuda"):
             if torch.is_autocast_enabled(kind):
                 self._autocast = str(torch.get_autocast_dtype(kind)).removeprefix("torch.")
         with self._recorder.observing("the models' inputs", "data"):
             self._random_state = self._random_state or _random_state()
-            for name, tensor in _samples_in(inputs) if len(self._fingerprints) < _MOST_INPUTS else ():
+            for name, tensor in _samples_in(inputs) if len(self._fingerprints) < _MAX_INPUTS else ():
                 self._fingerprints.append(self._recorder.meter.fingerprint(tensor))
                 if self._recorder.sketches and not is_sparse(tensor):
                     # The tensors of a list are the rows of one jagged input.
@@ -128,7 +128,7 @@ class InputHooks:
             self._passes[event.sampler] = event
             for passes in self._evaluated.values():
                 passes.discard(event.sampler)
-            return _noting(indices, event.head)
+            return _recording_head(indices, event.head)
         return indices
 
     def _number(self, sampler: Any, where: str | None) -> int:
@@ -143,7 +143,7 @@ class InputHooks:
         return number
 
 
-def _noting(indices: Iterator[int], head: list[int]) -> Iterator[int]:
+def _recording_head(indices: Iterator[int], head: list[int]) -> Iterator[int]:
     for index in indices:
         if len(head) < _HEAD:
             head.append(int(index))

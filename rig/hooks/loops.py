@@ -37,13 +37,13 @@ def is_left(loops: Sequence[Loop], stack: Sequence[Place]) -> bool | None:
             clause = _except_clause(code, at)
             if clause is None or clause == _except_clause(code, loop.offsets[0]):
                 return not caught
-            return not caught and not _goes_on(loop, clause)
+            return not caught and not _returns_to_loop(loop, clause)
         caught |= frames.owner(code.co_filename) == "user" and _except_clause(code, at) is not None
     return None
 
 
 @lru_cache(maxsize=256)
-def _goes_on(loop: Loop, clause: int) -> bool:
+def _returns_to_loop(loop: Loop, clause: int) -> bool:
     """Whether an `except` clause can lead back into the loop, which one that ends in `break` or `return` cannot."""
     instructions = list(dis.get_instructions(loop.code))
     following = {each.offset: (each, after.offset) for each, after in pairwise(instructions)}
@@ -78,7 +78,7 @@ def _loops(code: CodeType) -> list[range]:
 
 @lru_cache(maxsize=256)
 def _except_clause(code: CodeType, at: int) -> int | None:
-    """The offset of the nearest `except` that covers an instruction. Handlers of `with` and `finally` are passed."""
+    """The offset of the nearest `except` that covers an instruction. It skips handlers of `with` and `finally`."""
     instructions = list(dis.get_instructions(code))
     entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
     seen = set()

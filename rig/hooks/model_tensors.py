@@ -1,38 +1,42 @@
 """Walks a model for every tensor that it holds, under the names that its author would use."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, is_dataclass
-from itertools import islice
-from types import SimpleNamespace
+from functools import lru_cache
 from typing import Any, Literal
 
 import torch
+from msgspec import Struct
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from rig import devices
-from rig.hooks import torchrec
+from rig.containers import find
 from rig.sparse.layouts import is_sparse, layout_name
 from rig.store.events import TensorInfo
 
 Role = Literal["parameter", "buffer", "attribute", "other"]
+TorchRecKind = Literal["sharded", "fused", "internal"]
 
 TABLES = (nn.Embedding, nn.EmbeddingBag)
-_BOOKKEEPING = frozenset(vars(nn.Module())) | {"_former_parameters"}
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) | {"_former_parameters"}
 _SCALARS = (int, float, str, type(None))
-_WRAPPERS = (nn.DataParallel, DistributedDataParallel)
 _READ_BY_HOOKS = ("layout", "dtype", "device", "requires_grad", "is_meta", "is_nested", "is_quantized")
-_DEEPEST = 4
-_LONGEST = 1024  # items looked at in one container, which may be a whole vocabulary
+_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+# By name, so that neither TorchRec nor FBGEMM is imported.
+_TORCHREC_KINDS: dict[str, TorchRecKind | None] = {
+    "torchrec.distributed.model_parallel.DistributedModelParallel": None,
+    "torchrec.distributed.types.ShardedModule": "sharded",
+    "torchrec.modules.fused_embedding_modules.FusedEmbeddingBagCollection": "fused",
+    "torchrec.modules.fused_embedding_modules.FusedEmbeddingCollection": "fused",
+    "fbgemm_gpu.split_table_batched_embeddings_ops_training.SplitTableBatchedEmbeddingBagsCodegen": "fused",
+}
 
 
-@dataclass
-class NamedTensor:
+class NamedTensor(Struct):
     name: str
     tensor: Tensor
     role: Role
     module: nn.Module | None = None
-    aliases: list[str] = field(default_factory=list)
+    aliases: list[str] = []
     table: nn.Embedding | nn.EmbeddingBag | None = None  # the lookup whose weight this is
     model: int = 0
 
@@ -59,14 +63,14 @@ class NamedTensor:
 
 
 class ModelTensors:
-    """The modules and tensors under some roots. It holds them strongly, so a hook drops it before it returns."""
+    """The modules and tensors under some roots. It keeps them alive, so a hook must not keep it."""
 
     def __init__(self) -> None:
         self.modules: dict[int, tuple[str, nn.Module]] = {}
         self.tensors: dict[int, NamedTensor] = {}
-        self.refusing: dict[str, str] = {}  # the tensors that are left out since they cannot be described, by type
+        self.unsupported: dict[str, str] = {}  # by name, the type of each tensor that cannot be described
         self._model = 0
-        self._loose: list[tuple[str, nn.Module, Any]] = []
+        self._attributes: list[tuple[str, nn.Module, Any]] = []
 
     def __iter__(self) -> Iterator[NamedTensor]:
         return iter(self.tensors.values())
@@ -75,20 +79,20 @@ class ModelTensors:
         self._model = model
         self._add_module(root, prefix, registered=True)
         # Attributes come last: a tensor that is also registered, as an RNN's weights are, goes by that name.
-        for name, module, value in self._loose:
-            for path, item in contents(value, name):
+        for name, module, value in self._attributes:
+            for path, item in find(value, (Tensor, nn.Module), name):
                 if isinstance(item, nn.Module):
                     self._add_module(item, f"{path}.", registered=False)
-                elif id(item) not in self.tensors and self._admits(path, item):
+                elif id(item) not in self.tensors and self._accepts(path, item):
                     self._add_tensor(path, item, "attribute", module)
-        self._loose.clear()
+        self._attributes.clear()
         return self
 
     def _add_module(self, module: nn.Module, prefix: str, registered: bool) -> None:
         if id(module) in self.modules:
             return
         self.modules[id(module)] = (prefix.removesuffix("."), module)
-        if torchrec.kind_of(module) is not None:
+        if torchrec_kind(module) is not None:
             for path, each in submodules(module, prefix):
                 self.modules.setdefault(id(each), (path, each))
             return
@@ -100,7 +104,7 @@ class ModelTensors:
         stores: tuple[tuple[Role, dict[str, Any]], ...] = (("parameter", parameters), ("buffer", module._buffers))
         for role, store in stores:
             for name, tensor in store.items():
-                if tensor is not None and self._admits(prefix + name, tensor):
+                if tensor is not None and self._accepts(prefix + name, tensor):
                     named = self._add_tensor(prefix + name, tensor, role if registered else "attribute", module)
                     if name == "weight" and isinstance(module, TABLES) and named.table is None:
                         named.table = module
@@ -108,13 +112,13 @@ class ModelTensors:
             if child is not None:
                 self._add_module(child, f"{prefix}{name}.", registered)
         for name, value in vars(module).items():
-            if name not in _BOOKKEEPING and not isinstance(value, _SCALARS):
-                self._loose.append((prefix + name, module, value))
+            if name not in _MODULE_INTERNALS and not isinstance(value, _SCALARS):
+                self._attributes.append((prefix + name, module, value))
 
-    def _admits(self, name: str, tensor: Tensor) -> bool:
-        if refuses := _refuses(tensor):
-            self.refusing[name] = type(tensor).__name__
-        return not refuses
+    def _accepts(self, name: str, tensor: Tensor) -> bool:
+        if unsupported := _is_unsupported(tensor):
+            self.unsupported[name] = type(tensor).__name__
+        return not unsupported
 
     def _add_tensor(self, name: str, tensor: Tensor, role: Role, module: nn.Module) -> NamedTensor:
         named = self.tensors.setdefault(id(tensor), NamedTensor(name, tensor, role, module, model=self._model))
@@ -128,16 +132,16 @@ def submodules(root: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
     found, seen = [(prefix.removesuffix("."), root)], {id(root)}
     for path, module in found:
         yield path, module
-        attributes = ((name, value) for name, value in vars(module).items() if name not in _BOOKKEEPING)
+        attributes = ((name, value) for name, value in vars(module).items() if name not in _MODULE_INTERNALS)
         for name, value in (*module._modules.items(), *attributes):
-            for place, item in contents(value, f"{path}.{name}".removeprefix(".")):
-                if isinstance(item, nn.Module) and id(item) not in seen:
+            for place, item in find(value, (nn.Module,), f"{path}.{name}".removeprefix(".")):
+                if id(item) not in seen:
                     seen.add(id(item))
                     found.append((place, item))
 
 
-def _refuses(tensor: Tensor) -> bool:
-    """Whether a subclass raises when asked what any tensor can tell, as ShardedTensor does."""
+def _is_unsupported(tensor: Tensor) -> bool:
+    """Whether a subclass raises for properties that every tensor has, as ShardedTensor does."""
     kind = type(tensor)
     if kind is Tensor or kind is nn.Parameter or nn.parameter.is_lazy(tensor):
         return False
@@ -168,28 +172,22 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
     return None
 
 
-def contents(value: Any, name: str, depth: int = _DEEPEST) -> Iterator[tuple[str, Tensor | nn.Module]]:
-    """The tensors and modules in a value and its plain containers, each with the expression that reaches it."""
-    if isinstance(value, Tensor | nn.Module):
-        yield name, value
-    elif depth == 0:
-        return
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(islice(value, _LONGEST)):
-            yield from contents(item, f"{name}[{index}]", depth - 1)
-    elif isinstance(value, dict):
-        for key, item in islice(value.items(), _LONGEST):
-            if not isinstance(item, int | float | str):
-                # The repr of an object can hold its address, which differs by rank.
-                label = repr(key) if isinstance(key, str | int | tuple) else type(key).__name__
-                yield from contents(item, f"{name}[{label}]", depth - 1)
-    elif isinstance(value, SimpleNamespace) or (is_dataclass(value) and not isinstance(value, type)):
-        for key, item in getattr(value, "__dict__", {}).items():
-            yield from contents(item, f"{name}.{key}", depth - 1)
+def torchrec_kind(module: object) -> TorchRecKind | None:
+    """Why the tensors under such a module are not followed: they are shards, kernels' buffers and routing tables."""
+    module_class: type = type(module)
+    return _kind_of_class(module_class)
+
+
+@lru_cache(256)
+def _kind_of_class(module_class: type) -> TorchRecKind | None:
+    names = [f"{each.__module__}.{each.__qualname__}" for each in module_class.__mro__]
+    if known := [name for name in names if name in _TORCHREC_KINDS]:
+        return _TORCHREC_KINDS[known[0]]
+    return "internal" if names[0].startswith("torchrec.distributed.") else None
 
 
 def tensors_in(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
-    return ((path, item) for path, item in contents(value, name) if isinstance(item, Tensor) and not _refuses(item))
+    return ((path, item) for path, item in find(value, (Tensor,), name) if not _is_unsupported(item))
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -201,14 +199,14 @@ def is_readable(tensor: Tensor) -> bool:
     kind = type(tensor)
     if kind is not Tensor and kind is not nn.Parameter:
         has_data = kind.__torch_dispatch__ is Tensor.__torch_dispatch__ and not nn.parameter.is_lazy(tensor)
-        if not has_data or _refuses(tensor):
+        if not has_data or _is_unsupported(tensor):
             return False
     plain = not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
     return plain and (tensor.layout is torch.strided or is_sparse(tensor))
 
 
 def keeps_statistics(module: nn.Module | None, name: str) -> bool:
-    """Whether a buffer is one of torch's running estimates, which each rank and replica has for itself by design."""
+    """Whether a buffer is one of torch's running estimates, which may differ between ranks and replicas."""
     if isinstance(module, nn.modules.batchnorm._NormBase | nn.utils.parametrizations._SpectralNorm):
         return True
     if isinstance(module, torch.jit.ScriptModule):  # it has lost its class, and kept `_NormBase`'s buffers

@@ -3,32 +3,31 @@
 import gc
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from typing import Any
 
+from msgspec import Struct
 from torch import Tensor, nn
 
 from rig.hooks import frames
 from rig.hooks.model_tensors import TABLES, ModelTensors, wrapped_by
 from rig.hooks.recorder import Recorder, around
-from rig.patching import Patches
+from rig.patching import Function, Patches
 from rig.store.events import Inventory, TensorInfo
 
 
-@dataclass
-class History:
+class History(Struct):
     """What has happened to a parameter so far."""
 
     synced: bool = False  # DDP reduces it
     reached: bool = False
     updates: int = 0
-    read: bool = False  # at one of them
-    sweep: int = 0  # updates since the ranks were last known to have made equally many
+    read: bool = False  # the hooks have read it at an update
+    sweep: int = 0  # updates since the ranks last had equal update counts
     applied: bool = False  # an optimizer has applied the present gradient, and nothing has cleared it since
     ever_applied: bool = False
     added_to: bool = False  # by a backward pass, since the last update
-    leftovers: list[bool] = field(default_factory=list)  # whether every backward pass since has found it there
+    stale: bool | None = None  # whether every backward pass since has found it nonzero; None: there was no pass
 
 
 class Models:
@@ -41,12 +40,18 @@ class Models:
         self._prefixed: Counter[str] = Counter()
         self._built_at: dict[int, str | None] = {}
         self._journaled: list[TensorInfo] = []
-        self._slots: list[tuple[str, weakref.ref[nn.Module], str]] | None = []  # None: some are not in `_parameters`
+        self._slots: list[tuple[str, weakref.ref[nn.Module], str]] = []  # each parameter's name, module and key
+        self._trains_attributes = False  # some trainable tensors are not registered as parameters
         self.inventories = 0
+        self.tables_called: set[int] = set()  # ids of this step's lookup modules, replicas included
+        self.replicas: list[ModelTensors] = []  # during a forward pass of DataParallel
+        # By module, the ids of the parameters that an adapter has reported as not checked.
+        self.skipped: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()
         self.history: defaultdict[str, History] = defaultdict(History)
+        recorder.on_step.append(self.tables_called.clear)
 
     def install(self, patches: Patches) -> None:
-        def track(original: Callable[..., None], module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        def track(original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> None:
             original(module, *args, **kwargs)
             self._alive[id(module)] = module
             if isinstance(module, TABLES):
@@ -61,34 +66,23 @@ class Models:
         for index, (reference, prefix) in enumerate(self._roots):
             if (root := reference()) is not None:
                 model_tensors.add(root, prefix, index)
-        self._slots = []
-        for named in model_tensors:
-            if named.role == "parameter" and named.module is not None:
-                self._slots.append((named.name, weakref.ref(named.module), named.name.rpartition(".")[2]))
-            elif named.trainable:
-                self._slots = None
-                break
+        owned = [
+            (each.name, each.module) for each in model_tensors if each.role == "parameter" and each.module is not None
+        ]
+        self._slots = [(name, weakref.ref(module), name.rpartition(".")[2]) for name, module in owned]
+        self._trains_attributes = any(each.role != "parameter" and each.trainable for each in model_tensors)
         return model_tensors
 
     def parameters(self) -> dict[str, Tensor]:
         """By name, with trainable attributes. Quicker than `model_tensors`, whose last call says where to look."""
-        if self._slots is None:
-            return {
-                named.name: named.tensor
-                for named in self.model_tensors()
-                if named.role == "parameter" or named.trainable
-            }
-        stores = (
-            (name, module._parameters, key) for name, owner, key in self._slots if (module := owner()) is not None
-        )
+        if self._trains_attributes:
+            return {e.name: e.tensor for e in self.model_tensors() if e.role == "parameter" or e.trainable}
+        stores = ((name, own._parameters, key) for name, owner, key in self._slots if (own := owner()) is not None)
         # A TorchScript module's store has no `get`.
         return {name: each for name, store, key in stores if key in store and (each := store[key]) is not None}
 
     def owners(self) -> list[tuple[str, nn.Module]]:
         """Each parameter's name, with the module that it is registered in."""
-        if self._slots is None:
-            owned = (named for named in self.model_tensors() if named.role == "parameter")
-            return [(named.name, named.module) for named in owned if named.module is not None]
         return [(name, module) for name, owner, _ in self._slots if (module := owner()) is not None]
 
     def trainables(self) -> dict[str, Tensor]:
@@ -101,11 +95,16 @@ class Models:
     def knows(self, module: nn.Module) -> bool:
         return self._members.get(id(module)) is module
 
+    def path_of(self, module: nn.Module) -> str:
+        """Such as `encoder.layers.0`, also for a replica's module. Empty for a root or an unknown module."""
+        found = (each.modules.get(id(module)) for each in (*self.replicas, self.model_tensors()))
+        return next((entry[0] for entry in found if entry), "")
+
     def is_root(self, module: nn.Module) -> bool:
         return any(reference() is module for reference, _ in self._roots)
 
     def restart(self) -> None:
-        """A new journal needs the inventory again, and its rank's peers know nothing of earlier updates."""
+        """A new journal needs the inventory again, and the other ranks have no record of earlier updates."""
         self._journaled = []
         self.history.clear()
         self.discover()
@@ -142,11 +141,11 @@ class Models:
         self.model_tensors()
         return True
 
-    def adopt_for_good(self, module: nn.Module) -> None:
+    def adopt_permanently(self, module: nn.Module) -> None:
         """`adopt`, under names that last as long as the module does.
 
-        It may be traced from another model, or built of its parts. That one may be freed at any time, or be known to
-        some ranks only, so it is dropped until its next use.
+        The module may be traced from another model, or share its parts. That model may be freed at any time, or exist
+        on some ranks only, so it is forgotten until its next use.
         """
         self.adopt(module)
         known, own = self.model_tensors(), ModelTensors().add(module)

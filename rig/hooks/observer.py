@@ -1,15 +1,14 @@
-"""All hooks together: what the rig's loop, or any other training code, runs under."""
+"""Builds and installs all the hooks, for the rig's loop or any other training code."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Protocol
+from typing import Any
 
 from rig.hooks import errors
+from rig.hooks.adapters import ADAPTERS
 from rig.hooks.backward import BackwardHooks
+from rig.hooks.caught import CaughtHooks
 from rig.hooks.clock import Clock
-from rig.hooks.compiled import CompileHooks
-from rig.hooks.data_parallel import DataParallelHooks
-from rig.hooks.ddp import DDPHooks
 from rig.hooks.final_weights import FinalWeights
 from rig.hooks.forward import ForwardHooks
 from rig.hooks.graphs import GraphHooks
@@ -27,10 +26,6 @@ from rig.sparse.layouts import layout_name
 from rig.store.events import Crashed, Event, Finished
 
 
-class _Installable(Protocol):
-    def install(self, patches: Patches) -> None: ...
-
-
 class Observer:
     def __init__(
         self,
@@ -45,30 +40,27 @@ class Observer:
         self.recorder = recorder = Recorder(write, meter or Meter(), every, sketches)
         self.models = models = Models(recorder)
         self._clock = clock = Clock(recorder, running=in_script)
-        ddp, inputs = DDPHooks(recorder, models, clock), InputHooks(recorder, models)
-        reductions = ReductionHooks(recorder, models, ddp)
-        self._finals = FinalWeights(recorder, models, in_script)
-        self._forward = ForwardHooks(recorder, models, clock)
-        self._forward.listeners.append(inputs.before_forward)
-        self._backward = BackwardHooks(recorder, models, clock, inputs, reductions)
-        reader = UpdateReader(recorder, models, ddp, reductions, self._finals)
-        self._optimizers = OptimizerHooks(recorder, models, clock, reader)
-        data_parallel = DataParallelHooks(recorder, models, self._forward)
-        tensors = TensorHooks(recorder, data_parallel.name_module)
-        self._groups: list[_Installable] = [models, self._forward, self._backward, ddp, data_parallel, inputs]
-        self._groups += [self._finals, self._backward.caught]
-        self._groups += [reductions, self._optimizers, tensors, ScalingHooks(recorder, models)]
-        self._groups += [GraphHooks(recorder, clock), CompileHooks(recorder)]
+        adapters = [adapter(recorder, models, clock) for adapter in ADAPTERS]
+        inputs, reductions = InputHooks(recorder, models), ReductionHooks(recorder, models, adapters)
+        self._finals = finals = FinalWeights(recorder, models, in_script)
+        reader = UpdateReader(recorder, models, reductions, finals)
+        self._optimizers = optimizers = OptimizerHooks(recorder, models, clock, reader)
+        self._caught, scaling = CaughtHooks(recorder), ScalingHooks(recorder, models, optimizers)
+        self._backward = BackwardHooks(recorder, models, clock, inputs, reductions, optimizers, scaling, self._caught)
+        forward = ForwardHooks(recorder, models, clock, inputs, adapters)
+        self._hooks: list[Any] = [models, forward, self._backward, *adapters, inputs, self._caught, optimizers, scaling]
+        self._hooks += [TensorHooks(recorder, models), GraphHooks(recorder, clock)]
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         with Patches() as patches:
-            for hooks in self._groups:
+            patches.callback(self._finals.release)
+            for hooks in self._hooks:
                 hooks.install(patches)
             yield
 
     def restart(self) -> None:
-        """Go on as if nothing had been seen, in a process that has become another rank."""
+        """Forget all that was recorded, in a process that has become another rank."""
         self.recorder.restart()
         self.models.restart()
         self._clock.restart()
@@ -82,7 +74,7 @@ class Observer:
         """The script may have made no CUDA call since a kernel failed, or have caught the error."""
         self.recorder.flush()
         if (failure := self.recorder.device_failure) is None:
-            self._backward.caught.journal()
+            self._caught.journal()
             self.recorder.tell(Finished())
         else:
             self.recorder.tell(Crashed(errors=[errors.outline(failure)]))
@@ -101,6 +93,6 @@ class Observer:
                 if named.trainable and named.tensor.grad is not None:
                     crash.gradients[named.name] = layout_name(named.tensor.grad)
                 sparse = named.trainable and named.table is not None and named.table.sparse
-                if sparse and id(named.table) not in self._forward.tables_called:
+                if sparse and id(named.table) not in self.models.tables_called:
                     crash.unused_tables.append(named.name)
         self.recorder.tell(crash)

@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,15 +10,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from rig.hooks import frames, torchrec
+from rig.hooks import frames
 from rig.hooks.clock import Clock
 from rig.hooks.compiled import leave_uncompiled_itself, uncompiled, uncompiled_itself
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around, is_off
-from rig.hooks.tables import TableHooks
 from rig.hooks.updates import Entry, UpdateReader
-from rig.patching import Patches
-from rig.store.events import Overflowed, Restored
+from rig.patching import Function, Patches
+from rig.store.events import Restored
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -27,61 +26,54 @@ class OptimizerHooks:
     def __init__(self, recorder: Recorder, models: Models, clock: Clock, reader: UpdateReader) -> None:
         self._recorder, self._models, self._clock, self._reader = recorder, models, clock, reader
         # Ids stand for the parameters: the optimizer keeps them alive, and a weak reference breaks `swap_tensors`.
-        self._given: weakref.WeakKeyDictionary[Optimizer, dict[int, str]] = weakref.WeakKeyDictionary()
+        self._names: weakref.WeakKeyDictionary[Optimizer, dict[int, str]] = weakref.WeakKeyDictionary()
         self._stepping: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._tables = TableHooks(recorder, models)
-        self._strangers = 0
-        self._steps = 0
+        self._unnamed = 0
+        self.steps = 0
         self._inventory = 0
         self._stepped_in_graph = False
 
     def install(self, patches: Patches) -> None:
-        self._tables.install(patches)
         around(patches, Optimizer, "add_param_group", self._add_group)
         around(patches, Optimizer, "load_state_dict", self._load_state)
         around(patches, nn.Module, "load_state_dict", self._load_weights)
-        around(patches, torch.amp.GradScaler, "step", self._scaled_step)
-        around(patches, torch.autograd, "backward", self._backward)
         # All optimizers share the code that calls the step hooks. torch's own break the graph right after it.
         leave_uncompiled_itself(patches, Optimizer.profile_hook_step(lambda: None))
         patches.callback(register_optimizer_step_pre_hook(self._before_step).remove)
         patches.callback(register_optimizer_step_post_hook(self._after_step).remove)
 
     def optimizers(self) -> list[Optimizer]:
-        self._note_steps_in_graph()
-        return list(self._given)
+        self.count_compiled_step()
+        return list(self._names)
 
-    def _backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self._note_steps_in_graph()
-        original(*args, **kwargs)
-
-    def _note_steps_in_graph(self) -> None:
+    def count_compiled_step(self) -> None:
         """Count a step that dynamo traced whole. Any of the optimizers may have made it."""
         if not self._stepped_in_graph:
             return
         self._stepped_in_graph = False
-        self._recorder.updates_escape("a compiled graph")
-        for optimizer, names in list(self._given.items()):
+        self._recorder.step_in_graph("a compiled graph")
+        for optimizer, names in list(self._names.items()):
             self._clock.before_update(optimizer)
-            self._clock.after_update(optimizer, list(self._given))
+            self._clock.after_update(optimizer, list(self._names))
             for history in (self._models.history[name] for name in names.values()):
-                history.updates, history.applied, history.leftovers = history.updates + 1, False, []
+                history.updates, history.applied, history.stale = history.updates + 1, False, None
                 history.ever_applied |= history.reached
 
-    def _add_group(self, original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+    def _add_group(self, original: Function, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         with self._recorder.observing("an optimizer's parameters", "step"):
             self._clock.expect(optimizer)
             self._entries(optimizer)
 
-    def _load_state(self, original: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    def _load_state(self, original: Function, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         result = original(optimizer, *args, **kwargs)
         with self._recorder.observing("a restored optimizer", "step"):
             names = [entry.name for entry in self._entries(optimizer) if optimizer.state.get(entry.parameter)]
             self._recorder.emit(Restored(what="state", names=names, where=frames.caller()))
         return result
 
-    def _load_weights(self, original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def _load_weights(self, original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        self._reader.finals.before_load(module)
         result = original(module, *args, **kwargs)
         with self._recorder.observing("a restored model", "step"):
             self._models.adopt(module)
@@ -91,15 +83,9 @@ class OptimizerHooks:
             self._recorder.emit(Restored(what="weights", names=names, where=frames.caller()))
         return result
 
-    def _scaled_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        steps, result = self._steps, original(*args, **kwargs)
-        if self._steps == steps:
-            self._recorder.emit(Overflowed())
-        return result
-
     def _entries(self, optimizer: Optimizer) -> list[Entry]:
-        given, tables = self._given.setdefault(optimizer, {}), self._tables.parameter_ids()
-        parameters = [(group, each) for group, each in _parameters(optimizer) if id(each) not in tables]
+        given, skipped = self._names.setdefault(optimizer, {}), set[int]().union(*self._models.skipped.values())
+        parameters = [(group, each) for group, each in parameters_of(optimizer) if id(each) not in skipped]
         current = {id(parameter): name for name, parameter in self._models.parameters().items()}
         if unknown := [each for _, each in parameters if id(each) not in current]:
             if new := [each for each in unknown if id(each) not in given]:
@@ -111,8 +97,8 @@ class OptimizerHooks:
             if id(parameter) in current:
                 given[id(parameter)] = current[id(parameter)]
             elif id(parameter) not in given:  # in no module
-                given[id(parameter)] = f"tensor#{self._strangers}"
-                self._strangers += 1
+                given[id(parameter)] = f"tensor#{self._unnamed}"
+                self._unnamed += 1
             name = given[id(parameter)]
             replaced = id(parameter) not in current and name in names
             entries.append(Entry(name, group, parameter, replaced))
@@ -122,7 +108,7 @@ class OptimizerHooks:
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
         if torch.compiler.is_compiling():
             self._stepped_in_graph = True  # dynamo repeats the assignment after each run of the graph
-        if is_off() or torchrec.only_delegates(optimizer) or self._is_inner(optimizer):
+        if is_off() or _only_delegates(optimizer) or self._is_inner(optimizer):
             return None
         self._stepping.discard(optimizer)  # post hooks do not run after an exception
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
@@ -151,13 +137,13 @@ class OptimizerHooks:
         """Whether another `step()` over the same parameters is on the stack: a subclass's, or a sharding wrapper's."""
         step = sys._getframe(2)
         outers = [f.f_locals["self"] for f in frames.stack() if f.f_code is step.f_code and f is not step]
-        outers = [outer for outer in outers if not torchrec.only_delegates(outer)]
+        outers = [outer for outer in outers if not _only_delegates(outer)]
         if not outers:
             return False
-        own = {id(parameter) for _, parameter in _parameters(optimizer)}
-        outers = [outer for outer in outers if not own or any(id(each) in own for _, each in _parameters(outer))]
+        own = {id(parameter) for _, parameter in parameters_of(optimizer)}
+        outers = [outer for outer in outers if not own or any(id(each) in own for _, each in parameters_of(outer))]
         if outers and outers[-1] is not optimizer:
-            self._given.pop(optimizer, None)
+            self._names.pop(optimizer, None)
             what = f"the state of the {type(optimizer).__name__} inside {type(outers[-1]).__name__}"
             self._recorder.unchecked("step", what, "an inner optimizer's state may be sharded")
         return bool(outers)
@@ -165,12 +151,12 @@ class OptimizerHooks:
     def _gradients_ready(self, optimizer: Optimizer) -> None:
         self._clock.before_update(optimizer)
         self._stepping.add(optimizer)
-        self._steps += 1
+        self.steps += 1
         with self._recorder.observing("optimizer steps", "step", "gradient"):
             self._reader.before(optimizer, self._entries(optimizer))
             if self._inventory != self._models.inventories:
                 self._inventory = self._models.inventories
-                for name, kind in self._models.model_tensors().refusing.items():
+                for name, kind in self._models.model_tensors().unsupported.items():
                     self._recorder.unchecked("step", name, f"a {kind} does not let the rig read it")
 
     @uncompiled
@@ -180,11 +166,17 @@ class OptimizerHooks:
         self._stepping.discard(optimizer)
         with self._recorder.observing("optimizer steps", "step"):
             history = self._models.history
-            shared = [each for each, names in self._given.items() if any(history[n].synced for n in names.values())]
-            self._clock.after_update(optimizer, shared or list(self._given))
+            shared = [each for each, names in self._names.items() if any(history[n].synced for n in names.values())]
+            self._clock.after_update(optimizer, shared or list(self._names))
             self._reader.after(optimizer)
 
 
-def _parameters(optimizer: Optimizer) -> Iterator[tuple[int, Tensor]]:
+def parameters_of(optimizer: Optimizer) -> Iterator[tuple[int, Tensor]]:
     for index, group in enumerate(optimizer.param_groups):
         yield from ((index, parameter) for parameter in group["params"])
+
+
+def _only_delegates(optimizer: Any) -> bool:
+    """TorchRec's keyed optimizers update nothing: they step torch's optimizers, or set a kernel's rate."""
+    keyed = any(each.__name__ == "KeyedOptimizer" for each in type(optimizer).__mro__)
+    return keyed and type(optimizer).step.__module__.startswith("torchrec.")

@@ -10,20 +10,20 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed import TCPStore, distributed_c10d  # type: ignore[attr-defined]
 
 from rig import devices
 from rig.hooks import activities, capture
-from rig.hooks.backends import backend_name
 from rig.hooks.recorder import Recorder, around
-from rig.patching import Patches, forget_own_frames
+from rig.patching import Function, Patches, forget_own_frames
 from rig.store.events import MEETING, Collective, Connected
 
 
 def install(patches: Patches, recorder: Recorder, on_group: Callable[[int, int], None]) -> None:
     """`on_group` gets the rank and the number of ranks, even while the hooks are paused."""
 
-    def create(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def create(original: Function, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         if default := (not given["global_ranks_in_group"] and given["group_rank"] >= 0):
             on_group(given["group_rank"], given["group_size"])
@@ -34,27 +34,32 @@ def install(patches: Patches, recorder: Recorder, on_group: Callable[[int, int],
             recorder.phase("init_process_group")
         return created
 
-    def meet(
-        rendezvous: Callable[..., Any], url: str, rank: int = -1, world_size: int = -1, **kwargs: Any
-    ) -> Iterator[Any]:
-        """A rank whose peers never come waits here."""
+    def rendezvous(original: Function, url: str, rank: int = -1, world_size: int = -1, **kwargs: Any) -> Iterator[Any]:
+        """A rank waits here until all the others have started."""
         try:
-            meetings = rendezvous(url, rank, world_size, **kwargs)
-            if place := _place(url, rank, world_size):
+            results = original(url, rank, world_size, **kwargs)
+            if place := _rank_and_size(url, rank, world_size):
                 on_group(*place)
             recorder.phase(MEETING)
-            met = next(meetings)
+            first = next(results)
         except BaseException as error:
             forget_own_frames(error)
             raise
-        yield met
-        yield from meetings
+        yield first
+        yield from results
 
     patches.wrap(distributed_c10d, "_new_process_group_helper", create)
-    patches.wrap(distributed_c10d, "rendezvous", meet)
+    patches.wrap(distributed_c10d, "rendezvous", rendezvous)
 
 
-def _place(url: str, rank: int, ranks: int) -> tuple[int, int] | None:
+def backend_name(backend: str) -> str:
+    """After a bare `init_process_group()`, torch calls it "undefined", and sets up the accelerator's alone."""
+    if backend != dist.Backend.UNDEFINED:
+        return str(backend)
+    return ",".join(dist.BackendConfig(dist.Backend(backend)).get_device_backend_map().values())
+
+
+def _rank_and_size(url: str, rank: int, ranks: int) -> tuple[int, int] | None:
     if url == "env://":
         with suppress(KeyError, ValueError):
             rank = rank if rank >= 0 else int(os.environ["RANK"])
@@ -68,7 +73,7 @@ def serve_store_on(patches: Patches, listener: int) -> None:
     with socket.socket(fileno=os.dup(listener)) as bound:  # the script may have set another MASTER_PORT by now
         unused = {bound.getsockname()[1]: listener}
 
-    def create(original: Callable[..., Any], hostname: str, port: int, *args: Any, **kwargs: Any) -> Any:
+    def create(original: Function, hostname: str, port: int, *args: Any, **kwargs: Any) -> Any:
         if port in unused:  # torch's own store then shares this one's server, which lives until it does
             _server = TCPStore(
                 hostname,

@@ -1,22 +1,23 @@
-"""Reads one parameter around an update, at a cost that follows its gradient and not its size."""
+"""Reads one parameter around an update, at a cost that depends on its gradient's size and not on its own."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from types import NoneType
 from typing import Any
 
+from msgspec import Struct
 from torch import Tensor
 
 from rig import devices
-from rig.hooks.meter import Meter
+from rig.hooks.meter import Meter, Read
 from rig.hooks.model_tensors import dtype_name, is_readable
 from rig.sparse.layouts import is_sparse
 
+State = dict[Any, Any]  # an optimizer's, for one parameter
 SWEEP_BYTES = 1 << 20
 
 
-@dataclass(frozen=True)
-class Rows:
+class Rows(Struct, frozen=True):
     """The part of a parameter that one update looks at: its gradient's rows, and a window that sweeps the rest."""
 
     touched: Tensor | None  # None: the gradient is dense, or there is none
@@ -45,8 +46,7 @@ class Rows:
             return []
         return [tensor.detach().index_select(0, self.touched.to(tensor.device))]
 
-    def first_strayed(self, before: Tensor, parameter: Tensor, meter: Meter) -> list[int]:
-        """The first swept row that changed without a gradient, if any did."""
+    def first_changed_without_gradient(self, before: Tensor, parameter: Tensor, meter: Meter) -> list[int]:
         assert self.touched is not None
         start = self.window.start if self.window else 0
         first = meter.first_changed_row(before, self.swept(parameter), self.touched - start if start else self.touched)
@@ -62,46 +62,46 @@ def mismatch(parameter: Tensor, gradient: Tensor) -> str | None:
     # `grad_dtype` is how newer versions of torch allow another dtype.
     if gradient.dtype != parameter.dtype and getattr(parameter, "grad_dtype", parameter.dtype) == parameter.dtype:
         return f"dtype {dtype_name(gradient)} against {dtype_name(parameter)}"
-    if _apart(gradient, parameter):
+    if _on_different_devices(gradient, parameter):
         return f"device {devices.current.device_of(gradient)} against {devices.current.device_of(parameter)}"
     return None
 
 
-def read_state(state: dict[Any, Any], parameter: Tensor, rows: Rows, meter: Meter) -> dict[str, str]:
-    return {str(key): _state_value(value, parameter, rows, meter) for key, value in state.items()}
+def read_state(into: dict[str, str], state: State, parameter: Tensor, rows: Rows, meter: Meter) -> Iterator[Read]:
+    """Describe each entry of an optimizer's state in `into`. `#` marks a fingerprint."""
+    for key, value in state.items():
+        if tensors := _state_tensors(value, parameter, rows, meter):
+            into[name := str(key)] = "#"
+            yield Read("fingerprint", tensors, into, name)
+        else:
+            into[str(key)] = setting(value, meter)
 
 
-def _state_value(value: Any, parameter: Tensor, rows: Rows, meter: Meter) -> str:
-    if isinstance(value, Tensor) and value.dim() and is_readable(value):
-        if is_sparse(value):
-            return _marked(meter, meter.canonical(value, None))
-        if rows.window is None or value.shape != parameter.shape:
-            return _marked(meter, value)
-        return _marked(meter, rows.swept(value), *rows.beyond_sweep(value))
-    if isinstance(value, list | tuple) and value and all(isinstance(item, Tensor) for item in value):
-        return _marked(meter, *value)
-    return setting(value, meter)
-
-
-def _marked(meter: Meter, *tensors: Tensor) -> str:
-    return meter.derive("#".__add__, meter.fingerprint(*tensors))
+def _state_tensors(value: Any, parameter: Tensor, rows: Rows, meter: Meter) -> Sequence[Tensor]:
+    if not isinstance(value, Tensor):
+        return value if isinstance(value, list | tuple) and all(isinstance(item, Tensor) for item in value) else ()
+    if not value.dim() or not is_readable(value):
+        return ()
+    if rows.window is None or is_sparse(value) or value.shape != parameter.shape:
+        return [meter.canonical(value) if value.is_sparse else value]
+    return [rows.swept(value), *rows.beyond_sweep(value)]
 
 
 def setting(value: Any, meter: Meter) -> str:
     """A hyperparameter or a counter, exactly. Other objects go by their type, since a repr can hold an address."""
-    if type(value) in (float, int):
-        return _number(value)
+    if type(value) is Tensor and value.is_cpu and not value.dim():  # a step count
+        return _number(value.item())
     if isinstance(value, (bool, str, NoneType)):
         return repr(value)
     if isinstance(value, Tensor):
-        if type(value) is Tensor and value.is_cpu and not value.dim():  # a step count
-            return _number(value.item())
         if not is_readable(value):
             return type(value).__name__
-        return meter.derive(_number, meter.read(value.reshape(()))) if value.numel() == 1 else _marked(meter, value)
+        if value.numel() == 1:
+            return meter.derive(_number, meter.read(value.reshape(())))
+        return meter.derive("#".__add__, meter.fingerprint(value))
     if isinstance(value, list | tuple):
         return meter.derive(lambda items: f"({', '.join(items)})", [setting(item, meter) for item in value])
-    if hasattr(value, "__float__") and getattr(value, "ndim", 0) == 0:  # numpy's scalars too
+    if hasattr(value, "__float__") and getattr(value, "ndim", 0) == 0:  # Python's and numpy's numbers
         return _number(value)
     return type(value).__name__
 
@@ -110,16 +110,16 @@ def _number(value: Any) -> str:
     return repr(float(value)).removesuffix(".0")
 
 
-def misplaced_state(state: dict[Any, Any], parameter: Tensor) -> dict[str, str]:
+def misplaced_state(state: State, parameter: Tensor) -> dict[str, str]:
     """Scalars are exempt: torch keeps step counts on the CPU."""
     return {
         str(key): devices.current.device_of(value)
         for key, value in state.items()
-        if isinstance(value, Tensor) and value.dim() and _apart(value, parameter)
+        if isinstance(value, Tensor) and value.dim() and _on_different_devices(value, parameter)
     }
 
 
-def _apart(one: Tensor, other: Tensor) -> bool:
+def _on_different_devices(one: Tensor, other: Tensor) -> bool:
     if devices.current.emulated:
         return devices.current.device_of(one) != devices.current.device_of(other)
-    return one.device != other.device
+    return not (one.is_cpu and other.is_cpu) and one.device != other.device  # `device` is slow to read

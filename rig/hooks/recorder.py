@@ -1,4 +1,4 @@
-"""What all hooks share: the step, the journal, and the guard that keeps their faults from the training."""
+"""What all hooks share: the step, the journal, and the guard that keeps a failing hook from ending the training."""
 
 import re
 import sys
@@ -14,21 +14,22 @@ import torch
 from rig import devices
 from rig.errors import from_signal_handler
 from rig.hooks import activities, capture
-from rig.hooks.meter import Lost, Meter
-from rig.patching import Patches, forget_own_frames
+from rig.hooks.meter import Meter, TransferFailed
+from rig.patching import Function, Patches, forget_own_frames
 from rig.store.events import DEVICE_FAILED, Event, Phase, Unchecked, Unwatched
 
 _HEARTBEAT_SECONDS = 0.2
-_MOST_HELD_BACK = 256
+_MAX_QUEUED = 256
 
-_HeldBack = tuple[Event | None, int, float]  # with its step and time
+Families = str | tuple[str, ...]
+_Queued = tuple[Event | None, int, float]  # with its step and time
 
 _pauses: list[None] = []
 
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """No hook of this process sees what runs inside, on any thread: for the rig's own reference runs."""
+    """Switch off every hook of this process, on all threads, for the rig's own reference runs."""
     _pauses.append(None)
     try:
         yield
@@ -50,45 +51,46 @@ class Recorder:
         self.step = 0
         self.sampled = True  # whether this step is checked
         self.joining = False  # inside torch's Join, where ranks may make different numbers of updates
+        self.reductions = 0  # forward passes of this step that armed a reducer
         self.device_failure: Exception | None = None  # after which no value can be read from the device
         self._last_write = time.monotonic()
         self._write, self._every, self._origin = write, every, 0
-        self._held_back: list[_HeldBack] = []
-        self._said: set[tuple[str, str]] = set()
-        self._step_listeners: list[Callable[[], None]] = []
-        self._failure_listeners: list[Callable[[], None]] = []
+        self._queue: list[_Queued] = []
+        self._reported: set[tuple[str, str]] = set()
+        self.on_step: list[Callable[[], None]] = []
+        self.on_device_failure: list[Callable[[], None]] = []
 
     def emit(self, event: Event | None) -> None:
-        """Journal an event: at once, unless the meter has yet to fetch values. It may itself be such a value."""
-        self._held_back.append((event, self.step, time.time()))
-        if not self.meter.waiting or len(self._held_back) > _MOST_HELD_BACK:
+        """Journal an event, which may be `Pending`. It is queued while the meter has values to fetch."""
+        self._queue.append((event, self.step, time.time()))
+        if not self.meter.waiting or len(self._queue) > _MAX_QUEUED:
             self.flush()
         self.heartbeat(activities.current())  # a supervisor sees only what is written
 
     def flush(self) -> None:
         if self.meter.deferred and capture.is_under_way():
             return
-        held_back, self._held_back = self._held_back, []
+        queue, self._queue = self._queue, []
         if self.meter.deferred:
-            held_back = self._settled(held_back)
-        for event, step, when in held_back:
+            queue = self._resolved(queue)
+        for event, step, when in queue:
             if event is not None:
                 event.step, event.time, self._last_write = step, when, time.monotonic()
                 self._write(event)
 
-    def _settled(self, held_back: list[_HeldBack]) -> list[_HeldBack]:
+    def _resolved(self, queue: list[_Queued]) -> list[_Queued]:
         """If the transfer fails, the events that need nothing from it remain."""
-        settled, values = [], ("values from the device", "step", "gradient", "placement")
+        resolved, values = [], ("values from the device", "step", "gradient", "placement")
         with self.observing(*values):
             self.meter.fetch()
         with self.observing(*values):
-            for event, step, when in held_back:
-                with suppress(Lost):
-                    settled.append((self.meter.resolve(event), step, when))
-        return settled
+            for event, step, when in queue:
+                with suppress(TransferFailed):
+                    resolved.append((self.meter.resolve(event), step, when))
+        return resolved
 
     def tell(self, event: Event) -> None:
-        """Journal an event that holds nothing from the meter, ahead of any that are held back."""
+        """Journal an event that holds nothing from the meter, ahead of the queued ones."""
         event.step, event.time, self._last_write = self.step, time.time(), time.monotonic()
         self._write(event)
 
@@ -102,70 +104,64 @@ class Recorder:
         if time.monotonic() - self._last_write > _HEARTBEAT_SECONDS:
             self.phase(name)
 
-    def unchecked(self, family: str, what: str, reason: str, *, rig_failed: bool = False, whole: bool = False) -> None:
-        if (family, what) not in self._said:
-            self._said.add((family, what))
-            self.tell(Unchecked(family=family, what=what, reason=reason, rig_failed=rig_failed, whole=whole))
+    def unchecked(
+        self, families: Families, what: str, reason: str, rig_failed: bool = False, whole: bool = False
+    ) -> None:
+        for family in (families,) if isinstance(families, str) else families:
+            if (family, what) not in self._reported:
+                self._reported.add((family, what))
+                self.tell(Unchecked(family=family, what=what, reason=reason, rig_failed=rig_failed, whole=whole))
 
-    def updates_escape(self, graph: str) -> None:
+    def step_in_graph(self, graph: str) -> None:
         """The optimizer's step is in a graph. Any steps that warmed it up are too few for a verdict."""
-        if ("step", what := f"the updates in {graph}") in self._said:
+        if ("step", what := f"the updates in {graph}") in self._reported:
             return
-        for family in ("step", "gradient"):
-            self.unchecked(family, what, "no hook can run there", whole=True)
+        self.unchecked(("step", "gradient"), what, "no hook can run there", whole=True)
         advice = "For a verdict, run the script with `optimizer.step()` outside the graph."
         self.tell(Unwatched(what=f"The optimizer's step is in {graph}, where no update can be checked. {advice}"))
-
-    def on_step(self, listener: Callable[[], None]) -> None:
-        self._step_listeners.append(listener)
-
-    def on_device_failure(self, listener: Callable[[], None]) -> None:
-        self._failure_listeners.append(listener)
 
     def begin_step(self, step: int) -> None:
         self.flush()
         if self.device_failure is not None:  # the step has lost events, and must not count as complete
             return
-        self.step, self.sampled = step, (step - self._origin) % self._every == 0
-        for listener in self._step_listeners:
+        self.step, self.sampled, self.reductions = step, (step - self._origin) % self._every == 0, 0
+        for listener in self.on_step:
             listener()
 
     def restart(self) -> None:
-        self._held_back, self._said, self._origin, self.device_failure = [], set(), 0, None
+        self._queue, self._reported, self._origin, self.device_failure = [], set(), 0, None
         self.begin_step(0)
 
     def sample_from_here(self) -> None:
-        """The ranks are level again, whatever their counts of steps, and must sample the same ones."""
+        """The ranks have just synchronised. Their step counts may differ, but they must sample the same steps."""
         self._origin, self.sampled = self.step, True
 
     def observing(self, what: str, *families: str) -> "_Observation":
-        """Look at tensors unseen by autograd and the virtual GPUs. A failure leaves `families` not checked.
+        """Read tensors with autograd and the emulator off. If the block fails, `families` are reported as not checked.
 
-        So does a CUDA graph's capture, for the hooks that `is_off` does not reach, such as finalizers and tensor hooks.
+        The same happens during a CUDA graph's capture, where finalizers and tensor hooks can run despite `is_off`.
         """
         return _Observation(self, what, families)
 
     def failed(self, what: str, families: tuple[str, ...], error: Exception) -> None:
         if isinstance(error, capture.Refused):
-            for family in families:
-                self.unchecked(family, what, "a CUDA graph was being captured")
+            self.unchecked(families, what, "a CUDA graph was being captured")
             return
-        first = (families[0], what) not in self._said
+        first = (families[0], what) not in self._reported
         self.note_device_failure(error)
-        if first:  # cuBLAS reports a failed device in words of its own, and a transfer shows the cause
+        if first:  # cuBLAS has its own message for a failed device, and a transfer shows the cause
             self.flush()
         if self.device_failure is not None:
             return
         if first:
             traceback.print_exception(error, file=sys.stderr)
-        for family in families:
-            self.unchecked(family, what, f"the rig's hook failed: {type(error).__name__}: {error}", rig_failed=True)
+        self.unchecked(families, what, f"the rig's hook failed: {type(error).__name__}: {error}", rig_failed=True)
 
     def note_device_failure(self, error: BaseException) -> None:
         """Any CUDA call can be the first to raise for a kernel of the script's, and all later ones raise too."""
         if self.device_failure is None and isinstance(error, RuntimeError) and re.search(DEVICE_FAILED, str(error)):
             self.device_failure = error
-            for listener in self._failure_listeners:
+            for listener in self.on_device_failure:
                 listener()
 
 
@@ -176,9 +172,8 @@ class _Observation:
         self._recorder, self._what, self._families = recorder, what, families
 
     def __enter__(self) -> None:
-        self._suspension = devices.current.suspended() if devices.current.emulated else None
-        if self._suspension is not None:
-            self._suspension.__enter__()
+        self._suspension = devices.current.suspended()
+        self._suspension.__enter__()
         self._grad_enabled = torch.is_grad_enabled()
         torch._C._set_grad_enabled(False)
         self._refusal = capture.Refusing() if capture.is_under_way() else None
@@ -189,8 +184,7 @@ class _Observation:
         if self._refusal is not None:
             self._refusal.__exit__(None, None, None)  # type: ignore[no-untyped-call]
         torch._C._set_grad_enabled(self._grad_enabled)
-        if self._suspension is not None:
-            self._suspension.__exit__(None, None, None)
+        self._suspension.__exit__(None, None, None)
         if not isinstance(error, Exception):
             return False
         if from_signal_handler(error):
@@ -200,10 +194,10 @@ class _Observation:
         return True
 
 
-def around(patches: Patches, owner: Any, name: str, hook: Callable[..., Any]) -> None:
+def around(patches: Patches, owner: Any, name: str, hook: Function) -> None:
     """`patches.wrap` for a hook, which must be skipped while the hooks are off."""
 
-    def decorator(original: Callable[..., Any]) -> Callable[..., Any]:
+    def decorator(original: Function) -> Function:
         @wraps(original)
         def hooked(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():  # dynamo cannot resume after a graph break inside `try`

@@ -1,4 +1,4 @@
-"""Watches two things that torch lets pass unchecked: assignments to `.data`, and newly built sparse tensors."""
+"""Watches two things that torch does not check: assignments to `.data`, and newly built sparse tensors."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +11,7 @@ from torch.jit import _builtins
 from rig.hooks import frames
 from rig.hooks.forward import journal_violation
 from rig.hooks.model_tensors import is_readable
+from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around, is_off
 from rig.patching import Patches
 from rig.store.events import InvalidSparse, Resized
@@ -19,8 +20,8 @@ _CONSTRUCTORS = [f"sparse_{kind}_tensor" for kind in ("coo", "csr", "csc", "bsr"
 
 
 class TensorHooks:
-    def __init__(self, recorder: Recorder, name_module: Callable[[nn.Module], str]) -> None:
-        self._recorder, self._name_module = recorder, name_module
+    def __init__(self, recorder: Recorder, models: Models) -> None:
+        self._recorder, self._models = recorder, models
         self._reported: set[tuple[str, str | None]] = set()  # once for each line of code is enough
 
     def install(self, patches: Patches) -> None:
@@ -45,9 +46,13 @@ class TensorHooks:
                 return
             if self._is_first("resized", where := frames.caller()):
                 selves = (frame.f_locals.get("self") for frame in frames.stack())
-                module = next((self._name_module(each) for each in selves if isinstance(each, nn.Module)), None)
+                module = next((self._label(each) for each in selves if isinstance(each, nn.Module)), None)
                 event = Resized(module=module, before=tuple(tensor.shape), after=tuple(value.shape), where=where)
                 self._recorder.tell(event)
+
+    def _label(self, module: nn.Module) -> str:
+        path = self._models.path_of(module)
+        return f"{path} ({type(module).__name__})" if path else type(module).__name__
 
     def _construct(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         tensor = original(*args, **kwargs)

@@ -1,27 +1,28 @@
 """Records an update: the gradients and weights that go in, and the weights and state that come out."""
 
 import weakref
-from dataclasses import dataclass
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
+from msgspec import Struct
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from rig.hooks import frames
-from rig.hooks.ddp import DDPHooks
 from rig.hooks.final_weights import FinalWeights
 from rig.hooks.forward import journal_violation
+from rig.hooks.meter import Read
 from rig.hooks.model_tensors import is_readable
 from rig.hooks.models import Models
 from rig.hooks.readings import EVERY_ROW, Rows, mismatch, misplaced_state, read_state, setting
 from rig.hooks.recorder import Recorder
 from rig.hooks.reductions import ReductionHooks, can_sketch
-from rig.sparse.layouts import layout_name, parts
+from rig.sparse.layouts import is_sparse, layout_name, parts
 from rig.store.events import AfterUpdate, BeforeUpdate, Event, Gradient, InvalidSparse, Overflowed, Updated, Updating
 
 
-@dataclass
-class Entry:
+class Entry(Struct):
     """One of an optimizer's parameters."""
 
     name: str
@@ -33,34 +34,31 @@ class Entry:
 
 
 class UpdateReader:
-    def __init__(
-        self, recorder: Recorder, models: Models, ddp: DDPHooks, reductions: ReductionHooks, finals: FinalWeights
-    ) -> None:
+    def __init__(self, recorder: Recorder, models: Models, reductions: ReductionHooks, finals: FinalWeights) -> None:
         self._recorder, self._meter, self._models = recorder, recorder.meter, models
-        self._ddp, self._reductions, self._finals = ddp, reductions, finals
+        self._reductions, self.finals = reductions, finals
         self._open: weakref.WeakKeyDictionary[Optimizer, list[Entry]] = weakref.WeakKeyDictionary()
 
     def before(self, optimizer: Optimizer, entries: list[Entry]) -> None:
         recorder = self._recorder
-        readable = [entry for entry in entries if not entry.replaced and self._is_understood(entry)]
+        readable = [entry for entry in entries if not entry.replaced and self._is_supported(entry)]
         self._open[optimizer] = readable
         if recorder.sampled:
-            self._ddp.journal_buffers()
             self._reductions.before_update({entry.name: entry.parameter for entry in readable})
-            replaced = [BeforeUpdate(name=e.name, group=e.group, replaced=True) for e in entries if e.replaced]
             event = Updating(
                 optimizer=type(optimizer).__name__,
                 groups=[self._settings(optimizer, group) for group in optimizer.param_groups],
-                parameters=[*replaced, *(self._read_before(optimizer, entry) for entry in readable)],
-                reductions=self._ddp.reductions,
+                parameters=[BeforeUpdate(name=e.name, group=e.group, replaced=True) for e in entries if e.replaced],
+                reductions=recorder.reductions,
                 unfinished=self._reductions.unfinished(),
                 in_join=recorder.joining,
                 where=frames.caller(),
             )
-            recorder.emit(self._unless_skipped(optimizer, event))
+            reads = chain.from_iterable(self._read_before(optimizer, entry, event) for entry in readable)
+            recorder.emit(self._unless_skipped(optimizer, self._meter.fill(event, reads), Overflowed()))
         for entry in readable:
             history = self._models.history[entry.name]
-            history.updates, history.leftovers = history.updates + 1, []
+            history.updates, history.stale = history.updates + 1, None
             history.applied, history.added_to = entry.parameter.grad is not None, False
             if history.applied:
                 history.reached = history.ever_applied = True
@@ -68,91 +66,99 @@ class UpdateReader:
     def after(self, optimizer: Optimizer) -> None:
         if (entries := self._open.pop(optimizer, None)) is None:
             return
-        whole: dict[str, str] = {}
+        meter, whole = self._meter, {}
         if self._recorder.sampled:
-            parameters = [self._read_after(entry, optimizer.state.get(entry.parameter, {})) for entry in entries]
-            whole = {e.name: read.weights for e, read in zip(entries, parameters, strict=True) if e.rows.window is None}
             hooked = bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
-            self._recorder.emit(self._unless_skipped(optimizer, Updated(parameters=parameters, hooked=hooked)))
-        self._finals.note(optimizer, {entry.name: entry.parameter for entry in entries}, whole)
+            event = Updated(parameters=[], hooked=hooked)
+            reads = chain.from_iterable(self._read_after(optimizer, entry, event) for entry in entries)
+            filled = meter.fill(event, reads)
+            self._recorder.emit(self._unless_skipped(optimizer, filled, None))
+            whole = {e.name: meter.derive(_weights, filled, i) for i, e in enumerate(entries) if e.rows.window is None}
+        self.finals.note(optimizer, {entry.name: entry.parameter for entry in entries}, whole)
 
-    def _is_understood(self, entry: Entry) -> bool:
+    def _is_supported(self, entry: Entry) -> bool:
         parameter = entry.parameter
         if is_readable(parameter) and not hasattr(parameter, "_fsdp_flattened"):
             return True
         kind = "FSDP" if is_readable(parameter) else type(parameter).__name__
-        for family in ("step", "gradient", "reduction"):
-            self._recorder.unchecked(family, f"{kind} parameters", "the rig does not understand them yet")
+        self._recorder.unchecked(
+            ("step", "gradient", "reduction"), f"{kind} parameters", "the rig does not understand them yet"
+        )
         return False
 
-    def _unless_skipped(self, optimizer: Optimizer, event: Updating | Updated) -> Event | None:
+    def _unless_skipped(self, optimizer: Optimizer, event: Event, instead: Event | None) -> Event | None:
         """GradScaler calls a fused optimizer even when it must skip the update, and tells it so by `found_inf`."""
         if not isinstance(found_inf := getattr(optimizer, "found_inf", None), Tensor):
             return event
-        instead = Overflowed() if isinstance(event, Updating) else None
         return self._meter.derive(lambda skipped: instead if skipped else event, self._meter.read(found_inf.sum()))
 
     def _settings(self, optimizer: Optimizer, group: dict[str, Any]) -> dict[str, str]:
         """What the optimizer reads. Other keys, such as a scheduler's `initial_lr`, may differ and do no harm."""
         return {str(key): setting(value, self._meter) for key, value in group.items() if key in optimizer.defaults}
 
-    def _read_before(self, optimizer: Optimizer, entry: Entry) -> BeforeUpdate:
+    def _read_before(self, optimizer: Optimizer, entry: Entry, event: Updating) -> Iterator[Read]:
         meter, parameter, history = self._meter, entry.parameter, self._models.history[entry.name]
-        description, gradient = self._read_gradient(entry)
-        if description is None or description.mismatch is None:
-            entry.rows = Rows.of(parameter, gradient, history.sweep)
-        history.sweep += 1
-        swept, touched = meter.canonical(entry.rows.swept(parameter), None), entry.rows.beyond_sweep(parameter)
-        if entry.rows.touched is not None and _is_lazy(optimizer, optimizer.param_groups[entry.group]):
-            entry.before = swept.clone()
-        state = optimizer.state.get(parameter, {})
-        first, history.read = not history.read and not history.synced, True
-        return BeforeUpdate(
+        state, gradient = optimizer.state.get(parameter, {}), parameter.grad
+        record = BeforeUpdate(
             name=entry.name,
             group=entry.group,
-            gradient=description,
-            swept=meter.fingerprint(swept),
-            touched=meter.fingerprint(*touched) if touched else "",
-            period=entry.rows.period,
-            start=meter.fingerprint(meter.canonical(parameter, None)) if first else None,
             misplaced_state=misplaced_state(state, parameter),
             again=history.applied and not history.added_to,
-            finite=history.updates > 0 or meter.all_finite(parameter),
             fresh=not state or (isinstance(optimizer, optim.Adagrad) and _is_zero(state.get("step"))),
-            sketch=meter.sketch(swept) if self._recorder.sketches and can_sketch(swept) else None,
         )
+        event.parameters.append(record)
+        if gradient is not None:
+            gradient, record.gradient = self._describe_gradient(entry, gradient)
+            yield Read("fingerprint", [gradient], record.gradient, "fingerprint")
+            yield Read("peak", [gradient], record.gradient, "peak")
+            if self._recorder.sketches and can_sketch(gradient):
+                yield Read("sketch", [gradient], record.gradient, "sketch")
+        if record.gradient is None or record.gradient.mismatch is None:
+            entry.rows = Rows.of(parameter, gradient, history.sweep)
+        swept, record.period = meter.canonical(entry.rows.swept(parameter)), entry.rows.period
+        if entry.rows.touched is not None and _is_lazy(optimizer, optimizer.param_groups[entry.group]):
+            entry.before = swept.clone()
+        yield Read("fingerprint", [swept], record, "swept")
+        if touched := entry.rows.beyond_sweep(parameter):
+            yield Read("fingerprint", touched, record, "touched")
+        if not history.read and not history.synced:
+            yield Read("fingerprint", [meter.canonical(parameter)], record, "start")
+        if not history.updates:
+            yield Read("finite", [parameter], record, "finite")
+        if self._recorder.sketches and can_sketch(swept):
+            yield Read("sketch", [swept], record, "sketch")
+        history.sweep, history.read = history.sweep + 1, True
 
-    def _read_gradient(self, entry: Entry) -> tuple[Gradient | None, Tensor | None]:
-        meter, name = self._meter, entry.name
-        if (stored := entry.parameter.grad) is None:
-            return None, None
+    def _describe_gradient(self, entry: Entry, stored: Tensor) -> tuple[Tensor, Gradient]:
+        """The gradient's canonical form, and all that is known without reading its values."""
+        name, history = entry.name, self._models.history[entry.name]
         problem = journal_violation(
             self._recorder, stored, lambda problem: InvalidSparse(name=name, problem=f"in its gradient, {problem}")
         )
-        gradient, history = meter.canonical(stored, problem), self._models.history[name]
-        description = Gradient(
+        gradient = self._meter.canonical(stored, problem)
+        return gradient, Gradient(
             layout=layout_name(gradient),
-            fingerprint=meter.fingerprint(gradient),
-            peak=meter.peak(gradient),
-            empty=parts(gradient)[-1].numel() == 0,
+            peak=None,
+            empty=(parts(gradient)[-1] if is_sparse(gradient) else gradient).numel() == 0,
             mismatch=mismatch(entry.parameter, stored),
-            stale=history.leftovers[0] if history.leftovers and history.added_to else False,
-            sketch=meter.sketch(gradient) if self._recorder.sketches and can_sketch(gradient) else None,
+            stale=history.added_to and history.stale is not None and history.stale,
         )
-        return description, gradient
 
-    def _read_after(self, entry: Entry, state: dict[Any, Any]) -> AfterUpdate:
+    def _read_after(self, optimizer: Optimizer, entry: Entry, event: Updated) -> Iterator[Read]:
         meter, rows, parameter = self._meter, entry.rows, entry.parameter
-        seen = [meter.canonical(rows.swept(parameter), None), *rows.beyond_sweep(parameter)]
-        doubled = self._models.history[entry.name].sweep.bit_count() == 1
-        return AfterUpdate(
-            touched=meter.fingerprint(*seen[1:]) if doubled and seen[1:] else "",
-            name=entry.name,
-            weights=meter.fingerprint(*seen),
-            state=read_state(state, parameter, rows, meter),
-            finite=meter.all_finite(*seen),
-            strayed=None if entry.before is None else rows.first_strayed(entry.before, parameter, meter),
-        )
+        event.parameters.append(record := AfterUpdate(name=entry.name, weights=""))
+        swept, touched = meter.canonical(rows.swept(parameter)), rows.beyond_sweep(parameter)
+        yield Read("fingerprint", [swept, *touched], record, "weights")
+        yield Read("finite", [swept, *touched], record, "finite")
+        if touched and self._models.history[entry.name].sweep.bit_count() == 1:  # at updates 1, 2, 4, 8 and so on
+            yield Read("fingerprint", touched, record, "touched")
+        yield from read_state(record.state, optimizer.state.get(parameter, {}), parameter, rows, meter)
+        if entry.before is not None:
+            record.strayed = rows.first_changed_without_gradient(entry.before, parameter, meter)
+
+
+def _weights(event: Updated, index: int) -> str:
+    return event.parameters[index].weights
 
 
 def _is_lazy(optimizer: Optimizer, group: dict[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-"""What a rank writes down. These types are the journal's format: add fields with defaults, and change none."""
+"""The events that a rank records. These types are the journal's format: add fields with defaults, and change none."""
 
 from typing import Literal
 
@@ -8,12 +8,13 @@ FORMAT = 1
 MAKING_THE_BATCH = "making the batch"  # the phase with which a step of the rig's own loop begins
 MEETING = "waiting in init_process_group"
 ENTERING_DDP = "the start of DDP's forward pass"
-# The errors that leave a CUDA context unusable.
+# The errors that leave a CUDA context unusable. Both the hooks and the checks look for them.
 DEVICE_FAILED = (
     r"CUDA error: (device-side assert|an illegal (memory access|instruction)|misaligned address"
     r"|unspecified launch failure|uncorrectable ECC)"
 )
 
+ReducedBy = Literal["DDP", "a communication hook", "hand"]
 Sketch = list[float | None]  # projections, then the norm; None: not finite
 
 
@@ -23,7 +24,7 @@ def algorithm(on_gpus: bool) -> str:
 
 
 class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
-    """None is part of a cycle, and the collector would spend more time on them than the reader does."""
+    """No record is part of a reference cycle, and garbage collection would take longer than reading them."""
 
 
 class Header(Record, kw_only=True):
@@ -78,7 +79,7 @@ class Loss(Event, kw_only=True):
 
 
 class Finished(Event, kw_only=True):
-    line: int | None = None  # its own number in the journal, by which a lost line shows
+    line: int | None = None  # its own line number, so that a lost line can be detected
 
 
 class Unchecked(Event, kw_only=True):
@@ -86,7 +87,7 @@ class Unchecked(Event, kw_only=True):
     what: str
     reason: str
     rig_failed: bool = False
-    whole: bool = False  # so much of the training that the family counts as not checked
+    whole: bool = False  # it covers so much of the training that the whole family counts as not checked
 
 
 class Approximated(Event, kw_only=True):
@@ -97,7 +98,7 @@ class Approximated(Event, kw_only=True):
 
 
 class Rejoined(Event):
-    """The ranks may have counted different numbers of steps, and are level again: they leave Join, or build DDP."""
+    """The ranks leave Join or build DDP. They are synchronised again, even if their step counts differ."""
 
 
 class Inventory(Event, kw_only=True):
@@ -125,7 +126,7 @@ class Parted(Event, kw_only=True):
 
 
 class Inspected(Event, kw_only=True):
-    """The models as a step's first forward pass found them."""
+    """The models at a step's first forward pass."""
 
     operands: dict[str, str] = {}  # fingerprints of sparse buffers and attributes
     constants: dict[str, str] = {}  # and, in the first two steps, of the dense ones that no wrapper copies
@@ -163,7 +164,7 @@ class Replicated(Event, kw_only=True):
 
 
 class Resized(Event, kw_only=True):
-    """An activation got another shape behind autograd's back."""
+    """An assignment to `.data` changed an activation's shape, which autograd does not see."""
 
     module: str | None
     before: tuple[int, ...]
@@ -215,7 +216,7 @@ class Reduction(Record, kw_only=True):
 class Reduced(Event, kw_only=True):
     """Gradients before and after the ranks combined them."""
 
-    by: Literal["DDP", "a communication hook", "hand"]
+    by: ReducedBy
     index: int  # the same on all ranks for the same reduction
     gradients: list[Reduction]
 
@@ -300,7 +301,7 @@ class FinalParameter(Record, kw_only=True):
     reached: bool = False  # it has had a gradient
     optimized: bool = False  # an optimizer that holds it has stepped
     applied: bool = True  # at least once with a gradient
-    anew: bool = False  # training has gone on since any earlier reading under this name, which is then void
+    anew: bool = False  # training has continued, so this replaces any earlier reading under this name
     finite: bool = True
     generation: int = 0  # how many earlier parameters were read under this name
     # The fingerprint in place of `weights`, if it was written to after its last update.
@@ -319,14 +320,14 @@ class Final(Event, kw_only=True):
 
 
 class Operand(Record, kw_only=True):
-    """A tensor within reach of the code that raised."""
+    """A tensor that the code which raised could access."""
 
     tensor: TensorInfo
     on_line: bool = False  # the failing expression names it
 
 
 class Split(Record, kw_only=True):
-    """How DataParallel cut one input."""
+    """How DataParallel split one input."""
 
     shape: tuple[int, ...]
     dim: int
@@ -378,7 +379,7 @@ class Collective(Record, kw_only=True):
 
 
 class Idle(Record, kw_only=True):
-    """What a rank that has had no event for a while is doing. It lies beside the journal, since it is no progress."""
+    """The state of a rank that has had no event for a while. It is stored outside the journal, as it is no progress."""
 
     format: int
     since: float  # the time of its last event

@@ -1,4 +1,4 @@
-"""What the reference runs write down. Like the events, these types are part of the journal's format."""
+"""The results of the reference runs. Like the events, these types are part of the journal's format."""
 
 from typing import Literal
 
@@ -30,7 +30,7 @@ class Difference(Record, kw_only=True):
 
 
 class Compared(Event, kw_only=True):
-    """One step against one reference."""
+    """The comparison of one step with one reference."""
 
     reference: Reference
     tensors: int  # those that were not all zero on both sides
@@ -40,7 +40,7 @@ class Compared(Event, kw_only=True):
 
 
 class Lost(Record, kw_only=True):
-    """Something that a loaded checkpoint did not bring back."""
+    """Something that a loaded checkpoint did not restore."""
 
     name: str
     kind: Literal["weights", "attribute", "optimizer", "setting", "scheduler", "object", "value", "gradient"]
@@ -49,7 +49,7 @@ class Lost(Record, kw_only=True):
 
 
 class Resumed(Event, kw_only=True):
-    """This step was made again by fresh objects that had loaded a checkpoint."""
+    """New objects loaded a checkpoint and repeated this step."""
 
     compared: int
     lost: list[Lost] = field(default_factory=list)

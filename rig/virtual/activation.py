@@ -12,32 +12,24 @@ from rig import devices
 from rig.patching import Patches
 from rig.virtual import (
     backward,
-    children,
-    compiler,
     data_parallel,
     functions,
     generators,
+    inheritance,
     legacy,
-    optimizers,
     process_groups,
-    profilers,
     runtime,
     storages,
     streams,
-    threads,
 )
-from rig.virtual.errors import UnsupportedTorch
 from rig.virtual.modes import covered, suspended
 from rig.virtual.probes import PROBES
-from rig.virtual.state import OnNote, process, thread
+from rig.virtual.state import OnNote, UnsupportedTorch, process, thread
 from rig.virtual.tags import device_of, stamp, tag_of
 
 MAX_GPUS = 127  # torch.device keeps its index in a signed byte
 
-_PARTS = (
-    *(runtime, streams, generators, legacy, storages, functions, backward),
-    *(threads, data_parallel, optimizers, process_groups, compiler, profilers),
-)
+_PARTS = (runtime, streams, generators, legacy, storages, functions, backward, data_parallel, process_groups)
 _entering = threading.RLock()
 _current: list[Patches] = []
 
@@ -70,7 +62,7 @@ def virtual_gpus(count: int, *, on_note: OnNote | None = None) -> Iterator[None]
         self_test()
         patches = _activate(count, on_note)
     with patches:
-        threads.note_older_threads()
+        inheritance.note_older_threads()
         yield
 
 
@@ -101,10 +93,10 @@ def _activate(count: int, on_note: OnNote | None) -> Patches:
         try:
             for part in _PARTS:
                 part.install(patches)
+            inheritance.install(patches, _inherit)
         except AttributeError as error:
             missing = f"{getattr(error.obj, '__name__', error.obj)}.{error.name}"
             raise UnsupportedTorch(f"virtual GPUs need {missing}, which torch {torch.__version__} lacks") from None
-        children.install(patches, _inherit)
         patches.enter_context(covered())
         _current.append(patches.pop_all())
         return _current[0]

@@ -1,4 +1,4 @@
-"""What a tensor says about its device, and what it refuses because of it."""
+"""A tensor's device attributes, and the calls that fail on a GPU tensor."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 from torch._C import TensorBase
 
-from rig.virtual.errors import NotEmulated
+from rig.patching import Function
 from rig.virtual.legacy import type_name
+from rig.virtual.state import NotEmulated
 from rig.virtual.tags import CPU, adopt, device_name, location, on_gpu, tag_of
-
-Function = Callable[..., Any]
 
 
 def _answer(answer: Callable[[int], Any]) -> Function:

@@ -1,6 +1,5 @@
 """Python code that autograd calls: backward functions, tensor hooks and saved-tensor hooks."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,19 +7,19 @@ import torch.utils.checkpoint
 from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel._functions import Broadcast
 
-from rig.patching import Patches
+from rig.patching import Function, Patches
 from rig.virtual.modes import covered, covering, suspended
 from rig.virtual.state import thread
 from rig.virtual.tags import CPU, adopt, tag_of, tensors_in
 
 
-def _run_engine(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _run_engine(original: Function, *args: Any, **kwargs: Any) -> Any:
     # torch took the function mode off to let it handle backward(), and the engine passes on what it finds.
     with covered():
         return original(*args, **kwargs)
 
 
-def _apply_on_device(original: Callable[..., Any], node: Any, *grads: Any) -> Any:
+def _apply_on_device(original: Function, node: Any, *grads: Any) -> Any:
     """CUDA's engine runs a node with its gradient's device as the current one."""
     if node._forward_cls is Broadcast:
         for position, grad in enumerate(grads):
@@ -35,13 +34,13 @@ def _apply_on_device(original: Callable[..., Any], node: Any, *grads: Any) -> An
         thread.device = before
 
 
-def _push_saved_tensor_hooks(original: Callable[..., None], pack: Any, unpack: Any) -> None:
+def _push_saved_tensor_hooks(original: Function, pack: Any, unpack: Any) -> None:
     # Packing happens inside an operator, where the function mode is off; save_on_cpu reads the device there.
     own = getattr(pack, "__module__", None) == torch.utils.checkpoint.__name__
     original(pack if own else covering(pack), unpack)
 
 
-def _describe_for_checkpoint(original: Callable[..., Any], tensor: torch.Tensor) -> Any:
+def _describe_for_checkpoint(original: Function, tensor: torch.Tensor) -> Any:
     # Checkpointing compares a device read with the function mode off to one read with it on.
     with suspended():
         return original(tensor)

@@ -10,8 +10,7 @@ import torch.distributed as dist
 from torch._ops import OpOverload
 
 from rig.virtual import nccl
-from rig.virtual.errors import NotEmulated
-from rig.virtual.state import note, process
+from rig.virtual.state import NotEmulated, note, process
 from rig.virtual.tags import CPU, adopt, on_gpu, tag_of, tensors_in
 
 _GLOO_LIMIT = re.compile(r"does not support|not supported|unsupported|Cannot use|Invalid scalar type", re.IGNORECASE)
@@ -50,8 +49,8 @@ def run(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         elif on_gpu(device) and name.startswith(("send", "recv")):
             note("send and recv of GPU tensors on gloo", "worked here, but gloo takes only CPU tensors for them")
     try:
-        stand_in = nccl.stand_in(name, args) if on_nccl else None
-        result = stand_in(*args) if stand_in else op(*args, **kwargs)
+        replacement = nccl.replacement(name, args) if on_nccl else None
+        result = replacement(*args) if replacement else op(*args, **kwargs)
     except (RuntimeError, ValueError) as error:
         if on_nccl and _GLOO_LIMIT.search(str(error)):
             raise NotEmulated(f"virtual GPUs run NCCL on gloo, which cannot do this {name}: {error}") from error

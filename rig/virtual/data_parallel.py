@@ -1,4 +1,4 @@
-"""What DataParallel needs from below: the three functions of torch/csrc/cuda/comm.cpp, and threads for its replicas.
+"""What DataParallel needs: the three functions of torch/csrc/cuda/comm.cpp, and threads for its replicas.
 
 They make the calls that the C++ makes, so that what fails there, such as a CSR buffer, fails here with the same words.
 """

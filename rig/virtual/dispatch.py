@@ -1,4 +1,4 @@
-"""Below autograd: check each operator's devices and tag its results, in forward and backward alike."""
+"""Below autograd: checks each operator's devices and tags its results, in forward and backward alike."""
 
 import functools
 from typing import Any, NamedTuple
@@ -8,14 +8,11 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rig.virtual import batch_norm, collectives, generators, kernels, products, rules
-from rig.virtual.errors import NotEmulated
-from rig.virtual.state import process, thread
+from rig.virtual import collectives, cuda_only, generators, kernels, rules
+from rig.virtual.state import NotEmulated, process, thread
 from rig.virtual.tags import CPU, adopt, on_gpu, stamp, tag_of, tensors_in
 
 aten = torch.ops.aten
-
-_STAND_INS = {**batch_norm.KERNELS, **products.KERNELS}
 
 
 class Operator(NamedTuple):
@@ -62,10 +59,10 @@ class DeviceChecks(TorchDispatchMode):
             return NotImplemented  # a subclass unwraps itself, and the operator comes back with plain tensors
         with torch._C.DisableTorchFunction():
             if _describe(func).composite:
-                return self._take_apart(func, args, kwargs)
+                return self._decompose(func, args, kwargs)
             return _run(func, args, kwargs)
 
-    def _take_apart(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _decompose(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         # Autograd does this, but inference mode skips it. Only the parts of view_as or lstm show which of their
         # operands have to share a device.
         torch._C._push_on_torch_dispatch_stack(self)
@@ -125,7 +122,7 @@ def _run_foreach(op: OpOverload, args: Any, kwargs: dict[str, Any], arguments: r
 def _run_on_gpu(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     process.use_gpu()
     try:
-        return _STAND_INS.get(op, op)(*args, **kwargs)
+        return cuda_only.KERNELS.get(op, op)(*args, **kwargs)
     except RuntimeError as error:
         if kernels.is_half_sparse_addition(op, error):
             return kernels.add_sparse(op, *args, **kwargs)

@@ -1,6 +1,5 @@
-"""Above autograd: the devices that Python code asks for and is told."""
+"""Above autograd: handles the devices that Python code asks for, and reports them back."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,10 +7,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 
-from rig.patching import Patches
+from rig.patching import Function, Patches
 from rig.virtual import attributes, autocast, generators, legacy, moves
 from rig.virtual.state import process
-from rig.virtual.tags import CPU, adopt, called_from_cpp, location, parse_device, tag_of, tensors_in
+from rig.virtual.tags import CPU, adopt, called_from_cpp, device_of, location, parse_device, tag_of, tensors_in
 
 _HANDLERS = {**moves.HANDLERS, **attributes.HANDLERS, **legacy.HANDLERS}
 
@@ -38,7 +37,7 @@ def _unwrap_property(function: Any) -> Any:
     return function
 
 
-def call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def call(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
     device = None if inputs else CPU
     on_cpu = False
@@ -74,14 +73,14 @@ def call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any
     return attributes.pin(result) if pinned else result
 
 
-def _call_on_gpu(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def _call_on_gpu(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     if not torch._C._is_any_autocast_enabled():
         return function(*args, **kwargs)
     with autocast.as_on_cuda(function):
         return function(*args, **kwargs)
 
 
-def _returning_gradients(function: Callable[..., Any], args: Any) -> Any:
+def _returning_gradients(function: Function, args: Any) -> Any:
     """Autograd brings the gradient of a CPU scalar back from the GPU. It sees no GPU here, so a copy has to."""
     name = getattr(function, "__name__", "")
     if not torch.is_grad_enabled() or name in ("__set__", "backward", "grad"):
@@ -110,8 +109,23 @@ def _on_default_device(mode: DeviceContext, func: Any, types: Any, args: Any = (
     return func(*args, **kwargs)
 
 
+def _group_by_device(original: Function, lists: Any, with_indices: bool = False) -> Any:
+    """Foreach and fused optimizers and gradient clipping group tensors by device in C++, where all are on the CPU."""
+    groups: dict[Any, Any] = {}
+    for (_, dtype), (members, indices) in original(lists, True).items():
+        for position, index in enumerate(indices):
+            key = torch.device(device_of(members[0][position])), dtype
+            grouped, grouped_indices = groups.setdefault(key, ([[] for _ in members], []))
+            for into, tensors in zip(grouped, members, strict=True):
+                into += tensors[position : position + 1]  # a list that the optimizer does not use is empty
+            if with_indices:
+                grouped_indices.append(index)
+    return groups
+
+
 def install(patches: Patches) -> None:
     patches.replace(DeviceContext, "__torch_function__", _on_default_device)
+    patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _group_by_device)
     before = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
 
     def restore_default_device() -> None:

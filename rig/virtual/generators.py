@@ -40,7 +40,7 @@ class _AnyGenerator(type(CpuGenerator)):  # type: ignore[misc]
 
 
 class Generator(CpuGenerator, metaclass=_AnyGenerator):
-    """Stands in for ``torch.Generator``."""
+    """Replaces ``torch.Generator``."""
 
     def __new__(cls, device: Any = "cpu") -> Any:
         tag = parse_device(device)

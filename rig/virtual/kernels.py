@@ -11,7 +11,7 @@ import torchgen  # type: ignore[import-untyped]
 from torch import Tensor
 from torch._ops import OpOverload
 
-from rig.virtual.errors import NotEmulated
+from rig.virtual.state import NotEmulated
 
 TABLE = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
 

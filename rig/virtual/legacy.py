@@ -1,15 +1,13 @@
 """The typed tensor classes of older scripts: ``torch.cuda.LongTensor(...)``, ``x.type(...)`` and ``isinstance``."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rig.patching import Patches
-from rig.virtual.errors import NotEmulated
+from rig.patching import Function, Patches
 from rig.virtual.moves import convert, move
-from rig.virtual.state import thread
+from rig.virtual.state import NotEmulated, thread
 from rig.virtual.tags import CPU, location, on_gpu, parse_device, stamp, tag_of
 
 _TENSOR_TYPE = type(torch.FloatTensor)
@@ -34,7 +32,7 @@ class GpuTensorType(type):
         return isinstance(instance, cls.cpu_type) and on_gpu(tag_of(instance))
 
 
-def _stand_ins(gpu_module: Any, cpu_module: Any) -> dict[str, GpuTensorType]:
+def _gpu_types(gpu_module: Any, cpu_module: Any) -> dict[str, GpuTensorType]:
     return {
         name: GpuTensorType(
             name,
@@ -50,9 +48,9 @@ def _stand_ins(gpu_module: Any, cpu_module: Any) -> dict[str, GpuTensorType]:
     }
 
 
-_STAND_INS = {
-    torch.cuda: _stand_ins(torch.cuda, torch),
-    torch.cuda.sparse: _stand_ins(torch.cuda.sparse, torch.sparse),
+_GPU_TYPES = {
+    torch.cuda: _gpu_types(torch.cuda, torch),
+    torch.cuda.sparse: _gpu_types(torch.cuda.sparse, torch.sparse),
 }
 
 
@@ -66,7 +64,7 @@ def type_name(tensor: Tensor) -> str:
     return name.replace("torch.", "torch.cuda.", 1) if on_gpu(tag_of(tensor)) else name
 
 
-def _type(function: Callable[..., Any], tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _type(function: Function, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
     if dtype is None:
         return type_name(tensor)
     name = "torch.Tensor" if dtype is Tensor else _name(dtype)
@@ -79,16 +77,16 @@ def _type(function: Callable[..., Any], tensor: Tensor, dtype: Any = None, *args
     return move(converted, thread.device if device == CPU else device)
 
 
-def _set_default_tensor_type(original: Callable[..., None], t: Any) -> None:
+def _set_default_tensor_type(original: Function, t: Any) -> None:
     if str(_name(t)).startswith("torch.cuda."):
         raise NotEmulated('virtual GPUs cannot be the default tensor type; use torch.set_default_device("cuda")')
     original(t)
 
 
-HANDLERS: dict[Any, Callable[..., Any]] = {Tensor.type: _type}
+HANDLERS: dict[Any, Function] = {Tensor.type: _type}
 
 
 def install(patches: Patches) -> None:
-    for module, stand_ins in _STAND_INS.items():
-        patches.rebind(module, **stand_ins)
+    for module, gpu_types in _GPU_TYPES.items():
+        patches.rebind(module, **gpu_types)
     patches.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)

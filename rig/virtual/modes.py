@@ -12,6 +12,7 @@ import torch
 from torch import _C
 from torch.utils._device import DeviceContext
 
+from rig.patching import Function
 from rig.virtual.dispatch import DeviceChecks
 from rig.virtual.functions import DeviceNames
 from rig.virtual.state import process, thread
@@ -67,7 +68,7 @@ def covered() -> Iterator[None]:
             stack.write([mode for mode in stack.read() if mode is not stack.mode])
 
 
-def covering(callback: Callable[..., Any]) -> Callable[..., Any]:
+def covering(callback: Function) -> Function:
     """Prepare a function that C++ will call, perhaps in a thread of its own, to run as it would here and now."""
     if thread.suspended:
         return callback

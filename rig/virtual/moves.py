@@ -1,15 +1,13 @@
 """Copies between devices: ``to``, ``cuda``, ``cpu``, and the functions that move their arguments by themselves."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rig.patching import Function
 from rig.virtual.state import thread
 from rig.virtual.tags import CPU, adopt, device_name, location, on_gpu, parse_device, stamp, tag_of, tensors_in
-
-Function = Callable[..., Any]
 
 
 def copy_to(tensor: Tensor, device: int, **options: Any) -> Tensor:
@@ -110,12 +108,12 @@ def build(function: Function, *args: Any, **kwargs: Any) -> Any:
         adopt(result, CPU)  # even from a list of GPU scalars
         return result
 
-    def arrive(value: Any) -> Any:
+    def moved(value: Any) -> Any:
         if on_gpu(device) and hasattr(value, "__array_interface__"):
             return value.copy() if hasattr(value, "copy") else value  # as_tensor would share numpy's memory
         return move(value, device)
 
-    return create_on(device, function, [arrive(a) for a in args], {k: arrive(v) for k, v in kwargs.items()})
+    return create_on(device, function, [moved(a) for a in args], {k: moved(v) for k, v in kwargs.items()})
 
 
 def copy_(function: Function, tensor: Tensor, other: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Where NCCL differs from gloo, on which it runs here. The refusals are those of torch's ProcessGroupNCCL.cpp."""
+"""Where NCCL differs from gloo, on which it runs here. The errors are those of torch's ProcessGroupNCCL.cpp."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 
-from rig.virtual.errors import NotEmulated
+from rig.patching import Function
+from rig.virtual.state import NotEmulated
 
 _MISSING_DTYPES = {torch.int16: "Short", torch.uint16: "UInt16", torch.uint32: "UInt32", torch.uint64: "UInt64"}
 _NEED_CONTIGUOUS = ("allreduce_", "broadcast_", "reduce_", "_allgather_base_")
@@ -41,7 +42,7 @@ def check(name: str, args: Any, tensors: list[Tensor]) -> None:
         raise NotEmulated("virtual GPUs run NCCL on gloo, which has no ReduceOp.PREMUL_SUM")
 
 
-def stand_in(name: str, args: Any) -> Callable[..., Any] | None:
+def replacement(name: str, args: Any) -> Function | None:
     """What runs in place of a c10d operator that NCCL takes and gloo may not."""
     if name == "allgather_" and len({tensor.shape for tensor in args[0][0]}) > 1:
         return _gather_unevenly
@@ -72,14 +73,14 @@ def _after(works: list[Any], result: list[Tensor], finish: Callable[[], None] = 
     """One piece of work for all of these. Waiting here instead could deadlock a caller that asked for `async_op`."""
     futures = [dist.Work.unbox(work).get_future() for work in works]
 
-    def conclude(_: object) -> list[Tensor]:
+    def when_done(_: object) -> list[Tensor]:
         for future in futures:
             future.wait()  # raises its error
         with torch.inference_mode():  # this is gloo's thread, and the tensors may be of any kind
             finish()
         return result
 
-    return _create_work_from_future(torch.futures.collect_all(futures).then(conclude)).boxed()
+    return _create_work_from_future(torch.futures.collect_all(futures).then(when_done)).boxed()
 
 
 def is_boxed(value: object, kind: str) -> bool:

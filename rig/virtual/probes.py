@@ -1,4 +1,4 @@
-"""Small experiments on two virtual GPUs, one for each behaviour of torch that the emulation rests on.
+"""Small experiments on two virtual GPUs, one for each behaviour of torch that the emulation relies on.
 
 None draws a random number or starts autograd's engine, so a fork server may run them.
 """
@@ -13,12 +13,12 @@ from rig.virtual.modes import suspended
 from rig.virtual.tags import device_of
 
 
-def _tags_last() -> bool:
+def _tags_persist() -> bool:
     tensor = torch.ones(4, device="cuda:1")
     return str((tensor + 1)[1:].detach().device) == "cuda:1" and tensor.cpu().is_cpu
 
 
-def _sparse_tags_last() -> bool:
+def _sparse_tags_persist() -> bool:
     with warnings.catch_warnings(action="ignore"):  # torch 2.11 warns of unchecked invariants, whatever is asked for
         tensor = torch.sparse_coo_tensor(torch.tensor([[0]]), torch.ones(1), (2,), check_invariants=False).to(1)
     return device_of(tensor) == device_of(tensor._indices()) == "cuda:1"
@@ -32,7 +32,7 @@ def _mixing_is_refused() -> bool:
     return False
 
 
-def _modes_come_off() -> bool:
+def _modes_can_be_suspended() -> bool:
     tensor = torch.ones(2, device="cuda:1")
     with suspended():
         plain = tensor.is_cpu
@@ -54,10 +54,10 @@ def _data_parallel_runs() -> bool:
 
 
 PROBES: dict[str, Callable[[], bool]] = {
-    "a tensor keeps its device through operations and views": _tags_last,
-    "a sparse tensor keeps its device, with its indices": _sparse_tags_last,
+    "a tensor keeps its device through operations and views": _tags_persist,
+    "a sparse tensor keeps its device, with its indices": _sparse_tags_persist,
     "tensors on two devices do not mix": _mixing_is_refused,
-    "the modes can be suspended": _modes_come_off,
+    "the modes can be suspended": _modes_can_be_suspended,
     "DataParallel runs a replica on each device": _data_parallel_runs,
     "torchgen lists the CUDA kernels": lambda: "SparseCUDA" in kernels.BACKENDS.get("mm", ()),
 }

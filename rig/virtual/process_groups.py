@@ -11,7 +11,7 @@ import torch.cuda.nccl
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from rig.patching import Patches
+from rig.patching import Function, Patches
 from rig.virtual.collectives import Group, groups
 from rig.virtual.tags import adopt, location, parse_device
 
@@ -22,7 +22,7 @@ def _backends(backend: str) -> dict[str, str]:
     return {"cuda": "nccl"} if backend == "nccl" else {"cpu": backend, "cuda": backend}
 
 
-def _create_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _create_group(original: Function, *args: Any, **kwargs: Any) -> Any:
     arguments = inspect.signature(original).bind(*args, **kwargs).arguments
     # With no back end named, torch sets up only the accelerator's.
     asked = str(arguments["backend"]).lower().replace(dist.Backend.UNDEFINED, "nccl")
@@ -49,7 +49,7 @@ def _object_device(original: Callable[..., str], group: Any = None) -> str:
     return "cuda" if known is not None and "cpu" not in known.backends else original(group)
 
 
-def _barrier(original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+def _barrier(original: Function, group: Any, *args: Any, **kwargs: Any) -> Any:
     # A CUDA build would put the barrier's tensor on a real GPU.
     for options in (*args, *kwargs.values()):
         if isinstance(options, dist.BarrierOptions):
@@ -57,7 +57,7 @@ def _barrier(original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any
     return original(group, *args, **kwargs)
 
 
-def _monitored_barrier(original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+def _monitored_barrier(original: Function, group: Any, *args: Any, **kwargs: Any) -> Any:
     # Newer versions of torch ask the group itself for a CPU back end, and the gloo underneath has one.
     if (known := groups.get(group.group_name)) is not None and "cpu" not in known.backends:
         raise ValueError("monitored_barrier requires a group with a CPU-capable backend (e.g. GLOO).")
@@ -72,7 +72,7 @@ def _bucket_buffer(original: Callable[..., torch.Tensor], bucket: Any) -> torch.
     return buffer
 
 
-def _check_hook(original: Callable[..., None], *args: Any) -> None:
+def _check_hook(original: Function, *args: Any) -> None:
     with Patches() as patches:  # the bfloat16 hooks ask for a CUDA build
         patches.set(torch.version, "cuda", torch.version.cuda or "12.0")
         original(*args)

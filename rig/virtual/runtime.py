@@ -1,4 +1,4 @@
-"""The functions of ``torch.cuda`` and ``torch.accelerator``."""
+"""The functions of ``torch.cuda`` and ``torch.accelerator``, the profilers, and ``torch.compile``."""
 
 import collections
 import dataclasses
@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import torch
+import torch._dynamo  # it probes CUDA as it loads, so it has to load before the emulation answers
 import torch.backends.cudnn
+import torch.cuda.profiler
+from torch.autograd import profiler
 
-from rig.patching import Patches
-from rig.virtual.errors import NotEmulated
-from rig.virtual.state import note, process, thread
+from rig.patching import Function, Patches
+from rig.virtual.state import NotEmulated, note, process, thread
 from rig.virtual.tags import CPU, parse_device
 
 _IGNORED = (
@@ -56,7 +58,7 @@ def _synchronize(device: Any = None) -> None:
     _index(device)
 
 
-def _unmeasured(answer: Callable[[], Any]) -> Callable[..., Any]:
+def _unmeasured(answer: Callable[[], Any]) -> Function:
     def measure(*args: Any, **kwargs: Any) -> Any:
         note("GPU memory", "is not counted: the statistics read zero, and nothing runs out of memory")
         return answer()
@@ -64,19 +66,19 @@ def _unmeasured(answer: Callable[[], Any]) -> Callable[..., Any]:
     return measure
 
 
-def _refusal(what: str) -> Callable[..., NoReturn]:
+def _not_emulated(what: str) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise NotEmulated(f"virtual GPUs cannot imitate {what}")
 
     return refuse
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
+def do_nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-_BOTH: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(_IGNORED, _nothing),
+_CUDA_AND_ACCELERATOR: dict[str, Function] = {
+    **dict.fromkeys(_IGNORED, do_nothing),
     **dict.fromkeys(["memory_stats", "memory_stats_as_nested_dict"], _unmeasured(lambda: collections.defaultdict(int))),
     **dict.fromkeys(["memory_allocated", "max_memory_allocated"], _unmeasured(int)),
     **dict.fromkeys(["memory_reserved", "max_memory_reserved"], _unmeasured(int)),
@@ -92,7 +94,7 @@ _BOTH: dict[str, Callable[..., Any]] = {
     "synchronize": _synchronize,
 }
 
-_CUDA: dict[str, Callable[..., Any]] = {
+_CUDA: dict[str, Function] = {
     "is_initialized": lambda: process.initialized and not process.bad_fork,
     "is_bf16_supported": lambda including_emulation=True: True,
     "is_current_stream_capturing": lambda: False,
@@ -102,7 +104,7 @@ _CUDA: dict[str, Callable[..., Any]] = {
     "_maybe_exchange_device": _exchange_device,
     "_lazy_call": lambda callable, **kwargs: callable(),
     # Everything that would reach the driver, from Python or C++, comes through here first.
-    "_lazy_init": _refusal("this call, which needs the CUDA driver"),
+    "_lazy_init": _not_emulated("this call, which needs the CUDA driver"),
 }
 
 
@@ -112,11 +114,28 @@ def _get_rng_state(device: Any = "cuda") -> torch.Tensor:
 
 def _keep_plain_attention(original: Callable[[bool], None], enabled: bool) -> None:
     if not enabled:
-        note("the choice of attention kernels", "is not kept to: whether CUDA has one that fits is not found")
+        note("the choice of attention kernels", "is ignored, so the run does not show whether CUDA has a suitable one")
     original(True)
 
 
-def replace_present(patches: Patches, owner: Any, replacements: Mapping[str, Callable[..., Any]]) -> None:
+def _compile(original: Function, *args: Any, **kwargs: Any) -> Any:
+    note("torch.compile", "compiled nothing: the code ran eagerly")
+    # The wrapper stays, since it shows in the keys of a state_dict.
+    return original(*args, **{**kwargs, "backend": "eager", "mode": None, "options": None})
+
+
+def _skip_profiling(*args: Any, **kwargs: Any) -> None:
+    note("profiling", "records nothing of the GPUs")
+
+
+def _profile_the_cpu(original: Function, *args: Any, **kwargs: Any) -> None:
+    if kwargs.pop("use_cuda", False) or kwargs.get("use_device") == "cuda":
+        _skip_profiling()
+        kwargs |= {"use_device": None, "use_cpu": True}
+    original(*args, **kwargs)
+
+
+def _replace_present(patches: Patches, owner: Any, replacements: Mapping[str, Function]) -> None:
     """For public functions that only some versions of torch have."""
     for name, replacement in replacements.items():
         if hasattr(owner, name):
@@ -124,8 +143,8 @@ def replace_present(patches: Patches, owner: Any, replacements: Mapping[str, Cal
 
 
 def install(patches: Patches) -> None:
-    replace_present(patches, torch.cuda, _BOTH)
-    replace_present(patches, torch.accelerator, _BOTH)
+    _replace_present(patches, torch.cuda, _CUDA_AND_ACCELERATOR)
+    _replace_present(patches, torch.accelerator, _CUDA_AND_ACCELERATOR)
     for name, function in _CUDA.items():
         patches.replace(torch.cuda, name, function)
     patches.set(torch.cuda, "_initialized", True)  # checkpointing saves the GPUs' random state only if so
@@ -137,8 +156,15 @@ def install(patches: Patches) -> None:
     patches.callback(torch.get_device_module.cache_clear)
     patches.replace(torch._C, "_accelerator_exchangeDevice", _exchange_device)
     patches.replace(torch._C, "_accelerator_maybeExchangeDevice", _exchange_device)
-    replace_present(patches, torch.cuda.nvtx, dict.fromkeys(["range_push", "range_pop", "mark"], _nothing))
-    patches.replace(torch.cuda.CUDAGraph, "__new__", _refusal("CUDA graphs"))
+    _replace_present(patches, torch.cuda.nvtx, dict.fromkeys(["range_push", "range_pop", "mark"], do_nothing))
+    patches.replace(torch.cuda.CUDAGraph, "__new__", _not_emulated("CUDA graphs"))
     patches.wrap(torch._C, "_set_sdp_use_math", _keep_plain_attention)
     # RNNs would hand their weights to cuDNN to be flattened.
     patches.replace(torch.backends.cudnn, "is_acceptable", lambda tensor: False)
+    patches.enter_context(torch.compiler.set_stance("force_eager"))  # it would generate code for real GPUs
+    patches.wrap(torch, "compile", _compile)
+    patches.wrap(profiler.profile, "__init__", _profile_the_cpu)
+    _replace_present(patches, profiler.emit_nvtx, dict.fromkeys(["__enter__", "__exit__"], _skip_profiling))
+    _replace_present(patches, torch.cuda.profiler, dict.fromkeys(["start", "stop"], _skip_profiling))
+    snapshots = dict.fromkeys(["_record_memory_history", "_dump_snapshot"], _skip_profiling)
+    _replace_present(patches, torch.cuda.memory, snapshots)

@@ -1,11 +1,21 @@
-"""What the emulation remembers, per process and per thread."""
+"""The emulation's state, per process and per thread, and its errors and notes."""
 
 import os
 import threading
 import warnings
 from collections.abc import Callable
 
+from rig.devices import EmulationError
+
 OnNote = Callable[[str, str], None]
+
+
+class NotEmulated(EmulationError):
+    """The program did something that may well work on real GPUs, but that virtual ones cannot imitate."""
+
+
+class UnsupportedTorch(EmulationError):
+    """The installed torch lacks, or has changed, something that the emulation relies on."""
 
 
 class ProcessState:

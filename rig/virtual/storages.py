@@ -1,13 +1,12 @@
 """Devices of storages, which is how ``torch.save``, ``torch.load``, pickle and process queues see tensors."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.multiprocessing.reductions
 from torch.storage import _StorageBase
 
-from rig.patching import Patches
+from rig.patching import Function, Patches
 from rig.virtual.modes import suspended
 from rig.virtual.tags import CPU, device_name, parse_device, storage_tag, tag_storage
 
@@ -26,7 +25,7 @@ def _move(storage: Any, device: int) -> Any:
     return copy
 
 
-def _to(original: Callable[..., Any], storage: Any, *, device: Any, non_blocking: bool = False) -> Any:
+def _to(original: Function, storage: Any, *, device: Any, non_blocking: bool = False) -> Any:
     tag = parse_device(device)
     return original(storage, device=device, non_blocking=non_blocking) if tag is None else _move(storage, tag)
 
@@ -35,21 +34,21 @@ def _cuda(storage: Any, device: Any = None, non_blocking: bool = False) -> Any:
     return storage.to(device="cuda" if device is None else device)
 
 
-def _cpu(original: Callable[..., Any], storage: Any) -> Any:
+def _cpu(original: Function, storage: Any) -> Any:
     return _move(original(storage), CPU)
 
 
-def _location_tag(original: Callable[..., Any], storage: Any) -> Any:
+def _location_tag(original: Function, storage: Any) -> Any:
     gpu = _gpu_of(storage)
     return original(storage) if gpu is None else device_name(gpu)
 
 
-def _reduce_storage(original: Callable[..., Any], storage: Any) -> Any:
+def _reduce_storage(original: Function, storage: Any) -> Any:
     gpu = _gpu_of(storage)
     return original(storage) if gpu is None else (_rebuild_storage, (gpu, *original(storage)))
 
 
-def _rebuild_storage(gpu: int, rebuild: Callable[..., Any], args: Any) -> Any:
+def _rebuild_storage(gpu: int, rebuild: Function, args: Any) -> Any:
     storage = rebuild(*args)
     tag_storage(storage, gpu)
     return storage

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 
 from rig.patching import Patches
+from rig.virtual.runtime import do_nothing
 from rig.virtual.state import note, thread
 from rig.virtual.tags import CPU, device_name, parse_device
 
@@ -27,11 +28,7 @@ class Event:
     def query(self) -> bool:
         return True
 
-    def wait(self, stream: Any = None) -> None:
-        pass
-
-    def synchronize(self) -> None:
-        pass
+    wait = synchronize = do_nothing
 
 
 class Stream:
@@ -72,22 +69,7 @@ class Stream:
     def is_capturing(self) -> bool:
         return False
 
-    def wait_event(self, event: Event) -> None:
-        pass
-
-    def wait_stream(self, stream: "Stream") -> None:
-        pass
-
-    def synchronize(self) -> None:
-        pass
-
-
-class SideStream(Stream):
-    """A stream that the user made."""
-
-    def __init__(self, device: Any = None, priority: int = 0) -> None:
-        super().__init__(device, priority)
-        note("CUDA streams", "ran one after the other, so a missing synchronisation is not found")
+    wait_event = wait_stream = synchronize = do_nothing
 
 
 class _AnyStream(type):
@@ -95,11 +77,13 @@ class _AnyStream(type):
         return isinstance(instance, Stream)
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Stream:
-        return SideStream(*args, **kwargs)
+        stream = Stream(*args, **kwargs)
+        note("CUDA streams", "ran one after the other, so a missing synchronisation is not found")
+        return stream
 
 
 class PublicStream(metaclass=_AnyStream):
-    """Stands in for ``torch.cuda.Stream`` and ``torch.Stream``."""
+    """Replaces ``torch.cuda.Stream`` and ``torch.Stream``."""
 
 
 def _set_stream(stream: Stream | None) -> None:
@@ -116,4 +100,4 @@ def install(patches: Patches) -> None:
     patches.replace(torch.cuda, "default_stream", Stream)
     patches.replace(torch.cuda, "stream", lambda stream: contextlib.nullcontext() if stream is None else stream)
     # Its argument parser takes only real streams, and rejects ours before any mode is asked.
-    patches.set(torch.Tensor, "record_stream", lambda tensor, stream: None)
+    patches.set(torch.Tensor, "record_stream", do_nothing)

@@ -1,4 +1,4 @@
-"""Where a tensor is.
+"""Records which device a tensor is on.
 
 Every tensor stays a CPU tensor. Its device is a tag on its storage, so views, ``.data`` and the tensors that autograd
 saves all agree. A tag is ``CPU``, a GPU's index, or None. C++ makes untagged tensors whenever it copies another
@@ -118,8 +118,8 @@ def called_from_cpp() -> bool:
 def location(tensor: Tensor) -> int:
     """A tensor's tag, or the best guess.
 
-    What ordinary code holds without a tag came from numpy, a file or the time before the emulation. What a backward
-    function or a hook is handed without one was made by C++ for the device at work.
+    In ordinary code, a tensor without a tag came from numpy, a file or the time before the emulation. In a backward
+    function or a hook, C++ made it for the current device.
     """
     tag = tag_of(tensor)
     if tag is not None:

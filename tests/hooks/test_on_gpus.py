@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from rig import devices, virtual
-from rig.hooks.meter import DeviceMeter, Meter
+from rig.hooks.meter import DeviceMeter, Meter, Read
 from rig.hooks.observer import Observer
 from rig.hooks.readings import SWEEP_BYTES
 from rig.store.events import InvalidSparse, Phase, Reduced, Unchecked, Updated
@@ -25,6 +25,11 @@ SILENT = {
     *("gradient.non-finite", "gradient.invalid-sparse", "reduction.not-the-mean", "data.same-samples"),
     *("placement.operands-differ", "placement.update-lost"),
 }
+
+
+def fetched(meter, value):
+    meter.fetch()
+    return meter.resolve(value)
 
 
 class Waits(TorchFunctionMode):
@@ -112,8 +117,9 @@ def test_both_meters_read_the_same(rows, coalesced, drawn):
     )
 
     def readings(meter):
-        values = [meter.peak(sparse), meter.peak(after), meter.all_finite(after), meter.violation(sparse)]
-        return meter.settle([*values, meter.most_repeats(sparse), meter.first_changed_row(before, after, rows)])
+        reads = [Read("peak", [sparse]), Read("peak", [after]), Read("finite", [before, after]), Read("peak", [rows])]
+        values = [meter.measure([*reads, Read("sketch", [after.nan_to_num(0, 0)])]), meter.violation(sparse)]
+        return fetched(meter, [*values, meter.most_repeats(sparse), meter.first_changed_row(before, after, rows)])
 
     assert readings(Meter()) == readings(DeviceMeter())
 
@@ -123,6 +129,7 @@ def test_any_flipped_bit_changes_a_fingerprint(size, drawn, dtype):
     tensor = torch.ones(size, dtype=dtype)
     flipped = tensor.clone()
     flipped.view(torch.uint8)[drawn.draw(st.integers(0, tensor.nbytes - 1))] ^= 1 << drawn.draw(st.integers(0, 7))
+    reads = [Read("fingerprint", [each]) for each in (tensor, tensor.clone(), flipped)]
     for meter in (Meter(), DeviceMeter()):
-        same, again, other = meter.settle(list(map(meter.fingerprint, (tensor, tensor.clone(), flipped))))
+        same, again, other = fetched(meter, meter.measure(reads))
         assert same == again != other

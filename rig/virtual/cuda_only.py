@@ -1,11 +1,15 @@
-"""The kernels under `SyncBatchNorm`, which torch has only for CUDA. Like those, they sum 16-bit inputs in float32."""
+"""CPU versions of kernels that torch has only for CUDA: those of `SyncBatchNorm`, and products with `out_dtype`."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+
+from rig.patching import Function
+
+aten = torch.ops.aten
 
 
 def _stats(batch: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -64,7 +68,7 @@ def _backward(
 
 
 def _rows(batch: Tensor) -> Tensor:
-    """Samples x channels."""
+    """Samples x channels. Like CUDA, it sums 16-bit inputs in float32."""
     return batch.movedim(1, -1).flatten(0, -2).to(torch.promote_types(batch.dtype, torch.float32))
 
 
@@ -76,10 +80,37 @@ def _scale(invstd: Tensor, weight: Tensor | None) -> Tensor:
     return invstd if weight is None else invstd * weight
 
 
-KERNELS: dict[OpOverload, Callable[..., Any]] = {
-    torch.ops.aten.batch_norm_stats.default: _stats,
-    torch.ops.aten.batch_norm_gather_stats_with_counts.default: _gather_stats,
-    torch.ops.aten.batch_norm_elemt.default: _normalise,
-    torch.ops.aten.batch_norm_backward_reduce.default: _backward_sums,
-    torch.ops.aten.batch_norm_backward_elemt.default: _backward,
+def _multiply(plain: OpOverload, *args: Any, out: Tensor | None = None, **scalars: Any) -> Tensor:
+    """The errors are those of torch's `native/cuda/Blas.cpp`. No device has a derivative for these operators."""
+    *added, left, right, out_dtype = args
+    if any(operand.layout is not torch.strided for operand in (*added, left, right)):
+        raise NotImplementedError(f"Could not run '{plain.name()}.dtype' with sparse arguments: CUDA has no kernel.")
+    if left.dtype != right.dtype:
+        raise RuntimeError(f"input dtypes must be the same, but got {left.dtype} and {right.dtype}")
+    if out_dtype != left.dtype and not (out_dtype == torch.float32 and left.dtype in (torch.float16, torch.bfloat16)):
+        raise RuntimeError("out_dtype must be the same as input dtype or fp32 for fp16/bf16 inputs")
+    if not (left.is_floating_point() or left.is_complex()):
+        raise NotImplementedError(f"CUDA's {plain.name()} is not implemented for {left.dtype}")
+    if out is not None and out.dtype != out_dtype:
+        raise RuntimeError("out_dtype must be the same as the dtype of the provided out tensor")
+    if any(operand.dtype not in (out_dtype, left.dtype) for operand in added):
+        raise RuntimeError("self dtype must match either out_dtype or the dtype of the matrices")
+    result: Tensor = plain(*(operand.to(out_dtype) for operand in (*added, left, right)), **scalars)
+    if out is None:
+        return result
+    if plain is aten.baddbmm.default and out.shape != result.shape:
+        raise RuntimeError("out must have the same shape as the output")
+    return out.resize_(result.shape).copy_(result)
+
+
+KERNELS: dict[OpOverload, Function] = {
+    overload: functools.partial(_multiply, packet.default)
+    for packet in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
+    for overload in (packet.dtype, packet.dtype_out)
+} | {
+    aten.batch_norm_stats.default: _stats,
+    aten.batch_norm_gather_stats_with_counts.default: _gather_stats,
+    aten.batch_norm_elemt.default: _normalise,
+    aten.batch_norm_backward_reduce.default: _backward_sums,
+    aten.batch_norm_backward_elemt.default: _backward,
 }

@@ -1,9 +1,7 @@
-"""Records which tensors DistributedDataParallel synchronises, and when it reduces."""
+"""DistributedDataParallel: records which tensors it synchronises, and when it reduces."""
 
 import inspect
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,40 +10,30 @@ from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
-from rig.hooks import frames, torchrec
-from rig.hooks.backends import backend_name
-from rig.hooks.clock import Clock
+from rig.hooks import activities, frames
+from rig.hooks.adapters.adapter import Adapter, Reducer
 from rig.hooks.compiled import uncompiled
-from rig.hooks.model_tensors import is_readable, keeps_statistics
-from rig.hooks.models import Models
-from rig.hooks.recorder import Recorder, around
-from rig.patching import Patches
-from rig.store.events import Buffers, Parted, Rejoined, Wrapping
+from rig.hooks.model_tensors import is_readable, keeps_statistics, torchrec_kind
+from rig.hooks.process_groups import backend_name
+from rig.hooks.recorder import around
+from rig.patching import Function, Patches
+from rig.store.events import ENTERING_DDP, Buffers, Parted, Rejoined, Wrapping
 
 
-@dataclass
-class Wrapper:
-    """What is known of one DDP."""
-
-    parameters: list[str]  # those that it reduces
-    carried: int  # how many it holds, frozen ones too
+class _Wrapper(Reducer, kw_only=True):
+    parameter_count: int  # frozen ones included
     buffers: dict[str, tuple[weakref.ref[nn.Module], str]]  # those to compare, each with its module and name there
-    allows_unused: bool = False
-    hooked: bool = False
-    unchecked: str | None = None  # why its gradients cannot be held to the mean
-    parted: bool = False
-    armed: bool = False  # the next backward pass through it will reduce
-    awaited: set[str] = field(default_factory=set)  # the parameters that no pass has reached since it was armed
-    reductions: int = 0
+    local_sgd: bool = False
 
 
-class DDPHooks:
-    def __init__(self, recorder: Recorder, models: Models, clock: Clock) -> None:
-        self._recorder, self._models, self._clock = recorder, models, clock
-        self._wrappers: weakref.WeakKeyDictionary[DistributedDataParallel, Wrapper] = weakref.WeakKeyDictionary()
+class DDPAdapter(Adapter):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._wrappers: weakref.WeakKeyDictionary[DistributedDataParallel, _Wrapper] = weakref.WeakKeyDictionary()
         self._inventory = 0
-        self.reductions = 0
-        recorder.on_step(self._reset)
+
+    def matches(self, module: nn.Module) -> bool:
+        return isinstance(module, DistributedDataParallel)
 
     def install(self, patches: Patches) -> None:
         around(patches, DistributedDataParallel, "__init__", self._construct)
@@ -54,22 +42,19 @@ class DDPHooks:
         around(patches, Join, "__enter__", self._enter_join)
         around(patches, Join, "__exit__", self._leave_join)
 
-    def wrappers(self) -> list[Wrapper]:
+    def before_forward(self, module: nn.Module) -> None:
+        activities.begin(ENTERING_DDP)
+
+    def before_update(self) -> None:
+        places = (place for wrapper in self.reducers() for place in wrapper.buffers.items())
+        buffers = {name: getattr(module(), key, None) for name, (module, key) in places}
+        if readable := {name: each for name, each in buffers.items() if each is not None and is_readable(each)}:
+            self._recorder.emit(Buffers(fingerprints=self._recorder.meter.fingerprints(readable)))
+
+    def reducers(self) -> list[_Wrapper]:
         return list(self._wrappers.values())
 
-    def journal_buffers(self) -> None:
-        fingerprints = {}
-        for wrapper in self.wrappers():
-            for name, (module, key) in wrapper.buffers.items():
-                if (buffer := getattr(module(), key, None)) is not None and is_readable(buffer):
-                    fingerprints[name] = self._recorder.meter.fingerprint(buffer)
-        if fingerprints:
-            self._recorder.emit(Buffers(fingerprints=fingerprints))
-
-    def _reset(self) -> None:
-        self.reductions = 0
-
-    def _construct(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _construct(self, original: Function, *args: Any, **kwargs: Any) -> None:
         wrapper = None
         if dist.is_initialized():
             with self._recorder.observing("DDP's constructor", "step", "placement"):
@@ -77,7 +62,7 @@ class DDPHooks:
                 mesh = given.get("device_mesh")
                 group = given.get("process_group") or (None if mesh is None else mesh.get_group())
                 if _is_followed(given["module"]):
-                    self._level(group)
+                    self._align_steps(group)
                     wrapper = self._describe(given["module"], group, given.get("broadcast_buffers") is not False)
                     for name in wrapper.parameters:
                         self._models.history[name].sweep = 0
@@ -87,7 +72,7 @@ class DDPHooks:
             with self._recorder.observing("DDP's constructor", "reduction"):
                 self._note_other_reducers(args[0], wrapper)
 
-    def _note_other_reducers(self, ddp: DistributedDataParallel, wrapper: Wrapper) -> None:
+    def _note_other_reducers(self, ddp: DistributedDataParallel, wrapper: _Wrapper) -> None:
         """These reduce a gradient from a hook of its own, before the rig's hook can read the local one."""
         if ddp._use_python_reducer:
             wrapper.unchecked = "torch's Python reducer combines them before the rig can read them"
@@ -96,7 +81,7 @@ class DDPHooks:
         if wrapper.unchecked:
             self._recorder.unchecked("reduction", "some of DDP's gradients", wrapper.unchecked)
 
-    def _level(self, group: Any) -> None:
+    def _align_steps(self, group: Any) -> None:
         """Some ranks may have trained alone before, as in a search for the learning rate."""
         if not self._clock.running or self._recorder.joining:
             return
@@ -106,8 +91,10 @@ class DDPHooks:
             self._recorder.flush()
             self._recorder.tell(Rejoined())
 
-    def _describe(self, module: nn.Module, group: Any, with_buffers: bool, reduced: list[str] | None = None) -> Wrapper:
-        self._models.adopt_for_good(module)
+    def _describe(
+        self, module: nn.Module, group: Any, with_buffers: bool, reduced: list[str] | None = None
+    ) -> _Wrapper:
+        self._models.adopt_permanently(module)
         model_tensors = self._models.model_tensors()
         self._models.journal(model_tensors)
         self._inventory = self._models.inventories
@@ -135,12 +122,12 @@ class DDPHooks:
             for known in carried
             if known.role == "buffer" and known.module is not None and not keeps_statistics(known.module, known.name)
         }
-        return Wrapper(reduced, len(parameters), buffers)
+        return _Wrapper(reduced, parameter_count=len(parameters), buffers=buffers)
 
-    def _after_forward(self, original: Callable[..., Any], ddp: DistributedDataParallel, output: Any) -> Any:
+    def _after_forward(self, original: Function, ddp: DistributedDataParallel, output: Any) -> Any:
         if torch.is_grad_enabled() and ddp.require_backward_grad_sync and _is_followed(ddp.module):
-            self._clock.training_goes_on()  # a compiled forward pass may have run no other hook
-            self.reductions += 1
+            self._clock.training_continues()  # a compiled forward pass may have run no other hook
+            self._recorder.reductions += 1
             with self._recorder.observing("DDP's forward pass", "reduction", "step"):
                 self._arm(ddp)
         return original(ddp, output)
@@ -150,7 +137,7 @@ class DDPHooks:
             self._wrappers[ddp] = self._describe(ddp.module, ddp.process_group, ddp.broadcast_buffers)
             self._note_other_reducers(ddp, self._wrappers[ddp])
         elif self._inventory != self._models.inventories:
-            self._take_in_latecomers()
+            self._add_new_parameters()
         wrapper = self._wrappers[ddp]
         wrapper.armed, wrapper.allows_unused = True, ddp.find_unused_parameters or ddp.static_graph
         wrapper.awaited = set(wrapper.parameters)
@@ -160,36 +147,36 @@ class DDPHooks:
             wrapper.unchecked = "an optimizer applies and clears them during backward"
         elif ddp._comm_hooks:
             hook = ddp._comm_hooks[-1][0]
-            name, home = getattr(hook, "__name__", ""), getattr(hook, "__module__", None) or ""
-            wrapper.hooked = not (home.startswith("torch.") and name == "allreduce_hook")
-            lossy = wrapper.hooked and home.startswith("torch.")
+            name, package = getattr(hook, "__name__", ""), getattr(hook, "__module__", None) or ""
+            wrapper.hooked = not (package.startswith("torch.") and name == "allreduce_hook")
+            lossy = wrapper.hooked and package.startswith("torch.")
             if lossy:
                 wrapper.unchecked = f"{name} changes them on purpose"
-            if lossy and name == "post_localSGD_hook" and not wrapper.parted:
-                wrapper.parted = True
+            if lossy and name == "post_localSGD_hook" and not wrapper.local_sgd:
+                wrapper.local_sgd = True
                 self._recorder.tell(Parted(names=wrapper.parameters))
 
-    def _take_in_latecomers(self) -> None:
-        """A parameter that is added to a wrapped model is meant to be kept in step, though DDP will not do it."""
+    def _add_new_parameters(self) -> None:
+        """A parameter that is added to a wrapped model should be synchronised too, but DDP will not do it."""
         self._inventory = self._models.inventories
         for ddp, wrapper in list(self._wrappers.items()):
             known = sum(name not in ddp.parameters_to_ignore for name, _ in ddp.module.named_parameters())
-            if known > wrapper.carried:
-                wrapper.carried = known
+            if known > wrapper.parameter_count:
+                wrapper.parameter_count = known
                 self._describe(ddp.module, ddp.process_group, ddp.broadcast_buffers, wrapper.parameters)
 
-    def _enter_join(self, original: Callable[..., Any], join: Join) -> Any:
+    def _enter_join(self, original: Function, join: Join) -> Any:
         self._recorder.joining = join._enable
         return original(join)
 
-    def _leave_join(self, original: Callable[..., Any], join: Join, kind: Any, *details: Any) -> Any:
+    def _leave_join(self, original: Function, join: Join, kind: Any, *details: Any) -> Any:
         self._recorder.phase("waiting in Join for the ranks that still have data")
         result = original(join, kind, *details)
-        if kind is None and self._recorder.joining:  # a crash inside Join is judged as such
+        if kind is None and self._recorder.joining:  # after an exception, the crash must show that it was inside Join
             self._recorder.joining = False
             for history in self._models.history.values():
                 history.sweep = 0
-            for wrapper in self.wrappers():
+            for wrapper in self.reducers():
                 wrapper.reductions = 0
             if self._clock.running:
                 self._clock.advance()
@@ -200,4 +187,4 @@ class DDPHooks:
 
 def _is_followed(module: nn.Module) -> bool:
     """TorchRec puts its data-parallel tables into a DDP of their own."""
-    return torchrec.kind_of(module) is None
+    return torchrec_kind(module) is None

@@ -1,0 +1,44 @@
+"""The interface between the general hooks and those for one wrapper."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+from torch import nn
+
+from rig.hooks.clock import Clock
+from rig.hooks.models import Models
+from rig.hooks.recorder import Recorder
+from rig.patching import Patches
+
+
+class Reducer(Struct):
+    """The part of a wrapper that averages gradients during backward."""
+
+    parameters: list[str]
+    allows_unused: bool = False
+    hooked: bool = False  # it has a communication hook
+    unchecked: str | None = None  # why its results cannot be compared with the mean
+    armed: bool = False  # the next backward pass will reduce
+    awaited: set[str] = set()  # the parameters that got no gradient since it was armed
+    reductions: int = 0
+
+
+class Adapter:
+    def __init__(self, recorder: Recorder, models: Models, clock: Clock) -> None:
+        self._recorder, self._models, self._clock = recorder, models, clock
+
+    def matches(self, module: nn.Module) -> bool:
+        """Whether the module is this adapter's wrapper. It is asked at every call of every module."""
+        raise NotImplementedError
+
+    def install(self, patches: Patches) -> None:
+        """Patch the wrapper's own functions."""
+
+    def before_forward(self, module: nn.Module) -> None:
+        """A matching module is about to run."""
+
+    def before_update(self) -> None:
+        """An optimizer is about to apply its gradients, in a step that is checked."""
+
+    def reducers(self) -> Sequence[Reducer]:
+        return ()
