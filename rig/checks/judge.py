@@ -25,8 +25,8 @@ class Problem:
     message: str
     fix: str | None = None
     """In place of the code's usual remedy."""
-    explains_gaps: bool = False
-    """Whether killed ranks and missing evidence follow from it."""
+    explains: tuple[str, ...] = ()
+    """The codes of the findings that follow from it."""
 
 
 def judge(run: StoredRun, checks: Checks = BUILT_IN) -> Report:
@@ -54,10 +54,9 @@ def with_problem(report: Report, problem: Problem) -> Report:
     added = Finding(
         id=number, code=code.name, severity="warning", message=problem.message, fix=problem.fix or code.remedy
     )
-    gaps = {each.id for each in report.findings if each.code in ("run.killed", "run.evidence-missing")}
+    gaps = {each.id for each in report.findings if each.code in problem.explains}
     findings = [
-        replace(each, caused_by=number) if problem.explains_gaps and {each.id, each.caused_by} & gaps else each
-        for each in report.findings
+        replace(each, caused_by=number) if {each.id, each.caused_by} & gaps else each for each in report.findings
     ]
     faults = {each.id for each in root_errors(findings)}
     findings.insert(sum(each.id in faults or each.caused_by in faults for each in findings), added)

@@ -10,7 +10,7 @@ from rig.checks.registry import Checks
 from rig.errors import CannotStart, UsageError
 from rig.launch import interrupts
 from rig.launch.outside import LaunchInfo
-from rig.launch.supervisors.base import POLL_SECONDS, Process, Rank
+from rig.launch.processes import POLL_SECONDS, Process, Rank
 from rig.report.model import Report
 from rig.store.folder import RankFolder, RunFolder
 from rig.store.records import Plan

@@ -13,6 +13,8 @@ from rig.store.folder import RunFolder, encode, write_atomically
 from rig.store.records import Plan
 from rig.store.run import StoredRun, load_plan
 
+_MISSING = "run.evidence-missing"
+
 
 def without_verdict(folder: RunFolder, plan: Plan, code: str, message: str) -> Report:
     return judge.without_evidence(StoredRun(folder, plan), Problem(code, message))
@@ -23,7 +25,7 @@ def unstarted(folder: RunFolder, plan: Plan, reason: str) -> Report:
 
 
 def pending(folder: RunFolder, plan: Plan, message: str) -> Report:
-    return replace(without_verdict(folder, plan, "run.evidence-missing", message), final=False)
+    return replace(without_verdict(folder, plan, _MISSING, message), final=False)
 
 
 def current(folder: RunFolder, checks: Checks = BUILT_IN) -> Report:
@@ -52,14 +54,14 @@ def store(folder: RunFolder, report: Report) -> None:
 
 
 def conclude(folder: RunFolder, report: Report, storage_problem: str = "") -> Report:
-    """Store the final report. What comes back is no pass if that fails, or if a rank could not store its events."""
+    """Store the final report. It cannot pass if that fails, or if a rank could not store its events."""
     if storage_problem:
         message = f"Not all evidence could be written to {folder.path}: {storage_problem}."
-        report = judge.with_problem(report, Problem("run.evidence-missing", message))
+        report = judge.with_problem(report, Problem(_MISSING, message, explains=(_MISSING,)))
     try:
         store(folder, report)
     except CannotStart as error:
-        return judge.with_problem(report, Problem("run.evidence-missing", str(error)))
+        return judge.with_problem(report, Problem(_MISSING, str(error)))
     return report
 
 

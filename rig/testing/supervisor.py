@@ -14,7 +14,8 @@ import msgspec
 from rig.launch import environment
 from rig.launch.fork import client
 from rig.launch.fork.jobs import Job
-from rig.launch.supervisors.base import Rank, Supervisor
+from rig.launch.processes import Rank
+from rig.launch.supervisors.base import Supervisor
 from rig.store.records import Cause
 from rig.testing.messages import DeviceChosen, Message, RankFiles, Reported, TestSpec, Warned
 

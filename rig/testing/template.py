@@ -12,7 +12,7 @@ import pytest
 
 from rig.launch.fork import client
 from rig.launch.fork.jobs import Job
-from rig.launch.supervisors.base import POLL_SECONDS
+from rig.launch.processes import POLL_SECONDS
 from rig.testing.messages import Invocation
 
 _IMPORT_SECONDS = 300

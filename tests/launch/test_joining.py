@@ -27,7 +27,8 @@ from rig.launch.execute import execute
 from rig.launch.outside import LaunchInfo
 from rig.launch.stalls import StallDetector
 from rig.launch.supervisors import joined
-from rig.launch.supervisors.base import Rank, Supervisor
+from rig.launch.processes import Rank
+from rig.launch.supervisors.base import Supervisor
 from rig.rank import devices, rendezvous
 from rig.rank.spec import RankSpec
 from rig.store.folder import RankFolder, RunFolder

@@ -56,7 +56,7 @@ import pathlib, rig, torch
 flag, model = pathlib.Path("stalled"), torch.nn.Linear(2, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 for recovers in True, False:
-    waiting.PATIENCE_SECONDS = 30 if recovers else 1
+    backend.FOLDER_TIMEOUT_SECONDS = 30 if recovers else 1
     with rig.watch(out=f"out-{{recovers}}") as watch:
         for step in range(6):
             optimizer.zero_grad(); model(torch.randn(3, 2)).sum().backward(); optimizer.step()

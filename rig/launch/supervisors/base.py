@@ -9,29 +9,13 @@ from typing import Generic, Protocol, TypeVar
 import psutil
 
 from rig.launch import process_tree
+from rig.launch.processes import POLL_SECONDS, Rank, is_suspended
 from rig.store.folder import STACK_SIGNAL, RankFolder, encode, size_shared, stat_shared, write_atomically
 from rig.store.reader import has_finished
 from rig.store.records import Cause, Ending
 
-POLL_SECONDS = 0.01
 GRACE_SECONDS = 1.0  # for the peers of a failed rank to record their own errors
 _STACK_SECONDS = 2.0
-
-
-class Process(Protocol):
-    @property
-    def pid(self) -> int: ...
-
-    def poll(self) -> int | None: ...
-
-    def send_signal(self, number: int, /) -> None: ...
-
-
-@dataclass(eq=False)
-class Rank:
-    process: Process
-    folder: RankFolder
-    ending: Ending | None = field(default=None, kw_only=True)
 
 
 R = TypeVar("R", bound=Rank)
@@ -127,10 +111,3 @@ def _dump_stacks(ranks: list[Rank]) -> None:
     while waiting and time.monotonic() < deadline:
         waiting = [rank for rank in waiting if not size_shared(rank.folder.stack) and rank.process.poll() is None]
         time.sleep(2 * POLL_SECONDS)
-
-
-def is_suspended(process: Process) -> bool:
-    try:
-        return psutil.Process(process.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-    except psutil.Error:
-        return False

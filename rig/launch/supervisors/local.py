@@ -2,7 +2,8 @@
 
 from rig.launch.backend import Backend
 from rig.launch.stalls import StallDetector
-from rig.launch.supervisors.base import Rank, Supervisor
+from rig.launch.processes import Rank
+from rig.launch.supervisors.base import Supervisor
 from rig.store.folder import RankFolder
 from rig.store.records import Cause
 from rig.store.run import StoredRun

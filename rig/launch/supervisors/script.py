@@ -9,7 +9,7 @@ import psutil
 from msgspec import structs
 
 from rig.launch.backend import Backend
-from rig.launch.supervisors.base import Process, Rank
+from rig.launch.processes import Process, Rank
 from rig.launch.supervisors.local import LocalSupervisor
 from rig.rank.watchdog import is_running
 from rig.store.folder import RankFolder, encode, read_shared, write_atomically

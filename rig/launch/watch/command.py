@@ -14,7 +14,7 @@ from rig.launch import notices, outside, process_tree
 from rig.launch.backend import Announce
 from rig.launch.execute import execute
 from rig.launch.outside import LaunchInfo
-from rig.launch.supervisors.base import Rank
+from rig.launch.processes import Rank
 from rig.launch.watch import backend, variables
 from rig.launch.watch.background import BackgroundRun
 from rig.launch.watch.request import Request

@@ -88,4 +88,5 @@ def _state_in_log(log: str) -> str:
 
 
 def _with_reason(report: Report, code: str, message: str, fix: str, final: bool) -> Report:
-    return replace(judge.with_problem(report, Problem(code, message, fix, explains_gaps=True)), final=final)
+    problem = Problem(code, message, fix, explains=("run.killed", "run.evidence-missing"))
+    return replace(judge.with_problem(report, problem), final=final)
