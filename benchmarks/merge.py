@@ -11,7 +11,7 @@ from pathlib import Path
 import rig
 from rig.cli.main import main
 from rig.config.sweep import expand
-from rig.search.sweeps import manifest
+from rig.search import manifest
 
 CELLS = 1000
 

@@ -14,7 +14,7 @@ from rig.launch.plans import Instance
 from rig.launch.workload import Caller, validate
 from rig.report.model import Report
 from rig.search import local
-from rig.search.slurm import submitting
+from rig.search.sweeps import submitting
 
 
 def run(workload: Any = None, **keys: Any) -> Report:

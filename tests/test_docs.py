@@ -15,8 +15,8 @@ from rig.cli.main import SUBCOMMANDS, main
 from rig.config.schema import KEYS, SLURM_KEYS
 from rig.report.codes import CODES
 from rig.report.codes_page import page
+from rig.search.manifest import Manifest
 from rig.search.slurm.jobs import Submission
-from rig.search.sweeps.manifest import Manifest
 from rig.store import events, measurements, records
 from rig.testing.marker import OPTIONS
 from tests.public_surface import promises

@@ -5,8 +5,8 @@ from pathlib import Path
 from rig.cli.report import present
 from rig.launch import outside
 from rig.report import terminal
+from rig.search.manifest import SweepFolder
 from rig.search.sweeps import merging, running
-from rig.search.sweeps.manifest import SweepFolder
 
 
 def main(action: str, path: str, index: str = "0") -> int:

@@ -10,8 +10,8 @@ from rig.errors import CannotStart
 from rig.launch import interrupts
 from rig.report.terminal import outcome
 from rig.report.wording import count
-from rig.search.slurm import polling, submitting
-from rig.search.sweeps import merging, preflight, running
+from rig.search.slurm import polling
+from rig.search.sweeps import merging, preflight, running, submitting
 from rig.text import printable
 
 

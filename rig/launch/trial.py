@@ -13,8 +13,8 @@ from rig.errors import CannotStart, UsageError
 from rig.launch import environment
 from rig.launch.fork import client
 from rig.launch.fork.jobs import Job
-from rig.launch.stopwatch import Stopwatch
 from rig.launch.processes import POLL_SECONDS
+from rig.launch.stopwatch import Stopwatch
 from rig.rank.workload_spec import TrialResult
 from rig.store.reader import tail_text
 

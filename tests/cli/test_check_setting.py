@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rig.search.sweeps.manifest import SweepFolder
+from rig.search.manifest import SweepFolder
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 DRY = ["launcher=slurm", "slurm.dry_run=true", "slurm.setup=cd /", "out=out"]

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from rig.launch.slurm import commands
+from rig.search.manifest import SweepFolder
 from rig.search.slurm import jobs
-from rig.search.sweeps.manifest import SweepFolder
 
 ROOT = Path(__file__).parents[2]
 SWEEP = ["-m", "+scenario=spmm_ddp", "launcher=slurm", "slurm.setup=:", "out=out"]

@@ -14,7 +14,7 @@ import pytest
 import rig
 from rig.config.compose import compose, scenarios
 from rig.config.sweep import expand
-from rig.search.sweeps import manifest
+from rig.search import manifest
 from tests.clusters.needs import wait_until
 from tests.clusters.workloads import TARGET
 from tests.toys import Toy

@@ -25,9 +25,9 @@ from rig.launch import interrupts, outside, process_tree, verdicts, workload
 from rig.launch.backend import Backend
 from rig.launch.execute import execute
 from rig.launch.outside import LaunchInfo
+from rig.launch.processes import Rank
 from rig.launch.stalls import StallDetector
 from rig.launch.supervisors import joined
-from rig.launch.processes import Rank
 from rig.launch.supervisors.base import Supervisor
 from rig.rank import devices, rendezvous
 from rig.rank.spec import RankSpec

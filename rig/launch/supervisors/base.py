@@ -3,10 +3,7 @@
 import contextlib
 import signal
 import time
-from dataclasses import dataclass, field
-from typing import Generic, Protocol, TypeVar
-
-import psutil
+from typing import Generic, TypeVar
 
 from rig.launch import process_tree
 from rig.launch.processes import POLL_SECONDS, Rank, is_suspended

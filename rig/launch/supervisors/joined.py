@@ -12,8 +12,8 @@ from rig.errors import UsageError
 from rig.launch import verdicts
 from rig.launch.backend import Backend
 from rig.launch.outside import LaunchInfo
-from rig.launch.stopwatch import Stopwatch
 from rig.launch.processes import Rank
+from rig.launch.stopwatch import Stopwatch
 from rig.launch.supervisors.local import LocalSupervisor
 from rig.report.model import Report
 from rig.store.folder import read_shared, stat_shared, sync, write_atomically

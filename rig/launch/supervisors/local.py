@@ -1,8 +1,8 @@
 """Supervises a run whose ranks this process starts."""
 
 from rig.launch.backend import Backend
-from rig.launch.stalls import StallDetector
 from rig.launch.processes import Rank
+from rig.launch.stalls import StallDetector
 from rig.launch.supervisors.base import Supervisor
 from rig.store.folder import RankFolder
 from rig.store.records import Cause

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from rig.checks.positions import read_idle
 from rig.launch import interrupts, notices
-from rig.launch.stopwatch import Stopwatch
 from rig.launch.processes import Rank, is_suspended
+from rig.launch.stopwatch import Stopwatch
 from rig.launch.watch.subreaper import ScriptProcess
 from rig.store.events import Idle
 from rig.store.folder import RankFolder, stat_shared

@@ -8,10 +8,10 @@ from rig.errors import CannotStart, UsageError, prefixed
 from rig.launch import notices
 from rig.launch.slurm import commands
 from rig.report.wording import count
+from rig.search.manifest import SweepFolder
 from rig.search.slurm import jobs
 from rig.search.slurm.polling import Poller
 from rig.search.slurm.resources import Options
-from rig.search.sweeps.manifest import SweepFolder
 from rig.store.folder import encode, write_atomically
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from rig.launch.slurm import commands
-from rig.search.sweeps.manifest import SweepFolder
+from rig.search.manifest import SweepFolder
 from rig.store import loading
 
 FORMAT = 1

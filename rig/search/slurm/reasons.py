@@ -8,8 +8,8 @@ from rig.checks import judge
 from rig.checks.judge import Problem
 from rig.errors import CannotStart
 from rig.report.model import Report
+from rig.search.manifest import SweepFolder
 from rig.search.slurm import jobs
-from rig.search.sweeps.manifest import SweepFolder
 from rig.store.reader import tail_text
 
 _LEAD = "Slurm job "

@@ -10,8 +10,8 @@ from rig.launch import plans, verdicts
 from rig.report import files
 from rig.report.model import Report
 from rig.report.summary import Entry, Merged, Summary
+from rig.search.manifest import ALONE, Cell, SweepFolder
 from rig.search.slurm import reasons
-from rig.search.sweeps.manifest import ALONE, Cell, SweepFolder
 from rig.store import loading
 from rig.store.folder import RunFolder
 from rig.store.records import Plan

@@ -12,8 +12,8 @@ from rig.launch import outside, plans, trial
 from rig.launch.progress import bar
 from rig.launch.slurm import commands
 from rig.launch.workload import require_one_machine
+from rig.search.manifest import Manifest, SweepFolder, describe
 from rig.search.slurm import resources
-from rig.search.sweeps.manifest import Manifest, SweepFolder, describe
 from rig.store.folder import RunFolder
 
 

@@ -9,7 +9,7 @@ from rig.launch import outside, plans, verdicts
 from rig.launch.workload import Caller
 from rig.report.model import Report
 from rig.search import local
-from rig.search.sweeps.manifest import Cell, SweepFolder
+from rig.search.manifest import Cell, SweepFolder
 
 
 def run_cell(sweep: SweepFolder, cell: Cell, launcher: Launcher, progress: bool) -> Report:

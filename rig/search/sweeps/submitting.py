@@ -12,10 +12,11 @@ from rig.launch import plans
 from rig.launch.slurm import commands
 from rig.report.model import Report
 from rig.report.wording import count
+from rig.search import manifest
+from rig.search.manifest import SweepFolder
 from rig.search.slurm import jobs, polling, resources, scripts
 from rig.search.slurm.arrays import Batch, Submitter, array_option
-from rig.search.sweeps import manifest, merging, preflight
-from rig.search.sweeps.manifest import SweepFolder
+from rig.search.sweeps import merging, preflight
 
 
 def submit(variants: Sequence[Variant], *, alone: bool, progress: bool) -> Submitter:
