@@ -21,6 +21,7 @@ class RankState:
     device: str | None = None  # where its tensors belong, if that is known
     emulated: bool = False
     backend: str | None = None
+    dtype: str = ""  # of the first parameter. It stays when the model is freed
     tensors: dict[str, TensorInfo] = field(default_factory=dict)
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)  # for each tensor in DDP, the ranks that share it
     frozen: set[str] = field(default_factory=set)  # in DDP, and not reduced by it
@@ -47,6 +48,7 @@ class RankState:
                 self.backend = event.backend
             case events.Inventory():
                 self.tensors = {tensor.name: tensor for tensor in event.tensors}
+                self.dtype = next((each.dtype for each in event.tensors if each.role == "parameter"), self.dtype)
                 self.on_gpus = self.on_gpus or any(each.device.startswith("cuda") for each in event.tensors)
             case events.Wrapping():
                 self.wrapping, self.backend = event, event.backend or self.backend

@@ -1,1 +1,1 @@
-"""Many runs under one folder: their manifest, running them, and merging their reports."""
+"""Many runs under one folder: running or submitting them, and merging their reports."""
