@@ -1,4 +1,4 @@
-"""The facts that a report gives beside its findings: what was run, and the losses."""
+"""Says what was run: as it was planned, or for a script or a test, as it was observed."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -33,12 +33,11 @@ def summarise(run: StoredRun, states: Sequence[RankState]) -> RunSummary:
         nodes=plan.nodes,
         attempt=plan.attempt,
     )
-    return _as_observed(summary, states) if plan.strategy == WATCH and states else summary
+    return _as_observed(summary, states) if (plan.strategy == WATCH or not plan.dtype) and states else summary
 
 
 def _as_observed(summary: RunSummary, states: Sequence[RankState]) -> RunSummary:
     first = states[0]
-    parameters = [tensor for tensor in first.tensors.values() if tensor.role == "parameter"]
     if first.groups:
         summary = replace(summary, strategy="ddp")
     elif len(states) == 1 and first.wrapping:
@@ -47,7 +46,7 @@ def _as_observed(summary: RunSummary, states: Sequence[RankState]) -> RunSummary
         summary = replace(summary, strategy="single")
     if all(state.finished for state in states):  # a last evaluation that records gradients is no step
         summary = replace(summary, steps=max(state.trained for state in states))
-    dtype = first.autocast or next((tensor.dtype for tensor in parameters), "")
+    dtype = first.autocast or first.dtype
     device = summary.device or ("cuda" if first.on_gpus else "cpu")
     return replace(summary, device=device, dtype=_DTYPES.get(dtype, dtype), autocast=first.autocast is not None)
 

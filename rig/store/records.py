@@ -20,7 +20,7 @@ class Plan(Struct, kw_only=True):
     strategy: str
     world_size: int
     device: str
-    dtype: str = "fp32"
+    dtype: str = "fp32"  # empty for a test, whose body chooses it
     autocast: bool = False
     timeout: float | None = None
     command: str | None = None

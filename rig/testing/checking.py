@@ -26,6 +26,7 @@ def judge(name: str, supervisor: TestSupervisor) -> Report:
         strategy="ddp" if size > 1 else "single",
         world_size=size,
         device=device,
+        dtype="",
         own_checks=checks.own,
         timeout=supervisor.timed_out_after,
         require=spec.options.require,

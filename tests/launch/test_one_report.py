@@ -55,7 +55,8 @@ def essence(folder):
         (each.code, each.severity, each.step, each.tensor, each.ranks, each.caused_by) for each in report.findings
     ]
     families = {name: each.status for name, each in report.checks.items() if name != "parity"}
-    return report.verdict, report.emulated, findings, families, report.heat_map, report.run.backend, report.run.steps
+    run = report.run
+    return report.verdict, report.emulated, findings, families, report.heat_map, run.backend, run.steps, run.dtype
 
 
 def test_all_three(pytester, monkeypatch):
