@@ -44,10 +44,13 @@ class FinalWeights:
             return
         idle = {}  # no optimizer has updated them
         for name, parameter in self._models.parameters().items():
-            is_idle = not self._models.history[name].updates
             if name in read_whole:
                 self._trained[name] = _Trained(read_whole[name])
-            elif (is_idle or name in updated) and is_readable(parameter) and not is_sparse(parameter):
+            elif (
+                ((is_idle := not self._models.history[name].updates) or name in updated)
+                and is_readable(parameter)
+                and not is_sparse(parameter)
+            ):
                 self._trained[name] = _Trained(self._probe(parameter), _identity(parameter))
                 if is_idle:
                     idle[name] = parameter

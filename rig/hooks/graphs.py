@@ -65,11 +65,8 @@ class GraphHooks:
         return original(*args, **kwargs)
 
     def _note_cuda_graph(self) -> None:
-        self._recorder.unchecked(
-            ("step", "gradient", "reduction", "placement", "data"),
-            "the work in CUDA graphs",
-            "no hook can run in a capture or a replay",
-        )
+        families = ("step", "gradient", "reduction", "placement", "data")
+        self._recorder.unchecked(families, "the work in CUDA graphs", "no hook can run in a capture or a replay")
 
     def _compile(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         _allow_global_hooks()

@@ -264,8 +264,10 @@ def _peak(tensor: Tensor) -> float | None:
 
 def _all_finite(*tensors: Tensor) -> bool:
     """A sum is the quickest test, but finite values can overflow in it."""
-    doubtful = [each for each in tensors if is_sparse(each) or not cmath.isfinite(each.sum().item())]
-    return None not in map(_peak, doubtful)
+    for each in tensors:
+        if (is_sparse(each) or not cmath.isfinite(each.sum().item())) and _peak(each) is None:
+            return False
+    return True
 
 
 def _finite(number: float) -> float | None:

@@ -77,9 +77,12 @@ class Models:
         """By name, with trainable attributes. Quicker than `model_tensors`, whose last call says where to look."""
         if self._trains_attributes:
             return {e.name: e.tensor for e in self.model_tensors() if e.role == "parameter" or e.trainable}
-        stores = ((name, own._parameters, key) for name, owner, key in self._slots if (own := owner()) is not None)
-        # A TorchScript module's store has no `get`.
-        return {name: each for name, store, key in stores if key in store and (each := store[key]) is not None}
+        found: dict[str, Any] = {}
+        for name, owner, key in self._slots:
+            # A TorchScript module's store has no `get`.
+            if (module := owner()) is not None and key in (store := module._parameters) and store[key] is not None:
+                found[name] = store[key]
+        return found
 
     def owners(self) -> list[tuple[str, nn.Module]]:
         """Each parameter's name, with the module that it is registered in."""

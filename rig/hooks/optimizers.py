@@ -2,7 +2,6 @@
 
 import sys
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -94,14 +93,12 @@ class OptimizerHooks:
             current = {id(parameter): name for name, parameter in self._models.parameters().items()}
         names, entries = set(current.values()), []
         for group, parameter in parameters:
-            if id(parameter) in current:
-                given[id(parameter)] = current[id(parameter)]
-            elif id(parameter) not in given:  # in no module
-                given[id(parameter)] = f"tensor#{self._unnamed}"
+            if (key := id(parameter)) in current:
+                given[key] = current[key]
+            elif key not in given:  # in no module
+                given[key] = f"tensor#{self._unnamed}"
                 self._unnamed += 1
-            name = given[id(parameter)]
-            replaced = id(parameter) not in current and name in names
-            entries.append(Entry(name, group, parameter, replaced))
+            entries.append(Entry(given[key], group, parameter, replaced=key not in current and given[key] in names))
         return entries
 
     @uncompiled
@@ -171,9 +168,9 @@ class OptimizerHooks:
             self._reader.after(optimizer)
 
 
-def parameters_of(optimizer: Optimizer) -> Iterator[tuple[int, Tensor]]:
-    for index, group in enumerate(optimizer.param_groups):
-        yield from ((index, parameter) for parameter in group["params"])
+def parameters_of(optimizer: Optimizer) -> list[tuple[int, Tensor]]:
+    """Each with the index of its group."""
+    return [(index, each) for index, group in enumerate(optimizer.param_groups) for each in group["params"]]
 
 
 def _only_delegates(optimizer: Any) -> bool:

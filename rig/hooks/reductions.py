@@ -90,8 +90,9 @@ class ReductionHooks:
 
     def _journal_manual(self, parameters: dict[str, Tensor]) -> None:
         """Without DDP, whatever reduces the gradients has done so by now."""
-        outside = {name: each for name, each in parameters.items() if not self._models.history[name].synced}
-        self._journal("hand", self._recorder.step, outside)
+        if self._local:
+            outside = {name: each for name, each in parameters.items() if not self._models.history[name].synced}
+            self._journal("hand", self._recorder.step, outside)
 
     def _reducers(self) -> list[Reducer]:
         return [reducer for adapter in self._adapters for reducer in adapter.reducers()]

@@ -132,14 +132,16 @@ class UpdateReader:
     def _describe_gradient(self, entry: Entry, stored: Tensor) -> tuple[Tensor, Gradient]:
         """The gradient's canonical form, and all that is known without reading its values."""
         name, history = entry.name, self._models.history[entry.name]
-        problem = journal_violation(
-            self._recorder, stored, lambda problem: InvalidSparse(name=name, problem=f"in its gradient, {problem}")
-        )
-        gradient = self._meter.canonical(stored, problem)
+        gradient = values = stored
+        if is_sparse(stored):
+            problem = journal_violation(
+                self._recorder, stored, lambda problem: InvalidSparse(name=name, problem=f"in its gradient, {problem}")
+            )
+            values = parts(gradient := self._meter.canonical(stored, problem))[-1]
         return gradient, Gradient(
             layout=layout_name(gradient),
             peak=None,
-            empty=(parts(gradient)[-1] if is_sparse(gradient) else gradient).numel() == 0,
+            empty=values.numel() == 0,
             mismatch=mismatch(entry.parameter, stored),
             stale=history.added_to and history.stale is not None and history.stale,
         )

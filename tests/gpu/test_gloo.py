@@ -81,7 +81,7 @@ def test_half_precision_compression_fails(rank):
         backward(ddp, rank)
 
 
-def test_max_norm_parts_the_ranks(rank):
+def test_max_norm_makes_the_ranks_diverge(rank):
     net = Net(max_norm=1e-3).cuda()
     backward(DDP(net), rank)
     with pytest.raises(AssertionError, match=r"table\.weight differs in rows 0, 1 "):

@@ -1,4 +1,4 @@
-"""A hook sees a function however it was imported, and lets go of it afterwards."""
+"""A hook sees a function however it was imported, and is removed afterwards."""
 
 import functools
 import inspect
@@ -113,3 +113,16 @@ def test_hooks_over_virtual_gpus_reach_the_same_function():
     with virtual_gpus(1, on_note=notes.__setitem__):
         assert "compiled" in seen(Unchecked, lambda: compile_it(nn.Identity()))[0].what
     assert "torch.compile" in notes
+
+
+def test_the_hooks_patch_each_function_once(monkeypatch):
+    decorate, targets = Patches.decorate, []
+
+    def counting(patches, owner, name, decorator):
+        targets.append((owner, name))
+        decorate(patches, owner, name, decorator)
+
+    monkeypatch.setattr(Patches, "decorate", counting)
+    with Observer(lambda event: None).installed():
+        assert (torch.autograd, "backward") in targets
+    assert len(targets) == len(set(targets))

@@ -17,6 +17,7 @@ from rig.hooks.readings import SWEEP_BYTES
 from rig.store.events import InvalidSparse, Phase, Reduced, Unchecked, Updated
 from tests.faults import data, gradient, hidden, placement, step  # noqa: F401 (they fill the register)
 from tests.faults.cases import CASES
+from tests.hooks.test_meter import fetched
 from tests.toys import Net, roots
 
 WAITING = {"item", "tolist", "cpu", "numpy", "__bool__", "__int__", "__float__", "__index__", "nonzero", "unique"}
@@ -25,11 +26,6 @@ SILENT = {
     *("gradient.non-finite", "gradient.invalid-sparse", "reduction.not-the-mean", "data.same-samples"),
     *("placement.operands-differ", "placement.update-lost"),
 }
-
-
-def fetched(meter, value):
-    meter.fetch()
-    return meter.resolve(value)
 
 
 class Waits(TorchFunctionMode):

@@ -84,7 +84,7 @@ def test_a_failing_hook_leaves_training_alone(monkeypatch):
     }
 
 
-def test_a_failing_hook_is_no_pass(run):
+def test_a_failing_hook_makes_the_run_incomplete(run):
     class Saboteur(Toy):
         def after_backward(self):
             if self.step == 2:

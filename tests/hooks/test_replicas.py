@@ -26,7 +26,7 @@ def test_every_replicas_error_is_kept(run):
     assert 'raise ValueError("three")' in Path(report.run.out, "attempt-0/rank-0/output.log").read_text()
 
 
-def test_an_error_that_the_user_catches_is_none(run):
+def test_a_caught_replica_error_is_not_a_crash(run):
     class Forgiving(Fussy):
         def loss(self, model, batch):
             try:
@@ -38,6 +38,6 @@ def test_an_error_that_the_user_catches_is_none(run):
     assert [each.code for each in report.findings] == ["run.nothing-compared"]  # no pass of DataParallel ended
 
 
-def test_one_replica_is_said_to_prove_little(run):
+def test_one_replica_leaves_placement_not_checked(run):
     report = run(Toy(), strategy="dp", world_size=1)
     assert "one device" in report.checks["placement"].skipped[0].reason

@@ -1,4 +1,4 @@
-"""Tensors and modules that refuse what the hooks ask of them."""
+"""Tensor subclasses and modules that raise when the hooks read them."""
 
 import pytest
 import torch
@@ -22,7 +22,7 @@ def refusing(refused):
 
 
 @pytest.mark.parametrize("refused", ["is_nested", "layout", "shape", "device", "requires_grad", "detach"])
-def test_a_tensor_that_refuses_is_named_and_the_rest_is_checked(refused, tmp_path):
+def test_an_unsupported_tensor_is_named_and_the_rest_is_checked(refused, tmp_path):
     net = Net()
     net.register_buffer("buffer", refusing(refused))
     net.others = {"kept": refusing(refused), "fake": FakeTensorMode().from_tensor(torch.ones(2))}
@@ -33,7 +33,7 @@ def test_a_tensor_that_refuses_is_named_and_the_rest_is_checked(refused, tmp_pat
     assert {"buffer", "others['kept']"} <= {each.what for each in step.skipped}
 
 
-def test_an_input_that_refuses_does_not_end_the_script(tmp_path):
+def test_an_unsupported_input_does_not_end_the_script(tmp_path):
     with rig.watch(out=tmp_path) as watch:
         net = nn.Linear(2, 1)
         optimizer = torch.optim.SGD(net.parameters(), 0.1)
