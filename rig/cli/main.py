@@ -14,6 +14,7 @@ NO_VERDICT = 3
 
 # Each module has `main(arguments) -> int`, and is imported only when it is used.
 SUBCOMMANDS = {
+    "check": "rig.cli.check",
     "watch": "rig.cli.watch",
     "report": "rig.cli.report",
     "list": "rig.cli.list_scenarios",

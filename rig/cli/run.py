@@ -13,10 +13,11 @@ HELP = """\
 Tells whether a PyTorch model with sparse parts trains correctly on many GPUs.
 
 usage:
+  rig check [FLAGS] train.py [ARGS ...]                      check a script's first steps against one process
+  rig watch [FLAGS] train.py [ARGS ...]                      check a script's whole run
   rig +scenario=spmm_dp [KEY=VALUE ...]                      run a scenario
   rig workload._target_=my_model.Recsys +workload.dim=64     run a rig.Workload of your own
   rig --multirun +scenario=dlrm_ddp world_size=2,4           run a sweep; with launcher=slurm, as job arrays
-  rig watch [FLAGS] train.py [ARGS ...]                      check a training script as it is
   rig report DIR                                             show a run or a sweep, and write HTML and JUnit
   rig list                                                   show the scenarios
   rig explain [CODE]                                         show a finding's cause and fix

@@ -77,7 +77,10 @@ FLAGS = {
         | --strict | --version""",
     "watch": """--nproc-per-node 2 | --virtual-gpus 2 | --out x | --timeout 1.5 | --warn-after 1.5 | --fail-fast
         | --every 2 | --parity | --parity-args x | --strict | --silence x | --promote x | --rank-local x
-        | --require step | --module x""",
+        | --require step | --module x | --max-steps 2 | --unprotected""",
+    "check": """--nproc-per-node 2 | --virtual-gpus 2 | --out x | --timeout 1.5 | --warn-after 1.5 | --fail-fast
+        | --max-steps 2 | --parity-args x | --unprotected | --strict | --silence x | --promote x | --rank-local x
+        | --require step | --check x | --module x""",
     "report": "--to x | --check x",
     "list": "--config-dir .",
     "explain": "-h | --check x",

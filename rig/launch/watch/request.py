@@ -27,9 +27,11 @@ class Request(Policy):
     timeout: Seconds | None = None
     warn_after: Seconds = WARN_AFTER_SECONDS
     every: Annotated[int, whole(1, 10**9)] = 1
+    max_steps: Annotated[int, whole(1, 10**9)] | None = None
     fail_fast: bool = False
     parity: bool = False
     parity_args: list[str] = field(default_factory=list)
+    unprotected: bool = False  # parity's extra runs may go on where the kernel cannot protect the user's files
     sketches: bool = False
     rank_local: list[str] = field(default_factory=list)
 
