@@ -75,7 +75,7 @@ class _Evaluation:
                 if isinstance(output, Count):
                     self._compared[check.family] += output.number
                 elif isinstance(output, Skip):
-                    self._skip(output.family or check.family, output.what, output.reason)
+                    self._skip(output.family or check.family, output.what, output.reason, output.first)
                 elif isinstance(output, Inconclusive):
                     self._inconclusive.add(output.family)
                 else:
@@ -95,8 +95,12 @@ class _Evaluation:
             heat_map=self._heat_map.finish(findings) if self.context.exits else None,
         )
 
-    def _skip(self, family: str, what: str, reason: str) -> None:
-        self._skipped[family][Skipped(what=what, reason=reason)] = None
+    def _skip(self, family: str, what: str, reason: str, first: bool = False) -> None:
+        new, known = {Skipped(what=what, reason=reason): None}, self._skipped[family]
+        if first:
+            self._skipped[family] = new | known
+        else:
+            known.update(new)
 
     def _result(self, family: str, findings: Sequence[Finding]) -> CheckResult:
         own = [finding for finding in findings if finding.code.startswith(f"{family}.")]

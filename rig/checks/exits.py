@@ -53,7 +53,7 @@ def _under_script(run: StoredRun, endings: dict[int, Ending], script: Ending | N
     journals = run.journals()
     if killed and any(endings[r].status for r in others) and not all(_lost_a_peer(journals[r]) for r in others):
         return endings | {rank: replace(endings[rank], cause="peer") for rank in killed}
-    if script is None or not script.status:
+    if script is None or not script.status or script.cause == "max-steps":
         return endings
     if run.last and not any(each.status for each in endings.values()):
         return endings | {0: replace(script, parent=True)}

@@ -60,6 +60,7 @@ class Skip:
     what: str
     reason: str
     family: str | None = None  # None: the check's own
+    first: bool = False  # the terminal shows only the first few
 
 
 @dataclass(frozen=True)

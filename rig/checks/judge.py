@@ -149,7 +149,7 @@ def _problems_of_script(run: StoredRun) -> Iterator[Problem]:
         elif isinstance(event, Crashed):
             message = f"A thread of the process that started the ranks raised {quote(event.errors[0])}"
             yield Problem("run.not-checked", message)
-    if (ending := read_ending(script)) is None or ending.status:
+    if (ending := read_ending(script)) is None or (ending.status and ending.cause != "max-steps"):
         message = "The ranks have ended, and nothing records that the script which started them ended well."
         yield Problem("run.evidence-missing", message)
 

@@ -92,7 +92,7 @@ class RankPositions:
     def position(self, rank: int) -> str:
         state = self._ranks[rank]
         if state.finished:
-            return "after finishing"
+            return "after the steps of --max-steps" if state.stopped else "after finishing"
         return f"{'before training' if state.step is None else f'at step {state.step}'} (last event: {state.activity})"
 
     def describe(self) -> str:

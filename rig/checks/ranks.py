@@ -36,6 +36,7 @@ class RankState:
     trained: int = 0  # the number of steps, up to the last one that had a backward pass or an update
     joined: bool = False  # it has made updates inside Join
     finished: bool = False
+    stopped: bool = False  # it finished because of --max-steps
     last_event: float = 0.0  # the time of the last event other than a crash
 
     def see(self, event: Event) -> None:
@@ -67,7 +68,7 @@ class RankState:
             case events.Crashed():
                 self.crash = self.crash or event  # after a thread's crash the process goes on
             case events.Finished():
-                self.finished = True
+                self.finished, self.stopped = True, event.stopped
             case events.Phase():
                 self.activity = event.name
         self.activity = _ACTIVITIES.get(type(event), self.activity)

@@ -1,5 +1,6 @@
 """Checks that every rank ran to its end. If one did not, says which rank failed first, and where each one was."""
 
+import math
 import signal
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from rig.checks.gradient import malformed
 from rig.checks.positions import RankExit, RankPositions
 from rig.checks.ranks import RankState
 from rig.checks.updates import PairedStep
-from rig.report.wording import numbered
+from rig.report.wording import count, numbered
 from rig.store.events import Approximated, Caught, Crashed, Unchecked, Unwatched
 from rig.store.records import Ending
 
@@ -57,7 +58,10 @@ class RunCheck(JournalCheck):
                 yield self.at(rank, gap, RawFinding("run.rig-failed", f"While reading {gap.what}, {gap.reason}"))
 
     def finish(self) -> Outputs:
-        yield from (found := list(self._failures()))
+        if any(state.stopped for state in self.ranks.values()):
+            steps = count(self.plan.max_steps or 0, "step")
+            yield Skip("later steps", f"the script was stopped after {steps}", first=True)
+        yield from (found := [*self._failures(), *self._short_of_limit()])
         failures = (raw for raw in found if raw.code.startswith("run.") and raw.code not in _NO_FAILURES)
         first = min(failures, key=lambda raw: raw.time, default=None)
         # After a fail-fast stop, lost peers and unfinished journals are expected, provided that there is an error.
@@ -99,10 +103,32 @@ class RunCheck(JournalCheck):
             yield from self._died(rank, end, missed)
         yield from self._stopped()
 
+    def _short_of_limit(self) -> Iterator[RawFinding]:
+        """Some ranks were stopped by --max-steps, and others did not complete their steps."""
+        limit, stopped = self.plan.max_steps or 0, [rank for rank, state in self.ranks.items() if state.stopped]
+        if not stopped:
+            return
+        # Inside Join, a rank may run out of data.
+        if short := [rank for rank, s in self.ranks.items() if s.finished and not s.joined and _steps(s) < limit]:
+            message = (
+                f"{numbered('Rank', short)} made fewer than {count(limit, 'step')}, and the others were stopped there. "
+                "Run the script with a higher --max-steps, or without it."
+            )
+            yield RawFinding("run.not-checked", message, ranks=short, time=math.inf, subject="fewer steps")
+        endings = {
+            rank: ending for rank in stopped if (ending := self._exits[rank].ending) and ending.cause == "itself"
+        }
+        if not self.context.finished and (failed := [rank for rank, ending in endings.items() if ending.status]):
+            message = f"{numbered('Rank', failed)} failed after {count(limit, 'step')}, before the others had theirs."
+            time = min(self._clocks.common(rank, endings[rank].time) for rank in failed)
+            yield RawFinding("run.not-checked", message, ranks=failed, time=time, subject="failed later")
+
     def _died(self, rank: int, end: RankExit, missed: bool) -> Iterator[RawFinding]:
         """A process that ended by itself, without an exception. `missed`: some rank lost a peer."""
         state, ending = self.ranks[rank], end.ending
         if ending is None or ending.cause != "itself" or state.crash or (state.finished and ending.status == 0):
+            return
+        if state.stopped and not ending.parent:
             return
         how = f"exited with status {ending.status}" if ending.status >= 0 else f"got {_signal_name(-ending.status)}"
         who = "The script's first process" if ending.parent else f"Rank {rank}"
@@ -177,6 +203,11 @@ class RunCheck(JournalCheck):
         alone = f"A rank left a collective that others had entered.\n{self._positions.describe()}"
         raw = RawFinding("run.peer-lost", alone, None, list(lost), step, crash.time, error.where)
         return replace(raw, message=quote(error), severity=cause.level, cause=cause) if cause else raw
+
+
+def _steps(state: RankState) -> int:
+    """A stopped rank's journal ends in its last step, also where that step was not checked."""
+    return state.step + 1 if state.stopped and state.step is not None else state.trained
 
 
 def _aborted_by_native_thread(ending: Ending, end: RankExit) -> bool:

@@ -1,10 +1,22 @@
 """Counts the steps of a loop that does not report them."""
 
+import threading
 import weakref
+from typing import Protocol
 
 from torch.optim import Optimizer
 
 from rig.hooks.recorder import Recorder
+
+
+class Limit(Protocol):
+    """It may end the training at any of these calls. `steps` is the number that this rank has completed."""
+
+    def before_training(self, steps: int) -> None: ...
+
+    def before_synchronising(self, steps: int) -> None: ...
+
+    def after_synchronising(self, steps: int) -> None: ...
 
 
 class Clock:
@@ -13,9 +25,10 @@ class Clock:
     Once there is DDP, only the optimizers of its parameters count: another may run on one rank alone.
     """
 
-    def __init__(self, recorder: Recorder, running: bool) -> None:
+    def __init__(self, recorder: Recorder, running: bool, limit: Limit | None = None) -> None:
         self.running = running
-        self._recorder = recorder
+        self._recorder, self._limit = recorder, limit
+        self._updating_thread: threading.Thread | None = None
         self._awaited: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._backward_since = False
@@ -29,6 +42,7 @@ class Clock:
 
     def training_continues(self) -> None:
         """At a forward pass that records gradients."""
+        self._before_training(self._recorder.step + self._due)
         if self._due:
             self.advance()
 
@@ -38,16 +52,31 @@ class Clock:
 
     def before_update(self, optimizer: Optimizer) -> None:
         if optimizer in self._stepped and self._backward_since:
+            self._before_training(self._recorder.step + 1)
             self.advance()
 
     def after_update(self, optimizer: Optimizer, counted: list[Optimizer]) -> None:
         if self.running and optimizer in counted:
             self._stepped.add(optimizer)
-            self._backward_since = False
+            self._backward_since, self._updating_thread = False, threading.current_thread()
             self._due = all(each in self._stepped for each in self._awaited if each in counted)
+
+    def before_synchronising(self) -> None:
+        """All ranks are about to meet, at the end of Join or in DDP's constructor. Their step counts may differ."""
+        if self._limit is not None:
+            self._limit.before_synchronising(self._recorder.step + bool(self._stepped))
+
+    def after_synchronising(self) -> None:
+        if self._limit is not None:
+            self._limit.after_synchronising(self._recorder.step + bool(self._stepped))
 
     def advance(self) -> None:
         """Begin the next step, unless this one has made no update."""
         if self._due or self._stepped:
             self._awaited, self._stepped, self._due = self._stepped, weakref.WeakSet(), False
             self._recorder.begin_step(self._recorder.step + 1)
+
+    def _before_training(self, steps: int) -> None:
+        """Another thread may call modules to prepare the data, and to pause it would not pause the training."""
+        if self._limit is not None and threading.current_thread() in (threading.main_thread(), self._updating_thread):
+            self._limit.before_training(steps)

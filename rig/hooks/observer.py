@@ -8,7 +8,7 @@ from rig.hooks import errors
 from rig.hooks.adapters import ADAPTERS
 from rig.hooks.backward import BackwardHooks
 from rig.hooks.caught import CaughtHooks
-from rig.hooks.clock import Clock
+from rig.hooks.clock import Clock, Limit
 from rig.hooks.final_weights import FinalWeights
 from rig.hooks.forward import ForwardHooks
 from rig.hooks.graphs import GraphHooks
@@ -35,11 +35,12 @@ class Observer:
         in_script: bool = False,
         every: int = 1,
         sketches: bool = False,
+        limit: Limit | None = None,
     ) -> None:
         """`in_script` is for code that is not the rig's loop: the hooks then count the steps themselves."""
         self.recorder = recorder = Recorder(write, meter or Meter(), every, sketches)
         self.models = models = Models(recorder)
-        self._clock = clock = Clock(recorder, running=in_script)
+        self._clock = clock = Clock(recorder, running=in_script, limit=limit)
         adapters = [adapter(recorder, models, clock) for adapter in ADAPTERS]
         inputs, reductions = InputHooks(recorder, models), ReductionHooks(recorder, models, adapters)
         self._finals = finals = FinalWeights(recorder, models, in_script)
@@ -70,12 +71,12 @@ class Observer:
         self.recorder.phase("the final check")
         self._finals.journal(self._optimizers.optimizers())
 
-    def journal_finish(self) -> None:
+    def journal_finish(self, stopped: bool = False) -> None:
         """The script may have made no CUDA call since a kernel failed, or have caught the error."""
         self.recorder.flush()
         if (failure := self.recorder.device_failure) is None:
             self._caught.journal()
-            self.recorder.tell(Finished())
+            self.recorder.tell(Finished(stopped=stopped))
         else:
             self.recorder.tell(Crashed(errors=[errors.outline(failure)]))
 

@@ -5,6 +5,7 @@ import ctypes
 import signal
 import sys
 import time
+from collections.abc import Iterable
 
 import psutil
 
@@ -25,11 +26,23 @@ def end_children() -> None:
     """After `adopt_orphans`, that is all descendants."""
     deadline = time.monotonic() + KILL_SECONDS
     while (children := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
-        for child in children:
-            with contextlib.suppress(psutil.Error):
-                child.kill()
+        send_signal(children, signal.SIGKILL)
         psutil.wait_procs(children, timeout=0)
         time.sleep(0.002)
+
+
+def descendants(pids: Iterable[int]) -> set[psutil.Process]:
+    found: set[psutil.Process] = set()
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            found.update(psutil.Process(pid).children(recursive=True))
+    return found
+
+
+def send_signal(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
 
 
 def _prctl(option: int, value: int) -> None:

@@ -19,6 +19,7 @@ class StallDetector:
         """Since any of their journals last grew. Call it several times a second."""
         if (now := self._stopwatch.read()) - self._measured >= _MEASURE_SECONDS:
             self._measured = now
-            if (size := sum(size_shared(each.journal) for each in ranks) + self._heartbeats()) != self._written:
+            size = sum(size_shared(each.journal) + size_shared(each.reached) for each in ranks) + self._heartbeats()
+            if size != self._written:
                 self._written, self._changed = size, now
         return self._measured - self._changed

@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rig import virtual
 from rig.hooks import frames, process_groups
+from rig.hooks.clock import Limit
 from rig.hooks.meter import DeviceMeter, Meter
 from rig.hooks.observer import Observer
 from rig.hooks.recorder import is_off, paused
@@ -37,6 +38,7 @@ class RankSession:
         device: str | None = None,
         own_loop: bool = False,
         on_group: Callable[[int, int], None] = lambda rank, ranks: None,
+        limit: Limit | None = None,
     ) -> None:
         """Events go to `write`, or else to the rank's journal. `own_loop`: the rig's loop trains, and counts the steps.
 
@@ -46,7 +48,9 @@ class RankSession:
             folder, algorithm = spec.run_folder.rank(spec.attempt, spec.rank), events.algorithm(spec.measures_on_device)
             write = JournalWriter(folder.journal, spec.run_id, spec.rank, algorithm).write
         meter = DeviceMeter() if spec.measures_on_device else Meter()
-        self.observer = Observer(write, meter, in_script=not own_loop, every=spec.every, sketches=spec.sketches)
+        self.observer = Observer(
+            write, meter, in_script=not own_loop, every=spec.every, sketches=spec.sketches, limit=limit
+        )
         self._spec, self._device, self._own_loop = spec, device, own_loop
         self._begin()
         with ExitStack() as stack:
@@ -70,10 +74,8 @@ class RankSession:
 
     def end(self, status: int, error: BaseException | None) -> None:
         """Journal how the training ended."""
-        observer, self._ended = self.observer, True
-        if self._stepped_in_fork[0]:
-            what = "A forked process that makes no process group stepped an optimizer. Its updates were not checked."
-            observer.recorder.tell(Unwatched(what=what))
+        observer = self.observer
+        self._mark_ended()
         if error is not None:
             observer.journal_crash(error)
         elif status:
@@ -82,6 +84,16 @@ class RankSession:
             if not self._own_loop:  # which reads them before its last barrier
                 observer.journal_final()
             observer.journal_finish()
+
+    def stop(self, final_weights: bool) -> None:
+        """End the journal at the limit of `--max-steps`, with the readings that a finished training gets."""
+        self._mark_ended()
+        if final_weights:
+            self.observer.journal_final()
+        else:
+            reason = "it waited for the other ranks while they made the last steps"
+            self.observer.recorder.unchecked("step", "the final weights of a rank that made fewer steps", reason)
+        self.observer.journal_finish(stopped=True)
 
     def restart(self) -> None:
         """For a new journal, in a process that has become another rank."""
@@ -95,6 +107,12 @@ class RankSession:
         self._pid, self._stepped_in_fork = os.getpid(), mmap.mmap(-1, 1)  # forked children share this byte
         self._ended, emulated = False, bool(self._spec.virtual_gpus)
         self.observer.recorder.tell(Started(torch=str(torch.__version__), device=self._device, emulated=emulated))
+
+    def _mark_ended(self) -> None:
+        self._ended = True
+        if self._stepped_in_fork[0]:
+            what = "A forked process that makes no process group stepped an optimizer. Its updates were not checked."
+            self.observer.recorder.tell(Unwatched(what=what))
 
     def _approximated(self, what: str, reason: str) -> None:
         if not self._ended:

@@ -80,6 +80,7 @@ class Loss(Event, kw_only=True):
 
 class Finished(Event, kw_only=True):
     line: int | None = None  # its own line number, so that a lost line can be detected
+    stopped: bool = False  # by --max-steps; nothing that the process does afterwards counts
 
 
 class Unchecked(Event, kw_only=True):

@@ -56,6 +56,20 @@ class RankFolder:
         return self.path / "left"
 
     @property
+    def reached(self) -> Path:
+        """Under --max-steps: the rank has its steps. The file grows while the rank trains on for its peers."""
+        return self.path / "reached"
+
+    @property
+    def paused(self) -> Path:
+        """Under --max-steps: the rank can be killed."""
+        return self.path / "paused"
+
+    def steps(self, synchronisation: int) -> Path:
+        """Under --max-steps: the rank's step count when it came to that end of a Join, or constructor of DDP."""
+        return self.path / f"steps-{synchronisation}"
+
+    @property
     def idle(self) -> Path:
         return self.path / "idle.json"
 

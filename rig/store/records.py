@@ -36,6 +36,7 @@ class Plan(Struct, kw_only=True):
     resume: int | None = None  # the step that is made again from a checkpoint
     attempt: Annotated[int, Meta(ge=0, le=_MAX_ATTEMPTS)] = 0  # the latest; the other fields describe it
     every: int = 1  # a watched script is checked at every so many steps
+    max_steps: int | None = None  # a watched script is stopped after so many
     warn_after: float | None = None  # seconds without an event, after which a watched script's stall is reported
     nodes: int = 1
     agents: list[str] = []  # the torchrun agents that have taken part, by which a restart is recognised
@@ -50,6 +51,7 @@ Cause = Literal[
     "suspended",  # at a stall, something outside had stopped this process
     "interrupt",  # the supervisor was told to stop
     "fail-fast",  # a check had found an error, under --fail-fast
+    "max-steps",  # every rank had completed the steps of --max-steps
 ]
 
 

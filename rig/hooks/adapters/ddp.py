@@ -55,18 +55,20 @@ class DDPAdapter(Adapter):
         return list(self._wrappers.values())
 
     def _construct(self, original: Function, *args: Any, **kwargs: Any) -> None:
-        wrapper = None
+        wrapper, aligned = None, False
         if dist.is_initialized():
             with self._recorder.observing("DDP's constructor", "step", "placement"):
                 given = inspect.signature(original).bind(*args, **kwargs).arguments
                 mesh = given.get("device_mesh")
                 group = given.get("process_group") or (None if mesh is None else mesh.get_group())
                 if _is_followed(given["module"]):
-                    self._align_steps(group)
+                    aligned = self._align_steps(group)
                     wrapper = self._describe(given["module"], group, given.get("broadcast_buffers") is not False)
                     for name in wrapper.parameters:
                         self._models.history[name].sweep = 0
         original(*args, **kwargs)
+        if aligned:
+            self._clock.after_synchronising()
         if wrapper is not None:
             self._wrappers[args[0]] = wrapper
             with self._recorder.observing("DDP's constructor", "reduction"):
@@ -81,15 +83,18 @@ class DDPAdapter(Adapter):
         if wrapper.unchecked:
             self._recorder.unchecked("reduction", "some of DDP's gradients", wrapper.unchecked)
 
-    def _align_steps(self, group: Any) -> None:
-        """Some ranks may have trained alone before, as in a search for the learning rate."""
+    def _align_steps(self, group: Any) -> bool:
+        """Some ranks may have trained alone before, as in a search for the learning rate. True if all ranks meet."""
         if not self._clock.running or self._recorder.joining:
-            return
+            return False
+        if all_ranks := dist.get_world_size(group) == dist.get_world_size():
+            self._clock.before_synchronising()
         self._clock.advance()
-        if dist.get_world_size(group) == dist.get_world_size():
+        if all_ranks:
             self._recorder.sample_from_here()
             self._recorder.flush()
             self._recorder.tell(Rejoined())
+        return all_ranks
 
     def _describe(
         self, module: nn.Module, group: Any, with_buffers: bool, reduced: list[str] | None = None
@@ -170,9 +175,12 @@ class DDPAdapter(Adapter):
         return original(join)
 
     def _leave_join(self, original: Function, join: Join, kind: Any, *details: Any) -> Any:
+        if kind is None and self._recorder.joining:
+            self._clock.before_synchronising()
         self._recorder.phase("waiting in Join for the ranks that still have data")
         result = original(join, kind, *details)
         if kind is None and self._recorder.joining:  # after an exception, the crash must show that it was inside Join
+            self._clock.after_synchronising()
             self._recorder.joining = False
             for history in self._models.history.values():
                 history.sweep = 0

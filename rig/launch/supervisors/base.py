@@ -61,6 +61,7 @@ class Supervisor(Generic[R]):
 
     def has_failure(self) -> bool:
         failed = ((rank, rank.ending.status) for rank in self.ranks if rank.ending and rank.ending.status)
+        failed = ((rank, status) for rank, status in failed if not stat_shared(rank.folder.reached))  # --max-steps
         # gloo can abort as a healthy process exits.
         return any(status != -signal.SIGABRT or not has_finished(rank.folder.journal) for rank, status in failed)
 
@@ -74,16 +75,21 @@ class Supervisor(Generic[R]):
         if not (running := self.running):
             return
         suspended = [rank for rank in running if is_suspended(rank.process)]
+        at_limit = cause == "max-steps"
+        workers = process_tree.descendants(rank.process.pid for rank in running if at_limit)
         try:
-            _dump_stacks([rank for rank in running if rank not in suspended])
+            if not at_limit:  # a script may have its own handler for the signal, which saves a checkpoint
+                _dump_stacks([rank for rank in running if rank not in suspended])
         finally:
             stopped_at = time.time()
             # Freeze all before killing any, so that no rank reports a lost connection.
             for rank in running:
                 rank.process.send_signal(signal.SIGSTOP)
+            process_tree.send_signal(workers, signal.SIGSTOP)
             time.sleep(self.frozen_seconds)
             for rank in running:
                 rank.process.send_signal(signal.SIGKILL)
+            process_tree.send_signal(workers, signal.SIGKILL)
         deadline = time.monotonic() + process_tree.KILL_SECONDS
         for rank in running:
             while (status := rank.process.poll()) is None and time.monotonic() < deadline:

@@ -3,6 +3,7 @@
 from rig.launch.backend import Backend
 from rig.launch.processes import Rank
 from rig.launch.stalls import StallDetector
+from rig.launch.step_limit import LimitMonitor
 from rig.launch.supervisors.base import Supervisor
 from rig.store.folder import RankFolder
 from rig.store.records import Cause
@@ -14,6 +15,7 @@ class LocalSupervisor(Supervisor[Rank]):
         super().__init__(run.plan.run_id)
         self.run, self._backend, self.poll_seconds = run, backend, backend.poll_seconds
         self._stall_detector = StallDetector(backend.heartbeats)
+        self._limit = LimitMonitor(run.plan.warn_after or 0.0) if run.plan.max_steps else None
         self._folders: list[RankFolder] = run.ranks()  # those whose journals show progress
 
     def supervise(self) -> None:
@@ -35,6 +37,8 @@ class LocalSupervisor(Supervisor[Rank]):
     def check_progress(self) -> Cause | None:
         if self._backend.monitor(self.run):
             return "fail-fast"
+        if self._limit is not None and self._limit.is_reached(self._rank_folders()):
+            return "max-steps" if self._limit.may_stop() else None
         return "stall" if self._is_stalled() else None
 
     def storage_problem(self) -> str:
@@ -42,6 +46,9 @@ class LocalSupervisor(Supervisor[Rank]):
 
     def close(self) -> None:
         """The report has been stored and shown."""
+
+    def _rank_folders(self) -> list[RankFolder]:
+        return self._folders
 
     def _is_stalled(self) -> bool:
         timeout = self.run.plan.timeout

@@ -62,6 +62,10 @@ class ScriptSupervisor(LocalSupervisor):
                 self._script.ending.unlink()
         return problem
 
+    def _rank_folders(self) -> list[RankFolder]:
+        """Of all launches, since a script may run several at once."""
+        return [folder for folder in (*self._folders, *self._unstarted) if folder != self._script]
+
     def _store(self, plan: Plan) -> None:
         self.run = replace(self.run, plan=plan)
         try:

@@ -41,7 +41,10 @@ def run(request: Request, announce: Announce) -> Report:
         while (report := background.poll(own.folder_timeout())) is None:
             relay.forward()
     scripts = relay.scripts[-(request.nproc_per_node or 1) :]  # those of --parity's one-rank run come first
-    if report.checks["run"].status != "passed" and (relay.arrived or any(each.poll() != 0 for each in scripts)):
+    killed_or_failed = any(each.poll() != 0 for each in scripts)
+    if (request.max_steps and killed_or_failed) or (
+        report.checks["run"].status != "passed" and (relay.arrived or killed_or_failed)
+    ):
         process_tree.end_children()
     else:
         for script in relay.scripts:
@@ -64,6 +67,7 @@ class _CommandBackend(backend.WatchBackend):
         self._relay, self._environment, self._port = relay, environment, 0
         self.shared_settings = (
             f"--every {request.every}\n--parity {request.parity}\n--virtual-gpus {request.virtual_gpus}"
+            f"\n--max-steps {request.max_steps}"
         )
 
     def start(self, run: StoredRun, rank: int, folder: RankFolder) -> "_Script":

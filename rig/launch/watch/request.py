@@ -56,6 +56,7 @@ class Request(Policy):
             timeout=self.timeout,
             warn_after=self.timeout or self.warn_after,
             every=self.every,
+            max_steps=self.max_steps,
             command=self.command,
             rank_local=self.rank_local,
             strict=self.strict,

@@ -28,7 +28,7 @@ class JournalClaim:
     """
 
     def __init__(self, spec: ScriptSpec) -> None:
-        self._spec, self._run = spec, spec.run_folder
+        self._spec, self._run, self._attempt = spec, spec.run_folder, spec.attempt
         self._writer: JournalWriter | None = None
         self._stacks: TextIO | None = None
         self._early: list[Event] = []
@@ -43,6 +43,13 @@ class JournalClaim:
         else:
             self._move(self._create_first)
 
+    @property
+    def launch(self) -> list[RankFolder]:
+        """The folders of all ranks that were started together with this one, its own included."""
+        if self.folder is None or self.rank is None:
+            return []
+        return [self._run.rank(self._attempt, rank) for rank in range(self.rank[1])]
+
     def write(self, event: Event) -> None:
         if self.rank is None:
             if isinstance(event, Phase) and self._early and isinstance(self._early[-1], Phase):
@@ -54,6 +61,10 @@ class JournalClaim:
                 self._storage.heartbeat()
             elif not self._storage.write(partial(writer.append, line := writer.encode(event)), len(line)):
                 writer.broken = True
+
+    def flush(self) -> None:
+        """Wait until the queued events are written."""
+        self._storage.complete(lambda: None)
 
     def take(self, rank: int, ranks: int) -> None:
         self._move(partial(self._create_in_launch, rank, ranks))
@@ -118,7 +129,7 @@ class JournalClaim:
             if self._launch_has(attempt, ranks):
                 (folder := self._run.rank(attempt, rank)).path.mkdir(exist_ok=True)
                 with contextlib.suppress(FileExistsError):
-                    files = self._create(folder, rank)
+                    files, self._attempt = self._create(folder, rank), attempt
                     break
         write_atomically(folder.process, str(os.getpid()).encode())
         return files

@@ -15,6 +15,7 @@ _STARTUP = str(Path(__file__).parent / "startup")
 
 class ScriptSpec(RankSpec, kw_only=True, frozen=True):
     supervisor: int  # its process id
+    max_steps: int | None = None
     listener: int | None = None  # the descriptor of a socket that is bound to MASTER_PORT
     socket: str = ""  # the name of the supervisor's socket for heartbeats and storage errors
     token: str = ""  # which every message to it begins with

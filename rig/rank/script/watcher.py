@@ -27,6 +27,7 @@ from rig.store.events import (
 from rig.text import printable
 
 if TYPE_CHECKING:
+    from rig.rank.script.step_limit import StepLimit
     from rig.rank.session import RankSession
 
 _HEARTBEAT_SECONDS = 0.2
@@ -38,11 +39,12 @@ class ProcessWatcher:
         self._spec, self._pid = spec, os.getpid()
         self._claim = JournalClaim(spec)
         self._session: RankSession | None = None
+        self._limit: StepLimit | None = None
         self._paused = ExitStack()
         self._watchdog: Watchdog | None = None
         self._last_event, self._step = time.time(), 0
         self._last_training = 0.0
-        self._ended = self._child_failed = False
+        self._ended = self._child_failed = self._stopping = False
         self._record(Started(torch="", device=None, emulated=bool(spec.virtual_gpus)))
         self._restart_watchdog()
         os.register_at_fork(after_in_child=self._forked)
@@ -53,7 +55,11 @@ class ProcessWatcher:
             from rig.hooks import process_groups
             from rig.rank.session import RankSession
 
-            self._session = RankSession(self._spec, self._write, on_group=self._on_group)
+            if self._spec.max_steps is not None:
+                from rig.rank.script.step_limit import StepLimit
+
+                self._limit = StepLimit(self._spec.max_steps, self._claim, self._stop)
+            self._session = RankSession(self._spec, self._write, on_group=self._on_group, limit=self._limit)
             if self._spec.listener is not None:
                 process_groups.serve_store_on(self._session.hooks, self._spec.listener)
             if late:
@@ -87,9 +93,18 @@ class ProcessWatcher:
         with self._contained("the script's end"):
             if error is not None and self._claim.folder is None and (rank := _rank_in_environment()):
                 self._claim.take(*rank)
-            if self._claim.folder is not None:
+            if self._claim.folder is not None and not self._stopping:
                 self._journal_end(status, error)
         self._claim.leave(status)
+
+    def _stop(self, final_weights: bool) -> bool:
+        """End the journal at the limit of `--max-steps`. False if it has ended, or is being ended."""
+        if self._ended or self._stopping or self._session is None:
+            return False
+        self._stopping = True
+        with self._contained("the last step"):
+            self._session.stop(final_weights)
+        return True
 
     def _journal_end(self, status: int, error: BaseException | None) -> None:
         if self._child_failed and self._claim.rank is None and error is None:
@@ -109,12 +124,15 @@ class ProcessWatcher:
         self._last_event, self._step = max(self._last_event, event.time), event.step
         if not isinstance(event, Phase):
             self._last_training = self._last_event
+        if self._limit is not None and self._limit.reached:
+            self._limit.heartbeat()
+            return
         if self._claim.rank is None and isinstance(event, Updating):
             self._take(*(_rank_in_environment() or (0, 1)))
         self._claim.write(event)
 
     def _on_group(self, rank: int, ranks: int) -> None:
-        if not self._spec.starts_ranks or self._claim.rank == (rank, ranks) or self._session is None:
+        if not self._spec.starts_ranks or self._claim.rank == (rank, ranks) or self._session is None or self._stopping:
             return
         with self._contained("a new rank"):
             if trained_before := self._claim.rank is not None:
@@ -124,6 +142,8 @@ class ProcessWatcher:
                 self._pid, self._ended, self._step = os.getpid(), self._ended and trained_before, 0
                 self._paused.close()
                 self._session.restart()
+                if self._limit is not None:
+                    self._limit.restart()
             self._take(rank, ranks)
 
     def _take(self, rank: int, ranks: int) -> None:
