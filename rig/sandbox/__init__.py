@@ -13,7 +13,7 @@ from typing import Literal, get_args
 
 from rig.errors import CannotStart
 from rig.sandbox import landlock, overlay
-from rig.sandbox.trackers import OFFLINE
+from rig.sandbox.trackers import OFFLINE, REMOTE
 
 __all__ = ["OFFLINE", "Method", "enter", "find", "remove"]
 
@@ -45,6 +45,7 @@ def enter(method: Method, scratch: Path, writable: Sequence[Path]) -> None:
 
     With "overlay", other writes go to a private copy. With "landlock", they fail. `scratch` is an empty folder, which
     the caller gives to `remove` after the run. After `CannotStart`, nothing is protected, and the process must exit.
+    It also removes the trackers' variables that `OFFLINE` cannot override.
     """
     try:
         # The kernel would restrict only the calling thread.
@@ -54,6 +55,8 @@ def enter(method: Method, scratch: Path, writable: Sequence[Path]) -> None:
         restrict(scratch.resolve(strict=True), [path.resolve(strict=True) for path in writable])
     except OSError as error:
         raise CannotStart(f"Cannot protect your files with {method}: {error}") from error
+    for name in REMOTE:
+        os.environ.pop(name, None)
 
 
 def remove(scratch: Path) -> None:

@@ -17,8 +17,7 @@ from pathlib import Path
 
 # These limits keep the start quick on a large file system.
 _ENTRIES_IN_FOLDER = 200
-_ENTRIES_IN_WORKING_DIRECTORY = 2000
-_ENTRIES_ELSEWHERE = 2000
+_ENTRIES_IN_SEARCH = 2000
 _BYTES_IN_FILE = 16 << 20
 _BYTES_IN_ALL = 64 << 20
 # `stat` gives this id for a foreign owner or group. It is also the id of the user "nobody".
@@ -36,16 +35,18 @@ def likely_folders() -> list[Path]:
     return list(dict.fromkeys(folders))
 
 
-def foreign_paths(likely: list[Path], mount_points: set[Path], scratch: Path) -> list[Path]:
-    """The foreign paths in and above the likely folders, and near the root."""
-    skipped = mount_points | {scratch}
-    paths = [
-        *itertools.islice(_breadth_first(likely[:1], skipped), _ENTRIES_IN_WORKING_DIRECTORY),
-        *itertools.islice(_breadth_first([*likely[1:], Path("/")], skipped), _ENTRIES_ELSEWHERE),
-        *likely,
-    ]
+def foreign_paths(likely: list[Path], roots: list[Path], skipped: set[Path]) -> list[Path]:
+    """The foreign paths in and above the likely folders, and near the roots of mounts. The smallest come first."""
+    paths = list(likely)
+    for starts in likely[:1], likely[1:], roots:
+        paths += itertools.islice(_breadth_first(starts, skipped), _ENTRIES_IN_SEARCH)
     writable = [path for path in paths if os.access(path, os.W_OK, follow_symlinks=False)]
-    return list(filter(_is_foreign, dict.fromkeys(each for path in writable for each in [*path.parents, path])))
+    sizes = {}
+    for path in {above for each in writable for above in [each, *each.parents]}:
+        with suppress(OSError):
+            if _is_foreign(status := path.lstat()):
+                sizes[path] = status.st_size
+    return sorted(sizes, key=sizes.__getitem__)
 
 
 def _breadth_first(folders: list[Path], skipped: set[Path]) -> Iterator[Path]:
@@ -59,11 +60,7 @@ def _breadth_first(folders: list[Path], skipped: set[Path]) -> Iterator[Path]:
                         queue.append(path)
 
 
-def _is_foreign(path: Path) -> bool:
-    try:
-        status = path.lstat()
-    except OSError:
-        return False
+def _is_foreign(status: os.stat_result) -> bool:
     ids = status.st_uid, status.st_gid
     return ids != (os.geteuid(), os.getegid()) or _UNMAPPED in ids
 

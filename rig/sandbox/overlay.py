@@ -40,8 +40,9 @@ def enter(scratch: Path, writable: Sequence[Path]) -> None:
         renames.copy_across_layers()
 
 
-def _is_kernel(mount: Mount) -> bool:
-    return mount.type in _KERNEL_TYPES or mount.path == Path("/dev") or mount.path.parts[1:2] in [("proc",), ("sys",)]
+def _stays_as_it_is(mount: Mount) -> bool:
+    kernel_path = mount.path == Path("/dev") or mount.path.parts[1:2] in [("proc",), ("sys",)]
+    return kernel_path or mount.type in _KERNEL_TYPES or "ro" in mount.options
 
 
 def _is_reachable(path: Path) -> bool:
@@ -55,7 +56,7 @@ def _is_reachable(path: Path) -> bool:
 def _verify(writable: Sequence[Path], private: set[Path]) -> None:
     """Ask the kernel whether any real mount is still writable."""
     for mount in mounts.visible():
-        safe = "ro" in mount.options or mount.source == _SOURCE or mount.path in private or _is_kernel(mount)
+        safe = _stays_as_it_is(mount) or mount.source == _SOURCE or mount.path in private
         if not safe and not any(map(mount.path.is_relative_to, writable)) and _is_reachable(mount.path):
             raise OSError(f"{mount.path} is still writable")
 
@@ -70,7 +71,8 @@ class _Tree:
         self._mounts = {mount.path: mount for mount in real}
         self._above_mounts = {parent for mount in real for parent in mount.path.parents}
         self._numbers = itertools.count()
-        self._copier = copies.Copier()
+        # Each has a limit of its own, so that a full /dev/shm does not use up that of the user's folders.
+        self._foreign_copier, self._split_copier = copies.Copier(), copies.Copier()
         self._memory, self._layers = folder / "memory", folder / "disk"
         for each in self.root, self._memory, self._layers:
             each.mkdir(parents=True)
@@ -80,13 +82,14 @@ class _Tree:
         self._foreign: list[Path] = []
         self._choose_layers()
         if mounts.in_user_namespace():
-            self._foreign = copies.foreign_paths(likely, set(self._mounts), folder)
+            roots = [mount.path for mount in real if not _stays_as_it_is(mount) and mount.type != "autofs"]
+            self._foreign = copies.foreign_paths(likely, roots, {folder, *self._mounts})
 
     def at(self, path: Path) -> Path:
         return self.root / path.relative_to("/")
 
     def add(self, mount: Mount) -> None:
-        if _is_kernel(mount) or "ro" in mount.options:
+        if _stays_as_it_is(mount):
             mounts.bind(mount.path, self.at(mount.path))
         elif mount.type == "autofs" or not os.access(mount.path, os.F_OK) or not mount.path.is_dir():
             self._add_read_only(mount.path)
@@ -151,12 +154,15 @@ class _Tree:
                 stack.callback(os.close, descriptor)
                 options.append(f"{key}=/proc/self/fd/{descriptor}")
             if lower not in self._above_mounts:
-                self._copier.copy_up(self._foreign, lower, upper)
+                self._foreign_copier.copy_up(self._foreign, lower, upper)
             copies.copy_access(lower, upper)
             mounts.mount("overlay", _SOURCE, target, ",".join(options))
 
     def _split(self, path: Path, layers: Path) -> None:
-        """Replace the folder with a private one, and add its entries one by one."""
+        """Replace the folder with a private one, and add its entries one by one.
+
+        Its folders and large files become mount points, so the run cannot delete or rename them.
+        """
         private = self._new_folder(layers)
         mounts.bind(private, self.at(path))
         self.private.add(path)
@@ -172,7 +178,7 @@ class _Tree:
                 elif entry.is_dir():
                     copy.mkdir()
                     self._add_folder(source)
-                elif not self._copier.copy_file(source, copy):
+                elif not self._split_copier.copy_file(source, copy):
                     copy.touch()
                     self._add_read_only(source)
         copies.copy_access(path, private)
