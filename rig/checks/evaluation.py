@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from rig.checks import causes, policy
 from rig.checks.check import Context, JournalCheck
 from rig.checks.exits import read_exits
-from rig.checks.findings import Count, Inconclusive, Key, Output, RawFinding, Skip
+from rig.checks.findings import Count, Inconclusive, Key, ModuleTable, Output, RawFinding, Skip
 from rig.checks.heat_map import HeatMapPainter
 from rig.checks.ranks import RankState
 from rig.checks.registry import Checks
@@ -16,7 +16,7 @@ from rig.checks.updates import PairedStep, updates_of
 from rig.report.model import Report
 from rig.store import reader
 from rig.store.reader import Journal, Step
-from rig.store.report import CheckResult, Finding, Skipped
+from rig.store.report import CheckResult, Finding, ModuleErrors, Skipped
 from rig.store.run import StoredRun
 
 
@@ -55,6 +55,7 @@ class _Evaluation:
         self._compared: Counter[str] = Counter()
         self._skipped: defaultdict[str, dict[Skipped, None]] = defaultdict(dict)
         self._inconclusive: set[str] = set()
+        self._modules: list[ModuleErrors] = []
         self._losses, self._heat_map = LossCurves(), HeatMapPainter(self.context.ranks)
         self._checks = [check for factory in registered.factories if (check := factory(self.context)).applies]
         self.collect(lambda check: check.start())
@@ -76,6 +77,8 @@ class _Evaluation:
                     self._compared[check.family] += output.number
                 elif isinstance(output, Skip):
                     self._skip(output.family or check.family, output.what, output.reason, output.first)
+                elif isinstance(output, ModuleTable):
+                    self._modules = output.modules
                 elif isinstance(output, Inconclusive):
                     self._inconclusive.add(output.family)
                 else:
@@ -92,6 +95,7 @@ class _Evaluation:
             expect=run.plan.expect,
             run=summarise(run, states),
             losses=self._losses.by_rank,
+            modules=self._modules,
             heat_map=self._heat_map.finish(findings) if self.context.exits else None,
         )
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rig.report.codes import CODES
-from rig.store.report import Severity
+from rig.store.report import ModuleErrors, Severity
 
 Key = tuple[str, str]
 
@@ -70,4 +70,11 @@ class Inconclusive:
     family: str
 
 
-Output = RawFinding | Count | Skip | Inconclusive
+@dataclass(frozen=True)
+class ModuleTable:
+    """For the report. A later one replaces an earlier one."""
+
+    modules: list[ModuleErrors]
+
+
+Output = RawFinding | Count | Skip | Inconclusive | ModuleTable

@@ -9,13 +9,14 @@ from rig.checks.check import Context, JournalCheck
 from rig.checks.data import DataCheck
 from rig.checks.eval_mode import EvalModeCheck
 from rig.checks.gradient import GradientCheck
-from rig.checks.one_rank import OneRankCheck
+from rig.checks.one_process import OneProcessCheck
 from rig.checks.overflow import OverflowCheck
 from rig.checks.own import loading
 from rig.checks.own.adapter import OwnCheck
 from rig.checks.parity import ParityCheck
 from rig.checks.placement import PlacementCheck
 from rig.checks.reduction import ReductionCheck
+from rig.checks.reference_run import ReferenceRunCheck
 from rig.checks.restores import RestoreCheck
 from rig.checks.resumes import ResumeCheck
 from rig.checks.run import RunCheck
@@ -67,7 +68,8 @@ _BUILT_IN = (
     DataCheck,
     ResumeCheck,
     ParityCheck,
-    OneRankCheck,
+    OneProcessCheck,
+    ReferenceRunCheck,
     RunCheck,
 )
 BUILT_IN = Checks(_BUILT_IN, CODES)

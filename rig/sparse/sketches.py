@@ -8,15 +8,17 @@ from torch import Tensor
 
 PROJECTIONS = 4  # a single projection cannot tell a dropped row from rounding
 _BITS = 12
+_LARGEST_ROW = 1 << 13
 _LONGEST_CACHED = 1 << 16
 _CHUNK = 1 << 22  # elements converted at a time, and the most rows or columns that have weights at a time
 _LARGEST_BLOCK = 1 << 28  # elements; cuBLAS takes no length of 2**31 or more
 
 
-def sketch(tensor: Tensor) -> Tensor:
+def sketch(tensor: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
     """`PROJECTIONS` pseudo-random projections of a dense or COO tensor, then the sum of its stored values' squares.
 
-    Each projection is about as large as the norm. It is computed on the tensor's device, without synchronising.
+    Each projection is about as large as the norm. It is computed on the tensor's device, without synchronising,
+    and at least in `dtype`.
     """
     tensor = tensor.detach() if tensor.requires_grad else tensor
     if tensor.is_sparse:
@@ -28,13 +30,25 @@ def sketch(tensor: Tensor) -> Tensor:
     if values.numel() == 0:
         return torch.zeros(PROJECTIONS + 1, device=values.device)
     values = (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values).reshape(values.shape[0], -1)
-    sums = list(_block_sums(values, rows))
+    sums = list(_block_sums(values, rows, dtype))
     return sums[0] if len(sums) == 1 else torch.stack(sums).sum(0, dtype=torch.float64)
 
 
-def _block_sums(values: Tensor, rows: Tensor | None) -> Iterator[Tensor]:
+def project(tensor: Tensor) -> Tensor:
+    """Replace the last dimension of a dense tensor by projections, and more dimensions while a row stays large.
+
+    A position's weight does not depend on the length of its dimension, so padding with zeros changes nothing.
+    """
+    values = (tensor if tensor.dim() > 1 else tensor[:, None]).detach().float()
+    values = values @ _range_weights(0, values.shape[-1], 1, values.device)
+    while values.dim() > 2 and values[0].numel() > _LARGEST_ROW:
+        values = (values * _range_weights(0, values.shape[-2], values.dim(), values.device)).sum(-2)
+    return values
+
+
+def _block_sums(values: Tensor, rows: Tensor | None, dtype: torch.dtype) -> Iterator[Tensor]:
     """`rows` are a COO tensor's indices. A block is whole rows or a part of one row, so it is contiguous."""
-    dtype = torch.float32 if values.dtype != torch.float64 and _is_exact(values.device) else torch.float64
+    dtype = dtype if values.dtype != torch.float64 and _is_exact(values.device) else torch.float64
     length, width = values.shape
     size = _LARGEST_BLOCK if values.dtype == dtype else _CHUNK
     height = 1 if width > _CHUNK else min(_CHUNK, size // width)

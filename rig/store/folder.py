@@ -115,6 +115,11 @@ class RunFolder:
         return self.path / "sweep.json"
 
     @property
+    def parity(self) -> Path:
+        """The result of a script's extra runs."""
+        return self.path / "parity.json"
+
+    @property
     def config(self) -> Path:
         return self.path / "config.yaml"
 
@@ -140,6 +145,10 @@ class RunFolder:
         """Under torchrun or srun: the verdict has been stored and shown, so the supervisors may exit."""
         return self.attempt(attempt) / "judged"
 
+    def compared(self, attempt: int) -> Path:
+        """Under torchrun or srun: rank 0's supervisor has made the extra runs, so the ranks may start."""
+        return self.attempt(attempt) / "compared"
+
     def earlier_report(self, attempt: int) -> Path:
         return self.attempt(attempt) / "report.json"
 
@@ -156,15 +165,15 @@ class RunFolder:
 
     @property
     def reference(self) -> "RunFolder":
-        """The one-rank run of `rig watch --parity`."""
+        """The one-rank run that `rig watch --parity` stored in earlier releases."""
         return RunFolder(self.path / self.REFERENCE)
 
     def require_free(self) -> None:
         """Refuse a folder in which a run would overwrite anything. Unrelated files may stay."""
         if any(os.path.lexists(path) for path in (self.plan, self.report, self.attempt(0), self.reference.plan)):
             raise self._taken()
-        if os.path.lexists(self.config):
-            raise UsageError(f"out: a run would overwrite {self.config}. Choose another folder.")
+        for path in filter(os.path.lexists, (self.config, self.parity)):
+            raise UsageError(f"out: a run would overwrite {path}. Choose another folder.")
 
     def claim(self, plan: Plan) -> None:
         """Make the folder this run's. Of two runs that race for it, one is refused. A failure leaves nothing."""

@@ -83,6 +83,24 @@ class HeatMap:
     """Tensors that have no row."""
 
 
+@dataclass(frozen=True)
+class Deviation:
+    """Both numbers are relative to the reference's norm."""
+
+    error: float
+    threshold: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModuleErrors:
+    """How one module compared with one process. `None`: that part could not be compared."""
+
+    name: str
+    output: Deviation | None = None
+    output_gradient: Deviation | None = None
+    parameter_gradients: Deviation | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class ReportRecord:
     format: int = FORMAT
@@ -97,6 +115,8 @@ class ReportRecord:
     losses: dict[int, list[tuple[_Step, float | None]]] = field(default_factory=dict, repr=False)
     """Each rank's (step, loss), thinned evenly on long runs. `None` is a loss that was not finite."""
     heat_map: HeatMap | None = field(default=None, repr=False)
+    modules: list[ModuleErrors] = field(default_factory=list, repr=False)
+    """In forward order, at the first step where parity failed, or else at its first step."""
     earlier: list[Attempt] = field(default_factory=list)
     final: bool = True
     """False while the run lasts, and if its launcher was killed."""

@@ -9,6 +9,7 @@ from msgspec import structs
 from rig.errors import UsageError
 from rig.store import loading, records
 from rig.store.folder import RankFolder, RunFolder
+from rig.store.parity import FORMAT, ParityResult
 from rig.store.reader import Journal
 from rig.store.records import Ending, Plan
 
@@ -51,6 +52,12 @@ class StoredRun:
     def is_restart(self, attempt: int) -> bool:
         """Whether a new supervisor began that attempt. If not, it is a script's next launch."""
         return self.folder.script(attempt).path.exists() or self.launch(attempt) is None
+
+    def parity(self) -> ParityResult:
+        result = loading.load(self.folder.parity, ParityResult, FORMAT, "the result of parity")
+        if result.run_id != self.plan.run_id:
+            raise UsageError(f"{self.folder.parity} belongs to run {result.run_id}.")
+        return result
 
     def rank(self, rank: int) -> RankFolder:
         return self.folder.rank(self.plan.attempt, rank)

@@ -7,22 +7,21 @@ import socket
 import sys
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 
 from rig.errors import UsageError
 from rig.launch import notices, outside, process_tree
 from rig.launch.backend import Announce
-from rig.launch.execute import execute
 from rig.launch.outside import LaunchInfo
 from rig.launch.processes import Rank
-from rig.launch.watch import backend, variables
+from rig.launch.watch import backend, parity, variables
 from rig.launch.watch.background import BackgroundRun
+from rig.launch.watch.extra_runs import find_protection
 from rig.launch.watch.request import Request
 from rig.launch.watch.signals import SignalRelay, relaying
 from rig.launch.watch.subreaper import ScriptProcess
 from rig.rank.watchdog import is_running
 from rig.report.model import Report
-from rig.store.folder import RankFolder, read_shared, stat_shared
+from rig.store.folder import RankFolder, encode, read_shared, stat_shared, write_atomically
 from rig.store.run import StoredRun
 
 # When one process of a launch exits with an error, torchrun and srun may kill the others, which may still be working.
@@ -36,12 +35,11 @@ def run(request: Request, announce: Announce) -> Report:
         raise UsageError(f"--nproc-per-node starts ranks, and {launch.launcher} has already. Drop one of the two.")
     process_tree.adopt_orphans()
     with relaying() as relay:
-        background = BackgroundRun(own := _CommandBackend(request, launch, announce, relay, os.environ))
+        background = BackgroundRun(own := _CommandBackend(request, launch, announce, relay))
         background.start()
         while (report := background.poll(own.folder_timeout())) is None:
             relay.forward()
-    scripts = relay.scripts[-(request.nproc_per_node or 1) :]  # those of --parity's one-rank run come first
-    killed_or_failed = any(each.poll() != 0 for each in scripts)
+    killed_or_failed = any(each.poll() != 0 for each in relay.scripts)
     if (request.max_steps and killed_or_failed) or (
         report.checks["run"].status != "passed" and (relay.arrived or killed_or_failed)
     ):
@@ -55,16 +53,10 @@ def run(request: Request, announce: Announce) -> Report:
 class _CommandBackend(backend.WatchBackend):
     peer_timeout = _PEER_TIMEOUT_SECONDS
 
-    def __init__(
-        self,
-        request: Request,
-        launch: LaunchInfo | None,
-        announce: Announce,
-        relay: SignalRelay,
-        environment: Mapping[str, str],
-    ) -> None:
+    def __init__(self, request: Request, launch: LaunchInfo | None, announce: Announce, relay: SignalRelay) -> None:
+        self._protection = find_protection(request) if request.parity else None
         super().__init__(request, launch, announce)
-        self._relay, self._environment, self._port = relay, environment, 0
+        self._relay, self._port = relay, 0
         self.shared_settings = (
             f"--every {request.every}\n--parity {request.parity}\n--virtual-gpus {request.virtual_gpus}"
             f"\n--max-steps {request.max_steps}"
@@ -72,7 +64,7 @@ class _CommandBackend(backend.WatchBackend):
 
     def start(self, run: StoredRun, rank: int, folder: RankFolder) -> "_Script":
         if self._request.parity:
-            self._await_reference(run, rank)
+            self._await_parity(run, rank)
         self._relay.folders = run.ranks()
         environment, listener = self._variables(run, rank)
         # torchrun makes its ranks' output unbuffered.
@@ -107,41 +99,31 @@ class _CommandBackend(backend.WatchBackend):
         if self.launch is not None and self.launch.launcher == "srun":
             return variables.under_srun(self.launch, run, lambda: self._is_cancelled(run))
         if self._request.nproc_per_node is None:
-            return self._environment, None
+            return os.environ, None
         if listener := None if rank else variables.listening("127.0.0.1"):
             self._port = listener.getsockname()[1]
-        return variables.as_torchrun(self._environment, run.plan, rank, self._port), listener
+        return variables.as_torchrun(os.environ, run.plan.run_id, rank, run.plan.ranks, self._port), listener
 
     def _is_cancelled(self, run: StoredRun) -> bool:
         return bool(self._relay.arrived or read_shared(run.folder.stop(run.plan.attempt)))
 
-    def _await_reference(self, run: StoredRun, rank: int) -> None:
-        """Rank 0 makes the one-rank run of --parity. After a restart it is already there."""
-        request, reference = self._request, run.folder.reference
+    def _await_parity(self, run: StoredRun, rank: int) -> None:
+        """Rank 0 makes the extra runs. They come first, since a script may resume from what the real run saves."""
+        compared = run.folder.compared(run.plan.attempt)
+        while rank and self.launch and not stat_shared(compared) and not self._is_cancelled(run):
+            time.sleep(0.2)
         if rank:
-            while self.launch and not stat_shared(reference.judged(0)) and not self._is_cancelled(run):
-                time.sleep(0.2)
             return
-        if not reference.plan.exists():
-            notices.say(
-                "--parity runs the script on one rank first, so whatever it writes or sends happens twice. "
-                "That run also uses up any piped input."
+        if not run.folder.parity.exists():  # after a restart, it does
+            ranks = (
+                max(min(2, self.launch.ranks), self.launch.local_ranks) if self.launch else self._request.nproc_per_node
             )
-            alone = replace(
-                request,
-                target=[*request.target, *request.parity_args],
-                out=str(reference.path),
-                nproc_per_node=1 if run.plan.ranks else None,
-                virtual_gpus=request.virtual_gpus and 1,
-                parity=False,
-                require=[],
-                sketches=True,
-                fail_fast=False,
-                command=None,
-            )
-            execute(_CommandBackend(alone, None, lambda report: None, self._relay, variables.for_one_rank()))
+            result = parity.compare(self._request, ranks, self._protection, run.plan)
+            with contextlib.suppress(OSError):  # without it, the run cannot pass
+                write_atomically(run.folder.parity, encode(result))
+        notices.say("the script itself, under every check")
         with contextlib.suppress(OSError):  # an empty file needs no space
-            reference.judged(0).touch()
+            compared.touch()
 
 
 class _Script:

@@ -9,17 +9,16 @@ from rig.launch import environment
 from rig.launch.outside import LaunchInfo
 from rig.launch.slurm import allocation
 from rig.store.folder import read_shared, write_atomically
-from rig.store.records import Plan
 from rig.store.run import StoredRun
 
 _OF_A_LAUNCH = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_", "SLURM_", "MASTER_")
 
 
-def as_torchrun(base: Mapping[str, str], plan: Plan, rank: int, port: int) -> dict[str, str]:
+def as_torchrun(base: Mapping[str, str], run_id: str, rank: int, ranks: int, port: int) -> dict[str, str]:
     """For one node, with all traffic on loopback."""
-    own = environment.of_local_rank(plan.run_id, rank, plan.ranks)
+    own = environment.of_local_rank(run_id, rank, ranks)
     del own[environment.RANK_MARK], own["OMP_NUM_THREADS"]
-    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"} | ({"OMP_NUM_THREADS": "1"} if plan.ranks > 1 else {})
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"} | ({"OMP_NUM_THREADS": "1"} if ranks > 1 else {})
     return {
         **defaults,
         **allocation.only_granted(),
@@ -29,20 +28,21 @@ def as_torchrun(base: Mapping[str, str], plan: Plan, rank: int, port: int) -> di
         "GROUP_WORLD_SIZE": "1",
         "ROLE_NAME": "default",
         "ROLE_RANK": str(rank),
-        "ROLE_WORLD_SIZE": str(plan.ranks),
+        "ROLE_WORLD_SIZE": str(ranks),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
-        "TORCHELASTIC_RUN_ID": plan.run_id,
+        "TORCHELASTIC_RUN_ID": run_id,
         "TORCHELASTIC_RESTART_COUNT": "0",
         "TORCHELASTIC_MAX_RESTARTS": "0",
     }
 
 
-def for_one_rank() -> dict[str, str]:
-    """This environment, without the launcher's variables and with one GPU."""
+def without_launch(*, one_gpu: bool) -> dict[str, str]:
+    """This environment, without the launcher's variables."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(_OF_A_LAUNCH)}
     kept |= allocation.only_granted()
-    return kept | {"CUDA_VISIBLE_DEVICES": kept.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]}
+    first = {"CUDA_VISIBLE_DEVICES": kept.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]}
+    return kept | first if one_gpu else kept
 
 
 def under_srun(

@@ -1,24 +1,36 @@
 """Starts the watch in a fresh Python, and installs the hooks as soon as the script has imported torch."""
 
 import atexit
+import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+import msgspec
+
 from rig.patching import Patches
 from rig.rank import exits
 from rig.rank.script import spec
 from rig.rank.script.watcher import ProcessWatcher
+from rig.replay.script import spec as trace_spec
 
 
 def start() -> None:
-    if (given := spec.received()) is None:
+    if trace_spec.VARIABLE in os.environ:  # a process that the script started in an extra run
+        sys.meta_path.insert(0, _Imports(_start_tracing, lambda activity: None))
+    if trace_spec.VARIABLE in os.environ or (given := spec.received()) is None:
         return
     watcher = ProcessWatcher(given)
     atexit.register(exits.install(_LIFETIME, watcher.end, watcher.progress))  # the first to be registered runs last
     exits.follow_children(_LIFETIME, watcher.child_failed)
-    sys.meta_path.insert(0, _Imports(watcher))
+    sys.meta_path.insert(0, _Imports(watcher.attach, watcher.heartbeat))
+
+
+def _start_tracing() -> None:
+    from rig.rank.script import extra_run
+
+    extra_run.install(msgspec.json.decode(os.environ[trace_spec.VARIABLE], type=trace_spec.TraceSpec))
 
 
 _LIFETIME = Patches()
@@ -27,8 +39,8 @@ _LIFETIME = Patches()
 class _Imports:
     """Waits for the script to import torch, since it may first set variables that torch reads."""
 
-    def __init__(self, watcher: ProcessWatcher) -> None:
-        self._watcher = watcher
+    def __init__(self, attach: Callable[[], None], heartbeat: Callable[[str], None]) -> None:
+        self._attach, self._heartbeat = attach, heartbeat
         self._seen: set[str] = set()
         self._depth = 0
         self._waiting = True
@@ -36,7 +48,7 @@ class _Imports:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in self._seen:  # an import can take minutes on a network file system, and is no stall
             self._seen.add(name)
-            self._watcher.heartbeat(f"importing {name.partition('.')[0]}")
+            self._heartbeat(f"importing {name.partition('.')[0]}")
         # The hooks need the rig's modules whole, so one of those that imports torch is waited for too.
         if not self._waiting or not (name == "torch" or name.startswith("rig.")):
             return None
@@ -55,6 +67,6 @@ class _Imports:
                 self._depth -= 1
             if self._waiting and not self._depth and "torch" in sys.modules:
                 self._waiting = False
-                self._watcher.attach()
+                self._attach()
 
         return followed

@@ -30,9 +30,8 @@ class ScriptSpec(RankSpec, kw_only=True, frozen=True):
 
     def variables(self, environment: Mapping[str, str]) -> dict[str, str]:
         """What to add to an environment, for a Python that starts in it to be watched."""
-        path = os.pathsep.join(filter(None, [_STARTUP, environment.get("PYTHONPATH")]))
         here = msgspec.structs.replace(self, host=os.uname().nodename, job=os.environ.get("SLURM_JOB_ID"))
-        return {VARIABLE: msgspec.json.encode(here).decode(), "PYTHONPATH": path}
+        return {VARIABLE: msgspec.json.encode(here).decode(), "PYTHONPATH": startup_path(environment)}
 
     @contextmanager
     def exported(self) -> Iterator[None]:
@@ -44,6 +43,11 @@ class ScriptSpec(RankSpec, kw_only=True, frozen=True):
         finally:
             _remove_variables()
             os.environ.update({} if outer is None else {VARIABLE: outer})
+
+
+def startup_path(environment: Mapping[str, str]) -> str:
+    """The PYTHONPATH with which a fresh Python loads the rig."""
+    return os.pathsep.join(filter(None, [_STARTUP, environment.get("PYTHONPATH")]))
 
 
 def received() -> ScriptSpec | None:

@@ -1,7 +1,8 @@
-"""Checks that a watched script gets the same gradients on many ranks as on one."""
+"""Judges the stored runs of earlier releases, in which `--parity` left the journal of a one-rank run."""
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from rig.checks import sketches
 from rig.checks.check import Context, JournalCheck, Outputs
@@ -24,7 +25,7 @@ _ROUNDINGS = 16
 _Pairs = Sequence[tuple[dict[int, list[Update]], Update]]  # a parameter's updates by rank, and in the one-rank run
 
 
-class OneRankCheck(JournalCheck):
+class ReferenceRunCheck(JournalCheck):
     """It only warns: in-batch negatives and summed losses differ by design."""
 
     family = "parity"
@@ -33,16 +34,15 @@ class OneRankCheck(JournalCheck):
         super().__init__(context)
         self._folder, self._largest = context.run.folder.reference, 0.0
         self._reference: Iterator[Step] | None = None
-        self._any_compared = self._differs = False
+        self._any_compared = False
+        self._first: RawFinding | None = None
 
     @property
     def applies(self) -> bool:
-        return self.plan.strategy == WATCH
+        return self.plan.strategy == WATCH and self._folder.plan.exists()
 
     def start(self) -> Outputs:
-        if not self.plan.parity:
-            yield Skip("the gradients of one rank", "`rig watch --parity` compares them")
-        elif problem := self._open():
+        if problem := self._open():
             yield Skip("any step", problem)
         yield from super().start()
 
@@ -60,7 +60,7 @@ class OneRankCheck(JournalCheck):
             yield from self._compare(pairs, next((each.autocast for own in fed for each in own if each.autocast), None))
             return
         self._reference = None
-        if not self._differs:
+        if self._first is None:
             yield Skip(f"step {step.number} and later" if self._any_compared else "any step", reason)
 
     def finish(self) -> Outputs:
@@ -104,13 +104,14 @@ class OneRankCheck(JournalCheck):
                 tolerance = max(_TENSOR_TOLERANCE, roundoff) * ours.norm
                 tolerance += max(_TOTAL_TOLERANCE, roundoff / 10) * self._largest
                 if (error := ours.distance(theirs)) > tolerance:
-                    self._differs = True
                     what = f"off that of the one-rank run by {error:.3g}; rounding explains {tolerance:.3g}"
                     if (scale := ours.multiple_of(theirs, tolerance)) is not None:
                         what = f"{scale:.3g} x that of the one-rank run{sketches.meaning(scale, len(self.ranks))}"
                     message = f"From the same weights and samples, the gradient of {name} is {what}."
-                    raw = RawFinding("parity.one-rank-differs", message, name, list(by_rank), where=update.event.where)
-                    yield self.at(rank, update.event, raw)
+                    raw = RawFinding("parity.one-rank-differs", message, name, list(by_rank), severity="warning")
+                    self._first = self._first or raw
+                    cause = None if self._first.key == raw.key else self._first
+                    yield self.at(rank, update.event, replace(raw, where=update.event.where, cause=cause))
 
 
 def _gradient(update: Update) -> Vector | None:

@@ -1,0 +1,121 @@
+"""Reports how a script's ranks compared with one process in parity's extra runs."""
+
+import math
+
+from rig.checks import sketches
+from rig.checks.check import JournalCheck, Outputs
+from rig.checks.findings import Count, ModuleTable, RawFinding, Skip
+from rig.errors import UsageError
+from rig.store.parity import Mismatch
+from rig.store.records import WATCH
+
+_CODE = "parity.one-rank-differs"
+
+
+class OneProcessCheck(JournalCheck):
+    family = "parity"
+
+    @property
+    def applies(self) -> bool:
+        return self.plan.strategy == WATCH and not self.context.run.folder.reference.plan.exists()
+
+    def start(self) -> Outputs:
+        if not self.plan.parity:
+            yield Skip("the comparison with one process", "`rig check` and `rig watch --parity` make it")
+
+    def finish(self) -> Outputs:
+        if not self.plan.parity:
+            return
+        try:
+            result = self.context.run.parity()
+        except UsageError as error:
+            yield Skip("any step", str(error))
+            return
+        if result.no_verdict is not None:
+            yield Skip("any step", result.no_verdict)
+            return
+        yield from (Count(result.compared), ModuleTable(result.modules))
+        yield from (finding(each, result.world_size, list(self.ranks)) for each in result.mismatches)
+        yield from (Skip(each.what, each.reason) for each in result.skipped)
+        if result.steps < max((state.trained for state in self.ranks.values()), default=0):
+            yield Skip(f"step {result.steps} and later", "only the first steps are compared; see --max-steps")
+
+
+def finding(mismatch: Mismatch, world_size: int, ranks: list[int]) -> RawFinding:
+    code, case, lines = _CODE, None, [_headline(mismatch), *explanation(mismatch, world_size)]
+    match mismatch.kind:
+        case "update":
+            code = "parity.update-differs"
+        case "none":
+            code = "parity.none-gradient"
+        case "scheduler-steps" | "schedule":
+            code = "parity.schedule-differs"
+        case _:
+            case = fix_case(mismatch, world_size)
+    return RawFinding(
+        code,
+        "\n".join(lines),
+        mismatch.tensor,
+        ranks,
+        step=mismatch.step,
+        time=math.inf,
+        where=mismatch.where,
+        severity="error" if mismatch.certain else "warning",
+        case=case,
+    )
+
+
+def _headline(mismatch: Mismatch) -> str:
+    name, (first, later) = mismatch.tensor, mismatch.factors or (1.0, 1.0)
+    size = f"relative error {mismatch.error:.2g}, tolerance {mismatch.threshold:.2g}"
+    match mismatch.kind:
+        case "update":
+            return (
+                f"From the same weights, gradient and settings, {name} changes otherwise than in one process: {size}."
+            )
+        case "none":
+            ours, theirs = ("zero", "None") if first else ("None", "zero")
+            return f"The gradient of {name} is {ours} on the ranks, and {theirs} in one process."
+        case "scheduler-steps":
+            return f"Between two updates, the ranks step a scheduler {first:g} times, and one process {later:g} times."
+        case "schedule":
+            return f"The learning rate began at {first:.3g} x that of one process, and is now {later:.3g} x."
+    other = "the same samples in other batches" if mismatch.regrouped else "one process on the same samples"
+    return f"From the same weights, the gradient of {name} differs from that of {other}: {size}."
+
+
+def explanation(mismatch: Mismatch, world_size: int) -> list[str]:
+    """The first wrong module, and what is wrong there."""
+    module, (low, high) = mismatch.module or "the model itself", mismatch.factors or (1.0, 1.0)
+    times = f"{low:.4g} x the reference{sketches.meaning(low, world_size)}"
+    sentence = {
+        "activation": f"The first wrong module is {module}: its output differs, and all earlier outputs match.",
+        "scaled": f"The first wrong module is {module}: its gradient is {times}.",
+        "weighted": f"The first wrong module is {module}: a sample's gradient is {low:.4g} to {high:.4g} x the "
+        "reference, depending on the batch that it is in.",
+        "same-loss": f"The first wrong module is {module}: the loss is equal, but the gradient of its output is not.",
+        "objective": f"All outputs match, but the loss differs. The first wrong gradient is that of {module}'s output. "
+        "A sample's loss depends on the other samples of its batch, which may be intended.",
+        "parameters": f"The first wrong module is {module}: only its parameters' gradients differ.",
+        "unlocated": "The loss differs too. The activations could not be aligned by sample, so the cause is unknown.",
+        "clipping": "It matches before clipping, and differs after it"
+        + (f": it is {times}." if mismatch.factors else "."),
+        "update": f"The change is {times}." if mismatch.factors else None,
+    }.get(mismatch.kind)
+    return [sentence] if sentence else []
+
+
+def fix_case(mismatch: Mismatch, world_size: int) -> str | None:
+    factor = mismatch.factors[0] if mismatch.factors else 1.0
+    if mismatch.kind == "scaled" and math.isclose(factor, world_size, rel_tol=0.01):
+        return "If it is too large by the world size"
+    if mismatch.kind == "scaled" and math.isclose(factor, 1 / world_size, rel_tol=0.01):
+        return "If it is too small by the world size"
+    return {
+        "activation": "If an output differs",
+        "scaled": "If it has another factor",
+        "same-loss": "If only the backward pass differs",
+        "objective": "If the loss pairs samples",
+        "parameters": "If only parameters' gradients differ",
+        "clipping": "If it differs after clipping",
+    }.get(mismatch.kind)

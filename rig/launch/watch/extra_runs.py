@@ -1,0 +1,129 @@
+"""Makes parity's extra runs of a script, in which no write reaches the user's files."""
+
+import itertools
+import re
+import sys
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from rig import sandbox
+from rig.errors import CannotStart, UsageError
+from rig.launch import interrupts, notices
+from rig.launch.fork import client
+from rig.launch.fork.jobs import Job
+from rig.launch.processes import Rank
+from rig.launch.stalls import StallDetector
+from rig.launch.supervisors.base import Supervisor
+from rig.launch.watch import variables
+from rig.launch.watch.request import Request
+from rig.parity.routes import Replay
+from rig.parity.steps import NoVerdict, Run
+from rig.replay.script.spec import TraceSpec
+from rig.store.folder import RankFolder, read_shared, size_shared
+from rig.store.reader import tail_text
+from rig.store.records import Cause
+from rig.store.traces import TraceFolder
+
+STEPS = 5  # without --max-steps
+_STALL_SECONDS = 600.0  # without --timeout
+_LEAST_START_SECONDS = 120.0  # before the first forward pass, whatever --timeout is
+_ERROR = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception)\b.*|The script exited.*)", re.MULTILINE)
+
+
+def find_protection(request: Request) -> sandbox.Method | None:
+    if (method := sandbox.find()) is None and not request.unprotected:
+        raise UsageError(
+            "parity runs the script several more times, and this machine offers neither mount namespaces nor Landlock "
+            "to keep those runs from changing your files. If the script may write its files again, add --unprotected."
+        )
+    return method
+
+
+class ExtraRuns:
+    def __init__(self, request: Request, ranks: int | None, protection: sandbox.Method | None, scratch: Path) -> None:
+        """`ranks` is None for a script that starts its own."""
+        self._request, self._ranks, self._protection, self._scratch = request, ranks, protection, scratch
+        self._numbers, self._recording = itertools.count(1), TraceFolder(scratch / "recording")
+        self._has_ranks = True
+
+    def record(self) -> Run:
+        run = self._run(self._recording, None, Replay(), "recording the first steps")
+        self._has_ranks = len(run) > 1
+        return run
+
+    def replay(self, replay: Replay, purpose: str) -> Run:
+        return self._run(None, self._recording, replay, purpose)
+
+    def _run(self, folder: TraceFolder | None, source: TraceFolder | None, replay: Replay, purpose: str) -> Run:
+        number, began = next(self._numbers), time.monotonic()
+        own = RankFolder(self._scratch / f"run-{number}")
+        folder = folder or TraceFolder(own.path / "traces")
+        for each in (own.path / "writes", folder.path):
+            each.mkdir(parents=True)
+        notices.say(f"extra run {number}: {purpose}")
+        supervisor = _TraceSupervisor(folder, self._request.timeout or _STALL_SECONDS)
+        cause: Cause = "interrupt"
+        try:
+            supervisor.ranks.append(Rank(client.server().start(self._job(folder, source, replay, own)), own))
+            cause = supervisor.watch()
+        finally:
+            supervisor.stop(cause)
+            sandbox.remove(own.path / "writes")
+        if cause == "interrupt":
+            raise CannotStart("It was interrupted during parity's extra runs.")
+        name, ending = f"the extra run ({purpose})", supervisor.ranks[0].ending
+        if cause == "stall":
+            raise NoVerdict(f"{name} made no progress, and was ended after {time.monotonic() - began:.0f} s")
+        if not supervisor.is_complete() and ending is not None and ending.status:
+            error = _ERROR.search(tail_text(own.log, 1 << 20))
+            raise NoVerdict(f"{name} failed: {error[1][:300] if error else f'its status was {ending.status}'}")
+        try:
+            return folder.load()
+        except UsageError:
+            raise NoVerdict(
+                f"in {name}, not every rank stepped a torch optimizer after a module's forward pass"
+            ) from None
+
+    def _job(self, folder: TraceFolder, source: TraceFolder | None, replay: Replay, own: RankFolder) -> Job:
+        request, one_gpu = self._request, replay.one_process and self._has_ranks  # DataParallel may name its GPUs
+        spec = TraceSpec(
+            folder=str(folder.path),
+            steps=request.max_steps or STEPS,
+            virtual_gpus=min(request.virtual_gpus or 0, 1 if one_gpu else sys.maxsize),
+            source=None if source is None else str(source.path),
+            **asdict(replay),
+        )
+        count = self._ranks and (1 if replay.one_process else self._ranks)
+        base = variables.without_launch(one_gpu=one_gpu)
+        ranks = [variables.as_torchrun(base, "extra", rank, count, 0) for rank in range(count)] if count else [{}]
+        added = [{name: value for name, value in each.items() if base.get(name) != value} for each in ranks]
+        target = [*request.target, *(request.parity_args if replay.one_process else [])]
+        arguments = spec, target, added, self._protection, own.path / "writes"
+        job = Job.of("rig.rank.script.extra_run:run", *arguments, log=own.log, argv=[], environment={})
+        return replace(job, environment=base)
+
+
+class _TraceSupervisor(Supervisor[Rank]):
+    """Its one process starts the ranks, and exits as soon as one of them fails."""
+
+    poll_seconds = 0.02
+
+    def __init__(self, folder: TraceFolder, timeout: float) -> None:
+        super().__init__("extra")
+        self._folder, self._timeout = folder, timeout
+        self._detector = StallDetector(lambda: size_shared(folder.progress))
+
+    def is_complete(self) -> bool:
+        ranks = int(read_shared(self._folder.done(0)) or 0)
+        return bool(ranks) and all(self._folder.done(rank).exists() for rank in range(ranks))
+
+    def is_done(self) -> bool:
+        return not self.running or self.is_complete()
+
+    def stop_requested(self) -> Cause | None:
+        return "interrupt" if interrupts.have_arrived() else None
+
+    def check_progress(self) -> Cause | None:
+        limit = self._timeout if self._folder.progress.exists() else max(self._timeout, _LEAST_START_SECONDS)
+        return "stall" if self._detector.idle_seconds([]) > limit else None

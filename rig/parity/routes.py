@@ -1,0 +1,159 @@
+"""Chooses the extra runs of a script, and turns their traces into one result.
+
+The first run records the ranks. Every later run replays its weights, samples and random draws. A mismatch is reported
+only after more runs have ruled out rounding, and the reasons for which a healthy script can differ.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+from msgspec import structs
+
+from rig.parity import schedules
+from rig.parity.steps import Comparison, NoVerdict, Run, compare, is_fed
+from rig.store.parity import Mismatch, ParityResult
+from rig.store.report import Skipped
+
+Grouping = Literal["same", "shuffled", "mirrored"]
+_WIDER = (16, -16)
+
+
+@dataclass(frozen=True)
+class Replay:
+    one_process: bool = False
+    grouping: Grouping = "same"
+    """`shuffled`: other samples of the step share a batch. `mirrored`: every rank gets rank 0's batches."""
+    ratio: int = 1
+    """Its micro-batches for each one of the recording."""
+    perturbation: int = 0
+    """How far the weights are moved, and in which direction. 1 is a few rounding errors."""
+
+
+Runner = Callable[[Replay, str], Run]
+"""Makes a replay. The text tells the user what it is for. It raises NoVerdict if the run fails."""
+
+
+def against_one_process(recorded: Run, runner: Runner) -> ParityResult:
+    size = max(len(recorded), recorded[0].replicas)
+    if size == 1:
+        raise NoVerdict("this run has one rank too; start several, for example with --nproc-per-node 2")
+    routes = Routes(recorded, runner)
+    result = routes.compare()
+    if not result.failed_steps and len(result.doubted) >= result.steps:
+        raise NoVerdict(result.doubted[0] if result.doubted else "the one-process run made no step")
+    skipped = [Skipped(what=each, reason="it was switched off in both runs") for each in recorded[0].switched_off]
+    return ParityResult(
+        world_size=size,
+        steps=result.steps + len(result.doubted),
+        compared=result.compared,
+        mismatches=result.mismatches + [each for each in routes.schedule if isinstance(each, Mismatch)],
+        modules=result.modules,
+        skipped=result.skipped + skipped + [each for each in routes.schedule if isinstance(each, Skipped)],
+    )
+
+
+class Routes:
+    def __init__(self, recorded: Run, runner: Runner) -> None:
+        self._recorded, self._runner, self._fed = recorded, runner, is_fed(recorded)
+        self._runs: dict[Replay, Run] = {Replay(): recorded}
+        self.schedule: list[Mismatch | Skipped] = []
+
+    def compare(self) -> Comparison:
+        recorded = self._recorded
+        if not (own := compare(recorded, recorded)).steps:  # no replay could change that
+            return own
+        try:
+            single = self.fitted(Replay(one_process=True), "one process on the ranks' samples")
+        except NoVerdict:
+            if not self._fed or len(recorded) == 1:
+                raise
+            return self._with_same_batch_size()
+        reference = self._runs[single]
+        self.schedule = schedules.compare(recorded[0], reference[0])
+        result = self.confirmed(recorded, reference, single)
+        factors = result.mismatches[0].factors if result.failed_steps else None
+        if reference[0].oversize and factors and all(math.isclose(f, 1 / len(recorded), rel_tol=1e-3) for f in factors):
+            # A sum that is divided by a constant grows with a batch that it was not written for.
+            if not (second := self._with_same_batch_size()).failed_steps:
+                return second
+        elif self._fed and result.steps and not result.failed_steps and len(reference[0].steps[0].micro_batches) > 1:
+            result = self._regrouped(result, single)
+        if result.failed_steps and self._fed and len(recorded) > 1:
+            self._mirrored()
+        return result
+
+    def fitted(self, replay: Replay, purpose: str) -> Replay:
+        """Make the replay. The first try shows how many micro-batches the script makes of a step in it."""
+        run = self._run(replay, purpose)
+        if replay.one_process and len(run) > 1:
+            raise NoVerdict(f"the script started {len(run)} ranks again; make it start one with --parity-args")
+        counts = [len(each[0].steps[0].micro_batches) for each in (run, self._recorded)]
+        if not self._fed or counts[0] == counts[1]:
+            return replay
+        if not counts[1] or counts[0] % counts[1]:
+            raise NoVerdict(f"a step has {counts[1]} micro-batches on each rank, and {counts[0]} in the replay")
+        self._run(replay := replace(replay, ratio=counts[0] // counts[1]), f"{purpose}, in {counts[0]} micro-batches")
+        return replay
+
+    def confirmed(self, got: Run, want: Run, base: Replay, *, mirrored: bool = False) -> Comparison:
+        """After a mismatch, measure how far rounding moves the gradients of `base`, and allow for that.
+
+        Rounding can also flip a ReLU, which spoils a single step. Two wider, opposite perturbations flip it too.
+        """
+        result, perturbed = compare(got, want, mirrored=mirrored), list[tuple[Run, Run]]()
+        for sizes in ((1,), _WIDER):
+            if result.failed_steps and (sizes == (1,) or len(result.failed_steps) <= max(1, result.steps // 3)):
+                runs = (self._run(replace(base, perturbation=size), "measuring rounding") for size in sizes)
+                perturbed += [(self._runs[base], run) for run in runs]
+                result = compare(got, want, perturbed, mirrored=mirrored)
+        return result
+
+    def _run(self, replay: Replay, purpose: str) -> Run:
+        if replay not in self._runs:
+            self._runs[replay] = self._runner(replay, purpose)
+        return self._runs[replay]
+
+    def _regrouped(self, result: Comparison, base: Replay) -> Comparison:
+        """Under accumulation, one process can make the same mistake as the ranks. Other micro-batches reveal it."""
+        try:
+            shuffled = self._run(replace(base, grouping="shuffled"), "the same samples in other batches")
+            second = self.confirmed(self._recorded, shuffled, base)
+            if not second.failed_steps and len(second.doubted) >= second.steps:
+                raise NoVerdict(second.doubted[0] if second.doubted else "the replay made no step")
+        except NoVerdict as reason:
+            if not base.one_process:
+                raise
+            return replace(result, skipped=[*result.skipped, Skipped(what="the accumulation", reason=str(reason))])
+        regrouped = [structs.replace(each, regrouped=True) for each in second.mismatches]
+        return replace(second, mismatches=regrouped) if second.failed_steps else result
+
+    def _with_same_batch_size(self) -> Comparison:
+        """No batch is larger than the script's own: equal ranks against one process, then the ranks regrouped."""
+        mirrored = self._mirrored()
+        single = self.fitted(Replay(one_process=True, grouping="mirrored"), "one process on that batch")
+        result = self.confirmed(mirrored, self._runs[single], single, mirrored=True)
+        if result.steps and not result.failed_steps:
+            result = self._regrouped(result, Replay())
+        reason = "the script is written for its own batch size, so the ranks were compared at that size"
+        return replace(result, skipped=[*result.skipped, Skipped(what="the global batch at once", reason=reason)])
+
+    def _mirrored(self) -> Run:
+        """Ranks that get the same batch must compute the same. If not, something that is private to a rank counts."""
+        run = self._run(Replay(grouping="mirrored"), "every rank on the same batch")
+        advice = "so it depends on something of the rank's own, such as a private random generator"
+        for steps in zip(*(each.steps for each in run), strict=False):
+            for first, *others in zip(*(each.micro_batches for each in steps), strict=False):
+                for other in others:
+                    for key, output in first.outputs.items():
+                        if not _is_close(output, other.outputs.get(key, output)):
+                            raise NoVerdict(f"on the same batch, {key[0] or 'the model'} differs by rank, {advice}")
+                    if not math.isclose(first.loss, other.loss, rel_tol=1e-4):
+                        raise NoVerdict(f"on the same batch, the loss differs by rank, {advice}")
+        return run
+
+
+def _is_close(left: np.ndarray, right: np.ndarray) -> bool:
+    return left.shape == right.shape and not np.linalg.norm(left - right) > 1e-5 * np.linalg.norm(left)

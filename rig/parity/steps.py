@@ -1,0 +1,254 @@
+"""Compares the steps of two runs that started each step from the same weights: gradients first, then the update."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from msgspec.structs import replace
+
+from rig.parity import modules, samples
+from rig.parity.modules import HEADROOM, RELATIVE, ModuleComparison, Side
+from rig.store.parity import Mismatch
+from rig.store.report import Deviation, ModuleErrors, Skipped
+from rig.store.traces import Array, Trace
+
+Run = Sequence[Trace]
+
+_OF_TOTAL = 1e-6  # of the whole gradient's norm, for a tensor whose own gradient is only rounding
+_ROUNDINGS = 16
+_COARSE = 0.01  # a tolerance above this is mentioned in the report
+_USELESS = 0.4  # it would hide a factor of one half
+
+
+class NoVerdict(Exception):
+    """The runs cannot be compared. The message says why."""
+
+
+@dataclass
+class Comparison:
+    steps: int = 0
+    compared: int = 0
+    failed_steps: list[int] = field(default_factory=list)
+    mismatches: list[Mismatch] = field(default_factory=list)
+    modules: list[ModuleErrors] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    doubted: list[str] = field(default_factory=list)
+    """For each step that differed although it may be healthy, the reason."""
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    part: str
+    name: str
+    got: Array
+    want: Array
+    allowed: float
+
+    @property
+    def exceeds(self) -> bool:
+        return _distance(self.got, self.want) > self.allowed
+
+    @property
+    def deviation(self) -> Deviation:
+        size = float(self.want[-1] or self.got[-1]) or 1.0
+        return Deviation(_distance(self.got, self.want) / size, self.allowed / size)
+
+
+def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, mirrored: bool = False) -> Comparison:
+    """`perturbed` pairs a run with the same run on weights that were moved by a few rounding errors.
+
+    `mirrored`: every rank of `got` had the batches of `want`.
+    """
+    result, noise, coarsest = Comparison(), _noise(perturbed), 0.0
+    for step in range(min(len(each.steps) for each in (*got, *want))):
+        gradients = list(_gradients(got, want, step, noise))
+        tensors = [*gradients, *_updates(got, want, step)]
+        wrong = [each for each in tensors if each.exceeds]
+        doubt = _obstacle(got, step, gradients) or (wrong and _doubt(got, want, step, mirrored))
+        if doubt:
+            result.doubted.append(doubt)
+            result.skipped.append(Skipped(what=f"step {step}", reason=doubt))
+            continue
+        result.steps, result.compared = result.steps + 1, result.compared + len(gradients)
+        first = [each for each in gradients if each.part == gradients[0].part]
+        coarsest = max(
+            coarsest, math.hypot(*(t.allowed for t in first)) / math.hypot(*(t.want[-1] or t.got[-1] for t in first))
+        )
+        if not result.modules or (wrong and not result.failed_steps):
+            located = _modules(got[:1] if mirrored else got, want, step, perturbed)
+            result.modules = located.table({each.name: each.deviation for each in first}, matched=not wrong)
+            if wrong:
+                result.mismatches.append(replace(_explain(step, wrong, first, located), where=got[0].steps[step].where))
+        result.failed_steps += [step] if wrong else []
+        if not any(each.kind == "none" for each in result.mismatches):
+            result.mismatches += _none_against_zero(got, want, step)
+    if local := sorted({name for step in range(len(got[0].steps)) for name in _differing(got, step, "gradients")}):
+        result.skipped.append(Skipped(what=_listed(local), reason="the gradient differs by rank"))
+    if coarsest > _USELESS and not result.failed_steps:
+        result.doubted += [
+            f"rounding alone changes the gradient so much that {coarsest:.0%} would go unseen"
+        ] * result.steps
+        result.steps = 0
+    elif coarsest > _COARSE:
+        result.skipped.append(Skipped(what=f"differences below {coarsest:.0%}", reason="rounding can cause as much"))
+    return result
+
+
+def is_fed(run: Run) -> bool:
+    """Whether a replay can supply its samples: from a data loader, or from random draws that differ by rank."""
+    return bool(run[0].samples) or any(each.draws != run[0].draws for each in run)
+
+
+def _distance(got: Array, want: Array) -> float:
+    """An estimate of the norm of the difference, from two sketches."""
+    return float(np.sqrt(np.mean((got[:-1] - want[:-1]) ** 2)))
+
+
+def _noise(perturbed: Sequence[tuple[Run, Run]]) -> Mapping[tuple[str, str], float]:
+    noise: dict[tuple[str, str], float] = defaultdict(float)
+    for base, moved in perturbed:
+        for ours, theirs in zip(base[0].steps, moved[0].steps, strict=False):
+            for part in ("unclipped", "gradients"):
+                for name, sketch in getattr(ours, part).items():
+                    other = getattr(theirs, part).get(name)
+                    if sketch is not None and other is not None and np.isfinite(gap := _distance(sketch, other)):
+                        noise[part, name] = max(noise[part, name], gap)
+    return noise
+
+
+def _differing(run: Run, step: int, part: str) -> set[str]:
+    """The tensors on which the ranks disagree."""
+    first, *others = (getattr(each.steps[step], part) for each in run if step < len(each.steps))
+    return {name for other in others for name in first | other if not _equal(first.get(name), other.get(name))}
+
+
+def _equal(left: Array | None, right: Array | None) -> bool:
+    if left is None or right is None:
+        return left is right
+    return not _distance(left, right) > 1e-7 * left[-1]  # a hand-written sum may run in another order on each rank
+
+
+def _gradients(got: Run, want: Run, step: int, noise: Mapping[tuple[str, str], float]) -> Iterator[_Tensor]:
+    """Those that are not zero in both runs. Clipping can hide a wrong factor, so those before it come first."""
+    for part in ("unclipped", "gradients"):
+        ours, theirs = (getattr(run[0].steps[step], part) for run in (got, want))
+        local = _differing(got, step, part) | _differing(want, step, part)
+        whole = math.hypot(*(each[-1] for each in theirs.values() if each is not None))
+        for name in (name for name in ours if name in theirs and name not in local):
+            if (
+                known := next((s for s in (ours[name], theirs[name]) if s is not None and s[-1] != 0), None)
+            ) is not None:
+                x, y = (np.zeros_like(known) if each is None else each for each in (ours[name], theirs[name]))
+                allowed = _relative(got, want, name) * y[-1] + _OF_TOTAL * whole + HEADROOM * noise[part, name]
+                yield _Tensor(part, name, x, y, float(allowed))
+
+
+def _epsilon(got: Run, want: Run, name: str) -> float:
+    return max(run[0].epsilons.get(name, 0.0) for run in (got, want))
+
+
+def _relative(got: Run, want: Run, name: str) -> float:
+    return max(RELATIVE, _ROUNDINGS * _epsilon(got, want, name))
+
+
+def _weights_after(trace: Trace, step: int) -> dict[str, Array]:
+    return trace.steps[step + 1].weights if step + 1 < len(trace.steps) else trace.last_weights
+
+
+def _updates(got: Run, want: Run, step: int) -> Iterator[_Tensor]:
+    """The changes of the weights. A replay applies the recorded gradient and settings, so they should be equal."""
+    before, ours, theirs = got[0].steps[step].weights, _weights_after(got[0], step), _weights_after(want[0], step)
+    for name in (name for name in got[0].steps[step].gradients if name in before and name in ours and name in theirs):
+        if all(_equal(ours[name], _weights_after(each, step).get(name)) for each in got):
+            x, y = (
+                np.append((after - before[name])[:-1], _distance(after, before[name]))
+                for after in (ours[name], theirs[name])
+            )
+            yield _Tensor(
+                "weights", name, x, y, float(2 * _epsilon(got, want, name) * ours[name][-1] + RELATIVE * y[-1])
+            )
+
+
+def _obstacle(got: Run, step: int, gradients: Sequence[_Tensor]) -> str | None:
+    """Why a step cannot be compared at all."""
+    if not all(np.isfinite(each.got).all() and np.isfinite(each.want).all() for each in gradients):
+        return "a gradient is not finite"
+    if any(each.part == "gradients" for each in gradients):
+        return None
+    if _differing(got, step, "gradients"):
+        return "the ranks have no gradient in common"
+    return "every gradient is zero, or the runs name their parameters differently"
+
+
+def _doubt(got: Run, want: Run, step: int, mirrored: bool) -> str | None:
+    """Why a healthy step could differ. A doubt withdraws a mismatch, and never a match."""
+    steps = [each.steps[step] for each in (*got, *want)]
+    if doubts := [doubt for each in steps for doubt in each.doubts]:
+        return doubts[0]
+    if local := sorted(_differing(got, step, "weights") | _differing(got, step, "gradients")):
+        return f"the ranks differ in {_listed(local)}, and one process has only one copy"
+    if steps[0].gradients.keys() != steps[-1].gradients.keys():
+        return f"only one of the runs trains {_listed(sorted(steps[0].gradients.keys() ^ steps[-1].gradients.keys()))}"
+    if any(each.random_states != steps[0].random_states for each in steps):
+        return "the step draws random numbers that cannot be replayed, such as NumPy's"
+    if not mirrored and not samples.are_same(_side(got, step).batches, _side(want, step).batches, is_fed(got)):
+        if is_fed(got):
+            return "the model's inputs depend on which samples share a batch, or do not all come from a DataLoader"
+        return (
+            "the runs did not see the same samples, and they do not come from a DataLoader; give the one-process run "
+            "the global batch with --parity-args"
+        )
+    return None
+
+
+def _side(run: Run, step: int) -> Side:
+    return Side([batch for each in run for batch in each.steps[step].micro_batches], len(run))
+
+
+def _modules(got: Run, want: Run, step: int, perturbed: Sequence[tuple[Run, Run]]) -> ModuleComparison:
+    usable = (pair for pair in perturbed if all(step < len(each.steps) for run in pair for each in run))
+    pair = next(((_side(base, step), _side(moved, step)) for base, moved in usable), None)
+    relative = max(_relative(got, want, name) for name in got[0].steps[step].gradients)
+    return ModuleComparison(_side(got, step), _side(want, step), pair, relative)
+
+
+def _explain(step: int, wrong: Sequence[_Tensor], first: Sequence[_Tensor], located: ModuleComparison) -> Mismatch:
+    """`first` are the gradients before clipping, if there is any."""
+    same_part = [each for each in wrong if each.part == wrong[0].part]
+    factor = modules.fit(*(np.concatenate([getattr(t, side)[:-1] for t in same_part]) for side in ("got", "want")))
+    if wrong[0].part != first[0].part:
+        factors = None if factor is None else (factor, factor)
+        location = modules.Location("update" if wrong[0].part == "weights" else "clipping", None, factors)
+    else:
+        location = located.locate(factor)
+    inside = (each for each in same_part if location.module and each.name.startswith(f"{location.module}."))
+    tensor = next(inside, max(same_part, key=lambda each: each.deviation.error / (each.deviation.threshold or 1e-300)))
+    return Mismatch(
+        kind=location.kind,
+        step=step,
+        certain=location.kind not in ("objective", "unlocated"),
+        module=tensor.name.rpartition(".")[0] if location.module is None else location.module,
+        tensor=tensor.name,
+        error=tensor.deviation.error,
+        threshold=tensor.deviation.threshold,
+        factors=location.factors,
+    )
+
+
+def _none_against_zero(got: Run, want: Run, step: int) -> list[Mismatch]:
+    """An optimizer skips None, and applies momentum and weight decay to zeros. `factors` is 0 if `got` has None."""
+    ours, theirs, after = got[0].steps[step], want[0].steps[step], _weights_after(got[0], step)
+    for name in (name for name in ours.gradients if name in theirs.gradients and name in after):
+        present = [each for each in (ours.gradients[name], theirs.gradients[name]) if each is not None]
+        is_none = ours.gradients[name] is None
+        moved = is_none or _distance(after[name], ours.weights.get(name, after[name])) > 0
+        if len(present) == 1 and not present[0][-1] and moved and not _differing(got, step, "gradients"):
+            factors = (0.0, 0.0) if is_none else None
+            return [Mismatch(kind="none", step=step, certain=False, tensor=name, factors=factors, where=ours.where)]
+    return []
+
+
+def _listed(names: Sequence[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")

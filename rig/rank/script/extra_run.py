@@ -1,0 +1,85 @@
+"""The processes of one extra run of a script. They are forked from the fork server, which saves importing torch."""
+
+import os
+import random
+import runpy
+import socket
+import sys
+import traceback
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+import numpy as np
+import torch
+
+from rig import sandbox, virtual
+from rig.hooks import process_groups
+from rig.patching import Patches
+from rig.rank.script import spec as script_spec
+from rig.replay.script.spec import VARIABLE, TraceSpec
+from rig.replay.script.tracer import Tracer
+
+_LIFETIME = Patches()
+
+
+def install(spec: TraceSpec) -> None:
+    """In each of the run's processes. A script that sets no seed then starts alike in every run."""
+    seed = int(os.environ.get("RANK", 0))
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+    if spec.virtual_gpus:
+        _LIFETIME.enter_context(virtual.virtual_gpus(spec.virtual_gpus))
+    Tracer(_LIFETIME, spec)
+
+
+def run(
+    spec: TraceSpec,
+    target: Sequence[str],
+    ranks: Sequence[Mapping[str, str]],
+    protection: sandbox.Method | None,
+    scratch: Path,
+) -> int:
+    """Run `python TARGET` once with each of these sets of variables. Returns the first status that is not 0."""
+    if protection is not None:
+        sandbox.enter(protection, scratch, [Path(spec.folder)])
+    os.environ.update(sandbox.OFFLINE, PYTHONPATH=script_spec.startup_path(os.environ))
+    os.environ[VARIABLE] = msgspec.json.encode(spec).decode()  # for the processes that the script starts
+    with socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN) as listener:
+        for rank, variables in enumerate(ranks):
+            if not os.fork():
+                os.environ.update(variables)
+                if "MASTER_PORT" in variables:
+                    os.environ["MASTER_PORT"] = str(listener.getsockname()[1])
+                    if rank == 0:
+                        process_groups.serve_store_on(_LIFETIME, listener.detach())
+                listener.close()
+                _run_script(spec, target)
+    for _ in ranks:
+        if status := os.waitstatus_to_exitcode(os.wait()[1]):
+            return status if status > 0 else 128 - status
+    return 0
+
+
+def _run_script(spec: TraceSpec, target: Sequence[str]) -> NoReturn:
+    status = 1
+    try:
+        if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():  # torch read it before the fork
+            torch.set_num_threads(max(1, int(threads)))
+        install(spec)
+        if target[0] == "-m":
+            sys.argv[:], sys.path[:0] = target[1:], [str(Path.cwd())]
+            runpy.run_module(target[1], run_name="__main__", alter_sys=True)
+        else:
+            sys.argv[:], sys.path[:0] = target, [str(Path(target[0]).resolve().parent)]
+            runpy.run_path(target[0], run_name="__main__")
+        status = 0
+    except SystemExit as error:
+        if status := int(bool(error.code)):
+            print(f"The script exited with {error.code!r}.", file=sys.stderr)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)

@@ -1,0 +1,1 @@
+"""Records the first steps of an unedited script, or replays such a recording in it."""

@@ -1,0 +1,98 @@
+"""Records the results of torch's random functions, or replays them row by row, so that each sample keeps its own."""
+
+import pickle
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rig import devices
+from rig.patching import Function, Patches
+from rig.replay.script.feed import Feed, call_site
+
+_FUNCTIONS = "rand randn randint rand_like randn_like randint_like bernoulli multinomial normal randperm poisson"
+_METHODS = "bernoulli multinomial bernoulli_ uniform_ normal_ random_ exponential_"
+
+
+class Draws:
+    def __init__(self, patches: Patches, feed: Feed, training: Callable[[], bool], depth: Callable[[], int]) -> None:
+        """Draws are left alone until `training()`. `depth()` is the number of modules that are running."""
+        self._feed, self._training, self._depth, self._counts = feed, training, depth, Counter[str]()
+        for owner, names in ((torch, _FUNCTIONS), (Tensor, _METHODS)):
+            for name in names.split():
+                patches.wrap(owner, name, self._draw)
+        patches.wrap(torch, "manual_seed", self._seed)
+
+    def _seed(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        with self._feed.unrecorded():
+            return original(*args, **kwargs)
+
+    def _draw(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        feed = self._feed
+        if feed.paused or not self._training():
+            return original(*args, **kwargs)
+        with feed.unrecorded():
+            drawn = original(*args, **kwargs)
+        site, in_graph = call_site(), torch.is_grad_enabled()
+        key = f"{site} #{getattr(original, '__name__', '')}{'' if in_graph else ' without gradients'}"
+        self._counts[key] += 1
+        if drawn.layout != torch.strided or drawn.grad_fn is not None or drawn.is_meta:
+            return drawn
+        if not feed.source:
+            with devices.current.suspended():
+                feed.trace.draws.setdefault(key, []).append(_dumps(drawn))
+            return drawn
+        resizable = in_graph and not feed.batch_size and not self._depth() and not any(drawn is each for each in args)
+        with devices.current.suspended():
+            replayed = self._replayed(drawn.detach().cpu().clone(), key, self._counts[key] - 1, resizable)
+        if replayed is None:
+            feed.doubts += [f"the random draw in `{site}` is not one for each sample"] * in_graph
+            return drawn
+        if replayed.shape != drawn.shape:
+            return replayed.to(devices.current.device_of(drawn)).requires_grad_(drawn.requires_grad)
+        with torch.no_grad(), devices.current.suspended():
+            return drawn.copy_(replayed)
+
+    def _replayed(self, own: Tensor, key: str, number: int, resizable: bool) -> Tensor | None:
+        """`resizable`: the draw may be the batch itself, such as the positions of random windows in a text."""
+        feed, streams = self._feed, [each.draws.get(key, []) for each in self._feed.source]
+        if not all(streams):
+            return None
+        each_time = len(streams[0]) // sum(len(step.micro_batches) for step in feed.source[0].steps)
+        index, position = divmod(number, each_time or 1)
+        loaded: dict[int, list[Tensor]] = {}
+
+        def recorded(batch: int) -> list[Tensor]:
+            if batch not in loaded:
+                loaded[batch] = [_loads(each[(batch * (each_time or 1) + position) % len(each)]) for each in streams]
+            return loaded[batch]
+
+        first, *others = recorded(index // feed.spec.ratio if each_time else index)
+        shared = all(torch.equal(first, each) for each in others)
+        follows_samples = feed.spec.grouping == "shuffled" and own.shape[:1] == (feed.batch_size,)
+        if first.shape == own.shape and (feed.spec.grouping == "mirrored" or (shared and not follows_samples)):
+            return first
+        if not own.dim() or first.dim() != own.dim():
+            return None
+        rows = feed.rows(lambda batch: list(map(len, recorded(batch))), index, each_micro_batch=bool(each_time))
+        if resizable and not shared and len(rows) > len(own):
+            own, feed.trace.oversize = own.new_zeros(len(rows), *own.shape[1:]), True
+        if len(rows) != len(own):
+            return None
+        for target, (batch, rank, row) in enumerate(rows):
+            value = recorded(batch)[rank][row]
+            common = tuple(map(slice, map(min, value.shape, own.shape[1:])))  # the padding differs with the batch
+            own[target][common] = value[common]
+        return own
+
+
+def _dumps(tensor: Tensor) -> bytes:
+    """Equal draws give equal bytes, which torch's own pickles do not."""
+    tensor = tensor.detach().cpu()
+    return pickle.dumps((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy().copy())
+
+
+def _loads(content: bytes) -> Tensor:
+    return torch.from_numpy(pickle.loads(content))

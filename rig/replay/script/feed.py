@@ -1,0 +1,104 @@
+"""What the data loaders and the random draws share: the recording, and which of its rows make up a batch."""
+
+import io
+import linecache
+import os
+import pickle
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import xxhash
+
+from rig.hooks import frames
+from rig.replay.script.spec import TraceSpec
+from rig.store.traces import Trace
+
+Row = tuple[int, int, int]  # the number of a recorded batch, its rank, and the row in it
+
+
+class Feed:
+    def __init__(self, spec: TraceSpec, trace: Trace, source: Sequence[Trace]) -> None:
+        self.spec, self.trace, self.source = spec, trace, source
+        self.doubts: list[str] = []
+        self.random_states: list[str] = []
+        self.paused = False
+        self.batch_size = 0  # of the latest batch from a data loader
+        self._states: list[str] = []
+
+    def rows(self, sizes: Callable[[int], list[int]], index: int, *, each_micro_batch: bool = True) -> list[Row]:
+        """The rows of this rank's `index`th batch. `sizes(n)` lists those of the recorded ranks' `n`th batches."""
+        (rank, ranks), ratio = rank_and_size(), self.spec.ratio if each_micro_batch else 1
+        if self.spec.grouping == "mirrored":
+            return [(index // ratio, 0, row) for row in range(sizes(index // ratio)[0])]
+        shuffled = self.spec.grouping == "shuffled"
+        span = len(self.source[0].steps[0].micro_batches) if shuffled and each_micro_batch else 1
+        first = index // ratio // span * span
+        batches = [(n, own, size) for n in range(first, first + span) for own, size in enumerate(sizes(n))]
+        rows = [(n, own, row) for n, own, size in batches for row in range(size)]
+        if shuffled:
+            random.Random(first).shuffle(rows)
+        parts, part = span * ratio * ranks, (index - first * ratio) * ranks + rank
+        if len(batches) % parts:
+            return rows[len(rows) * part // parts : len(rows) * (part + 1) // parts]
+        edges = [0, *accumulate(size for *_, size in batches)][:: len(batches) // parts]
+        return rows[edges[part] : edges[part + 1]]
+
+    @contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """Whatever runs inside is a part of something that is recorded as a whole, such as a sample."""
+        paused, self.paused = self.paused, True
+        if not paused:
+            self.check_random_states()
+        try:
+            yield
+        finally:
+            self.paused = paused
+            if not paused:
+                self._states = _random_states()
+
+    def check_random_states(self) -> None:
+        """Note the global generators that were used by a function that is not recorded."""
+        earlier, self._states = self._states, _random_states()
+        self.random_states += [now for now, then in zip(self._states, earlier, strict=False) if now != then]
+
+
+def rank_and_size() -> tuple[int, int]:
+    if dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def call_site() -> str:
+    """The text of the user's line that led here. Unlike its number, the text survives edits elsewhere in the file."""
+    frame = next((each for each in frames.stack() if frames.owner(each.f_code.co_filename) == "user"), None)
+    return "" if frame is None else linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # A sample is often a view of the whole dataset, which would be stored with it.
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
+            return value.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return NotImplemented
+
+
+def dumps(value: Any) -> bytes:
+    _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    return file.getvalue()
+
+
+def _random_states() -> list[str]:
+    states = [
+        torch.get_rng_state().numpy().tobytes(),
+        pickle.dumps(random.getstate()),
+        pickle.dumps(np.random.get_state()),
+    ]
+    if torch.cuda.is_initialized():
+        states.append(torch.cuda.get_rng_state().numpy().tobytes())
+    return [xxhash.xxh3_64_hexdigest(each) for each in states]

@@ -1,0 +1,83 @@
+"""Sketches, saves and overwrites a script's weights and gradients. Sparse tensors stay sparse."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from rig import devices
+from rig.hooks.model_tensors import is_readable
+from rig.sparse import sketches
+from rig.store.traces import Array
+
+_ROUNDINGS = 4  # by which a perturbation of 1 moves a float32 weight
+
+
+def sketch(tensor: Tensor) -> Array:
+    with torch.no_grad(), devices.current.suspended():
+        tensor = tensor.detach()
+        if tensor.layout != torch.strided:
+            tensor = tensor.to_sparse_coo().coalesce()
+            if (count := tensor.sparse_dim()) > 1:
+                strides = tensor.indices().new_tensor([math.prod(tensor.shape[n + 1 : count]) for n in range(count)])
+                rows, shape = (tensor.indices() * strides[:, None]).sum(0, True), (math.prod(tensor.shape[:count]),)
+                tensor = torch.sparse_coo_tensor(rows, tensor.values(), (*shape, *tensor.shape[count:]))
+        result = sketches.sketch(tensor, dtype=torch.float64).double().cpu().numpy()
+    result[-1] **= 0.5
+    return result
+
+
+def save(tensors: Mapping[str, Tensor | None], path: Path) -> None:
+    with devices.current.suspended():
+        plain = {
+            name: t if t is None else t.detach().cpu() for name, t in tensors.items() if t is None or is_readable(t)
+        }
+        torch.save(plain, path)
+
+
+def overwrite_weights(tensors: Mapping[str, Tensor], path: Path) -> list[str]:
+    """Returns the names of the saved tensors that do not fit."""
+    misfits = []
+    with torch.no_grad(), devices.current.suspended():
+        for name, saved in _load(path).items():
+            if saved is None or (own := tensors.get(name)) is None:  # such as a copy that only rank 0 keeps
+                continue
+            if own.shape != saved.shape or own.layout != saved.layout:
+                misfits += [name] * isinstance(own, nn.Parameter)
+            elif own.layout == torch.strided:
+                own.data.copy_(saved)
+            elif own.is_sparse and isinstance(own, nn.Parameter):
+                own.copy_(saved)
+    return misfits
+
+
+def overwrite_gradients(tensors: Mapping[str, Tensor], path: Path) -> None:
+    with torch.no_grad(), devices.current.suspended():
+        for name, saved in _load(path).items():
+            if (own := tensors.get(name)) is None or (saved is not None and saved.shape != own.shape):
+                continue
+            if saved is not None and own.grad is not None and own.grad.layout == saved.layout == torch.strided:
+                own.grad.copy_(saved)
+            else:
+                own.grad = (
+                    saved if saved is None else devices.current.place_like(saved.to(own.device, own.dtype).clone(), own)
+                )
+
+
+def perturb(tensors: Mapping[str, Tensor], size: int, seed: int) -> None:
+    """Move each weight up or down at random, by `size` times a few rounding errors."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad(), devices.current.suspended():
+        for tensor in tensors.values():
+            if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and tensor.layout == torch.strided:
+                epsilon = max(torch.finfo(tensor.dtype).eps, _ROUNDINGS * torch.finfo(torch.float32).eps)
+                signs = (
+                    torch.randint(2, tensor.shape, generator=generator, dtype=torch.int8, device="cpu").mul_(2).sub_(1)
+                )
+                tensor.data.addcmul_(tensor.data, signs.to(tensor.device), value=size * epsilon)
+
+
+def _load(path: Path) -> dict[str, Tensor | None]:
+    return dict(torch.load(path, map_location="cpu", mmap=True, weights_only=True)) if path.exists() else {}

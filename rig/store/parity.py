@@ -1,0 +1,49 @@
+"""The format of `parity.json`: how a script's ranks compared with one process."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from rig.store.report import ModuleErrors, Skipped
+
+FORMAT = 1
+
+Kind = Literal[
+    "activation",  # a module's output differs
+    "scaled",  # the gradient differs by one factor
+    "weighted",  # by a factor that depends on a sample's batch
+    "same-loss",  # the loss is equal, and the gradient of a module's output is not
+    "objective",  # the loss differs, and no factor explains that
+    "parameters",  # only the gradients of parameters differ
+    "unlocated",  # the loss and the gradients differ, and the activations could not be aligned
+    "clipping",  # the gradient is equal before clipping, and differs after it
+    "update",  # the same gradient and settings give other weights
+    "none",  # a gradient is None in one run, and zero in the other
+    "scheduler-steps",  # the user's code steps a scheduler more or less often
+    "schedule",  # the ratio of the learning rates changes
+]
+
+
+class Mismatch(Struct, kw_only=True, omit_defaults=True):
+    kind: Kind
+    step: int
+    certain: bool = True  # no healthy script would differ in this way
+    module: str | None = None
+    tensor: str | None = None
+    error: float = 0.0  # relative to the reference's norm, like `threshold`
+    threshold: float = 0.0
+    factors: tuple[float, float] | None = None  # the least and the greatest; for a schedule, the first and a later one
+    regrouped: bool = False  # it showed only when the step's samples were grouped into other batches
+    where: str | None = None
+
+
+class ParityResult(Struct, kw_only=True):
+    format: int = FORMAT
+    run_id: str = ""
+    world_size: int = 0  # ranks or replicas
+    steps: int = 0
+    compared: int = 0
+    mismatches: list[Mismatch] = []
+    modules: list[ModuleErrors] = []
+    skipped: list[Skipped] = []
+    no_verdict: str | None = None  # the reason

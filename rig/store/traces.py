@@ -1,0 +1,104 @@
+"""What one rank records in an extra run of a script: enough to replay its steps, and to compare them."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from rig.errors import UsageError
+from rig.store.folder import write_atomically
+
+FORMAT = 1
+
+Array = np.ndarray
+Output = tuple[str, int, int]  # a module, the number of its call, and the index of a tensor in its result
+
+
+class MicroBatch(Struct, kw_only=True):
+    """From one backward pass to the next. The last dimensions of outputs and gradients are replaced by projections."""
+
+    inputs: dict[str, Array] = {}
+    outputs: dict[Output, Array] = {}  # in forward order
+    gradients: dict[Output, Array] = {}  # of the outputs, in backward order
+    loss: float = 0.0
+
+
+class StepTrace(Struct, kw_only=True):
+    """Parameters and their gradients are sketches: a few projections, and then the norm."""
+
+    weights: dict[str, Array] = {}  # as the script left them, before a replay overwrites them
+    micro_batches: list[MicroBatch] = []
+    unclipped: dict[str, Array] = {}
+    gradients: dict[str, Array | None] = {}  # as the optimizer got them
+    settings: dict[str, dict[str, float | tuple[float, ...]]] = {}  # of each parameter group, by its first parameter
+    scheduler_steps: tuple[int, int] = (0, 0)  # since the step before: by the user's code, and by a library
+    random_states: list[str] = []  # after each use of a global generator that was not recorded
+    doubts: list[str] = []  # reasons why a healthy step could differ
+    where: str | None = None
+
+
+class Trace(Struct, kw_only=True):
+    format: int = FORMAT
+    torch: str = ""
+    rank: int = 0
+    ranks: int = 1
+    replicas: int = 1  # under DataParallel
+    steps: list[StepTrace] = []
+    last_weights: dict[str, Array] = {}
+    epsilons: dict[str, float] = {}  # of each parameter's dtype
+    samples: dict[str, list[list[bytes]]] = {}  # pickled, by epoch and batch
+    finished_epochs: list[str] = []
+    lengths: dict[str, int] = {}  # of the data loaders
+    draws: dict[str, list[bytes]] = {}  # pickled results of random functions, by the line that called them
+    oversize: bool = False  # it was given a larger batch than the script asked for
+    switched_off: list[str] = []  # such as dropout
+
+
+class TraceFolder(Struct, frozen=True):
+    """One extra run."""
+
+    path: Path
+
+    def trace(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.trace"
+
+    def done(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.done"
+
+    def weights(self, step: int) -> Path:
+        return self.path / f"step-{step}-weights.pt"
+
+    def gradients(self, step: int, update: int) -> Path:
+        return self.path / f"step-{step}-gradients-{update}.pt"
+
+    @property
+    def progress(self) -> Path:
+        """It grows while any rank trains."""
+        return self.path / "progress"
+
+    def save(self, trace: Trace) -> None:
+        write_atomically(self.trace(trace.rank), msgspec.msgpack.encode(trace, enc_hook=_encode_array))
+
+    def load(self) -> list[Trace]:
+        first = self._load(0)
+        return [first, *map(self._load, range(1, first.ranks))]
+
+    def _load(self, rank: int) -> Trace:
+        try:
+            trace = msgspec.msgpack.decode(self.trace(rank).read_bytes(), type=Trace, dec_hook=_decode_array)
+        except (OSError, msgspec.DecodeError) as error:
+            raise UsageError(f"{self.trace(rank)} cannot be read as a trace: {error}.") from None
+        if trace.format != FORMAT:
+            raise UsageError(f"{self.trace(rank)} has format {trace.format}; this release reads format {FORMAT}.")
+        return trace
+
+
+def _encode_array(array: Array) -> tuple[str, tuple[int, ...], bytes]:
+    return array.dtype.str, array.shape, array.tobytes()
+
+
+def _decode_array(kind: type, encoded: Any) -> Array:
+    dtype, shape, data = encoded
+    return np.frombuffer(data, dtype).reshape(shape)
