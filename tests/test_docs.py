@@ -18,6 +18,7 @@ from rig.report.codes_page import page
 from rig.search.manifest import Manifest
 from rig.search.slurm.jobs import Submission
 from rig.store import events, measurements, records
+from rig.store.folder import RankFolder, RunFolder
 from rig.testing.marker import OPTIONS
 from tests.public_surface import promises
 
@@ -172,6 +173,14 @@ def test_every_config_key_is_documented():
 def test_every_field_of_a_stored_file_is_documented(heading, kind):
     fields = [field for keys in stored_objects(kind) for field in keys]
     assert undocumented(fields, section("formats.md", heading)) == []
+
+
+@pytest.mark.parametrize("kind", [RunFolder, RankFolder])
+def test_every_file_of_a_run_is_documented(kind):
+    folder = kind(Path("out"))
+    paths = [getattr(folder, name) for name, member in vars(kind).items() if isinstance(member, property)]
+    words = re.findall(r"[\w.]+", (ROOT / "docs/formats.md").read_text())
+    assert [path.name for path in paths if isinstance(path, Path) and path.name not in words] == []
 
 
 def test_every_field_of_the_merged_report_is_documented():
