@@ -10,13 +10,17 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 TEST_TOOLS := $(VENV)/.test-tools
 
-.PHONY: demo test test-gpu test-torch lint corpus bench docs install
+.PHONY: demo test test-quick test-gpu test-torch lint corpus bench docs install
 
 demo: install
 	$(BIN)/python -m rig +scenario=spmm_dp
 
 test: $(TEST_TOOLS)
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# The tests that start no rank.
+test-quick: install
+	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
 
 # Without a GPU every test marked `gpu` would be skipped, and that must not look like a pass.
 test-gpu: install

@@ -8,7 +8,7 @@ from hypothesis import settings
 
 import rig
 
-pytest_plugins = ["pytester"]
+pytest_plugins = ["pytester", "tests.slow"]
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")

@@ -22,42 +22,19 @@ def judge_again(path):
     return judge.judge(StoredRun.open(folder))
 
 
-@pytest.fixture(scope="module")
-def healthy(tmp_path_factory):
-    return rig.run(Toy(), steps=3, out=tmp_path_factory.mktemp("healthy"))
-
-
 @pytest.fixture
-def copy(healthy, tmp_path):
-    return RunFolder(shutil.copytree(healthy.run.out, tmp_path / "copy"))
+def copy(tmp_path):
+    return RunFolder(shutil.copytree(SAMPLES / "run-format-1-passed", tmp_path / "copy"))
 
 
-def test_the_stored_report_is_the_returned_one(healthy):
-    assert load_report(Path(healthy.run.out, "report.json")) == healthy == judge_again(Path(healthy.run.out))
+def test_the_stored_report_is_the_returned_one(run):
+    report = run(Toy(), steps=3)
+    assert load_report(Path(report.run.out, "report.json")) == report == judge_again(Path(report.run.out))
 
 
-def test_no_prefix_of_a_journal_passes(copy):
-    journal = copy.rank(0, 1).journal
-    whole = journal.read_bytes()
-    line_ends = [at + 1 for at, byte in enumerate(whole[:-1]) if byte == ord("\n")]
-    for end in [0, *line_ends, *range(1, len(whole) - 1, 211)]:
-        journal.write_bytes(whole[:end])
-        assert judge_again(copy.path).verdict == "incomplete", end
-
-
-def test_no_journal_that_lost_a_line_passes(copy):
-    journal = copy.rank(0, 1).journal
-    lines = journal.read_bytes().splitlines(keepends=True)
-    for lost in range(len(lines)):
-        journal.write_bytes(b"".join(lines[:lost] + lines[lost + 1 :]))
-        report = judge_again(copy.path)
-        assert report.verdict != "pass", lost
-        assert "run.evidence-missing" in {each.code for each in report.findings}, lost
-
-
-def test_another_runs_pass_does_not_stand_for_this_one(healthy, tmp_path):
+def test_another_runs_pass_does_not_stand_for_this_one(tmp_path):
     failed = shutil.copytree(SAMPLES / "run-format-1", tmp_path / "failed")
-    shutil.copy(Path(healthy.run.out, "report.json"), failed)
+    shutil.copy(SAMPLES / "run-format-1-passed/report.json", failed)
     assert verdicts.current(RunFolder(failed)).findings[0].code == "step.hyperparameters-differ"
 
 

@@ -110,9 +110,9 @@ def test_parity_does_not_pass_without_a_comparison_of_gradients():
     assert run.judge().checks["parity"].status == "not_checked"
 
 
-def script(factor=2, step=1, name=TABLE):
+def script(factor=2, step=1, name=TABLE, **plan):
     """A script whose ranks get `factor` times the gradient of its one-rank run."""
-    run = ddp(script=True, parity=True)
+    run = ddp(script=True, parity=True, **plan)
     for gradient in run.find(Gradient, name, step=step):
         gradient.sketch = [factor * number for number in gradient.sketch]
     return run

@@ -90,6 +90,7 @@ def test_a_wrong_sweep_starts_nothing(arguments, words, command, tmp_path):
     assert words in result.err
 
 
+@pytest.mark.slow
 def test_cells_go_on_after_a_failure_and_only_open_ones_run_again(command):
     sweep = ["--multirun", TARGET, "+workload.act=drift,killed,pass", "steps=4", "out=out"]
     assert (command(*sweep).code, outcomes()) == (1, ["fail", "incomplete", "pass"])
@@ -103,6 +104,7 @@ def test_cells_go_on_after_a_failure_and_only_open_ones_run_again(command):
     assert "holds another run" in command("+scenario=spmm_dp", "out=out").err
 
 
+@pytest.mark.slow
 def test_an_interrupt_ends_the_sweep_and_a_running_one_is_not_entered(command, tmp_path):
     sweep = ["-m", TARGET, "+workload.act=hang,pass", f"+workload.notes={tmp_path}", f"out={tmp_path}/out"]
     with subprocess.Popen([sys.executable, "-m", "rig", *sweep], cwd=ROOT, stdout=subprocess.DEVNULL) as launcher:

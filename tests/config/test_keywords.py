@@ -87,6 +87,7 @@ def test_bad_keywords(keywords, has_workload, message):
         from_keywords(keywords, has_workload=has_workload)
 
 
+@pytest.mark.slow
 def test_keywords_without_a_scenario_load_neither_hydra_nor_torch():
     code = (
         "import sys; from rig.config.compose import from_keywords;"

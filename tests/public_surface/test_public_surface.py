@@ -94,6 +94,7 @@ def test_built_in_workloads_and_scenarios(rig):
     assert missing(promises.SCENARIOS, re.findall(r"^\w+", rig("list")[1], re.MULTILINE)) == []
 
 
+@pytest.mark.slow
 def test_entry_points(command):
     assert "rig.cli.main:main" in [each.value for each in entry_points(group="console_scripts", name="rig")]
     assert "rig.testing.plugin" in [each.value for each in entry_points(group="pytest11", name="rig")]
@@ -153,6 +154,7 @@ def test_stored_and_merged_reports(rig):
     assert missing(promises.RUN_KEYS, merged["cells"][0]["run"]) == []
 
 
+@pytest.mark.slow
 def test_the_commands_in_stored_sbatch_files(tmp_path):
     """The cell names a class that does not exist, so `run` is refused before any rank starts."""
     values = "workload:\n  _target_: no_such_module.Model\ndevice: cpu\n"

@@ -57,6 +57,7 @@ def test_the_empty_lookup_bug_shrinks_to_one_table_and_replica(run):
     assert "hunt_case='empty/rank:0/table:tables.0'" in report.run.command
 
 
+@pytest.mark.slow
 def test_the_duplicate_bug_shrinks_to_two_ids_and_its_command_replays_it(command, request):
     root = {"PYTHONPATH": str(request.config.rootpath)}
     hunted = command(f"workload._target_={__name__}.DistinctIds", "strategy=single", "steps=2", "hunt=true", **root)

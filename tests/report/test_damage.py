@@ -142,6 +142,7 @@ def test_a_file_past_its_limit_is_refused_by_name(name, tmp_path):
         (JOURNAL, b"\n", "longer than 512 MiB"),
     ],
 )
+@pytest.mark.slow
 def test_a_file_larger_than_memory_is_refused_by_name(name, ending, cause, tmp_path):
     folder, path = copied(name, tmp_path)
     os.truncate(path, 3 << 30)

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import pytest
+
 from rig.report.model import Report
 from rig.report.terminal import show
 from rig.report.wording import numbered
@@ -71,6 +73,7 @@ class Slow(Spmm):
 """
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_colour_and_a_progress_bar(tmp_path):
     (tmp_path / "slow.py").write_text(SLOW)
     ours, theirs = pty.openpty()

@@ -94,6 +94,7 @@ def test_fsdp_is_refused_by_name(start):
         fully_shard(torch.nn.Linear(2, 2).cuda())
 
 
+@pytest.mark.slow
 def test_spawned_processes_inherit_the_gpus_and_may_choose_their_own(tmp_path):
     (tmp_path / "spawning.py").write_text(SPAWNING)
     assert subprocess.check_output([sys.executable, tmp_path / "spawning.py"], text=True) == "2 cuda:1 3\n"

@@ -125,6 +125,7 @@ def test_streams_and_events(gpus):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 def test_a_pinning_loader(gpus, workers):
     torch.ones(1).cuda()
     batches = list(DataLoader(torch.arange(4), 2, num_workers=workers, pin_memory=True))
@@ -134,6 +135,7 @@ def test_a_pinning_loader(gpus, workers):
     ]
 
 
+@pytest.mark.slow
 def test_a_forked_worker_cannot_use_a_gpu(gpus):
     torch.ones(1).cuda()
     loader = DataLoader([1], num_workers=1, collate_fn=lambda x: torch.tensor(x).cuda(), multiprocessing_context="fork")
