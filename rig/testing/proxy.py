@@ -40,7 +40,7 @@ class TestProxy:
         invocation, names, coverage = template.invocation, marker.names(item), measuring.settings(item)
         folder = RunFolder(invocation.basetemp / "ranks" / run_id)
         spec = TestSpec(invocation, names, options, folder, run_id, 0, tmp_path, copies, coverage)
-        self._supervisor = supervisor = TestSupervisor(spec, options.timeout or self.outer_timeout or _DEFAULT_SECONDS)
+        self._supervisor = supervisor = TestSupervisor(spec)
         supervisor.start(template.server, captured=item.config.getoption("capture") != "no")
         self._supervise(supervisor, lambda rank: rank.set_up)
         if any(rank.device == "virtual" for rank in supervisor.ranks):
@@ -96,7 +96,8 @@ class TestProxy:
 
     def _supervise(self, supervisor: TestSupervisor, enough: Callable[[TestRank], bool] = lambda rank: False) -> None:
         try:
-            supervisor.supervise(enough)
+            # With `func_only`, pytest-timeout gives its limit only after the setup.
+            supervisor.supervise(supervisor.spec.options.timeout or self.outer_timeout or _DEFAULT_SECONDS, enough)
         except BaseException as error:  # Ctrl-C, or another plugin's alarm
             self._failed = True
             supervisor.stop("interrupt" if isinstance(error, KeyboardInterrupt) else "stall")

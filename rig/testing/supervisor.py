@@ -1,6 +1,7 @@
 """Supervises the ranks of one test, from pytest's process."""
 
 import json
+import math
 import os
 import sys
 import time
@@ -78,9 +79,9 @@ class TestRank(Rank):
 class TestSupervisor(Supervisor[TestRank]):
     poll_seconds = 0.003
 
-    def __init__(self, spec: TestSpec, timeout: float) -> None:
+    def __init__(self, spec: TestSpec) -> None:
         super().__init__(spec.run_id)
-        self.spec, self._timeout, self._began = spec, timeout, time.monotonic()
+        self.spec, self._timeout, self._began = spec, math.inf, time.monotonic()
         self._enough: Callable[[TestRank], bool] = lambda rank: False
         self.timed_out_after: float | None = None
 
@@ -97,9 +98,12 @@ class TestSupervisor(Supervisor[TestRank]):
                     job = replace(job, streams=(none, out, err))
                 self.ranks.append(TestRank(server.start(job), files, number))
 
-    def supervise(self, enough: Callable[[TestRank], bool]) -> None:
-        """Return when no rank has failed and all have done `enough`, or else when all have ended."""
-        self._enough = enough
+    def supervise(self, timeout: float, enough: Callable[[TestRank], bool]) -> None:
+        """Return when no rank has failed and all have done `enough`, or else when all have ended.
+
+        `timeout` counts from the start of the ranks.
+        """
+        self._timeout, self._enough = timeout, enough
         if (cause := self.watch()) != "itself":
             self.stop(cause)
 

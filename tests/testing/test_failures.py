@@ -54,6 +54,7 @@ def test_a_hang_fails_that_test_alone_with_each_stack(session):
     reports = session("""
         pytestmark = pytest.mark.distributed(device="cpu")
         limits = [pytest.mark.timeout(2), pytest.mark.timeout(2, method="thread"), pytest.mark.distributed(timeout=2)]
+        limits.append(pytest.mark.timeout(2, func_only=True))
 
         def culprit(): time.sleep(600)
         @pytest.mark.parametrize("number", [pytest.param(n, marks=limit) for n, limit in enumerate(limits)])
@@ -61,7 +62,7 @@ def test_a_hang_fails_that_test_alone_with_each_stack(session):
         def test_never_entered(rank): rank and dist.barrier()
         def test_next(): dist.barrier()
         """)
-    for number in range(3):
+    for number in range(4):
         text = reports[f"test_hangs[{number}]"].longreprtext
         assert text.startswith("Timeout: ranks 0, 1 still ran after 2 s.")
         assert text.index("rank 0:") < text.index("in barrier") < text.index("rank 1:") < text.index("in culprit")
