@@ -23,7 +23,15 @@ from rig.launch.backend import Backend
 from rig.launch.outside import LaunchInfo
 from rig.launch.stopwatch import Stopwatch
 from rig.report.wording import numbered
-from rig.store.folder import RunFolder, encode, missing_folders, read_shared, remove_empty, write_atomically
+from rig.store.folder import (
+    RENDEZVOUS_PREFIX,
+    RunFolder,
+    encode,
+    missing_folders,
+    read_shared,
+    remove_empty,
+    write_atomically,
+)
 from rig.store.records import Plan
 from rig.store.run import StoredRun
 
@@ -69,7 +77,7 @@ class _Rendezvous:
             parent, key = Path("outputs").absolute(), f"{launch.launch} {launch.address}"
         else:
             parent, key = backend.folder.path, launch.launch
-        self._path = parent / f".rendezvous-{xxhash.xxh3_64_hexdigest(key.encode())}"
+        self._path = parent / f"{RENDEZVOUS_PREFIX}{xxhash.xxh3_64_hexdigest(key.encode())}"
         self._made = missing_folders(parent)
         self._me = _Member(
             nonce=secrets.token_hex(8),

@@ -17,6 +17,7 @@ from rig.errors import UsageError
 from rig.store.records import Plan
 
 STACK_SIGNAL = signal.SIGUSR2  # makes a rank write its threads' stacks to `RankFolder.stack`
+RENDEZVOUS_PREFIX = ".meeting-"  # of the folder in which an outside launch agrees on its run, before there is a plan
 _MOST_SHARED_BYTES = 4 << 20  # the longest message has a nonce for each of 65,536 ranks
 
 

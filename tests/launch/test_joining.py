@@ -34,6 +34,7 @@ from rig.rank.spec import RankSpec
 from rig.store.folder import RankFolder, RunFolder
 from rig.store.records import Ending, Plan
 from rig.store.run import StoredRun, read_ending
+from tests.checks import stored
 from tests.clusters.needs import wait_until
 from tests.clusters.workloads import Scripted
 
@@ -76,6 +77,15 @@ def test_one_folder_and_one_verdict_that_all_return(tmp_path, monkeypatch):
     reports, shown = launch(None, ["", "", ""])
     (out,) = (tmp_path / "outputs").iterdir()
     assert reports == shown * 3 == [verdicts.stored(RunFolder(out))] * 3
+
+
+def test_a_launch_that_was_killed_in_the_rendezvous_costs_the_merged_report_its_pass(tmp_path, monkeypatch):
+    stored.ddp().store(tmp_path / "healthy")
+    assert main(["report", str(tmp_path)]) == 0
+    monkeypatch.setattr(LaunchInfo, "is_orphaned", lambda launch: sys.exit())  # like SIGKILL, it skips the clean-up
+    with pytest.raises(SystemExit):
+        execute(Programs(tmp_path / "killed", ["", ""], 0))
+    assert main(["report", str(tmp_path)]) == 3
 
 
 def test_a_failed_rank_a_stall_and_fail_fast_each_stop_all(tmp_path):

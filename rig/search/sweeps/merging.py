@@ -13,7 +13,7 @@ from rig.report.summary import Entry, Merged, Summary
 from rig.search.manifest import ALONE, Cell, SweepFolder
 from rig.search.slurm import reasons
 from rig.store import loading
-from rig.store.folder import RunFolder
+from rig.store.folder import RENDEZVOUS_PREFIX, RunFolder
 from rig.store.records import Plan
 
 _DEEPEST = 6  # so that naming a home folder by mistake does not read a whole disk
@@ -91,7 +91,7 @@ def _of_child(path: Path, parents: tuple[Path, ...]) -> Iterator[Entry]:
             below = of_sweep(SweepFolder(path), store_reasons=False).entries
         elif _is_run(path):
             yield Entry(path.name, {}, verdicts.current(RunFolder(path)))
-        elif all(each.name.startswith(".meeting-") for each in path.iterdir()):
+        elif all(each.name.startswith(RENDEZVOUS_PREFIX) for each in path.iterdir()):
             yield _unknown(path, "The run left no result.")
         elif len(parents) < _DEEPEST:
             below = _of_tree(path, (*parents, path.resolve()))
