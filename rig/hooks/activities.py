@@ -1,6 +1,6 @@
 """What this process has been doing lately, and since when.
 
-NCCL returns as soon as a collective is queued, so the stack of a rank that waits does not show who issued it.
+NCCL returns as soon as a collective is queued, so the stack of a rank that waits does not show which code issued it.
 """
 
 import time

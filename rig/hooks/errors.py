@@ -33,7 +33,7 @@ def attached(error: BaseException) -> tuple[list[Raised], list[Split]]:
 
 
 def outline(error: BaseException) -> Raised:
-    """What can be said without reading any tensor, which may fail after a CUDA error."""
+    """Describe it without reading any tensor, which may fail after a CUDA error."""
     trace = trace_of(error)
     raised = Raised(type=type(error).__name__, message=_message(error))
     raised.calls = [entry.tb_frame.f_code.co_qualname for entry in reversed(trace[:_MAX_CALLS])]

@@ -39,7 +39,7 @@ def stack() -> Iterator[FrameType]:
 
 
 def innermost_own(frames: Sequence[FrameType]) -> int | None:
-    """The index of the first frame of the user's; failing that, of a library's other than torch."""
+    """The index of the first frame in the user's code, or else in a library other than torch."""
     owners = [owner(frame.f_code.co_filename) for frame in frames]
     return next((owners.index(wanted) for wanted in ("user", "library") if wanted in owners), None)
 

@@ -24,7 +24,7 @@ from rig.hooks.host_copies import HostCopies
 from rig.patching import Function
 from rig.sparse import fingerprints, host, invariants, layouts, sketches
 from rig.sparse.layouts import is_sparse
-from rig.store.events import Sketch, algorithm
+from rig.store.events import Sketch
 
 T = TypeVar("T")
 Pending: TypeAlias = Annotated[T, "may be a placeholder"]
@@ -49,7 +49,6 @@ class TransferFailed(Exception):
 
 
 class Meter:
-    algorithm = algorithm(on_gpus=False)
     deferred = False
     waiting = False  # whether any placeholder has no value yet
 
@@ -147,7 +146,6 @@ class _Placeholder:
 
 
 class DeviceMeter(Meter):
-    algorithm = algorithm(on_gpus=True)
     deferred = True
 
     def __init__(self) -> None:

@@ -154,7 +154,7 @@ class OptimizerHooks:
             if self._inventory != self._models.inventories:
                 self._inventory = self._models.inventories
                 for name, kind in self._models.model_tensors().unsupported.items():
-                    self._recorder.unchecked("step", name, f"a {kind} does not let the rig read it")
+                    self._recorder.unchecked("step", name, f"the rig cannot read a {kind}")
 
     @uncompiled
     def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -68,7 +68,7 @@ def _rank_and_size(url: str, rank: int, ranks: int) -> tuple[int, int] | None:
 
 
 def serve_store_on(patches: Patches, listener: int) -> None:
-    """Left alone, rank 0's store would listen on every interface, on a port that another job could take first."""
+    """By default, rank 0's store would listen on every interface, on a port that another job could take first."""
     os.set_inheritable(listener, False)
     with socket.socket(fileno=os.dup(listener)) as bound:  # the script may have set another MASTER_PORT by now
         unused = {bound.getsockname()[1]: listener}

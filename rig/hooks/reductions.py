@@ -62,7 +62,7 @@ class ReductionHooks:
                 continue
             reducer.armed, reducer.reductions = False, reducer.reductions + 1
             self._followed.update(reducer.parameters)
-            if why := "ranks inside Join stand in" if self._recorder.joining else reducer.unchecked:
+            if why := "inside Join, ranks without data send zeros" if self._recorder.joining else reducer.unchecked:
                 self._recorder.unchecked("reduction", "some of DDP's gradients", why)
             else:
                 parameters = {name: trainables.get(name) for name in reducer.parameters}

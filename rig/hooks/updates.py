@@ -82,7 +82,7 @@ class UpdateReader:
             return True
         kind = "FSDP" if is_readable(parameter) else type(parameter).__name__
         self._recorder.unchecked(
-            ("step", "gradient", "reduction"), f"{kind} parameters", "the rig does not understand them yet"
+            ("step", "gradient", "reduction"), f"{kind} parameters", "the rig does not support them yet"
         )
         return False
 

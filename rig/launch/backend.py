@@ -49,7 +49,7 @@ class Backend(ABC):
         """Store more files beside the plan."""
 
     def on_rank(self, rank: Rank) -> None:  # noqa: B027
-        """The started process has started this rank."""
+        """Called when a script has started a rank of its own."""
 
     def monitor(self, run: StoredRun) -> bool:
         """Called at each poll, in the process that judges. True stops the ranks, because an error was found."""

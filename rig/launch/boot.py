@@ -1,4 +1,4 @@
-"""Starts the fork server or a keeper. It is run by its path, so that it finds the rig wherever its client did."""
+"""Starts the fork server or a subreaper. It is run by its path, and imports the rig from its client's `sys.path`."""
 
 import importlib
 import json

@@ -11,7 +11,7 @@ RANK_MARK = "RIG_RUN_ID"
 
 
 def gpus(device: str) -> dict[str, str]:
-    """What keeps a rank on this kind of device off the GPUs of other Slurm jobs."""
+    """The variables that hide the GPUs of other Slurm jobs from a rank."""
     return {} if device in ("cpu", "virtual") else allocation.only_granted() | allocation.none_unless_granted()
 
 

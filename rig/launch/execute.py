@@ -44,7 +44,7 @@ def execute(backend: Backend) -> Report:
 
 
 def _claim(backend: Backend) -> tuple[StoredRun, str | None]:
-    """The run, and why its ranks cannot start."""
+    """Returns the run, and the reason if its ranks cannot start."""
     if isinstance(backend.problem, UsageError):
         raise backend.problem
     plan = attempts.begin(backend.folder, backend.plan, backend.on_claim, backend.checks)

@@ -16,7 +16,7 @@ def optional() -> Iterator[None]:
     """What the block cannot write to stderr is dropped."""
     try:
         yield
-    except (OSError, ValueError, SystemExit):  # rich answers a closed pipe with SystemExit
+    except (OSError, ValueError, SystemExit):  # rich raises SystemExit for a closed pipe
         # Python flushes again as it exits, and a failure there would make the exit code 120.
         with contextlib.suppress(OSError, ValueError), open(os.devnull, "wb") as sink:  # noqa: PTH123
             original = os.dup(descriptor := sys.stderr.fileno())

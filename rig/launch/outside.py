@@ -16,7 +16,7 @@ from rig.store.records import MAX_RANKS
 
 @dataclass(frozen=True)
 class LaunchInfo:
-    """This process's place in an outside launch."""
+    """This process's rank in an outside launch."""
 
     launcher: str
     rank: int
@@ -26,7 +26,7 @@ class LaunchInfo:
     launch: str
     """The same in all of the launch's processes. A later launch may have it too."""
     address: str = ""
-    """MASTER_ADDR, which the nodes of one launch may spell differently."""
+    """MASTER_ADDR, which may differ in form between the nodes of one launch."""
     agent: str | None = None
     """This node's torchrun, which outlives a restart."""
     bound_gpu: int | None = None
@@ -55,7 +55,7 @@ def find(variables: Mapping[str, str] = os.environ) -> LaunchInfo | None:
         place = _under_torchrun(variables)
     elif _is_srun_task(variables):
         place = _under_srun(variables)
-        if place.ranks == 1:  # only a way onto a node: the rig starts its own ranks there
+        if place.ranks == 1:  # srun is only used to reach a node, where the rig starts its own ranks
             return None
     else:
         return None
@@ -75,7 +75,7 @@ def _set_by_hand(variables: Mapping[str, str]) -> bool:
 
 
 def _is_srun_task(variables: Mapping[str, str]) -> bool:
-    """Not a batch shell, and not a command typed into `srun --pty bash`, whose other tasks have ended."""
+    """False in a batch shell, and for a command typed into `srun --pty bash`, whose other tasks have ended."""
     if not {"SLURM_STEP_ID", "SLURM_PROCID"} <= variables.keys():
         return False
     if "SLURM_PTY_PORT" not in variables:

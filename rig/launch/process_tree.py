@@ -1,4 +1,4 @@
-"""Keeps processes from outliving the one that is responsible for them. Other systems than Linux lack the means."""
+"""Ends child processes when their parent ends. It needs `prctl`, which only Linux has."""
 
 import contextlib
 import ctypes
@@ -22,7 +22,7 @@ def adopt_orphans() -> None:
 
 
 def end_children() -> None:
-    """After `adopt_orphans`, that is all descendants."""
+    """Kill all descendants. After `adopt_orphans`, that includes daemons."""
     deadline = time.monotonic() + KILL_SECONDS
     while (children := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
         for child in children:

@@ -62,7 +62,7 @@ class _Decision(Struct, kw_only=True):
 
 
 def join(backend: Backend, launch: LaunchInfo) -> tuple[StoredRun, str | None]:
-    """The run that rank 0 has claimed, and why its ranks cannot start. Raises CannotStart if rank 0 is absent."""
+    """Returns rank 0's run, and the reason if its ranks cannot start. Raises CannotStart if rank 0 is absent."""
     rendezvous = _Rendezvous(backend, launch)
     decision = rendezvous.follow() if launch.rank else rendezvous.lead()
     if decision.plan is None:

@@ -16,7 +16,7 @@ class StallDetector:
         self._measured = self._changed = -_MEASURE_SECONDS
 
     def idle_seconds(self, ranks: Iterable[RankFolder]) -> float:
-        """Since any of their journals last grew. Call it several times a second."""
+        """Seconds since any rank's journal last grew. Call it several times a second."""
         if (now := self._stopwatch.read()) - self._measured >= _MEASURE_SECONDS:
             self._measured = now
             if (size := sum(size_shared(each.journal) for each in ranks) + self._heartbeats()) != self._written:

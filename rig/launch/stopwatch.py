@@ -6,7 +6,7 @@ _LONGEST_PAUSE_SECONDS = 1.0
 
 
 class Stopwatch:
-    """Leaves out the time in which this process stood suspended, as those it waits for then did too.
+    """It skips the time for which this process was suspended, because the ranks were suspended too.
 
     Slurm suspends whole jobs to share or preempt nodes. The stopwatch must be read several times a second.
     """

@@ -66,5 +66,5 @@ def conclude(folder: RunFolder, report: Report, storage_problem: str = "") -> Re
 
 
 def _is_own(report: Report, folder: RunFolder) -> bool:
-    """Another run's pass, or its met `expect`, must not count for this one."""
+    """A report with a pass or with exit code 0 counts only if it has this run's id."""
     return (report.verdict != "pass" and report.exit_code != 0) or report.run.id == load_plan(folder).run_id

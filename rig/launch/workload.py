@@ -29,7 +29,7 @@ _SAME_EVERYWHERE = ("strategy", "world_size", "device", "backend", "dtype", "aut
 
 @dataclass(frozen=True)
 class Caller:
-    """How a run behaves towards the program that asked for it."""
+    """The options of the program that starts a run."""
 
     progress: bool = False
     embedded: bool = False
@@ -122,7 +122,7 @@ class _WorkloadBackend(Backend):
 
 
 def _fitted(config: Config, launch: LaunchInfo) -> Config:
-    """With the world size of the outside launch."""
+    """The config with the world size of the outside launch."""
     started = f"{launch.launcher} started {launch.ranks}"
     if config.hunt:
         raise UsageError(f"hunt=true starts ranks of its own. Run it without {launch.launcher}.")

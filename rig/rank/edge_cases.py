@@ -57,7 +57,7 @@ class Rewriting:
 
 
 class _Rewriter:
-    """A function of the case, the step, the share and the ids alone, so that a reference's copy does the same."""
+    """It depends only on the case, the step, the rank and the ids, so a reference's copy gives the same result."""
 
     def __init__(self, case: Case, name: str, rank_info: RankInfo) -> None:
         self._case, self._name, self._rank_info, self.step = case, name, rank_info, 0
@@ -88,7 +88,7 @@ class _Rewriter:
         signature = inspect.signature(table.forward)
         try:
             call = signature.bind(*args, **kwargs)
-        except TypeError:  # the call itself will say so
+        except TypeError:  # the call itself raises the same error
             return None
         call.apply_defaults()
         ids = next(iter(call.arguments.values()), None)
@@ -107,7 +107,7 @@ class _Rewriter:
         )
 
     def _resizes(self, table: Any, call: inspect.BoundArguments) -> bool:
-        """Only a bag's number of ids is no part of the output's shape."""
+        """The number of ids may change only in an EmbeddingBag, whose output shape does not depend on it."""
         if not isinstance(table, nn.EmbeddingBag) or tuple(call.arguments)[:3] != _BAG_INPUTS:
             return False
         ids, offsets = call.arguments["input"], call.arguments["offsets"]
@@ -149,6 +149,6 @@ class _Rewriter:
         return None
 
     def _row(self, table: Any) -> int:
-        """Not the padding row, which would have no gradient."""
+        """It avoids the padding row, which would have no gradient."""
         row: int = self._case.row % table.num_embeddings
         return (row + 1) % int(table.num_embeddings) if row == table.padding_idx else row

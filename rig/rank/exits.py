@@ -67,7 +67,7 @@ def install(patches: Patches, end: End, progress: Callable[[], float]) -> Callab
 
 
 def follow_children(patches: Patches, failed: Callable[[], None]) -> None:
-    """A child of multiprocessing that raises ends with status 1, and its parent may never look."""
+    """A child of multiprocessing that raises ends with status 1, and its parent may never check that."""
 
     def joined(join: Function, process: BaseProcess, timeout: float | None = None) -> None:
         join(process, timeout)

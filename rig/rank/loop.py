@@ -65,7 +65,7 @@ class Loop:
                     self._step(step, training, watchers)
         self._observer.journal_final()
         if self._own_group is not None:
-            # A rank that left now would break the connections of one that is still receiving.
+            # A rank that exited now would break the connections of one that is still receiving.
             self._recorder.phase("waiting for the other ranks to finish")
             dist.barrier(self._own_group)
 

@@ -53,7 +53,7 @@ class RankSession:
             if spec.virtual_gpus:
                 stack.enter_context(virtual.virtual_gpus(spec.virtual_gpus, on_note=self._approximated))
             self.hooks = stack.enter_context(Patches())
-            """To close it removes the hooks, and leaves the virtual GPUs."""
+            """Closing it removes the hooks. The virtual GPUs stay."""
             self.hooks.enter_context(self.observer.installed())
             exits.follow_threads(self.hooks, self._thread_crashed)
             self.hooks.callback(register_optimizer_step_pre_hook(self._before_step).remove)
@@ -79,12 +79,12 @@ class RankSession:
         elif status:
             observer.recorder.flush()
         else:
-            if not self._own_loop:  # which reads them before its last barrier
+            if not self._own_loop:  # the loop reads the final weights itself, before its last barrier
                 observer.journal_final()
             observer.journal_finish()
 
     def restart(self) -> None:
-        """For a new journal, in a process that has become another rank."""
+        """Begin a new journal, in a process that has become another rank."""
         self.observer.restart()
         self._begin()
 
@@ -116,7 +116,7 @@ class RankSession:
 
 
 def prepare_fork(folder: RankFolder) -> TextIO:
-    """In a rank that was forked from the fork server. Returns the file to which its stacks are written."""
+    """Set up a rank that was forked from the fork server. Returns the file to which its stacks are written."""
     if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():  # torch read it before the fork
         torch.set_num_threads(max(1, int(threads)))
     file = folder.stack.open("w")  # faulthandler keeps it open

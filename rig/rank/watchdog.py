@@ -37,7 +37,7 @@ class Watchdog:
         _thread.start_new_thread(self._run, ())  # unseen by `threading.enumerate`
 
     def stop(self) -> None:
-        """Its last record stays. A thread that is inside torch as the interpreter ends would abort the process."""
+        """The last record is kept. A thread that is inside torch as the interpreter ends would abort the process."""
         if os.getpid() == self._owner:
             with self._working:
                 self._stopped = True
@@ -83,7 +83,7 @@ def is_running(pid: int) -> bool:
 
 
 def _format(frame: FrameType | None) -> str:
-    """As faulthandler does, innermost first."""
+    """In faulthandler's format, innermost first."""
     lines = []
     while frame is not None:
         lines.append(f'  File "{frame.f_code.co_filename}", line {frame.f_lineno} in {frame.f_code.co_name}\n')

@@ -379,7 +379,7 @@ class Collective(Record, kw_only=True):
 
 
 class Idle(Record, kw_only=True):
-    """The state of a rank that has had no event for a while. It is stored outside the journal, as it is no progress."""
+    """The state of a rank that has had no event for a while. It is not progress, so it is not in the journal."""
 
     format: int
     since: float  # the time of its last event

@@ -134,7 +134,7 @@ class RunFolder:
         return RankFolder(self.attempt(attempt) / f"rank-{rank}")
 
     def script(self, attempt: int) -> RankFolder:
-        """For a watched script's first process, as long as that is no rank."""
+        """For a watched script's first process, as long as that is not a rank."""
         return RankFolder(self.attempt(attempt) / "script")
 
     def ranks(self, attempt: int) -> Path:
@@ -227,7 +227,7 @@ def read_shared(path: Path) -> bytes:
 
 
 def stat_shared(path: Path) -> os.stat_result | None:
-    """NFS may answer `stat` from a cache for a minute, but asks the server when a file is opened."""
+    """NFS may cache `stat` for a minute, but contacts the server when a file is opened."""
     try:
         with _open_shared(path) as file:
             return os.fstat(file.fileno())
@@ -246,6 +246,6 @@ def sync(path: Path) -> None:
 
 
 def _open_shared(path: Path) -> BinaryIO:
-    # NFS remembers for a minute that a name was absent, unless its folder is opened again.
+    # NFS caches for a minute that a name was absent, unless its folder is opened again.
     os.close(os.open(path.parent, os.O_RDONLY))
     return path.open("rb")

@@ -11,7 +11,7 @@ _MAX_ATTEMPTS = 10_000
 
 
 class Plan(Struct, kw_only=True):
-    """What was asked for: all that is needed, beside the evidence, to judge a run again."""
+    """A run's settings. With the journals and the endings, they are enough to judge it again."""
 
     format: int = FORMAT
     run_id: str

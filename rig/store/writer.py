@@ -38,7 +38,7 @@ class JournalWriter:
         return self._encoder.encode(event) + b"\n"
 
     def append(self, line: bytes) -> None:
-        """After a failed write, as on a full disk, nothing follows: the journal lacks its end, and is no pass."""
+        """After a failed write, as on a full disk, nothing more is written. Without its end, a journal cannot pass."""
         try:
             while line and not self.broken:
                 line = line[self._file.write(line) :]

@@ -40,7 +40,7 @@ def fails(report: Report, cause: Cause | None) -> bool:
     """Whether the report is the test's failure, in place of the ranks' own results."""
     if cause is None or cause.weight is Weight.UNEXPECTED_PASS:
         return report.exit_code != 0
-    # To the `run` check a skip is a crash. What the other checks had found by then still counts.
+    # The `run` check reports a skip as a crash, so only the errors of the other checks count.
     found = {each.code for each in report.findings if each.severity == "error" and each.caused_by is None}
     return cause.weight is Weight.SKIP and any(not code.startswith("run.") for code in found - set(report.expect))
 

@@ -26,7 +26,7 @@ class Controller:
         """From now on the item's own setup and call happen on ranks."""
         if not isinstance(item, pytest.Function):
             return  # a doctest in a marked module
-        with suppress(client.ServerLost):  # it is met again in the test's setup, which can report it
+        with suppress(client.ServerLost):  # it is raised again in the test's setup, which can report it
             self._template_for(item)
         item.stash[_PROXY] = proxy = TestProxy(item, self._template_for)
         vars(item).update(setup=proxy.setup, runtest=proxy.call, teardown=proxy.teardown)
@@ -48,7 +48,7 @@ class Controller:
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
-        """pytest-timeout's thread would end the whole session, so it is set to come only after the ranks are ended."""
+        """pytest-timeout's thread would end the whole session, so it is delayed until the ranks have been stopped."""
         proxy = item.stash.get(_PROXY, None)
         if proxy is None or proxy.outer_timeout is not None:
             return None

@@ -15,7 +15,7 @@ _OF_EACH_PROCESS = ("_pytest.", "xdist.")  # fixtures such as `pytestconfig`, an
 
 
 def copies(item: pytest.Function) -> dict[str, bytes]:
-    """Set up the wider fixtures in this process. Those that give no value that can travel are left to the ranks."""
+    """Set up the wider fixtures in this process. Those with no value that can be pickled run on the ranks."""
     pickled = {}
     for definition in _wider(item):
         if (value := item._request.getfixturevalue(definition.argname)) is not None:
@@ -33,7 +33,7 @@ def shared_tmp_path(item: pytest.Function) -> Path:
 
 
 class Delivery:
-    """A rank's pytest plugin that hands out the copies."""
+    """A rank's pytest plugin that provides the copies."""
 
     def __init__(self, item: pytest.Function, spec: TestSpec) -> None:
         self._tmp_path = spec.tmp_path

@@ -36,7 +36,7 @@ class Cause:
 
 
 def first_cause(supervisor: TestSupervisor, phases: tuple[str, ...]) -> Cause | None:
-    """Why these phases did not simply pass. A death or a hang belongs to the first phase that it cut short."""
+    """Why these phases did not pass. An exit or a hang belongs to the first phase that it interrupted."""
     causes = [cause for rank in supervisor.ranks for cause in _causes(rank, phases)]
     stopped = [
         rank for rank in supervisor.ranks if rank.ending is not None and rank.ending.cause in ("stall", "suspended")
@@ -83,7 +83,7 @@ def _position(rank: TestRank, cause: Cause | None, explained: bool) -> str:
     if error is not None and not rank.died:
         if not error.raised:
             return "skipped the test"
-        state = "left waiting for a rank that had gone" if error.lost_peer else "failed too"
+        state = "lost its connection to a rank that had exited" if error.lost_peer else "failed too"
         return state if explained else f"{state}\n{stacks.trimmed(error.stack)}"
     if rank.died and rank.ending is not None:
         state = _death(rank.ending.status).removeprefix("was ")

@@ -32,11 +32,13 @@ _HOOKS_WITH_A_TEST = (
 
 
 class Owner(Enum):
-    """The values label reports, which is how they get from pytest-xdist's workers to the summary."""
+    """The values are stored in test reports, which pytest-xdist's workers send to the summary."""
 
     RIG = "rig:rig"
-    LIKELY_RIG = "rig:likely-rig"  # nothing shows that the test was written for the rig, and nobody else claims it
-    DISPUTED = "rig:disputed"  # left to the project, against a sign that it was written for the rig
+    LIKELY_RIG = (
+        "rig:likely-rig"  # nothing shows that the test was written for the rig, and nothing else uses the marker
+    )
+    DISPUTED = "rig:disputed"  # left to the project, although it seems to be written for the rig
     UNCLEAR = "rig:unclear"  # left to the project, which declares the marker and does nothing else with it
     LIKELY_PROJECT = "rig:likely-project"
     PROJECT = "rig:project"

@@ -116,7 +116,7 @@ class Runner:
 
     @pytest.hookimpl(tryfirst=True, specname="pytest_runtest_setup")
     def pytest_runtest_setup_rank(self) -> None:
-        """No wrapper, since pytest's own wrappers must have begun before anything is raised."""
+        """This is not a wrapper hook, since pytest's own wrappers must have begun before anything is raised."""
         spec, options = self._spec, self._spec.options
         try:
             kind = devices.choose(options.device, options.world_size)

@@ -80,7 +80,7 @@ class SecondSession:
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self) -> bool:
-        return True  # the first session keeps the time
+        return True  # the first session applies the timeout
 
 
 _sessions: list[SecondSession] = []
@@ -93,7 +93,7 @@ def collected(invocation: Invocation) -> SecondSession:
 
 
 def serve(invocation: Invocation, ready: Path, preloaded: str) -> int:
-    """Be the template, with the client's socket as stdin; or end, and so leave each rank to collect for itself."""
+    """Serve as the template, with the client's socket as stdin. If it cannot fork, it exits and each rank collects."""
     descriptor = os.dup(0)
     with Path(os.devnull).open() as nothing:
         os.dup2(nothing.fileno(), 0)
@@ -105,9 +105,9 @@ def serve(invocation: Invocation, ready: Path, preloaded: str) -> int:
 
 
 def _can_fork() -> bool:
-    """Not after an import has started threads, as a large torch operation does, or has touched CUDA."""
+    """False if an import has started threads, as a large torch operation does, or has used CUDA."""
     process = psutil.Process()
-    # Even `torch.cuda.is_available()` spoils CUDA for a fork, and leaves only its open device behind as a sign.
+    # Even `torch.cuda.is_available()` breaks CUDA in a fork. Only an open device file shows that it was called.
     opened = [os.path.realpath(link) for link in Path("/proc/self/fd").glob("*")]
     driver = any(path.startswith(("/dev/nvidia", "/dev/kfd", "/dev/dxg")) for path in opened)
     return process.num_threads() == 1 and not process.children() and not driver and not torch.cuda.is_initialized()

@@ -15,7 +15,7 @@ _MACHINERY = re.compile(r'File ".*/(_pytest|pluggy|rig/(testing|launch|virtual))
 
 @contextmanager
 def dumped_on_exit(file: TextIO) -> Iterator[None]:
-    """By SIGTERM or `os._exit`."""
+    """Write the stacks to `file` if the rank ends by SIGTERM or `os._exit`."""
     os_exit, owner = os._exit, os.getpid()
 
     def dump_and_exit(status: int) -> NoReturn:
@@ -32,7 +32,7 @@ def dumped_on_exit(file: TextIO) -> Iterator[None]:
 
 
 def of_traceback(trace: TracebackType) -> str:
-    """In the form of faulthandler's."""
+    """In faulthandler's format."""
     frames = reversed(traceback.extract_tb(trace))
     lines = (f'  File "{frame.filename}", line {frame.lineno} in {frame.name}' for frame in frames)
     return "\n".join(("Stack (most recent call first):", *lines))

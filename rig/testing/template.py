@@ -58,7 +58,7 @@ class Template:
         job = Job.of(
             function, self.invocation, self._ready, "rig.testing.rank", log=None, argv=sys.argv, environment={}
         )
-        # What an import prints has been shown once already, and its errors are met again by the ranks.
+        # What an import prints has been shown once already, and the ranks raise its errors again.
         with self._ready.with_name("log").open("w") as log:
             self._process = self._base.start(replace(job, streams=(descriptor, log.fileno(), log.fileno())))
         return self._process

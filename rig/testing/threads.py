@@ -15,7 +15,7 @@ class Errors:
 
     @contextmanager
     def raised(self) -> Iterator[None]:
-        """Around one phase. A thread's exception goes before the phase's own, which it may have caused."""
+        """Around one phase. A thread's exception is raised in place of the phase's own, which it may have caused."""
         if not self._enabled:
             yield
             return

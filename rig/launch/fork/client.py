@@ -96,16 +96,16 @@ class ForkServer:
     def close(self) -> None:
         """End the server and all that it started."""
         self._connection.close()
-        if not self._used:  # it may be seconds from done importing
+        if not self._used:  # it may still be importing torch
             self._process.terminate()
         self._process.wait()
 
     def forget(self) -> None:
-        """In a fork of the client, whose copy of the socket would hide the client's death from the server."""
+        """Call it in a fork of the client. While a copy of the socket is open, the server cannot detect an exit."""
         self._connection.close()
 
     def _receive(self) -> int | None:
-        """Take one message. The process id, if it says that a job has started."""
+        """Read one message. Returns the process id if a job has started."""
         kind, pid, status = self._connection.recv()
         if kind == "started":
             return int(pid)

@@ -12,7 +12,7 @@ from pathlib import Path
 @dataclass(frozen=True)
 class Job:
     call: bytes
-    """Pickled apart, so that only the child imports what its arguments need."""
+    """Pickled separately, so that only the child imports what its arguments need."""
     log: Path | None
     """Takes the child's output. With `None`, the child has `streams` instead."""
     folder: Path

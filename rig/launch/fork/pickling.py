@@ -1,4 +1,4 @@
-"""cloudpickle, for values that travel to a rank."""
+"""cloudpickle, for values that are sent to a rank."""
 
 import io
 import marshal

@@ -1,6 +1,6 @@
 """A process that has torch loaded and CUDA untouched, and forks a fresh child for each job.
 
-multiprocessing's own fork server will not do: its children import `__main__` again, and outlive a killed parent.
+multiprocessing's fork server is not suitable: its children import `__main__` again, and outlive a killed parent.
 """
 
 import atexit
@@ -24,25 +24,25 @@ _PRELOADED = ("torch", "torch._dynamo", "rig.rank.main")
 
 
 def serve(descriptor: int) -> NoReturn:
-    """Load what jobs need, then answer them."""
+    """Import what jobs need, then run them."""
     gc.disable()  # collections find next to nothing during an import, and slow it down
     for name in _PRELOADED:
         importlib.import_module(name)
     from rig import virtual
 
-    with contextlib.suppress(virtual.UnsupportedTorch):  # said again by any job that needs virtual GPUs
+    with contextlib.suppress(virtual.UnsupportedTorch):  # a job that needs virtual GPUs raises it again
         virtual.self_test()
     answer_jobs(descriptor)
 
 
 def answer_jobs(descriptor: int) -> NoReturn:
-    """Answer each job with its process id, and later with its exit status, until the client is gone.
+    """Fork each job. Send its process id, and later its exit status. Exit when the client disconnects.
 
     A job that has loaded more than this server may call it too, and so become a server itself.
     """
     client = Connection(descriptor)
-    process_tree.adopt_orphans()  # what a job leaves running becomes ours to end
-    gc.freeze()  # a collection in a child would copy every page that it looks at
+    process_tree.adopt_orphans()  # so that this server can end the processes that a job leaves running
+    gc.freeze()  # a collection in a child would copy every page that it reads
     gc.enable()
     woken, waker = socket.socketpair()
     waker.setblocking(False)

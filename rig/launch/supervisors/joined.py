@@ -105,7 +105,7 @@ class JoinedSupervisor(LocalSupervisor):
             self._own.heartbeat.rename(self._own.done)
 
     def await_report(self) -> Report:
-        """On the other ranks, whose exit would make the launcher kill rank 0.
+        """Wait for rank 0's report. If this rank exited first, the launcher might kill rank 0.
 
         If the job must stop and the request cannot be written, this returns at once, and the launcher stops the rest.
         """

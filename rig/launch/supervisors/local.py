@@ -41,7 +41,7 @@ class LocalSupervisor(Supervisor[Rank]):
         return self._backend.close()
 
     def close(self) -> None:
-        """The report has been stored and shown."""
+        """Called once the report has been stored and shown."""
 
     def _is_stalled(self) -> bool:
         timeout = self.run.plan.timeout

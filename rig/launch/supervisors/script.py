@@ -77,7 +77,7 @@ class _Descendant:
         self._folder, self.pid, self._first = folder, pid, first
         self._process = None
         with contextlib.suppress(psutil.NoSuchProcess):
-            self._process = psutil.Process(pid)  # it refuses to signal a later process with this id
+            self._process = psutil.Process(pid)  # psutil does not signal a later process with this id
 
     def poll(self) -> int | None:
         is_first = self.pid == self._first.pid

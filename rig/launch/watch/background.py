@@ -44,7 +44,7 @@ class BackgroundRun:
         if self._now - self._answered <= folder_timeout + _PROBE_SECONDS:
             return None
         message = f"The script has ended, and {run.folder.path} has not answered for {folder_timeout:g} s."
-        plan = replace(run.plan, parity=False, attempt=0)  # or the report would read the folder
+        plan = replace(run.plan, parity=False, attempt=0)  # so that the report does not read the folder
         report = verdicts.without_verdict(run.folder, plan, "run.evidence-missing", message)
         if backend.launch is None or backend.launch.local_rank == 0:
             backend.announce(report)
@@ -63,4 +63,4 @@ class BackgroundRun:
             with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=folder.path, buffering=0) as file:
                 file.write(b".")
                 os.fsync(file.fileno())
-            self._answered = self._now  # an error is an answer too
+            self._answered = self._now  # an error also shows that the file system responds

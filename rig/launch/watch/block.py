@@ -30,7 +30,7 @@ _EXIT = os._exit  # taken before the hooks replace it
 
 
 class _ThisProcess:
-    """It ends when the block does. SIGKILL only sets its status, since it has yet to store the report."""
+    """It counts as ended when the block ends. SIGKILL only sets its status, since it must still store the report."""
 
     def __init__(self) -> None:
         self.pid = os.getpid()

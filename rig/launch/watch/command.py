@@ -74,7 +74,7 @@ class _CommandBackend(backend.WatchBackend):
         # torchrun makes its ranks' output unbuffered.
         unbuffered = self._request.nproc_per_node or getattr(sys.stdout, "write_through", False)
         command = [sys.executable, *(["-u"] if unbuffered else []), *self._request.target]
-        with contextlib.suppress(OSError):  # the script meets the same error, and reports it
+        with contextlib.suppress(OSError):  # the script gets the same error, and reports it
             folder.path.mkdir(parents=True, exist_ok=True)
         with listener or contextlib.nullcontext():
             spec = self.spec(run, rank, listener.fileno() if listener else None)
@@ -91,7 +91,7 @@ class _CommandBackend(backend.WatchBackend):
         return self._relay.must_kill()
 
     def folder_timeout(self) -> float | None:
-        """None while a script runs."""
+        """How long to wait for the run's folder. None while a script runs."""
         relay = self._relay
         if self.started is None or any(is_running(rank.process.pid) for rank in relay.ranks):
             return None

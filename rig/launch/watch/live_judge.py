@@ -1,4 +1,4 @@
-"""Judges a run while it lasts: for --fail-fast, and to report a stall when there is no --timeout."""
+"""Judges a run in progress: for --fail-fast, and to report a stall when there is no --timeout."""
 
 import threading
 from collections.abc import Callable
@@ -25,7 +25,7 @@ class LiveJudge:
         self._failed, self._closed = threading.Event(), threading.Event()
 
     def has_error(self, run: StoredRun) -> bool:
-        """Begins to follow the run, if it is a new attempt."""
+        """Whether an error has been found. The first call for an attempt starts the threads."""
         if run.plan.ranks and run.plan.attempt != self._attempt:
             self._attempt = run.plan.attempt
             if self._request.fail_fast:

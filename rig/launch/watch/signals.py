@@ -33,7 +33,7 @@ class SignalRelay:
         self.scripts.append(script)
 
     def add_rank(self, rank: Rank) -> None:
-        """One that a script started itself."""
+        """Add a rank that a script started itself."""
         self.ranks.append(rank)
         self.folders.append(rank.folder)
 
@@ -54,7 +54,7 @@ class SignalRelay:
                 folder.exited.touch()
 
     def must_kill(self) -> bool:
-        """After a second Ctrl-C, or if no rank can save: each is suspended, or waits for ever in a collective."""
+        """True after a second Ctrl-C, or if no rank can save because each is suspended or deadlocked."""
         if not self.arrived:
             return False
         self._stopwatch = self._stopwatch or Stopwatch()

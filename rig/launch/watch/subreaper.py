@@ -47,7 +47,7 @@ class ScriptProcess:
             raise answer
         self.pid, self._process = answer, None
         with contextlib.suppress(psutil.NoSuchProcess):
-            self._process = psutil.Process(self.pid)  # it refuses to signal a later process with this id
+            self._process = psutil.Process(self.pid)  # psutil does not signal a later process with this id
 
     def poll(self) -> int | None:
         with self._lock:

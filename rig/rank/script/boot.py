@@ -34,10 +34,10 @@ class _Imports:
         self._waiting = True
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in self._seen:  # an import can take minutes on a network file system, and is no stall
+        if name not in self._seen:  # an import can take minutes on a network file system, and is not a stall
             self._seen.add(name)
             self._watcher.heartbeat(f"importing {name.partition('.')[0]}")
-        # The hooks need the rig's modules whole, so one of those that imports torch is waited for too.
+        # If one of the rig's modules imports torch, wait until that module has loaded too: the hooks need it.
         if not self._waiting or not (name == "torch" or name.startswith("rig.")):
             return None
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))

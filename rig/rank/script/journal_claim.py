@@ -125,7 +125,7 @@ class JournalClaim:
 
     def _launch_has(self, attempt: int, ranks: int) -> bool:
         (path := self._run.ranks(attempt)).parent.mkdir(exist_ok=True)
-        with contextlib.suppress(FileExistsError):  # a link is made whole or not at all
+        with contextlib.suppress(FileExistsError):  # creating a link is atomic
             path.symlink_to(str(ranks))
         return str(path.readlink()) == str(ranks)
 
@@ -136,7 +136,7 @@ class JournalClaim:
 
 
 def _restore_signal() -> None:
-    """faulthandler puts back what it found, even over a handler that the program has set since."""
+    """faulthandler restores the handler that it replaced, even if the program has set another since."""
     faulthandler.unregister(STACK_SIGNAL)
     if callable(own := signal.getsignal(STACK_SIGNAL)):
         with contextlib.suppress(ValueError):  # only the main thread may

@@ -168,7 +168,7 @@ def _rank_in_environment() -> tuple[int, int] | None:
 
 
 def _outline(error: BaseException) -> Raised:
-    """Of an exception that came before torch was imported."""
+    """Describe an exception that was raised before torch was imported."""
     frames = traceback.extract_tb(error.__traceback__)
     where = f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else None
     return Raised(type=type(error).__name__, message=printable(str(error)), where=where)
