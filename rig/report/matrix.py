@@ -1,5 +1,6 @@
 """Shows a summary of runs on the terminal."""
 
+from collections import Counter
 from pathlib import Path
 
 from rich.cells import cell_len
@@ -18,7 +19,8 @@ def render(summary: Summary, page: Path | None) -> Text:
     footer = Text(_line(f"page: {terminal.short_path(page)}") if page else "", "dim")
     if summary.alone:
         return Text("\n").join(filter(None, [terminal.render(summary.entries[0].report), footer]))
-    return Text("\n\n").join(filter(None, [_headline(summary), _table(summary), _causes(summary), footer]))
+    blocks = [_headline(summary), _table(summary), _causes(summary), _warnings(summary), footer]
+    return Text("\n\n").join(filter(None, blocks))
 
 
 def tally(summary: Summary) -> str:
@@ -55,6 +57,15 @@ def _causes(summary: Summary) -> Text:
     if len(failing) > _MOST_CAUSES:
         lines.append(Text(f"and {len(failing) - _MOST_CAUSES:,} more, on the page", "dim"))
     return Text("\n").join(lines)
+
+
+def _warnings(summary: Summary) -> Text:
+    """Of the runs that passed, which the table shows as a bare `pass`."""
+    runs: Counter[str] = Counter()
+    for report in (entry.report for entry in summary.entries if entry.outcome == "pass"):
+        runs.update({each.code for each in report.findings if each.severity == "warning" and each.caused_by is None})
+    lines = [_line(f"warning {code} in {count(number, 'run')} that passed") for code, number in sorted(runs.items())]
+    return Text("\n".join(lines), "yellow")
 
 
 def _cause(entry: Entry) -> Text:
