@@ -1,11 +1,11 @@
 """Runs a user's check like a built-in one. If the check fails, the run loses its pass, and nothing else happens."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import Count, Inconclusive, Output, RawFinding, Skip
-from rig.checks.own.interface import Check
+from rig.checks.own.interface import CODES_MADE, Check
 from rig.checks.own.loading import Declared, describe
 from rig.checks.own.views import view_of
 from rig.checks.updates import PairedStep
@@ -16,6 +16,7 @@ class OwnCheck(JournalCheck):
         super().__init__(context)
         self.family, self._declared, self._failed = declared.family, declared, False
         self._check: Check | None = None
+        self._made, self._yielded = set[str](), set[str]()  # the codes of its findings
 
     def see(self, step: PairedStep) -> Outputs:
         # Before training begins, there is no step to show.
@@ -25,10 +26,16 @@ class OwnCheck(JournalCheck):
 
     def finish(self) -> Outputs:
         if not self._failed:
-            yield from self._guarded(lambda check: check.finish(), None, 0.0)
+            yield from self._guarded(self._finish, None, 0.0)
+
+    def _finish(self, check: Check) -> Iterator[Output]:
+        yield from () if (returned := check.finish()) is None else returned
+        if lost := self._made - self._yielded:
+            raise ValueError(f"it made a finding {min(lost)!r}, and never yielded one; write `yield self.finding(...)`")
 
     def _guarded(self, call: Callable[[Check], Iterable[Output] | None], step: int | None, time: float) -> list[Output]:
         outputs: list[Output] = []
+        token = CODES_MADE.set(self._made)
         try:
             if self._check is None:
                 self._check = self._declared.check()
@@ -45,6 +52,8 @@ class OwnCheck(JournalCheck):
                 Skip("the end of the run" if step is None else f"step {step} and later", "see run.check-failed"),
                 Inconclusive(self.family),
             ]
+        finally:
+            CODES_MADE.reset(token)
         return outputs
 
     def _validated(self, output: object, step: int | None, time: float) -> Output:
@@ -64,6 +73,7 @@ class OwnCheck(JournalCheck):
         message = _text("message", output.message)
         tensor = None if output.tensor is None else _text("tensor", output.tensor)
         where = None if output.where is None else _text("where", output.where)
+        self._yielded.add(code.name)
         ranks, subject = sorted(map(int, output.ranks)), tensor or code.name
         return RawFinding(code.name, message, tensor, ranks, step, time, where, code.severity, subject=subject)
 

@@ -1,10 +1,14 @@
 """All that a user's check can see and do. It is public, and independent of the journal's format."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from rig.checks.findings import Count, Output, RawFinding, Skip
 from rig.report.codes import Code
+
+CODES_MADE: ContextVar[set[str]] = ContextVar("codes_made")
+"""The codes of the findings that the running check has made. With them the rig notices a forgotten `yield`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +88,7 @@ class Check:
         code: str, message: str, *, tensor: str | None = None, ranks: Iterable[int] = (), where: str | None = None
     ) -> Output:
         """The report keeps the first finding of each code and tensor."""
+        CODES_MADE.get(set()).add(code)
         return RawFinding(code, message, tensor, tuple(ranks), where=where)
 
     @staticmethod

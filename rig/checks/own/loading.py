@@ -48,10 +48,12 @@ def load(modules: Sequence[str]) -> list[Declared]:
 
 
 def describe(error: BaseException) -> tuple[str, str | None]:
-    """An exception in one line, and the innermost `file:line` outside the rig and Python's own library."""
+    """An exception in one line, and the innermost `file:line` outside the rig, Python's library and packages."""
     hidden = (str(Path(__file__).parents[2]) + os.sep, "<")
     frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(hidden)]
     frames = [each for each in frames if not re.search(r"/lib/python[\d.]+t?/(?!\w+-packages/)", each.filename)]
+    # If the check itself is installed, the outermost frame is its own.
+    frames = [each for each in frames if not re.search(r"/\w+-packages/", each.filename)] or frames[:1]
     where = f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else None
     return "".join(traceback.format_exception_only(error)).strip(), where
 
@@ -119,4 +121,6 @@ def _declared(source: str, check: type[Check]) -> Declared:
             raise refused(f"has the code {code.name!r} twice.")
     if len(families := {code.family for code in check.codes}) > 1:
         raise refused(f"has codes of several families: {', '.join(sorted(families))}. Write one check for each.")
+    if check.see is Check.see and check.finish is Check.finish:
+        raise refused("defines neither `see` nor `finish`, so it would check nothing.")
     return Declared(check, families.pop(), codes)
