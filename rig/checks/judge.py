@@ -4,6 +4,8 @@ import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from msgspec import structs
+
 from rig.checks import evaluation
 from rig.checks.exceptions import quote
 from rig.checks.registry import BUILT_IN, Checks
@@ -15,6 +17,8 @@ from rig.store.reader import Journal
 from rig.store.records import WATCH
 from rig.store.report import Attempt, CheckResult, Finding, Skipped
 from rig.store.run import StoredRun, read_ending
+
+_CHECK_FAILED = "run.check-failed"
 
 
 @dataclass(frozen=True)
@@ -29,13 +33,18 @@ class Problem:
     """The codes of the findings that follow from it."""
 
 
-def judge(run: StoredRun, checks: Checks = BUILT_IN) -> Report:
+def judge(run: StoredRun, checks: Checks = BUILT_IN, *, again: bool = False) -> Report:
+    """`again`: the user's checks may have changed, so they also run on the attempts that a restart replaced."""
     if not run.plan.ranks:  # a watched script that has yet to start them
         return without_evidence(run, Problem("run.evidence-missing", "No rank has begun to train."), checks)
     report = _of_attempt(run, checks)
     while (earlier := _launch_before_evaluation(run, report, checks)) is not None:
         run, report = earlier, _of_attempt(earlier, checks)
-    report = _with_earlier_attempts(report, run, checks)
+    report = _with_earlier_attempts(report, run, checks, again)
+    missing = [family for family in run.plan.own_checks if family not in checks.own]
+    if missing and not any(map(prevents_verdict, report.findings)):
+        message = f"Checks that the run had are not loaded now: {', '.join(missing)}. Name their modules with --check."
+        report = with_problem(report, Problem("run.not-checked", message))
     if report.verdict == "pass" and (problem := next(_problems_of_script(run), None)):
         return with_problem(report, problem)
     return report
@@ -102,8 +111,6 @@ def _of_attempt(run: StoredRun, checks: Checks) -> Report:
 def _unmet_requirements(report: Report, run: StoredRun) -> Iterator[str]:
     """`--parity` implies that parity is required, but needs no second reason where there is an error."""
     plan = run.plan
-    for family in (each for each in plan.own_checks if each not in report.checks):
-        yield f"The run had a check of its own, {family}, which is not loaded now. Name its module with --check."
     implied = ["parity"] if plan.strategy == WATCH and plan.parity and report.verdict != "fail" else []
     for family in dict.fromkeys([*plan.require, *implied]):
         if (result := report.checks.get(family)) and result.status == "not_checked":
@@ -154,12 +161,14 @@ def _problems_of_script(run: StoredRun) -> Iterator[Problem]:
         yield Problem("run.evidence-missing", message)
 
 
-def _with_earlier_attempts(report: Report, run: StoredRun, checks: Checks) -> Report:
-    """A restart is meant to get past a crash, which becomes a warning. It does not undo wrong training."""
+def _with_earlier_attempts(report: Report, run: StoredRun, checks: Checks, again: bool = False) -> Report:
+    """A restart is meant to get past a crash, which becomes a warning. It undoes no wrong training or failed check."""
     findings, attempts = list(report.findings), []
     for number in range(run.plan.attempt):
         restarted = run.is_restart(number + 1)
-        if (earlier := _earlier_report(run, number, checks)) is None:
+        if (earlier := _earlier_report(run, number, checks, again)) is None:
+            problem = Problem("run.evidence-missing", f"The report of attempt {number} cannot be read.")
+            findings = with_problem(replace(report, findings=findings), problem).findings
             attempts.append(Attempt(number=number, verdict="incomplete", codes=["run.evidence-missing"]))
             continue
         roots = [each for each in earlier.findings if each.caused_by is None and each.severity != "note"]
@@ -167,19 +176,39 @@ def _with_earlier_attempts(report: Report, run: StoredRun, checks: Checks) -> Re
         attempts.append(Attempt(number=number, verdict=earlier.verdict, codes=list(codes), restarted=restarted))
         # A launch without a backward pass only evaluated, and so has nothing to compare.
         trained = [each for each in roots if earlier.losses or each.code != "run.nothing-compared"]
-        for each in root_errors(roots) if restarted else trained:
-            if all((known.code, known.tensor) != (each.code, each.tensor) for known in findings):
+        lasting = [each for each in roots if each.severity == "error" or each.code == _CHECK_FAILED]
+        for each in lasting if restarted else trained:
+            if restarted and each.code.startswith("run.") and not run.plan.strict:
+                each = replace(each, severity="warning")
+            # A later warning or consequence with the same code must not hide an error.
+            hiding = root_errors(findings) if each.severity == "error" else findings
+            if all((known.code, known.tensor) != (each.code, each.tensor) for known in hiding):
                 each = replace(each, id=len(findings) + 1, message=f"In attempt {number}: {each.message}")
-                if restarted and each.code.startswith("run.") and not run.plan.strict:
-                    each = replace(each, severity="warning")
                 findings.insert(0 if each.severity == "error" else len(findings), each)
     return _decide(replace(report, earlier=attempts), findings)
 
 
-def _earlier_report(run: StoredRun, number: int, checks: Checks) -> Report | None:
+def _earlier_report(run: StoredRun, number: int, checks: Checks, again: bool) -> Report | None:
     if not run.is_restart(number + 1) and (launch := run.launch(number)):
         return _of_attempt(launch, checks)
     try:
-        return load_report(run.folder.earlier_report(number))
+        stored = load_report(run.folder.earlier_report(number))
     except UsageError:
         return None
+    return _with_own_checks_again(stored, run, checks) if again and stored.run.steps else stored
+
+
+def _with_own_checks_again(stored: Report, run: StoredRun, checks: Checks) -> Report:
+    """The report of a restarted attempt, with what the user's checks find now in place of what they found then."""
+
+    def is_own(finding: Finding) -> bool:
+        return finding.code == _CHECK_FAILED or finding.code.partition(".")[0] in checks.own
+
+    size = stored.run.world_size  # an elastic job can restart with another size
+    ranks = 1 if stored.run.strategy == "dp" else size
+    plan = structs.replace(run.plan, attempt=stored.run.attempt, ranks=ranks, world_size=size)
+    fresh, _ = evaluation.evaluate(StoredRun(run.folder, plan, last=False), checks)
+    if fresh.run.steps < stored.run.steps:
+        problem = Problem(_CHECK_FAILED, "Your checks cannot run, because journals are missing.", "Run it again.")
+        return with_problem(stored, problem)
+    return _decide(stored, [*(each for each in stored.findings if not is_own(each)), *filter(is_own, fresh.findings)])

@@ -1,6 +1,7 @@
 import json
 import math
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -15,11 +16,13 @@ from rig.checks.judge import judge
 from rig.cli.main import main
 from rig.launch import verdicts
 from rig.store.events import Gradient, Loss, Updated
+from rig.store.folder import RunFolder, encode
 from tests.checks.stored import BIAS, PARAMETERS, TABLE, ddp, single
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = str(ROOT / "examples/gradient_check.py")
 LARGE = "limits.large-gradient"
+QUIET = "def see(self, step): pass"
 
 
 def source(body, code="mine.bad", severity="error", name="Mine"):
@@ -87,6 +90,14 @@ def test_every_form_of_the_report_has_the_finding_without_the_module(capsys):
             assert "has an entry of size 101" in Path(folder, name).read_text()
 
 
+def test_the_summary_of_several_runs_names_the_warnings_of_a_pass(module, capsys):
+    for name in ("one", "two"):
+        ddp().store(f"runs/{name}")
+    path = module(source("def finish(self): yield self.finding('mine.bad', 'x')", severity="warning"))
+    assert main(["report", "runs", "--check", path]) == 0
+    assert "warning mine.bad in 2 runs that passed" in capsys.readouterr().out
+
+
 def test_a_run_cannot_pass_without_a_check_that_it_had():
     report = judged(exploding(own_checks=["limits"]))
     assert (report.verdict, codes(report)) == ("incomplete", ["run.not-checked"])
@@ -152,11 +163,12 @@ def test_one_process_has_no_norms_and_no_replicas(module):
 
 FAILURES = {
     "def see(self, step): 1 / 0": ("ZeroDivisionError", "mine.py:4"),
-    "def __init__(self): raise KeyError('k')": ("KeyError: 'k'", "mine.py:4"),
-    "def __init__(self, limit): pass": ("limit", None),
+    f"def __init__(self): raise KeyError('k')\n{QUIET}": ("KeyError: 'k'", "mine.py:4"),
+    f"def __init__(self, limit): pass\n{QUIET}": ("limit", None),
     "def see(self, step): sys.exit(0)": ("SystemExit", "mine.py:4"),
     "def see(self, step): yield self.compared()\ndef finish(self): raise GeneratorExit": ("GeneratorExit", "mine.py:5"),
     "def see(self, step): __import__('json').loads('')": ("JSONDecodeError", "mine.py:4"),
+    "def see(self, step): __import__('pytest').skip('no')": ("Skipped", "mine.py:4"),
     "def see(self, step): step.losses[0] = 0": ("TypeError", "mine.py:4"),
     "def see(self, step): step.updates[0].gradient.max_abs = 0": ("FrozenInstanceError", "mine.py:4"),
     "def see(self, step): step.updates[0].settings['lr'] = '0'": ("TypeError", "mine.py:4"),
@@ -166,6 +178,8 @@ FAILURES = {
     "def see(self, step): yield self.finding('mine.bad', 3)": ("`message` must be a string", None),
     "def see(self, step): yield self.finding('mine.bad', 'x', tensor=step)": ("`tensor` must be a string", None),
     "def see(self, step): yield self.finding('mine.bad', 'x', ranks=[2])": ("no rank 2", None),
+    "def see(self, step): yield self.compared(); self.finding('mine.bad', 'x')": ("never yielded", None),
+    "def see(self, step): yield self.compared(); return self.finding('mine.bad', 'x')": ("never yielded", None),
     "def see(self, step): yield self.compared(-1)": ("negative", None),
     "def see(self, step): yield self.compared(0.5)": ("integer", None),
     "def see(self, step): yield self.skipped(None, 'x')": ("`what` must be a string", None),
@@ -188,6 +202,63 @@ def test_a_failing_check_costs_the_pass_and_nothing_else(module, body):
 def test_an_error_from_before_the_failure_stays(module):
     report = judged(ddp(), module(source("def see(self, step):\n  yield self.finding('mine.bad', 'x')\n  1 / 0")))
     assert (report.verdict, codes(report)) == ("fail", ["mine.bad", "run.check-failed"])
+
+
+def test_a_check_may_keep_only_its_worst_finding(module):
+    body = """
+        def see(self, step): self.worst = self.finding('mine.bad', f'{step.number}')
+        def finish(self): yield self.worst
+    """
+    assert [each.message for each in judged(ddp(), module(source(body))).findings] == ["3"]
+
+
+def test_expect_is_not_met_without_a_check_that_the_run_had():
+    assert judged(exploding(own_checks=["limits"], expect=["run.crash"]).crash("boom", step=3)).exit_code == 1
+
+
+def restarted(first, *modules):
+    """A healthy run after the attempt `first`, both judged with these modules."""
+    run, checks = ddp(), registry.load(modules)
+    run.earlier = [first]
+    run = run.store("run")
+    run.folder.earlier_report(0).write_bytes(encode(judge(first.store("first"), checks)))
+    report = judge(run, checks)
+    verdicts.store(run.folder, report)
+    return report
+
+
+def test_a_restart_does_not_undo_a_failed_check(module):
+    path = module(source("def see(self, step): yield self.compared(1 // (3 - step.world_size))"))
+    report = restarted(ddp(ranks=3), path)
+    assert (report.verdict, codes(report)) == ("incomplete", ["run.check-failed"])
+    assert main(["report", "run", "--check", module(source(QUIET), "repaired.py")]) == 0
+
+
+def test_a_new_check_sees_the_attempt_before_a_restart():
+    assert restarted(exploding(ranks=3).crash("boom", step=3)).verdict == "pass"
+    assert main(["report", "run", "--check", EXAMPLE]) == 1
+    for rank in range(3):
+        shutil.rmtree(f"run/attempt-0/rank-{rank}")
+    assert main(["report", "run", "--check", EXAMPLE]) == 3
+
+
+def test_an_error_before_a_restart_is_not_lost_with_its_report():
+    assert restarted(exploding(), EXAMPLE).verdict == "fail"
+    RunFolder(Path("run")).earlier_report(0).unlink()
+    assert main(["report", "run", "--check", EXAMPLE]) == 3
+
+
+def test_a_later_warning_does_not_hide_an_error_before_a_restart(module):
+    body = "def finish(self): yield self.finding('mine.bad', 'x')"
+    report = restarted(ddp(strict=True), module(source(body, severity="warning")))
+    assert (report.verdict, [each.severity for each in report.findings]) == ("fail", ["error", "warning"])
+
+
+def test_a_repaired_check_meets_its_requirement_when_judged_again(module):
+    run = ddp(require=["mine"], own_checks=["mine"]).store("run")
+    verdicts.store(run.folder, judge(run, registry.load([module(source(QUIET))])))
+    repaired = module(source("def see(self, step): yield self.compared()"), "repaired.py")
+    assert (main(["report", "run"]), main(["report", "run", "--check", repaired])) == (3, 0)
 
 
 def test_fail_fast_sees_an_error_of_the_users():
@@ -215,15 +286,16 @@ def test_odd_text_and_numbers_can_be_stored(module):
         ("import sys\nsys.exit(0)", "at mine.py:2: SystemExit"),
         ("def (", "SyntaxError"),
         ("from rig import Check", "holds no subclass of rig.Check"),
+        (source("def check(self, step): pass"), "neither `see` nor `finish`"),
         (source("codes = []"), "must set `codes`"),
         (source("codes = ['mine.bad']"), "must set `codes`"),
         (source("codes = codes * 2"), "twice"),
         (source("codes += [rig.Code('other.bad', 'note', '', '')]"), "several families: mine, other"),
-        (source("pass", severity="fatal"), "invalid code 'mine.bad'.*fatal"),
-        (source("pass", code="Bad"), "`family.name`"),
-        (source("pass", code="step.mine"), "'step', which is built in"),
-        (source("pass", code="hunt.mine"), "'hunt', which is built in"),
-        (source("pass") + source("pass", code="mine.other", name="Other"), "Other in mine.py uses the family 'mine'"),
+        (source(QUIET, severity="fatal"), "invalid code 'mine.bad'.*fatal"),
+        (source(QUIET, code="Bad"), "`family.name`"),
+        (source(QUIET, code="step.mine"), "'step', which is built in"),
+        (source(QUIET, code="hunt.mine"), "'hunt', which is built in"),
+        (source(QUIET) + source(QUIET, code="mine.other", name="Other"), "Other in mine.py uses the family 'mine'"),
     ],
 )
 def test_a_bad_module_is_refused(module, text, says):
@@ -239,7 +311,7 @@ def test_a_missing_module_is_refused(name):
 
 
 def test_a_dotted_name_is_found_in_the_working_directory(module):
-    module(source("pass"), "my_checks.py")
+    module(source(QUIET), "my_checks.py")
     before = list(sys.path)
     assert registry.load(["my_checks", EXAMPLE, "my_checks"]).own == ["mine", "limits"]
     assert sys.path == before
@@ -253,7 +325,7 @@ def test_a_subclass_replaces_the_check_whose_codes_it_inherits(module):
 
 @pytest.mark.parametrize("target", ["my_checks", "my_checks:Mine"])
 def test_an_entry_point(module, tmp_path, monkeypatch, target):
-    module(source("pass"), "my_checks.py")
+    module(source(QUIET), "my_checks.py")
     Path("mine-1.dist-info").mkdir()
     module("Name: mine\nVersion: 1\n", "mine-1.dist-info/METADATA")
     module(f"[rig.checks]\nmine = {target}\n", "mine-1.dist-info/entry_points.txt")

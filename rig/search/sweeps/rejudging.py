@@ -23,13 +23,14 @@ def again(summary: Summary, checks: Checks) -> Summary:
 
 def _judge(path: Path, stored: Report, checks: Checks) -> Report:
     try:
-        report = judge.judge(StoredRun.open(RunFolder(path)), checks)
+        report = judge.judge(StoredRun.open(RunFolder(path)), checks, again=True)
     except UsageError as error:
         return judge.with_problem(stored, Problem("run.evidence-missing", f"The run cannot be judged again: {error}"))
     # The journals do not show every reason against a pass, such as a full disk or a hunt that did not finish.
     known = {(each.code, each.message) for each in report.findings}
     for each in filter(judge.prevents_verdict, stored.findings if stored.final else ()):
-        if each.code != "run.check-failed" and (each.code, each.message) not in known:
+        unmet = any(f"{family} is required" in each.message for family in checks.own)  # decided anew above
+        if each.code != "run.check-failed" and not unmet and (each.code, each.message) not in known:
             report = judge.with_problem(report, Problem(each.code, each.message, each.fix))
     hunt = {name: result for name, result in stored.checks.items() if name == "hunt"}
     return replace(report, checks=report.checks | hunt, run=stored.run, final=stored.final, refused=stored.refused)
