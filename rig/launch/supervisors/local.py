@@ -45,7 +45,7 @@ class LocalSupervisor(Supervisor[Rank]):
         return self._backend.close()
 
     def close(self) -> None:
-        """The report has been stored and shown."""
+        """Called once the report has been stored and shown."""
 
     def _rank_folders(self) -> list[RankFolder]:
         return self._folders
