@@ -64,17 +64,21 @@ class Clock:
     def before_synchronising(self) -> None:
         """All ranks are about to meet, at the end of Join or in DDP's constructor. Their step counts may differ."""
         if self._limit is not None:
-            self._limit.before_synchronising(self._recorder.step + bool(self._stepped))
+            self._limit.before_synchronising(self._recorder.step + self._has_updated())
 
     def after_synchronising(self) -> None:
         if self._limit is not None:
-            self._limit.after_synchronising(self._recorder.step + bool(self._stepped))
+            self._limit.after_synchronising(self._recorder.step + self._has_updated())
 
     def advance(self) -> None:
         """Begin the next step, unless this one has made no update."""
-        if self._due or self._stepped:
+        if self._has_updated():
             self._awaited, self._stepped, self._due = self._stepped, weakref.WeakSet(), False
             self._recorder.begin_step(self._recorder.step + 1)
+
+    def _has_updated(self) -> bool:
+        """In this step. An optimizer that has been freed since is missing from `_stepped`."""
+        return self._due or bool(self._stepped)
 
     def _before_training(self, steps: int) -> None:
         """Another thread may call modules to prepare the data, and to pause it would not pause the training."""

@@ -57,5 +57,19 @@ def test_join_with_uneven_inputs(batches, all_are_read, watch):
     assert (watched.report.checks["step"].skipped == []) == all_are_read
 
 
+def test_steps_that_one_rank_makes_before_ddp_count_for_all(watch, tmp_path):
+    alone = """
+    first = torch.optim.SGD(net.parameters(), lr=0.1)
+    for _ in range(2 if rank == 0 else 0):
+        net(torch.ones(1, 3, dtype=int)).sum().backward()
+        first.step()
+        net.zero_grad()
+    del first
+    model = """
+    script = tmp_path / "train.py"
+    script.write_text(script.read_text().replace("\n    model = ", alone))
+    assert_passed(watch("--max-steps", 5, *ENDLESS, "--start", "fork"), 5)
+
+
 def test_lightning(watch):
     assert_passed(watch("--max-steps", 4, "with_lightning.py", "--healthy"), 4)
