@@ -16,3 +16,10 @@ def test_a_watched_script_on_two_nodes(cluster, tmp_path):
     first = report["findings"][0]
     assert (first["code"], first["tensor"], first["ranks"], first["step"]) == ("step.weights-differ", "2.bias", [3], 5)
     assert report["checks"]["parity"]["compared"] >= 5 * 3
+
+
+def test_max_steps_stops_the_ranks_of_both_nodes(cluster, tmp_path):
+    script = [ROOT / "tests/watch/scripts/train.py", "--steps", 10**9]
+    job = cluster.batch(ROOT / "slurm/watch.sbatch", "--max-steps", 3, *script, cwd=tmp_path)
+    assert (job.states, job.log.count("the script was stopped after 3 steps")) == (["COMPLETED"], 1), job.log
+    assert "Traceback" not in job.log
