@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -148,6 +148,10 @@ class ModuleComparison:
         ]
         factors = [each for each in fits if each is not None]
         return (min(factors), max(factors)) if factors and len(factors) == len(fits) else None
+
+
+def marked(table: Sequence[ModuleErrors], first_wrong: str | None) -> list[ModuleErrors]:
+    return [replace(row, first_wrong=row.name == first_wrong) for row in table]
 
 
 def fit(got: Array, want: Array) -> float | None:

@@ -81,6 +81,7 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
             result.modules = located.table({each.name: each.deviation for each in first}, matched=not wrong)
             if wrong:
                 result.mismatches.append(replace(_explain(step, wrong, first, located), where=got[0].steps[step].where))
+                result.modules = modules.marked(result.modules, result.mismatches[-1].module)
         result.failed_steps += [step] if wrong else []
         if not any(each.kind == "none" for each in result.mismatches):
             result.mismatches += _none_against_zero(got, want, step)

@@ -99,6 +99,8 @@ class ModuleErrors:
     output: Deviation | None = None
     output_gradient: Deviation | None = None
     parameter_gradients: Deviation | None = None
+    first_wrong: bool = False
+    """Whether the finding names this module."""
 
 
 @dataclass(frozen=True, kw_only=True)

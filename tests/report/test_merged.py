@@ -15,10 +15,10 @@ import pytest
 from rig.checks import heat_map, judge
 from rig.cli.main import main
 from rig.launch import attempts, verdicts
-from rig.report import charts
+from rig.report import charts, module_table
 from rig.store.folder import RunFolder
 from rig.store.records import Plan
-from rig.store.report import CheckResult, HeatMap
+from rig.store.report import CheckResult, Deviation, HeatMap, ModuleErrors
 from rig.store.run import StoredRun
 from tests.clusters.needs import need
 from tests.toys import Toy
@@ -38,6 +38,19 @@ def put(folder, report):
     verdicts.store(RunFolder(folder), report)
 
 
+def modules(count, wrong=None, name="culprit"):
+    """From `wrong` on, the outputs differ, and the later ones more."""
+    return [
+        ModuleErrors(
+            name=name if row == wrong else f"blocks.{row}",
+            output=Deviation(1e-7 if wrong is None or row < wrong else row * 1e-6, 1e-5),
+            parameter_gradients=Deviation(0.0, 0.0),
+            first_wrong=row == wrong,
+        )
+        for row in range(count)
+    ]
+
+
 @pytest.fixture
 def heap(tmp_path, drifted):
     """Eleven passing runs, and a failing one in which every piece of the user's text is hostile."""
@@ -55,6 +68,7 @@ def heap(tmp_path, drifted):
         findings=[finding],
         run=replace(drifted.run, name=HOSTILE, command=HOSTILE, strategy="watch"),
         heat_map=HeatMap(rows={HOSTILE: "==!w"}),
+        modules=modules(1000, wrong=500, name=HOSTILE),
         checks={"unheard-of": CheckResult(status="passed", compared=2)},
         losses={0: [(0, 1e308), (1, None), (2, -1e308)], 1: []},
     )
@@ -79,6 +93,31 @@ def test_the_heat_map_of_a_long_healthy_run_is_bounded(run, monkeypatch):
 def test_a_thinned_loss_keeps_its_spike():
     losses = {0: [(step, 9.0 if step == 333 else 1.0) for step in range(1000)]}
     assert charts.loss_chart(losses, [], most_points=40).high == 9.0
+
+
+@pytest.mark.parametrize(
+    ("count", "wrong", "layout"),
+    [
+        (40, 20, [(40, False, 20)]),
+        (1000, 500, [(6, False, 0), (489, True, 0), (11, False, 6), (488, True, 488), (6, False, 6)]),
+        (1000, None, [(6, False, 0), (988, True, 0), (6, False, 0)]),
+    ],
+)
+def test_a_long_table_of_modules_is_folded_around_the_first_wrong_one(count, wrong, layout):
+    found = module_table.stretches(modules(count, wrong))
+    assert [(len(each.modules), each.folded, each.wrong) for each in found] == layout
+
+
+def test_a_bar_is_logarithmic_with_the_tolerance_in_the_middle():
+    pairs = [(0, 0), (1e-30, 1e-5), (1e-7, 1e-5), (1e-5, 1e-5), (1e-3, 1e-5), (1e308, 1e-5), (1, 0)]
+    assert [module_table.bar(Deviation(*pair)) for pair in pairs] == [0, 0, 25, 50, 75, 100, 100]
+
+
+def test_the_page_of_one_run_has_every_module(tmp_path, drifted):
+    put(tmp_path / "run", replace(drifted, modules=modules(1000, wrong=500)))
+    main(["report", str(tmp_path / "run")])
+    names = re.findall(r"<code>(blocks\.\d+|culprit)</code>", (tmp_path / "run/report.html").read_text())
+    assert names == [each.name for each in modules(1000, wrong=500)]
 
 
 def test_users_text_stays_text(heap, capsys):
@@ -182,6 +221,8 @@ onload = () => {
     fetched: frames[0].performance.getEntriesByType("resource").length,
     message: page.querySelector("#run-11 .finding pre").textContent,
     label: page.querySelector("#run-11 .heat code").textContent,
+    firstWrong: all("#run-11 .modules .first code").filter(name => name.offsetHeight).map(name => name.textContent),
+    moduleRows: all("#run-11 .modules code").length,
     errorAt: (box("rect.error").left - box(".heat svg").left) / box(".heat svg").width,
     lines: all("#run-1 .loss path").filter(path => path.getTotalLength() > 500).length,
     overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,
@@ -211,6 +252,8 @@ def test_the_page_in_a_browser(heap, tmp_path_factory):
         "fetched": 0,
         "message": SPELT_OUT,
         "label": SPELT_OUT,
+        "firstWrong": [SPELT_OUT],
+        "moduleRows": 23,
         "errorAt": pytest.approx(0.5, abs=0.01),
         "lines": 3,
         "overflows": False,
