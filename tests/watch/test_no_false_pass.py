@@ -289,7 +289,7 @@ train([torch.distributed.get_rank()])
     (tmp_path / "script.py").write_text(SCRIPT + ending)
     watched = watch("--parity", "--nproc-per-node", 2, "script.py")
     assert watched.outcome == (3, [("warning", "run.not-checked", None)])
-    assert "the one-rank run did not end well" in watched.report.findings[0].message
+    assert "failed: AssertionError" in watched.report.findings[0].message
 
 
 def test_fixes_fit_a_watched_script():

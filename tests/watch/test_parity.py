@@ -1,13 +1,28 @@
-"""--parity. The corpus has the faults that it finds."""
+"""--parity: the launches and the extra runs. The corpus has the faults that it finds."""
+
+import signal
+import socket
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from rig import sandbox
+from rig.errors import UsageError
+from rig.launch.watch.extra_runs import find_protection
+from rig.launch.watch.request import Request
+from rig.rank.script import extra_run
+from tests.clusters.needs import wait_until
 
 UNCHECKED = ("warning", "run.not-checked", None)
 
 
-def test_with_the_global_batch_every_step_is_compared(watch):
+def test_parity_args_give_one_process_the_global_batch(watch):
     watched = watch("--nproc-per-node", 2, "--parity", "--parity-args", "--batch 8", "train.py")
     parity = watched.report.checks["parity"]
-    assert (watched.outcome, parity.status, parity.compared, parity.skipped) == ((0, []), "passed", 6 * 3, [])
-    assert "happens twice" in watched.stderr
+    assert (watched.outcome, parity.status, parity.compared) == ((0, []), "passed", 5 * 3)
+    assert "rig: extra run 2: one process" in watched.stderr
 
 
 def test_other_samples_give_no_verdict(watch):
@@ -16,3 +31,47 @@ def test_other_samples_give_no_verdict(watch):
     assert (watched.outcome, parity.status, parity.compared) == ((3, [UNCHECKED]), "not_checked", 0)
     assert "did not see the same samples" in parity.skipped[0].reason
     assert "--parity-args" in parity.skipped[0].reason
+
+
+def test_a_script_that_starts_its_ranks_is_compared_and_writes_its_files_once(watch, tmp_path):
+    if sandbox.find() != "overlay":
+        pytest.skip("the script's writes need an overlay")
+    pytest.importorskip("safetensors")
+    (tmp_path / "model.safetensors").write_text("earlier weights")
+    (tmp_path / "log.txt").write_text("earlier line\n")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    watched = watch("--parity", "forking.py", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    assert (watched.process.returncode, [each.code for each in watched.report.findings]) == (
+        1,
+        ["parity.one-rank-differs"],
+    )
+    assert "2 x the reference" in watched.report.findings[0].message
+    assert (tmp_path / "log.txt").read_text() == "earlier line\nearlier weights\n"
+
+
+def test_a_signal_during_an_extra_run_leaves_no_process_or_folder(start, tmp_path):
+    (temporary := tmp_path / "tmp").mkdir()
+    hang = "import time; time.sleep(1000)"
+    watched = start("--nproc-per-node", 2, "--parity", "train.py", "--do", hang, TMPDIR=str(temporary))
+    wait_until(lambda: list(temporary.glob("rig-*/recording/progress")), 120)
+    watched.process.send_signal(signal.SIGTERM)
+    assert watched.wait().process.returncode != 0
+    assert "interrupted" in watched.stderr
+    assert "the script itself" not in watched.stderr
+    assert not list(temporary.glob("rig-*"))
+
+
+def test_without_protection_the_extra_runs_need_a_flag(monkeypatch):
+    monkeypatch.setattr(sandbox, "find", lambda: None)
+    with pytest.raises(UsageError, match="--unprotected"):
+        find_protection(Request(name="train.py", parity=True))
+    assert find_protection(Request(name="train.py", parity=True, unprotected=True)) is None
+
+
+def test_a_script_gets_its_own_module_although_another_of_that_name_is_loaded(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "colorsys", import_module("colorsys"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "colorsys.py").touch()
+    extra_run._put_first_on_path(tmp_path)
+    assert Path(import_module("colorsys").__file__).parent == tmp_path

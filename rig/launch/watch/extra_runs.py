@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rig import sandbox
 from rig.errors import CannotStart, UsageError
-from rig.launch import interrupts, notices
+from rig.launch import interrupts, notices, outside
 from rig.launch.fork import client
 from rig.launch.fork.jobs import Job
 from rig.launch.processes import Rank
@@ -19,7 +19,8 @@ from rig.launch.watch import variables
 from rig.launch.watch.request import Request
 from rig.parity.routes import Replay
 from rig.parity.steps import NoVerdict, Run
-from rig.replay.script.spec import TraceSpec
+from rig.replay.script import world_size
+from rig.replay.script.spec import SEVERAL_RANKS, TraceSpec, WorldSize
 from rig.store.folder import RankFolder, read_shared, size_shared
 from rig.store.reader import tail_text
 from rig.store.records import Cause
@@ -29,6 +30,11 @@ STEPS = 5  # without --max-steps
 _STALL_SECONDS = 600.0  # without --timeout
 _LEAST_START_SECONDS = 120.0  # before the first forward pass, whatever --timeout is
 _ERROR = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception)\b.*|The script exited.*)", re.MULTILINE)
+_PROCESS_FAILED = re.compile(r"^Process \S+:$", re.MULTILINE)  # multiprocessing prints it above a traceback
+
+
+class SeveralRanks(Exception):
+    """The script cannot be run as one process, so no other replay would give a verdict."""
 
 
 def find_protection(request: Request) -> sandbox.Method | None:
@@ -45,11 +51,12 @@ class ExtraRuns:
         """`ranks` is None for a script that starts its own."""
         self._request, self._ranks, self._protection, self._scratch = request, ranks, protection, scratch
         self._numbers, self._recording = itertools.count(1), TraceFolder(scratch / "recording")
-        self._has_ranks = True
+        self.world_size: WorldSize | None = None
+        """After the recording, if that had several ranks."""
 
     def record(self) -> Run:
         run = self._run(self._recording, None, Replay(), "recording the first steps")
-        self._has_ranks = len(run) > 1
+        self.world_size = world_size.find(self._request.target, len(run)) if len(run) > 1 else None
         return run
 
     def replay(self, replay: Replay, purpose: str) -> Run:
@@ -75,8 +82,13 @@ class ExtraRuns:
         name, ending = f"the extra run ({purpose})", supervisor.ranks[0].ending
         if cause == "stall":
             raise NoVerdict(f"{name} made no progress, and was ended after {time.monotonic() - began:.0f} s")
-        if not supervisor.is_complete() and ending is not None and ending.status:
-            error = _ERROR.search(tail_text(own.log, 1 << 20))
+        log = tail_text(own.log, 1 << 20)
+        if asked := re.search(f"Error: ({SEVERAL_RANKS}.*)", log):
+            raise SeveralRanks(asked[1])
+        # A script that only joins its processes exits with 0 after they have failed.
+        rank_failed = self._ranks is None and _PROCESS_FAILED.search(log)
+        if not supervisor.is_complete() and ending is not None and (ending.status or rank_failed):
+            error = _ERROR.search(log)
             raise NoVerdict(f"{name} failed: {error[1][:300] if error else f'its status was {ending.status}'}")
         try:
             return folder.load()
@@ -86,21 +98,25 @@ class ExtraRuns:
             ) from None
 
     def _job(self, folder: TraceFolder, source: TraceFolder | None, replay: Replay, own: RankFolder) -> Job:
-        request, one_gpu = self._request, replay.one_process and self._has_ranks  # DataParallel may name its GPUs
+        request = self._request
+        one_gpu = replay.one_process and self.world_size is not None  # DataParallel may name its GPUs
         spec = TraceSpec(
             folder=str(folder.path),
             steps=request.max_steps or STEPS,
             virtual_gpus=min(request.virtual_gpus or 0, 1 if one_gpu else sys.maxsize),
             source=None if source is None else str(source.path),
+            world_size=self.world_size if replay.one_process else None,
             **asdict(replay),
         )
         count = self._ranks and (1 if replay.one_process else self._ranks)
-        base = variables.without_launch(one_gpu=one_gpu)
+        base = variables.of_extra_run(starts_ranks=not count, one_gpu=one_gpu)
         ranks = [variables.as_torchrun(base, "extra", rank, count, 0) for rank in range(count)] if count else [{}]
+        if count and (launch := outside.find()) and launch.launcher == "srun":
+            ranks = [each | variables.as_srun(rank, count) for rank, each in enumerate(ranks)]
         added = [{name: value for name, value in each.items() if base.get(name) != value} for each in ranks]
         target = [*request.target, *(request.parity_args if replay.one_process else [])]
         arguments = spec, target, added, self._protection, own.path / "writes"
-        job = Job.of("rig.rank.script.extra_run:run", *arguments, log=own.log, argv=[], environment={})
+        job = Job.of("rig.rank.script.extra_run:run", *arguments, log=own.log, argv=target, environment={})
         return replace(job, environment=base)
 
 

@@ -1,6 +1,7 @@
 """The environment variables of a script's ranks."""
 
 import os
+import re
 import socket
 import time
 from collections.abc import Callable, Mapping
@@ -11,7 +12,10 @@ from rig.launch.slurm import allocation
 from rig.store.folder import read_shared, write_atomically
 from rig.store.run import StoredRun
 
-_OF_A_LAUNCH = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_", "SLURM_", "MASTER_")
+_OF_A_LAUNCH = re.compile(
+    r"(LOCAL_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|TORCHELASTIC_.*"
+    r"|SLURM_(PROCID|LOCALID|NODEID|NPROCS|.*TASKS.*|.*NODES|.*NODELIST|STEP.*)"
+)
 
 
 def as_torchrun(base: Mapping[str, str], run_id: str, rank: int, ranks: int, port: int) -> dict[str, str]:
@@ -37,12 +41,22 @@ def as_torchrun(base: Mapping[str, str], run_id: str, rank: int, ranks: int, por
     }
 
 
-def without_launch(*, one_gpu: bool) -> dict[str, str]:
-    """This environment, without the launcher's variables."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(_OF_A_LAUNCH)}
+def of_extra_run(*, starts_ranks: bool, one_gpu: bool) -> dict[str, str]:
+    """This environment. Only a script that starts its own ranks keeps the variables of a launch: its user set them."""
+    kept = {name: value for name, value in os.environ.items() if starts_ranks or not _OF_A_LAUNCH.fullmatch(name)}
     kept |= allocation.only_granted()
-    first = {"CUDA_VISIBLE_DEVICES": kept.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]}
-    return kept | first if one_gpu else kept
+    if one_gpu:
+        kept["CUDA_VISIBLE_DEVICES"] = kept.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+        kept |= {name: "1" for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE") if name in kept}
+    return kept
+
+
+def as_srun(rank: int, ranks: int) -> dict[str, str]:
+    """For a script that reads its rank from Slurm's variables, on one node."""
+    counts = dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE"), str(ranks))
+    node = {"SLURM_NODEID": "0", "SLURM_NNODES": "1", "SLURM_JOB_NUM_NODES": "1"}
+    hosts = dict.fromkeys(("SLURM_NODELIST", "SLURM_JOB_NODELIST", "SLURM_STEP_NODELIST"), "127.0.0.1")
+    return {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank), **counts, **node, **hosts}
 
 
 def under_srun(

@@ -7,17 +7,17 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-import msgspec
-
 from rig.patching import Patches
 from rig.rank import exits
 from rig.rank.script import spec
 from rig.rank.script.watcher import ProcessWatcher
+from rig.replay.script import recompile
 from rig.replay.script import spec as trace_spec
 
 
 def start() -> None:
     if trace_spec.VARIABLE in os.environ:  # a process that the script started in an extra run
+        recompile.install(_LIFETIME, trace_spec.received().world_size)
         sys.meta_path.insert(0, _Imports(_start_tracing, lambda activity: None))
     if trace_spec.VARIABLE in os.environ or (given := spec.received()) is None:
         return
@@ -30,7 +30,7 @@ def start() -> None:
 def _start_tracing() -> None:
     from rig.rank.script import extra_run
 
-    extra_run.install(msgspec.json.decode(os.environ[trace_spec.VARIABLE], type=trace_spec.TraceSpec))
+    extra_run.install(trace_spec.received())
 
 
 _LIFETIME = Patches()

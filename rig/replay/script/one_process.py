@@ -1,16 +1,73 @@
 """Makes a script that would use several devices or start several ranks use one."""
 
+import inspect
+import os
+from functools import partial
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
 from typing import Any
 
+import torch.distributed as dist
+import torch.multiprocessing
 from torch import nn
 
 from rig.patching import Function, Patches
+from rig.replay.script.spec import SEVERAL_RANKS
+
+# By module: a function or a class, and its parameters that count ranks. A config file or a default can set them, so
+# recompiling the script is not enough.
+_DEVICES = ("devices", "num_nodes")
+_LAUNCHERS = {
+    "lightning.pytorch.trainer.connectors.accelerator_connector": ("_AcceleratorConnector", _DEVICES),
+    "pytorch_lightning.trainer.connectors.accelerator_connector": ("_AcceleratorConnector", _DEVICES),
+    "lightning.fabric.connector": ("_Connector", _DEVICES),
+    "lightning_fabric.connector": ("_Connector", _DEVICES),
+    "accelerate.launchers": ("debug_launcher", ("num_processes",)),
+}
 
 
 def install(patches: Patches) -> None:
     patches.wrap(nn.DataParallel, "__init__", _on_first_device)
+    patches.wrap(SourceFileLoader, "exec_module", partial(_import, patches))
+    patches.wrap(torch.multiprocessing, "start_processes", _start_one)
+    patches.wrap(dist, "init_process_group", _init_one)
 
 
 def _on_first_device(original: Function, wrapper: nn.DataParallel[Any], *args: Any, **kwargs: Any) -> None:
     original(wrapper, *args, **kwargs)
     wrapper.device_ids = wrapper.device_ids[:1]
+
+
+def _import(patches: Patches, original: Function, loader: SourceFileLoader, module: ModuleType) -> None:
+    original(loader, module)
+    name, parameters = _LAUNCHERS.get(module.__name__, ("", ()))
+    if launcher := vars(module).get(name):
+        owner, name = (launcher, "__init__") if isinstance(launcher, type) else (module, name)
+        patches.wrap(owner, name, partial(_with_one, parameters))
+
+
+def _with_one(parameters: tuple[str, ...], original: Function, *args: Any, **kwargs: Any) -> Any:
+    bound = inspect.signature(original).bind(*args, **kwargs)
+    bound.arguments.update(dict.fromkeys(parameters, 1))
+    return original(*bound.args, **bound.kwargs)
+
+
+def _start_one(original: Function, *args: Any, **kwargs: Any) -> Any:
+    _require_one("nprocs", inspect.signature(original).bind(*args, **kwargs).arguments.get("nprocs", 1))
+    return original(*args, **kwargs)
+
+
+def _init_one(original: Function, *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    size = given.get("world_size") or -1
+    _require_one("world_size", size if size > 0 else int(os.environ.get("WORLD_SIZE", 1)))
+    _require_one("rank", given.get("rank") or 0, most=0)
+    return original(*args, **kwargs)
+
+
+def _require_one(name: str, value: int, most: int = 1) -> None:
+    """It would wait for peers that never start, or would be no reference."""
+    if value > most:
+        raise RuntimeError(
+            f"{SEVERAL_RANKS} ({name}={value}); give it the script's arguments for one rank with --parity-args"
+        )
