@@ -38,18 +38,18 @@ SCRIPTS = {
     "list": "G = [0, 1]\nderived = lambda: 8 // len(G)\nspawn(train, (len(G),), len(G))",
     "call": "n = lambda: 2\nD = 8 // n()\nderived = lambda: D\nspawn(train, (n(),), n())",
     "loop": "W = 2\nderived = lambda: 8 // W\nfor r in range(W):\n  Process(target=train, args=(r, W))",
-    "import": "from sizes_of_test import W as N, D\nderived = lambda: D\nspawn(train, (N,), N)",
-    "module": "import sizes_of_test as s\nderived = lambda: s.D\nspawn(train, (s.W,), s.W)",
+    "import": "from rank_counts import W as N, D\nderived = lambda: D\nspawn(train, (N,), N)",
+    "module": "import rank_counts as s\nderived = lambda: s.D\nspawn(train, (s.W,), s.W)",
 }
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_the_world_size_and_what_is_derived_from_it_become_one(name, tmp_path, monkeypatch):
     (script := tmp_path / "train.py").write_text(LAUNCHERS + SCRIPTS[name])
-    (tmp_path / "sizes_of_test.py").write_text("W = 2\nD = 8 // W")
+    (tmp_path / "rank_counts.py").write_text("W = 2\nD = 8 // W")
     monkeypatch.syspath_prepend(tmp_path)
     with Patches() as patches:
-        patches.callback(sys.modules.pop, "sizes_of_test", None)
+        patches.callback(sys.modules.pop, "rank_counts", None)
         recompile.install(patches, world_size.find([str(script)], 2))
         result = runpy.run_path(str(script))
     assert (result["seen"], result["OTHER"]) == ([1, 8], 2)
