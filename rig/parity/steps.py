@@ -103,8 +103,8 @@ def is_fed(run: Run) -> bool:
 
 
 def _distance(got: Array, want: Array) -> float:
-    """An estimate of the norm of the difference, from two sketches."""
-    return float(np.sqrt(np.mean((got[:-1] - want[:-1]) ** 2)))
+    """An estimate of the norm of the difference, from two sketches. It is at least the difference of their norms."""
+    return float(np.maximum(np.sqrt(np.mean((got[:-1] - want[:-1]) ** 2)), abs(got[-1] - want[-1])))
 
 
 def _noise(perturbed: Sequence[tuple[Run, Run]]) -> Mapping[tuple[str, str], float]:
@@ -232,7 +232,7 @@ def _explain(step: int, wrong: Sequence[_Tensor], first: Sequence[_Tensor], loca
         certain=location.kind not in ("objective", "unlocated"),
         module=tensor.name.rpartition(".")[0] if location.module is None else location.module,
         tensor=tensor.name,
-        error=tensor.deviation.error,
+        error=tensor.deviation.error if factor is None else abs(factor - 1),
         threshold=tensor.deviation.threshold,
         factors=location.factors,
     )
