@@ -97,7 +97,7 @@ class Replay:
     ) -> Rerun:
         """Rerun one rank's step, or with `None` the global batch's. With `exact_checks`, add one for this rerun."""
         trace = Trace({})
-        with self._restored(rank, conditions, last, lambda: not trace.optimizer_depth) as copy:
+        with self._restored(rank, conditions, last, lambda: not trace.optimizer_steps.depth) as copy:
             batch = self._batch(copy, rank, conditions.dtype)
             check = None
             if exact_checks is not None:

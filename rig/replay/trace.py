@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from rig import devices
 from rig.hooks import capture
 from rig.hooks.model_tensors import is_readable
 from rig.patching import Patches
+from rig.replay.optimizer_steps import OptimizerSteps
 from rig.replay.snapshot import duplicate
 from rig.sparse.layouts import peak
 
@@ -39,7 +39,7 @@ class Trace:
         self.trained, self._listeners, self._copying = trained, listeners, copying
         self._names = {id(tensor): name for name, tensor in trained.items()}
         self._in_backward = False
-        self.optimizer_depth = 0  # above 1 in a subclass's `super().step()`, or a sharding wrapper's inner optimizer
+        self.optimizer_steps = OptimizerSteps()
         self.losses: list[float] = []  # of the backward passes before the first update
         self.backward: Gradients = {}  # after the last of those passes
         self.updates: list[Update] = []
@@ -61,16 +61,13 @@ class Trace:
     def recording(self) -> Iterator["Trace"]:
         for listener in self._listeners:
             listener.before_step(self)
-        with (
-            Patches() as patches,
-            register_optimizer_step_pre_hook(self._enter_optimizer),
-            register_optimizer_step_post_hook(self._leave_optimizer),
-        ):
+        with Patches() as patches:
+            self.optimizer_steps.install(patches, _builds_a_graph, self._record_update)
             patches.wrap(torch.autograd, "backward", self._backward)
             try:
                 yield self
             finally:  # these refer to the copy of the model, which must be freed at once
-                self.trained, self._listeners, self.optimizer_depth = {}, (), 0
+                self.trained, self._listeners, self.optimizer_steps.depth = {}, (), 0
 
     def _backward(self, original: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
         if self._in_backward or _builds_a_graph():  # checkpointing and torch function modes call it again
@@ -95,29 +92,6 @@ class Trace:
             self.backward = self._copy_gradients(self.trained)
         for listener in self._listeners:
             listener.after_backward(self)
-
-    def _enter_optimizer(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _builds_a_graph():
-            return None
-        self.optimizer_depth += 1
-        if self.optimizer_depth > 1:
-            return None
-        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        if not callable(closure):
-            return self._record_update(optimizer)
-
-        def traced() -> Any:
-            depth, self.optimizer_depth = self.optimizer_depth, 0
-            loss = closure()
-            self.optimizer_depth = depth
-            self._record_update(optimizer)
-            return loss
-
-        return (args, {**kwargs, "closure": traced}) if "closure" in kwargs else ((args[0], traced, *args[2:]), kwargs)
-
-    def _leave_optimizer(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not _builds_a_graph():
-            self.optimizer_depth = max(0, self.optimizer_depth - 1)
 
     def _record_update(self, optimizer: Optimizer) -> None:
         groups = optimizer.param_groups

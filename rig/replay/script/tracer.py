@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from rig import devices
 from rig.hooks import frames
 from rig.hooks.model_tensors import is_readable
 from rig.patching import Function, Patches
 from rig.replay.activations import Activations
+from rig.replay.optimizer_steps import OptimizerSteps
 from rig.replay.script import one_process, state, switches
 from rig.replay.script.draws import Draws
 from rig.replay.script.feed import Feed, rank_and_size
@@ -41,7 +41,7 @@ class Tracer:
         self._feed = feed = Feed(spec, trace, self._source.load() if self._source else [])
         self._names, self._activations = Names(patches), Activations()
         self._step: StepTrace | None = None
-        self._steps, self._updates, self._optimizer_depth = spec.steps, 0, 0
+        self._steps, self._updates, self._optimizer = spec.steps, 0, OptimizerSteps()
         self._scheduler_steps, self._in_scheduler, self._done = [0, 0], False, False
         self._own_settings: list[tuple[dict[str, Any], _Settings, _Settings]] = []  # and the recorded ones
         switches.install(patches, self._switched_off)
@@ -54,8 +54,7 @@ class Tracer:
         patches.wrap(LRScheduler, "step", self._schedule)
         for name in ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"):
             patches.wrap(nn.utils, name, self._clip)
-        patches.enter_context(register_optimizer_step_pre_hook(self._enter_optimizer))
-        patches.enter_context(register_optimizer_step_post_hook(self._leave_optimizer))
+        self._optimizer.install(patches, lambda: self._done, self._before_update, self._after_step)
 
     def _switched_off(self, what: str) -> None:
         if what not in self._trace.switched_off:
@@ -68,7 +67,7 @@ class Tracer:
             self._report_progress()
             if self._updates and len(self._trace.steps) >= self._steps:
                 self._finish()
-            elif torch.is_grad_enabled() and (self._step is None or self._updates) and not self._optimizer_depth:
+            elif torch.is_grad_enabled() and (self._step is None or self._updates) and not self._in_optimizer:
                 self._begin()
         if self._step is None or not torch.is_grad_enabled():
             return original(module, *args, **kwargs)
@@ -127,29 +126,15 @@ class Tracer:
         self._scheduler_steps[next((each for each in owners if each in ("user", "library")), None) != "user"] += 1
         return original(*args, **kwargs)
 
-    def _enter_optimizer(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._optimizer_depth += 1
-        if self._optimizer_depth > 1 or self._done:  # a subclass's `super().step()`, or a wrapper's inner optimizer
-            return None
-        if not callable(closure := kwargs.get("closure", args[1] if len(args) > 1 else None)):
-            return self._before_update(optimizer)
-        calls = 0
-
-        def traced() -> Any:
-            nonlocal calls
-            depth, self._optimizer_depth = self._optimizer_depth, int(bool(calls))
-            loss = closure()
-            self._optimizer_depth, calls = depth, calls + 1
-            if calls == 1:
-                self._before_update(optimizer)
-            elif self._step is not None:
-                self._step.doubts.append("the optimizer computes the loss several times in a step")
-            return loss
-
-        return (args, {**kwargs, "closure": traced}) if "closure" in kwargs else ((args[0], traced, *args[2:]), kwargs)
+    @property
+    def _in_optimizer(self) -> bool:
+        return bool(self._optimizer.depth) or self._optimizer.repeating
 
     def _before_update(self, optimizer: Optimizer) -> None:
         if (step := self._step) is None:
+            return
+        if self._optimizer.repeating:
+            step.doubts.append("the optimizer computes the loss several times in a step")
             return
         if not self._updates:
             self._trace.steps.append(step)
@@ -170,9 +155,8 @@ class Tracer:
             elif self._trace.rank == 0:
                 state.save({name: each.grad for name, each in tensors.items()}, self._folder.gradients(number, update))
 
-    def _leave_optimizer(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        self._optimizer_depth = max(0, self._optimizer_depth - 1)
-        if self._optimizer_depth or self._step is None or not self._updates:
+    def _after_step(self) -> None:
+        if self._step is None or not self._updates:
             return
         while self._own_settings:  # the script's schedule goes on from its own values
             group, own, recorded = self._own_settings.pop()
