@@ -1,6 +1,5 @@
 """Records what the models are trained on, and how samplers shuffle it."""
 
-import re
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -12,12 +11,10 @@ from torch import Tensor, nn
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from rig.hooks import frames
-from rig.hooks.model_tensors import TABLES, is_readable, tensors_in, wrapped_by
+from rig.hooks.model_tensors import is_readable, tensors_in, wrapped_by
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around
 from rig.patching import Patches
-from rig.sparse.fingerprints import sum_over_rows
-from rig.sparse.layouts import is_sparse
 from rig.store.events import Fed, Shuffled
 
 _HEAD = 16
@@ -38,8 +35,6 @@ class InputHooks:
     def _clear(self) -> None:
         self._wrapped: int | None = None  # the id of the module that a wrapper is about to call
         self._fingerprints: list[str] = []
-        self._rows: dict[str, list[Any]] = {}
-        self._ids: list[Any] = []
         self._random_state: bytes | None = None
         self._batch_statistics = False
         self._modes: set[bool] = set()  # `training` of the modules that have parameters
@@ -74,11 +69,6 @@ class InputHooks:
             self._read(inputs)
         elif is_root or self._random_state is None:  # a script may call only the parts of its model
             self._read(inputs)
-        if self._recorder.sketches and isinstance(module, TABLES) and inputs and isinstance(inputs[0], Tensor):
-            with self._recorder.observing("the ids of a lookup", "parity"):
-                ids = inputs[0].flatten()
-                ids = ids if module.padding_idx is None else ids[ids != module.padding_idx]
-                self._ids.append(self._recorder.meter.read(sum_over_rows(ids.long())))
 
     def before_backward(self) -> None:
         recorder, meter = self._recorder, self._recorder.meter
@@ -95,8 +85,6 @@ class InputHooks:
                         batch_statistics=self._batch_statistics,
                         eval_mode=self._modes == {False},
                         autocast=self._autocast,
-                        rows={name: meter.derive(_total, sums) for name, sums in self._rows.items()},
-                        ids=meter.derive(_total, self._ids) if self._ids else None,
                     )
                 )
         self._clear()
@@ -107,12 +95,8 @@ class InputHooks:
                 self._autocast = str(torch.get_autocast_dtype(kind)).removeprefix("torch.")
         with self._recorder.observing("the models' inputs", "data"):
             self._random_state = self._random_state or _random_state()
-            for name, tensor in _samples_in(inputs) if len(self._fingerprints) < _MAX_INPUTS else ():
+            for tensor in _samples_in(inputs) if len(self._fingerprints) < _MAX_INPUTS else ():
                 self._fingerprints.append(self._recorder.meter.fingerprint(tensor))
-                if self._recorder.sketches and not is_sparse(tensor):
-                    # The tensors of a list are the rows of one jagged input.
-                    jagged = re.sub(r"(?<=\])\[\d+\]", "[]", name)
-                    self._rows.setdefault(jagged, []).append(self._recorder.meter.read(sum_over_rows(tensor)))
 
     def _iterate(self, original: Callable[..., Iterator[int]], sampler: Any) -> Iterator[int]:
         indices = original(sampler)
@@ -150,11 +134,11 @@ def _recording_head(indices: Iterator[int], head: list[int]) -> Iterator[int]:
         yield index
 
 
-def _samples_in(inputs: tuple[Any, ...]) -> Iterator[tuple[str, Tensor]]:
+def _samples_in(inputs: tuple[Any, ...]) -> Iterator[Tensor]:
     """Activations are left out: they depend on the weights as well as on the data."""
-    for name, tensor in tensors_in(inputs, ""):
+    for _, tensor in tensors_in(inputs, ""):
         if tensor.grad_fn is None and is_readable(tensor):
-            yield name, tensor
+            yield tensor
 
 
 def _random_state() -> bytes:
@@ -166,7 +150,3 @@ def _random_state() -> bytes:
 
 def _combined(fingerprints: list[str]) -> str:
     return fingerprints[0] if len(fingerprints) == 1 else xxhash.xxh3_64_hexdigest("".join(fingerprints).encode())
-
-
-def _total(sums: list[list[int]]) -> int:
-    return sum(each[0] for each in sums) % 2**64

@@ -34,11 +34,10 @@ class Observer:
         *,
         in_script: bool = False,
         every: int = 1,
-        sketches: bool = False,
         limit: Limit | None = None,
     ) -> None:
         """`in_script` is for code that is not the rig's loop: the hooks then count the steps themselves."""
-        self.recorder = recorder = Recorder(write, meter or Meter(), every, sketches)
+        self.recorder = recorder = Recorder(write, meter or Meter(), every)
         self.models = models = Models(recorder)
         self._clock = clock = Clock(recorder, running=in_script, limit=limit)
         adapters = [adapter(recorder, models, clock) for adapter in ADAPTERS]

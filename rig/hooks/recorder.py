@@ -45,9 +45,8 @@ def is_off() -> bool:
 
 
 class Recorder:
-    def __init__(self, write: Callable[[Event], None], meter: Meter, every: int = 1, sketches: bool = False) -> None:
+    def __init__(self, write: Callable[[Event], None], meter: Meter, every: int = 1) -> None:
         self.meter = meter
-        self.sketches = sketches  # record what a comparison with a one-rank run needs
         self.step = 0
         self.sampled = True  # whether this step is checked
         self.joining = False  # inside torch's Join, where ranks may make different numbers of updates

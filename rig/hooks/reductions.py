@@ -84,7 +84,7 @@ class ReductionHooks:
                 if name not in self._followed:
                     why = "no backward pass was seen to reduce them"
                     self._recorder.unchecked("reduction", "DDP's gradients at some updates", why)
-                elif not can_sketch(gradient):
+                elif not _can_sketch(gradient):
                     self._recorder.unchecked("reduction", name, "the rig cannot add up gradients of its layout")
         self._followed.difference_update(parameters)
 
@@ -110,7 +110,7 @@ class ReductionHooks:
         meter, gradient = self._recorder.meter, parameter.grad
         if gradient is None:
             self._local[name] = (_NOTHING, 1)
-        elif can_sketch(gradient):
+        elif _can_sketch(gradient):
             repeats = meter.most_repeats(gradient) if gradient.is_sparse and not gradient.is_coalesced() else 1
             self._local[name] = (meter.measure_one("sketch", gradient), repeats)
 
@@ -118,7 +118,7 @@ class ReductionHooks:
         event, reads = Reduced(by=by, index=index, gradients=[]), []
         for name, parameter in parameters.items():
             local = self._local.pop(name, None)
-            if local and parameter is not None and (gradient := parameter.grad) is not None and can_sketch(gradient):
+            if local and parameter is not None and (gradient := parameter.grad) is not None and _can_sketch(gradient):
                 dtype, size = dtype_name(gradient), parts(gradient)[-1].numel()
                 record = Reduction(name=name, local=local[0], reduced=[], dtype=dtype, size=size, repeats=local[1])
                 event.gradients.append(record)
@@ -127,5 +127,5 @@ class ReductionHooks:
             self._recorder.emit(self._recorder.meter.fill(event, reads))
 
 
-def can_sketch(tensor: Tensor) -> bool:
+def _can_sketch(tensor: Tensor) -> bool:
     return is_readable(tensor) and (not is_sparse(tensor) or (tensor.is_sparse and tensor.sparse_dim() == 1))

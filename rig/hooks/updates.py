@@ -17,7 +17,7 @@ from rig.hooks.model_tensors import is_readable
 from rig.hooks.models import Models
 from rig.hooks.readings import EVERY_ROW, Rows, mismatch, misplaced_state, read_state, setting
 from rig.hooks.recorder import Recorder
-from rig.hooks.reductions import ReductionHooks, can_sketch
+from rig.hooks.reductions import ReductionHooks
 from rig.sparse.layouts import is_sparse, layout_name, parts
 from rig.store.events import AfterUpdate, BeforeUpdate, Event, Gradient, InvalidSparse, Overflowed, Updated, Updating
 
@@ -111,8 +111,6 @@ class UpdateReader:
             gradient, record.gradient = self._describe_gradient(entry, gradient)
             yield Read("fingerprint", [gradient], record.gradient, "fingerprint")
             yield Read("peak", [gradient], record.gradient, "peak")
-            if self._recorder.sketches and can_sketch(gradient):
-                yield Read("sketch", [gradient], record.gradient, "sketch")
         if record.gradient is None or record.gradient.mismatch is None:
             entry.rows = Rows.of(parameter, gradient, history.sweep)
         swept, record.period = meter.canonical(entry.rows.swept(parameter)), entry.rows.period
@@ -125,8 +123,6 @@ class UpdateReader:
             yield Read("fingerprint", [meter.canonical(parameter)], record, "start")
         if not history.updates:
             yield Read("finite", [parameter], record, "finite")
-        if self._recorder.sketches and can_sketch(swept):
-            yield Read("sketch", [swept], record, "sketch")
         history.sweep, history.read = history.sweep + 1, True
 
     def _describe_gradient(self, entry: Entry, stored: Tensor) -> tuple[Tensor, Gradient]:

@@ -17,7 +17,6 @@ class RankSpec(Struct, kw_only=True, frozen=True):
     virtual_gpus: int = 0
     on_gpus: bool = False  # real ones
     every: int = 1
-    sketches: bool = False
 
     @property
     def run_folder(self) -> RunFolder:

@@ -51,17 +51,6 @@ def words_on_device(tensor: Tensor) -> list[Tensor]:
     return digests
 
 
-def sum_over_rows(tensor: Tensor) -> Tensor:
-    """An int64 that ignores the order of a dense tensor's rows, and adds up over any partition of them."""
-    if tensor.numel() == 0:
-        return torch.zeros(1, dtype=torch.int64, device=tensor.device)
-    rows = _bytes(tensor).view(len(tensor) if tensor.dim() else 1, -1)
-    total = torch.ones(len(rows), dtype=torch.int64, device=tensor.device)
-    for block in rows.split(_WIDTH, dim=1):
-        total = _mix(total + _weighted(block))
-    return total.sum()[None]
-
-
 def changed_rows(before: Tensor, after: Tensor) -> Tensor:
     """For each row of two dense tensors, whether any bit differs. A NaN therefore equals itself."""
     old, new = (_bytes(tensor).view(len(before), -1) for tensor in (before, after))

@@ -181,7 +181,7 @@ class Fed(Event, kw_only=True):
     batch_statistics: bool = False
     eval_mode: bool = False  # every module with parameters was in it
     autocast: str | None = None
-    # For a comparison with a one-rank run, hashes that add up over rows:
+    # Only earlier releases wrote these, for a comparison with a one-rank run. They are hashes that add up over rows:
     rows: dict[str, int] = {}  # of each input
     ids: int | None = None  # of the ids that were looked up
 
@@ -229,7 +229,7 @@ class Gradient(Record, kw_only=True):
     empty: bool = False
     mismatch: str | None = None  # how its shape, dtype or device differs from the parameter's
     stale: bool = False
-    sketch: Sketch | None = None  # for a comparison with a one-rank run
+    sketch: Sketch | None = None  # only earlier releases wrote it, for a comparison with a one-rank run
 
 
 class BeforeUpdate(Record, kw_only=True):
@@ -245,7 +245,7 @@ class BeforeUpdate(Record, kw_only=True):
     again: bool = False  # no backward pass has added to its gradient since it was last applied
     finite: bool = True  # read at its first update only
     fresh: bool = False  # the optimizer has no history of it
-    sketch: Sketch | None = None  # of the swept rows, for a comparison with a one-rank run
+    sketch: Sketch | None = None  # of the swept rows; only earlier releases wrote it
 
 
 class Updating(Event, kw_only=True):

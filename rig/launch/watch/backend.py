@@ -41,7 +41,6 @@ class WatchBackend(Backend, ABC):
             ranks=run.plan.ranks,
             every=request.every,
             max_steps=request.max_steps,
-            sketches=request.parity or request.sketches,
             virtual_gpus=request.virtual_gpus or 0,
             on_gpus=not request.virtual_gpus and visible and any(map(os.path.exists, _DRIVERS)),
             supervisor=os.getpid(),

@@ -32,7 +32,6 @@ class Request(Policy):
     parity: bool = False
     parity_args: list[str] = field(default_factory=list)
     unprotected: bool = False  # parity's extra runs may go on where the kernel cannot protect the user's files
-    sketches: bool = False
     rank_local: list[str] = field(default_factory=list)
 
     @classmethod
