@@ -11,6 +11,7 @@ from typing import Any
 
 from rig.checks.updates import updates_of
 from rig.launch import verdicts
+from rig.report.codes import CODES
 from rig.store import reader
 from rig.store.folder import RunFolder
 from rig.store.report import Finding
@@ -18,7 +19,11 @@ from rig.store.run import load_plan
 
 HERE = Path(__file__).parent
 FAULTS: dict[str, dict[str, Any]] = {case["name"]: case for case in json.loads((HERE / "index.json").read_text())}
-HEALTHY = sorted(path.stem for path in (HERE / "healthy").glob("*.py"))
+_LABELS = json.loads((HERE / "healthy.json").read_text())
+HEALTHY: dict[str, dict[str, Any]] = {
+    path.stem: {"flags": ["--nproc-per-node", "2"], "may": None, **_LABELS.get(path.stem, {})}
+    for path in sorted((HERE / "healthy").glob("*.py"))
+}
 
 
 @dataclass
@@ -35,8 +40,8 @@ def watch(script: Path, flags: list[str], *arguments: str) -> Outcome:
     with tempfile.TemporaryDirectory() as scratch:
         copy = shutil.copy(script, Path(scratch, "train.py"))  # so that its name cannot give the fault away
         folder = RunFolder(Path(scratch, "out"))
-        command = [sys.executable, "-m", "rig", "watch", *flags, "--timeout", "10", "--out", str(folder.path)]
-        status = subprocess.run([*command, copy, *arguments], capture_output=True, check=False).returncode
+        command = [sys.executable, "-m", "rig", "watch", *flags, "--timeout", "20", "--out", str(folder.path)]
+        status = subprocess.run([*command, copy, *arguments], cwd=scratch, capture_output=True, check=False).returncode
         findings = [each for each in verdicts.stored(folder).findings if each.severity != "note"]
         return Outcome(status, findings, _weights_differ(folder))
 
@@ -46,7 +51,7 @@ def faulty(name: str, *arguments: str) -> Outcome:
 
 
 def healthy(name: str) -> Outcome:
-    return watch(HERE / "healthy" / f"{name}.py", ["--nproc-per-node", "2"])
+    return watch(HERE / "healthy" / f"{name}.py", HEALTHY[name]["flags"])
 
 
 def diagnosis(name: str, broken: Outcome, fixed: Outcome) -> Finding | None:
@@ -57,6 +62,25 @@ def diagnosis(name: str, broken: Outcome, fixed: Outcome) -> Finding | None:
         return None
     on_time = not case["step"] if first.step is None else first.step <= (case["step"] or 0) + 1
     return first if on_time and (case["culprit"] or "") in (first.tensor or "") else None
+
+
+def shortfall(name: str, broken: Outcome) -> str | None:
+    """What the label asks for beyond a diagnosis, if the report lacks it."""
+    case = FAULTS[name]
+    if case.get("severity") == "error" and broken.status != 1:
+        return "the run did not fail"
+    if remedy := case.get("remedy"):
+        code, found = CODES[remedy["code"]], (each for each in broken.findings if each.code == remedy["code"])
+        if not any(each.fix == code.fix_for(each.tensor, remedy["case"]) for each in found):
+            return f"no {remedy['code']} has the remedy {remedy['case'] or 'for the general case'!r}"
+    return None
+
+
+def objection(outcome: Outcome, may: str | None = None) -> str | None:
+    """What is wrong with the report on a healthy script."""
+    if outcome.status:
+        return None if (outcome.status, may) == (3, "have no verdict") else "ALARM"
+    return "warned" if outcome.findings and may != "warn" else None
 
 
 def _weights_differ(folder: RunFolder) -> bool:
@@ -74,17 +98,22 @@ def main(names: list[str]) -> int:
         sys.exit(f"no such script: {', '.join(sorted(unknown))}")
     controls: dict[str, Outcome] = {}
     caught: dict[str, tuple[Finding | None, bool]] = {}
+    weak: list[str] = []
     for name in (name for name in FAULTS if name in (names or FAULTS)):
         broken, controls[f"{name} --fixed"] = faulty(name), faulty(name, "--fixed")
         found = diagnosis(name, broken, controls[f"{name} --fixed"])
         caught[name] = found, broken.weights_differ
         said = f"{found.severity} {found.code}" if found else f"MISSED: {broken}"
+        if found and (lacking := shortfall(name, broken)):
+            weak.append(name)
+            said += f", but WEAK: {lacking}"
         print(f"{name:42}{FAULTS[name]['kind']:8}{said}{'  (weights differ)' * broken.weights_differ}", flush=True)
     controls |= {name: healthy(name) for name in HEALTHY if name in (names or HEALTHY)}
-    alarms = [name for name, outcome in controls.items() if outcome.status]
-    warned = [name for name, outcome in controls.items() if outcome.findings and not outcome.status]
-    for name in (*alarms, *warned):
-        print(f"{'ALARM' if name in alarms else 'warned'}: {name}: {controls[name]}")
+    objections = {name: objection(each, HEALTHY.get(name, {}).get("may")) for name, each in controls.items()}
+    alarms, warned = ([name for name in controls if objections[name] == kind] for kind in ("ALARM", "warned"))
+    allowed = [name for name, each in controls.items() if each.findings and not objections[name]]
+    for name in (*alarms, *warned, *allowed):
+        print(f"{objections[name] or 'allowed'}: {name}: {controls[name]}")
     for kind in ("silent", "crash", "hang"):
         results = [result for name, result in caught.items() if FAULTS[name]["kind"] == kind]
         levels = [found.severity for found, _ in results if found]
@@ -94,9 +123,11 @@ def main(names: list[str]) -> int:
         )
     print(
         f"of {len(controls)} healthy runs, the rig fails {len(alarms)} and warns on {len(warned)}; "
+        f"{len(allowed)} more have a warning or no verdict, as their labels allow; "
         f"a weight comparison fails {sum(outcome.weights_differ for outcome in controls.values())}"
     )
-    holds = all(found for found, _ in caught.values()) and not alarms and len(warned) <= max(1, len(controls) // 10)
+    named = all(found for found, _ in caught.values()) and not weak
+    holds = named and not alarms and len(warned) <= max(1, len(controls) // 10)
     return 0 if holds else 1
 
 

@@ -19,6 +19,7 @@ from rig.search.manifest import Manifest
 from rig.search.slurm.jobs import Submission
 from rig.store import events, measurements, records
 from rig.store.folder import RankFolder, RunFolder
+from rig.store.parity import ParityResult
 from rig.testing.marker import OPTIONS
 from tests.public_surface import promises
 
@@ -163,6 +164,7 @@ def test_every_config_key_is_documented():
     [
         ("report.json", rig.Report),
         ("run.json", records.Plan),
+        ("parity.json", ParityResult),
         ("ending.json", records.Ending),
         ("idle.json", events.Idle),
         ("Journals", events.Header),

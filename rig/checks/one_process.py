@@ -31,8 +31,8 @@ class OneProcessCheck(JournalCheck):
         except UsageError as error:
             yield Skip("any step", str(error))
             return
-        if result.no_verdict is not None:
-            yield Skip("any step", result.no_verdict)
+        if result.no_verdict is not None or min(result.steps, result.compared) <= 0:
+            yield Skip("any step", result.no_verdict or "the extra runs compared no gradient")
             return
         yield from (Count(result.compared), ModuleTable(result.modules))
         yield from (finding(each, result.world_size, list(self.ranks)) for each in result.mismatches)

@@ -119,7 +119,7 @@ class ModuleComparison:
         )
         if got is None or want is None or got.ndim != want.ndim:
             return None
-        got, want = _padded([got, want])
+        got, want = _padded([got, want], self._samples[0].padded_left)
         return got, want
 
     def _noise(self, part: Part, key: Output) -> float:
@@ -130,7 +130,9 @@ class ModuleComparison:
             (getattr(a, part).get(key), getattr(b, part).get(key))
             for a, b in zip(base.batches, moved.batches, strict=False)
         )
-        gaps = (_norm(a - b) for a, b in pairs if a is not None and b is not None and a.shape == b.shape)
+        gaps = (
+            _norm(_known(a) - _known(b)) for a, b in pairs if a is not None and b is not None and a.shape == b.shape
+        )
         return math.hypot(*gaps) / (base.ranks if part == "gradients" else 1)
 
     def _same_loss(self) -> bool:
@@ -164,6 +166,11 @@ def fit(got: Array, want: Array) -> float | None:
     return factor if _norm(got - factor * want) <= _EXPLAINED * _norm(got) else None
 
 
+def _known(array: Array) -> Array:
+    """With NaN, which is never compared, in place of infinity. Masked logits are infinite in a healthy model."""
+    return np.where(np.isfinite(array), array.astype(float), np.nan)
+
+
 def _norm(array: Array) -> float:
     return float(np.linalg.norm(np.nan_to_num(array)))
 
@@ -174,12 +181,12 @@ def _stacked(side: Side, own: Samples, part: Part, key: Output, axis: int) -> Ar
         return None
     if len({each.ndim for each in arrays}) > 1:
         return None
-    rows = np.concatenate(_padded([np.moveaxis(each, axis, 0).astype(float) for each in arrays]))
+    rows = np.concatenate(_padded([np.moveaxis(_known(each), axis, 0) for each in arrays], own.padded_left))
     return np.asarray(rows[own.order] / (side.ranks if part == "gradients" else 1))
 
 
-def _padded(arrays: Sequence[Array]) -> list[Array]:
+def _padded(arrays: Sequence[Array], left: bool) -> list[Array]:
     """To one shape behind the first dimension, with NaN."""
     shape = np.max([each.shape[1:] for each in arrays], axis=0)
-    widths = ([(0, 0), *((0, n) for n in shape - each.shape[1:])] for each in arrays)
+    widths = ([(0, 0), *((n, 0) if left else (0, n) for n in shape - each.shape[1:])] for each in arrays)
     return [np.pad(each, width, constant_values=np.nan) for each, width in zip(arrays, widths, strict=True)]

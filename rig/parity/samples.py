@@ -18,6 +18,7 @@ class Samples:
 
     sizes: list[int]  # of the micro-batches
     order: Array  # the positions of those samples that occur only once
+    padded_left: bool = False
 
     @property
     def batches(self) -> Array:
@@ -36,7 +37,8 @@ def are_same(got: Batches, want: Batches, fed: bool) -> bool:
 
 
 def align(got: Batches, want: Batches) -> tuple[Samples, Samples] | None:
-    found = [rows for name in _names(got, want) if (rows := _sharded(got, want, name))]
+    matches = [match for name in _names(got, want) if (match := _sharded(got, want, name))]
+    found, left = [rows for rows, _ in matches], any(padded_left for _, padded_left in matches)
     if not found:
         return None
     # With jagged inputs, the input that has the fewest rows has one for each sample.
@@ -49,26 +51,26 @@ def align(got: Batches, want: Batches) -> tuple[Samples, Samples] | None:
         orders.append(sorted((n for n, each in enumerate(ids) if counts[each] == 1), key=ids.__getitem__))
     if not orders[0] or len(orders[0]) != len(orders[1]):
         return None
-    return Samples(sizes[0], np.array(orders[0])), Samples(sizes[1], np.array(orders[1]))
+    return Samples(sizes[0], np.array(orders[0]), left), Samples(sizes[1], np.array(orders[1]), left)
 
 
 def _names(got: Batches, want: Batches) -> list[str]:
     return [name for name in want[0].inputs if all(name in each.inputs for each in (*got, *want))] if want else []
 
 
-def _sharded(got: Batches, want: Batches, name: str) -> tuple[_Rows, _Rows] | None:
-    """The input's rows in both runs, if they are the same but for their order and their padding."""
+def _sharded(got: Batches, want: Batches, name: str) -> tuple[tuple[_Rows, _Rows], bool] | None:
+    """The input's rows in both runs, if only their order and padding differ, and whether that is on the left."""
     arrays = [each.inputs[name] for each in (*got, *want)]
     if len({each.ndim for each in arrays}) > 1:
         return None
-    for axis, padded_left in ((0, False), (0, True), (1, False))[: 1 if arrays[0].ndim == 1 else None]:
+    for axis, padded_left in ((0, False), (0, True), (1, False), (1, True))[: 1 if arrays[0].ndim == 1 else None]:
         moved = [np.moveaxis(each, axis, 0) for each in arrays]
         widths = map(min, zip(*(each.shape[1:] for each in moved), strict=True))
         common = [slice(-width, None) if padded_left else slice(width) for width in widths]
         rows = [[row.tobytes() for row in each[:, *common]] for each in moved]
         ours, theirs = rows[: len(got)], rows[len(got) :]
         if Counter(row for batch in ours for row in batch) == Counter(row for batch in theirs for row in batch):
-            return ours, theirs
+            return (ours, theirs), padded_left
     return None
 
 

@@ -1,10 +1,13 @@
 """Compares the course of the learning rate. A rate that is only scaled with the world size is no fault."""
 
 import math
+from collections.abc import Iterator, Sequence
 
 from rig.store.parity import Mismatch
 from rig.store.report import Skipped
-from rig.store.traces import Trace
+from rig.store.traces import StepTrace, Trace
+
+_OTHER_RATES = ("initial_lr", "max_lr", "min_lr")  # schedulers keep them in the parameter groups
 
 
 def compare(got: Trace, want: Trace) -> list[Mismatch | Skipped]:
@@ -32,4 +35,15 @@ def compare(got: Trace, want: Trace) -> list[Mismatch | Skipped]:
         elif ratios and not notes and not math.isclose(ratios[0][1], 1, rel_tol=1e-3):
             reason = f"it is {ratios[0][1]:.3g} x that of one process; both updates were made with the ranks' rate"
             notes = [Skipped(what="the learning rate", reason=reason)]
-    return notes
+    return [*notes, *dict.fromkeys(_without_a_ratio(pairs))]
+
+
+def _without_a_ratio(pairs: Sequence[tuple[StepTrace, StepTrace]]) -> Iterator[Skipped]:
+    """A replay overwrites every setting with the ranks', so a difference shows nowhere else."""
+    for ours, theirs in pairs:
+        for group, settings in ours.settings.items():
+            for key, value in settings.items():
+                other = theirs.settings.get(group, {}).get(key, value)
+                if other != value and (key != "lr" or not other) and key not in _OTHER_RATES:
+                    reason = "it differs from that of one process; both updates were made with the ranks' value"
+                    yield Skipped(what=f"the optimizer's {key}", reason=reason)

@@ -32,6 +32,7 @@ class Comparison:
     compared: int = 0
     failed_steps: list[int] = field(default_factory=list)
     mismatches: list[Mismatch] = field(default_factory=list)
+    """If a step failed, its mismatch comes first."""
     modules: list[ModuleErrors] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     doubted: list[str] = field(default_factory=list)
@@ -64,14 +65,15 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
     result, noise, coarsest = Comparison(), _noise(perturbed), 0.0
     for step in range(min(len(each.steps) for each in (*got, *want))):
         gradients = list(_gradients(got, want, step, noise))
-        tensors = [*gradients, *_updates(got, want, step)]
-        wrong = [each for each in tensors if each.exceeds]
-        doubt = _obstacle(got, step, gradients) or (wrong and _doubt(got, want, step, mirrored))
+        updates = list(_updates(got, want, step))
+        wrong = [each for each in (*gradients, *updates) if each.exceeds]
+        doubt = _obstacle(got, step, gradients, updates) or (wrong and _doubt(got, want, step, mirrored))
         if doubt:
             result.doubted.append(doubt)
             result.skipped.append(Skipped(what=f"step {step}", reason=doubt))
             continue
         result.steps, result.compared = result.steps + 1, result.compared + len(gradients)
+        result.skipped += [each for each in _left_out(got, want, step, updates) if each not in result.skipped]
         first = [each for each in gradients if each.part == gradients[0].part]
         coarsest = max(
             coarsest, math.hypot(*(t.allowed for t in first)) / math.hypot(*(t.want[-1] or t.got[-1] for t in first))
@@ -80,8 +82,9 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
             located = _modules(got[:1] if mirrored else got, want, step, perturbed)
             result.modules = located.table({each.name: each.deviation for each in first}, matched=not wrong)
             if wrong:
-                result.mismatches.append(replace(_explain(step, wrong, first, located), where=got[0].steps[step].where))
-                result.modules = modules.marked(result.modules, result.mismatches[-1].module)
+                mismatch = replace(_explain(step, wrong, first, located), where=got[0].steps[step].where)
+                result.mismatches.insert(0, mismatch)
+                result.modules = modules.marked(result.modules, mismatch.module)
         result.failed_steps += [step] if wrong else []
         if not any(each.kind == "none" for each in result.mismatches):
             result.mismatches += _none_against_zero(got, want, step)
@@ -103,8 +106,9 @@ def is_fed(run: Run) -> bool:
 
 
 def _distance(got: Array, want: Array) -> float:
-    """An estimate of the norm of the difference, from two sketches. It is at least the difference of their norms."""
-    return float(np.maximum(np.sqrt(np.mean((got[:-1] - want[:-1]) ** 2)), abs(got[-1] - want[-1])))
+    """An estimate of the norm of the difference. A few projections can be far too low; the norms are a lower bound."""
+    with np.errstate(invalid="ignore"):
+        return float(np.maximum(np.sqrt(np.mean((got[:-1] - want[:-1]) ** 2)), abs(got[-1] - want[-1])))
 
 
 def _noise(perturbed: Sequence[tuple[Run, Run]]) -> Mapping[tuple[str, str], float]:
@@ -128,6 +132,8 @@ def _differing(run: Run, step: int, part: str) -> set[str]:
 def _equal(left: Array | None, right: Array | None) -> bool:
     if left is None or right is None:
         return left is right
+    if np.isfinite(left).all() != np.isfinite(right).all():
+        return False
     return not _distance(left, right) > 1e-7 * left[-1]  # a hand-written sum may run in another order on each rank
 
 
@@ -136,7 +142,7 @@ def _gradients(got: Run, want: Run, step: int, noise: Mapping[tuple[str, str], f
     for part in ("unclipped", "gradients"):
         ours, theirs = (getattr(run[0].steps[step], part) for run in (got, want))
         local = _differing(got, step, part) | _differing(want, step, part)
-        whole = math.hypot(*(each[-1] for each in theirs.values() if each is not None))
+        whole = math.hypot(*(each[-1] for each in theirs.values() if each is not None and np.isfinite(each[-1])))
         for name in (name for name in ours if name in theirs and name not in local):
             if (
                 known := next((s for s in (ours[name], theirs[name]) if s is not None and s[-1] != 0), None)
@@ -172,10 +178,20 @@ def _updates(got: Run, want: Run, step: int) -> Iterator[_Tensor]:
             )
 
 
-def _obstacle(got: Run, step: int, gradients: Sequence[_Tensor]) -> str | None:
+def _left_out(got: Run, want: Run, step: int, updates: Sequence[_Tensor]) -> Iterator[Skipped]:
+    if names := sorted(got[0].steps[step].gradients.keys() ^ want[0].steps[step].gradients.keys()):
+        yield Skipped(what=_listed(names), reason="only one of the runs trains it")
+    if not updates:
+        reason = "the ranks' weights differ after it, or a run ended before they were read"
+        yield Skipped(what=f"the update of step {step}", reason=reason)
+
+
+def _obstacle(got: Run, step: int, gradients: Sequence[_Tensor], updates: Sequence[_Tensor]) -> str | None:
     """Why a step cannot be compared at all."""
     if not all(np.isfinite(each.got).all() and np.isfinite(each.want).all() for each in gradients):
         return "a gradient is not finite"
+    if any(np.isfinite(each.got).all() != np.isfinite(each.want).all() for each in updates):
+        return "after the update, a weight is finite in only one of the runs"
     if any(each.part == "gradients" for each in gradients):
         return None
     if _differing(got, step, "gradients"):

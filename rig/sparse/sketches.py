@@ -34,6 +34,26 @@ def sketch(tensor: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
     return sums[0] if len(sums) == 1 else torch.stack(sums).sum(0, dtype=torch.float64)
 
 
+def sketch_as_dense(tensor: Tensor) -> Tensor:
+    """The sketch, in float64, that a coalesced COO tensor with any number of sparse dimensions would have if dense."""
+    if tensor.sparse_dim() == 1:
+        return sketch(tensor, dtype=torch.float64)
+    if not tensor.sparse_dim() or not tensor.values().numel():  # the values are the whole tensor, or there are none
+        return sketch(tensor.values().sum(0), dtype=torch.float64)
+    values, (rows, *others) = tensor.values(), tensor.indices()
+    values = (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values).reshape(len(rows), -1)
+    width, starts = values.shape[1], torch.zeros_like(rows)
+    for indices, length in zip(others, tensor.shape[1:], strict=False):
+        starts = starts * length + indices
+    total, height = values.new_zeros(PROJECTIONS + 1, dtype=torch.float64), max(1, _CHUNK // width)
+    for own_rows, own_starts, block in zip(*(each.split(height) for each in (rows, starts, values)), strict=True):
+        columns = own_starts[:, None] * width + torch.arange(width, device=values.device)
+        terms = block.double()[..., None] * _weights(columns.flatten(), 1).view(len(block), width, PROJECTIONS)
+        total[:-1] += (terms.sum(1) * _weights(own_rows, 0)).sum(0)
+        total[-1] += block.double().square().sum()
+    return total
+
+
 def project(tensor: Tensor) -> Tensor:
     """Replace the last dimension of a dense tensor by projections, and more dimensions while a row stays large.
 

@@ -19,6 +19,7 @@ from rig.checks.judge import judge
 from rig.store import events as e
 from rig.store.folder import RunFolder, encode
 from rig.store.measurements import Compared, Difference
+from rig.store.parity import ParityResult
 from rig.store.records import WATCH, Ending, Plan
 from rig.store.run import StoredRun
 from rig.store.writer import JournalWriter
@@ -69,7 +70,8 @@ class Run:
     def __init__(self, plan, journals, endings):
         self.plan, self.journals, self.endings = plan, journals, endings
         self.idle, self.stacks = {}, {}  # by rank
-        self.reference = None  # the one-rank run of `rig watch --parity`
+        self.reference = None  # the one-rank run that `rig watch --parity` stored in earlier releases
+        self.parity = None  # the contents of parity.json
         self.earlier = []  # the attempts that a restart replaced
 
     def find(self, kind, name=None, *, rank=None, step=None):
@@ -157,6 +159,12 @@ class Run:
             self.end(1, rank=number)
         return self
 
+    def compared(self, *mismatches, **fields):
+        """Give a script with `parity=True` a parity.json, in place of the one-rank run of earlier releases."""
+        usual = {"run_id": _RUN_ID, "world_size": self.plan.world_size, "steps": 4, "compared": 12}
+        self.reference, self.parity = None, ParityResult(mismatches=list(mismatches), **usual | fields)
+        return self
+
     def store(self, path):
         folder = RunFolder(Path(path))
         for number, attempt in enumerate([*self.earlier, self]):
@@ -165,6 +173,8 @@ class Run:
             if attempt is not self:
                 folder.earlier_report(number).write_bytes(encode(attempt.judge()))
         folder.plan.write_bytes(encode(plan))
+        if self.parity is not None:
+            folder.parity.write_bytes(encode(self.parity))
         if self.reference is not None:
             folder.reference.report.write_bytes(encode(judge(self.reference.store(folder.reference.path))))
         return StoredRun.open(folder)

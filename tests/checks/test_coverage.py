@@ -11,7 +11,7 @@ from tests.checks.pairs import PAIRED, expect
 from tests.checks.stored import ddp, dp, single, unwrapped
 
 SAMPLES = Path(__file__).parents[1] / "samples"
-FILES = ["placement", "gradient", "reduction", "step", "data", "parity", "run", "crashes"]
+FILES = ["placement", "gradient", "reduction", "step", "data", "parity", "one_process", "run", "crashes"]
 WITHOUT_A_PAIR = {"run.check-failed": "the code of a check decides it, and no journal: see test_own_checks.py"}
 
 

@@ -75,6 +75,15 @@ def test_stored_runs_still_open(sample):
     assert again.losses == stored.losses
 
 
+@pytest.mark.parametrize("name", ["run-format-1-watched", "run-format-1-watched-parity"])
+def test_a_stored_script_keeps_its_comparison_with_one_process(name):
+    stored, again = (
+        ([(each.code, each.severity) for each in report.findings], report.checks["parity"].status, report.modules)
+        for report in (load_report(SAMPLES / name / "report.json"), judge_again(SAMPLES / name))
+    )
+    assert again == stored
+
+
 def test_a_newer_report_is_refused_by_name(copy):
     copy.report.write_text(json.dumps({**json.loads(copy.report.read_text()), "format": 7}))
     with pytest.raises(rig.UsageError, match="a report of format 7"):

@@ -111,19 +111,19 @@ def test_parity_does_not_pass_without_a_comparison_of_gradients():
 
 
 def script(factor=2, step=1, name=TABLE, **plan):
-    """A script whose ranks get `factor` times the gradient of its one-rank run."""
+    """A script, as earlier releases stored it, whose ranks get `factor` times the gradient of its one-rank run."""
     run = ddp(script=True, parity=True, **plan)
     for gradient in run.find(Gradient, name, step=step):
         gradient.sketch = [factor * number for number in gradient.sketch]
     return run
 
 
-@pair(Found("parity.one-rank-differs", TABLE, 1, [0, 1]), leads_to=["parity.one-rank-differs"])
+@pair(Found("parity.one-rank-differs", TABLE, 1, [0, 1], "warning"), leads_to=["parity.one-rank-differs"])
 def test_the_gradient_differs_from_that_of_one_rank(faulty):
     return script(1.01 if faulty else 1.0005, name=None)
 
 
-@pair(Found("parity.one-rank-differs", TABLE, 1, [0, 1]))
+@pair(Found("parity.one-rank-differs", TABLE, 1, [0, 1], "warning"))
 def test_autocast_widens_the_tolerance(faulty):
     return script(1.05).change(Fed, autocast=None if faulty else "bfloat16")
 

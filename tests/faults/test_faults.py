@@ -2,6 +2,7 @@
 
 import pytest
 
+from corpus import score
 from rig.report.codes import CODES
 from tests.faults import data, gradient, hidden, parity, placement, runs, step  # noqa: F401 (they register cases)
 from tests.faults.cases import CASES
@@ -9,7 +10,6 @@ from tests.toys import roots
 
 # Their remedies are to read a log, to run again or to mend another finding. tests/launch covers the codes.
 NOT_A_CHANGE_TO_THE_MODEL = {
-    "parity.one-rank-differs",  # only a script can show it: tests/watch
     "run.collective-mismatch",
     "run.aborted-at-exit",
     "run.crash",
@@ -44,4 +44,7 @@ def test_fault_is_named_and_its_fix_works(case, run):
 def test_every_remedy_has_a_case():
     remedies = {(name, case) for name, code in CODES.items() for case in (None, *code.cases)}
     tried = {(case.code, case.remedy) for case in CASES}
+    # Only a script can get some remedies. `make corpus` requires them, and that the script's fixed twin passes.
+    tried |= {(each["code"], each["case"]) for label in score.FAULTS.values() if (each := label.get("remedy"))}
+    assert tried <= remedies
     assert {name for name, _ in remedies - tried} == NOT_A_CHANGE_TO_THE_MODEL

@@ -115,7 +115,8 @@ CODES = {
         "reduction": "not-the-mean",
         "step": """gradients-differ hyperparameters-differ weights-differ state-differs skipped replaced-parameter
             untouched-rows non-finite lost-on-resume""",
-        "parity": "replay-differs global-batch-differs wrong-shards wrong-kernel saturated-sum update-differs",
+        "parity": """replay-differs global-batch-differs wrong-shards wrong-kernel saturated-sum update-differs
+            one-rank-differs""",
         "run": "crash raised died stall peer-lost collective-mismatch",
     },
     "warning": {
@@ -123,7 +124,7 @@ CODES = {
         "gradient": "still-scaled unreached turned-dense all-zero discarded",
         "step": "unsynchronised not-optimized updated-twice eval-mode",
         "data": "same-samples repeated-shuffle overlapping-shards repeated-batches",
-        "parity": "one-rank-differs",
+        "parity": "none-gradient schedule-differs",
         "run": "killed evidence-missing nothing-compared not-checked ended-early not-emulated rig-failed check-failed",
     },
     "note": {"run": "approximated aborted-at-exit"},

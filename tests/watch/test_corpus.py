@@ -13,6 +13,7 @@ from rig.store.folder import RunFolder
 from tests.toys import roots
 
 PLAIN = [name for name, case in score.FAULTS.items() if (case["kind"], case["flags"][1:]) == ("silent", ["2"])]
+PLAIN_HEALTHY = [name for name, case in score.HEALTHY.items() if "--parity" not in case["flags"]]
 
 
 @pytest.mark.parametrize(
@@ -23,9 +24,10 @@ PLAIN = [name for name, case in score.FAULTS.items() if (case["kind"], case["fla
     ],
 )
 def test_through_the_command(name, code):
-    fixed = score.faulty(name, "--fixed")
+    broken, fixed = score.faulty(name), score.faulty(name, "--fixed")
     assert (fixed.status, fixed.findings) == (0, [])
-    assert score.diagnosis(name, score.faulty(name), fixed).code == code
+    assert score.diagnosis(name, broken, fixed).code == code
+    assert score.shortfall(name, broken) is None
 
 
 @pytest.fixture
@@ -52,7 +54,7 @@ def test_a_silent_fault_is_named_and_its_twin_passes(name, watched):
 
 
 @pytest.mark.distributed(device="cpu")
-@pytest.mark.parametrize("name", score.HEALTHY)
+@pytest.mark.parametrize("name", PLAIN_HEALTHY)
 def test_a_tricky_healthy_script_passes(name, watched):
     outcome = watched(f"healthy/{name}.py")
     assert outcome.status == 0

@@ -60,7 +60,7 @@ class Draws:
         feed, streams = self._feed, [each.draws.get(key, []) for each in self._feed.source]
         if not all(streams):
             return None
-        each_time = len(streams[0]) // sum(len(step.micro_batches) for step in feed.source[0].steps)
+        each_time = len(streams[0]) // max(1, sum(len(step.micro_batches) for step in feed.source[0].steps))
         index, position = divmod(number, each_time or 1)
         loaded: dict[int, list[Tensor]] = {}
 

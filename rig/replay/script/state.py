@@ -1,6 +1,5 @@
 """Sketches, saves and overwrites a script's weights and gradients. Sparse tensors stay sparse."""
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -17,14 +16,11 @@ _ROUNDINGS = 4  # by which a perturbation of 1 moves a float32 weight
 
 def sketch(tensor: Tensor) -> Array:
     with torch.no_grad(), devices.current.suspended():
-        tensor = tensor.detach()
-        if tensor.layout != torch.strided:
-            tensor = tensor.to_sparse_coo().coalesce()
-            if (count := tensor.sparse_dim()) > 1:
-                strides = tensor.indices().new_tensor([math.prod(tensor.shape[n + 1 : count]) for n in range(count)])
-                rows, shape = (tensor.indices() * strides[:, None]).sum(0, True), (math.prod(tensor.shape[:count]),)
-                tensor = torch.sparse_coo_tensor(rows, tensor.values(), (*shape, *tensor.shape[count:]))
-        result = sketches.sketch(tensor, dtype=torch.float64).double().cpu().numpy()
+        if tensor.layout == torch.strided:
+            sums = sketches.sketch(tensor, dtype=torch.float64)
+        else:
+            sums = sketches.sketch_as_dense(tensor.detach().to_sparse_coo().coalesce())
+        result = sums.double().cpu().numpy()
     result[-1] **= 0.5
     return result
 
