@@ -2,8 +2,8 @@
 
 import math
 
-from rig.checks import sketches
 from rig.checks.check import JournalCheck, Outputs
+from rig.checks.explanations import explanation, fix_case
 from rig.checks.findings import Count, ModuleTable, RawFinding, Skip
 from rig.errors import UsageError
 from rig.store.parity import Mismatch
@@ -82,40 +82,3 @@ def _headline(mismatch: Mismatch) -> str:
             return f"The learning rate began at {first:.3g} x that of one process, and is now {later:.3g} x."
     other = "the same samples in other batches" if mismatch.regrouped else "one process on the same samples"
     return f"From the same weights, the gradient of {name} differs from that of {other}: {size}."
-
-
-def explanation(mismatch: Mismatch, world_size: int) -> list[str]:
-    """The first wrong module, and what is wrong there."""
-    module, (low, high) = mismatch.module or "the model itself", mismatch.factors or (1.0, 1.0)
-    times = f"{low:.4g} x the reference{sketches.meaning(low, world_size)}"
-    sentence = {
-        "activation": f"The first wrong module is {module}: its output differs, and all earlier outputs match.",
-        "scaled": f"The first wrong module is {module}: its gradient is {times}.",
-        "weighted": f"The first wrong module is {module}: a sample's gradient is {low:.4g} to {high:.4g} x the "
-        "reference, depending on the batch that it is in.",
-        "same-loss": f"The first wrong module is {module}: the loss is equal, but the gradient of its output is not.",
-        "objective": f"All outputs match, but the loss differs. The first wrong gradient is that of {module}'s output. "
-        "A sample's loss depends on the other samples of its batch, which may be intended.",
-        "parameters": f"The first wrong module is {module}: only its parameters' gradients differ.",
-        "unlocated": "The loss differs too. The activations could not be aligned by sample, so the cause is unknown.",
-        "clipping": "It matches before clipping, and differs after it"
-        + (f": it is {times}." if mismatch.factors else "."),
-        "update": f"The change is {times}." if mismatch.factors else None,
-    }.get(mismatch.kind)
-    return [sentence] if sentence else []
-
-
-def fix_case(mismatch: Mismatch, world_size: int) -> str | None:
-    factor = mismatch.factors[0] if mismatch.factors else 1.0
-    if mismatch.kind == "scaled" and math.isclose(factor, world_size, rel_tol=0.01):
-        return "If it is too large by the world size"
-    if mismatch.kind == "scaled" and math.isclose(factor, 1 / world_size, rel_tol=0.01):
-        return "If it is too small by the world size"
-    return {
-        "activation": "If an output differs",
-        "scaled": "If it has another factor",
-        "same-loss": "If only the backward pass differs",
-        "objective": "If the loss pairs samples",
-        "parameters": "If only parameters' gradients differ",
-        "clipping": "If it differs after clipping",
-    }.get(mismatch.kind)

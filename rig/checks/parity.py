@@ -4,10 +4,13 @@ import math
 from dataclasses import replace
 
 from rig.checks.check import Context, JournalCheck, Outputs
-from rig.checks.findings import Count, Inconclusive, RawFinding, Skip
+from rig.checks.explanations import explanation, fix_case, meaning
+from rig.checks.findings import Count, Inconclusive, ModuleTable, RawFinding, Skip
 from rig.checks.updates import PairedStep
+from rig.report.codes import CODES
 from rig.report.wording import numbered
 from rig.store.measurements import Compared, Difference
+from rig.store.parity import Mismatch
 from rig.store.records import WATCH
 
 _AGAINST = {
@@ -36,8 +39,10 @@ class ParityCheck(JournalCheck):
             self._any_tensor |= compared.tensors > 0
             self._any_gradient |= compared.reference in ("shard replay", "global batch") and compared.tensors > 0
             yield Count(compared.tensors)
-            for difference in (each for each in compared.differences if each.exceeds):
-                raw = self._finding(compared, difference)
+            if compared.modules:
+                yield ModuleTable(compared.modules)
+            for index, difference in enumerate(each for each in compared.differences if each.exceeds):
+                raw = self._finding(compared, difference, None if index else compared.mismatch)
                 yield self.at(rank, compared, replace(raw, cause=self._first))
                 self._first = self._first or raw
 
@@ -48,8 +53,8 @@ class ParityCheck(JournalCheck):
             yield Skip("the gradients", "they were all zero, or neither shard replay nor the global batch applied")
             yield Inconclusive(self.family)
 
-    def _finding(self, compared: Compared, difference: Difference) -> RawFinding:
-        code, case = self._classify(compared, difference)
+    def _finding(self, compared: Compared, difference: Difference, mismatch: Mismatch | None) -> RawFinding:
+        code, case = self._classify(compared, difference, mismatch)
         against = _AGAINST[compared.reference]
         if compared.reference == "shard replay" and self.plan.ranks == 1:
             against = "a replay of the same step without the wrapper"
@@ -61,12 +66,16 @@ class ParityCheck(JournalCheck):
             f"relative error {difference.error:.2g}, threshold {difference.threshold:.2g}.",
             *self._details(difference),
         ]
+        if mismatch:
+            lines += explanation(mismatch, 1)  # the details already say what the factor means
         if compared.sharding:
             lines.append(f"The ranks' batches {_SHARDING[compared.sharding]} batch(step, 0, 1).")
         everyone = list(range(self.plan.world_size))
         return RawFinding(code, "\n".join(lines), difference.tensor, everyone, where=difference.where, case=case)
 
-    def _classify(self, compared: Compared, difference: Difference) -> tuple[str, str | None]:
+    def _classify(
+        self, compared: Compared, difference: Difference, mismatch: Mismatch | None
+    ) -> tuple[str, str | None]:
         if compared.reference == "exact twin":
             long_sum = difference.dtype in ("bfloat16", "float16") and difference.terms > 32
             return ("parity.saturated-sum" if long_sum else "parity.wrong-kernel"), None
@@ -76,7 +85,14 @@ class ParityCheck(JournalCheck):
             return "parity.update-differs", None
         if compared.sharding:
             return "parity.wrong-shards", None
-        return "parity.global-batch-differs", "If the loss is a sum" if self._scaled_by(difference, -1) else None
+        code, world = "parity.global-batch-differs", self.plan.world_size
+        case = fix_case(mismatch, world) if mismatch else None
+        if mismatch and mismatch.kind == "activation":
+            return code, case
+        if world > 1 and math.isclose(difference.scale or 0, 1 / world, rel_tol=0.02):
+            return code, "If the loss is a sum"
+        # The other cases are about the reduction across ranks, which DataParallel does not have.
+        return code, case if self.plan.ranks > 1 and case in CODES[code].cases else None
 
     def _details(self, difference: Difference) -> list[str]:
         details = []
@@ -86,16 +102,10 @@ class ParityCheck(JournalCheck):
             details.append(f"Row {difference.rows[0]} has {found:.6g} instead of {exact:.6g}{terms}.")
         elif difference.scale is not None:
             digits = 2 if abs(difference.scale - 1) >= 0.0095 else 5
-            hint = ", the world size: summed, not averaged" if self._scaled_by(difference, 1) else ""
-            hint = ", one over the world size: divided once too often" if self._scaled_by(difference, -1) else hint
+            hint = meaning(difference.scale, self.plan.world_size)
             details.append(f"It is {difference.scale:.{digits}f} x the reference{hint}.")
         if difference.lost_rows:
             details.append(f"It is zero in {numbered('row', difference.lost_rows)}, where the reference is not.")
         if difference.rows:
             details.append(f"Worst rows: {', '.join(map(str, difference.rows))}.")
         return details
-
-    def _scaled_by(self, difference: Difference, power: int) -> bool:
-        """Whether the fitted scale is this power of the world size."""
-        world = self.plan.world_size
-        return world > 1 and math.isclose(difference.scale or 0, world**power, rel_tol=0.02)

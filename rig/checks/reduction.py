@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from rig.checks import sketches
 from rig.checks.check import Context, JournalCheck, Outputs
+from rig.checks.explanations import meaning
 from rig.checks.findings import Count, RawFinding, Skip
 from rig.checks.sketches import Vector
 from rig.checks.updates import PairedStep
@@ -80,13 +81,13 @@ class ReductionCheck(JournalCheck):
                 yield Skip("gradients outside DDP that were equal on all ranks", "a reduction would not have shown")
             else:
                 yield Count()
-        elif event.by == "hand" and scale is not None and not sketches.meaning(scale, ranks):
+        elif event.by == "hand" and scale is not None and not meaning(scale, ranks):
             yield Skip("the scale of gradients reduced by hand", "it was changed before the update, as by clipping")
         else:
             yield Count()
             what = f"off the mean of the ranks' local gradients by {error:.3g}; rounding explains {tolerance:.3g}"
             if scale is not None:
-                what = f"{scale:.3g} x the mean of the ranks' local gradients{sketches.meaning(scale, ranks)}"
+                what = f"{scale:.3g} x the mean of the ranks' local gradients{meaning(scale, ranks)}"
             yield self._report(event, records, what)
 
     def _report(self, event: Reduced, records: dict[int, tuple[Reduced, Reduction]], what: str) -> RawFinding:

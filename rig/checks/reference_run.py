@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from rig.checks import sketches
 from rig.checks.check import Context, JournalCheck, Outputs
+from rig.checks.explanations import meaning
 from rig.checks.findings import Count, Inconclusive, RawFinding, Skip
 from rig.checks.sketches import Vector
 from rig.checks.updates import PairedStep, Update, updates_of
@@ -106,7 +107,7 @@ class ReferenceRunCheck(JournalCheck):
                 if (error := ours.distance(theirs)) > tolerance:
                     what = f"off that of the one-rank run by {error:.3g}; rounding explains {tolerance:.3g}"
                     if (scale := ours.multiple_of(theirs, tolerance)) is not None:
-                        what = f"{scale:.3g} x that of the one-rank run{sketches.meaning(scale, len(self.ranks))}"
+                        what = f"{scale:.3g} x that of the one-rank run{meaning(scale, len(self.ranks))}"
                     message = f"From the same weights and samples, the gradient of {name} is {what}."
                     raw = RawFinding("parity.one-rank-differs", message, name, list(by_rank), severity="warning")
                     self._first = self._first or raw

@@ -42,15 +42,3 @@ def mean(vectors: Sequence[Vector]) -> Vector:
 def roundoff(dtype: str | None) -> float:
     """The relative error of one rounding. Sketches are no finer than float32."""
     return _ROUNDOFF.get(dtype or "", 2**-24)
-
-
-def meaning(scale: float, ranks: int) -> str:
-    """The likely cause of a gradient that is `scale` times the correct one."""
-    for factor, words in (
-        (ranks, "the world size: summed, not averaged"),
-        (1 / ranks, "one over the world size: averaged twice"),
-        (ranks**-0.5, "one over the root of the world size: clipped by a norm that was summed over ranks"),
-    ):
-        if ranks > 1 and math.isclose(scale, factor, rel_tol=0.01):
-            return f", {words}"
-    return ""

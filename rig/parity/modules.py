@@ -17,7 +17,7 @@ Part = Literal["outputs", "gradients"]
 
 RELATIVE = 1e-5  # the least tolerance. Healthy float32 runs differ by about a fiftieth of it
 HEADROOM = 8  # times the change that perturbed weights cause
-_EXPLAINED = 1e-3  # the share that a factor may leave unexplained
+EXPLAINED = 1e-3  # the share that a factor may leave unexplained
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ def fit(got: Array, want: Array) -> float | None:
     if not want.any():
         return None
     factor = float(got @ want / (want @ want))
-    return factor if _norm(got - factor * want) <= _EXPLAINED * _norm(got) else None
+    return factor if _norm(got - factor * want) <= EXPLAINED * _norm(got) else None
 
 
 def _known(array: Array) -> Array:

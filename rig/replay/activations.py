@@ -28,8 +28,11 @@ class Activations:
         """The number of modules that are running."""
         self._reset()
 
-    def call(self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """Call the module. If it has no NAME, as a wrapper does not, only its inputs are recorded."""
+    def call(self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any, replica: str = "") -> Any:
+        """Call the module. If it has no NAME, as a wrapper does not, only its inputs are recorded.
+
+        `replica` is for a rerun in which the module itself computes the chunk of each DataParallel replica.
+        """
         if not self.depth:
             self._record_inputs((args, kwargs))
         with self._lock:
@@ -42,7 +45,7 @@ class Activations:
         outputs = [each for each in _tensors(result) if each.requires_grad and each.dim() and each.is_floating_point()]
         if outputs and (name := vars(module).get(NAME)) is not None and self._bytes < _MOST_BYTES:
             # Each replica counts its own calls.
-            replica = devices.current.device_of(outputs[0]) if vars(module).get("_is_replica") else ""
+            replica = devices.current.device_of(outputs[0]) if vars(module).get("_is_replica") else replica
             self._calls[name, replica] += 1
             for index, output in enumerate(outputs):
                 key = name, self._calls[name, replica], index
@@ -65,7 +68,7 @@ class Activations:
 
     def _keep(self, parts: _Parts, key: Output, replica: str, tensor: Tensor | None) -> None:
         if tensor is not None and tensor.layout == torch.strided and tensor.numel():
-            with torch.no_grad(), devices.current.suspended():
+            with torch.no_grad(), devices.current.suspended(), torch._C._DisableAutocast():
                 parts[key][replica] = array = project(tensor).cpu().numpy()
             self._bytes += array.nbytes
 

@@ -21,7 +21,7 @@ from rig.replay.deadline import Deadline, DeadlineExceeded
 from rig.replay.rank_summary import RankSummary, SummaryChannel, gradient_digests
 from rig.replay.replay import SMALL, NotApplicable, Replay
 from rig.replay.snapshot import Snapshot
-from rig.replay.step_comparison import RecordedStep, StepComparison
+from rig.replay.step_comparison import Explained, RecordedStep, StepComparison
 from rig.replay.trace import Listener, Trace
 from rig.training.randomness import GlobalState
 from rig.training.setup import Setup, Training
@@ -48,7 +48,7 @@ class ParityRunner(Listener):
         self._solo_group = None if group is None else dist.new_group([0], backend="gloo")
         heartbeat = partial(self._recorder.phase, _PHASE)
         self._deadline = Deadline(setup.config.timeout, heartbeat) if self._compares else None
-        self._timed_out = False
+        self._timed_out, self._explained = False, Explained()
 
     @contextmanager
     def watching(self, step: int) -> Iterator[None]:
@@ -129,7 +129,7 @@ class ParityRunner(Listener):
         recorded = RecordedStep(self._training, snapshot, trace, summaries, workload.rank_local, custom_step)
         states = [summary.global_state for summary in summaries]
         replay = Replay(setup, step, snapshot, self._global_state, states, self._solo_group)
-        StepComparison(setup.config, setup.rank_info, self._recorder, recorded, replay).compare()
+        StepComparison(setup.config, setup.rank_info, self._recorder, recorded, replay).compare(step, self._explained)
 
     @contextmanager
     def _protecting_the_run(self) -> Iterator[None]:

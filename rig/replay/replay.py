@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from rig.patching import Patches
 from rig.replay import isolation, world_size, wrapper_stubs
 from rig.replay.exact_check import ExactCheck
+from rig.replay.rerun_activations import RerunActivations
 from rig.replay.snapshot import Snapshot
 from rig.replay.trace import Listener, Trace
 from rig.training.randomness import GENERATORS, GlobalState, State, read_generator
@@ -94,6 +95,7 @@ class Replay:
         conditions: Conditions = SAME_AS_RUN,
         exact_checks: list[ExactCheck] | None = None,
         last: bool = False,
+        activations: RerunActivations | None = None,
     ) -> Rerun:
         """Rerun one rank's step, or with `None` the global batch's. With `exact_checks`, add one for this rerun."""
         trace = Trace({})
@@ -102,9 +104,16 @@ class Replay:
             check = None
             if exact_checks is not None:
                 exact_checks.append(check := ExactCheck(copy.model, self._setup.config.tolerance))
-            trace = Trace(copy.trained, *filter(None, (check, listener)))
+            trace = Trace(copy.trained, *filter(None, (check, activations, listener)))
             intercepting = check.intercepting() if check else nullcontext()
-            with self._detecting_batch_effects(copy) as effects, trace.recording(), intercepting, suppress(_StopStep):
+            recording = activations.recording(copy.model, trace) if activations else nullcontext()
+            with (
+                self._detecting_batch_effects(copy) as effects,
+                trace.recording(),
+                intercepting,
+                recording,
+                suppress(_StopStep),
+            ):
                 copy.step(batch)
         return Rerun(copy, trace, effects | {_RANDOM} if check and check.saw_generator else effects)
 

@@ -14,20 +14,23 @@ import torch
 from rig import devices
 from rig.config.schema import Config
 from rig.hooks.recorder import Recorder
+from rig.parity import modules
 from rig.patterns import matches_any
-from rig.replay import world_size
+from rig.replay import module_errors, world_size
 from rig.replay.batch_split import BatchSplit, classify_split
 from rig.replay.exact_check import ExactCheck
 from rig.replay.optimizer_replay import OptimizerReplay
 from rig.replay.rank_average import Average, average_ranks
 from rig.replay.rank_summary import RankSummary, differing_by_rank
-from rig.replay.replay import Conditions, GradientsOnly, NotApplicable, Replay, Rerun
+from rig.replay.replay import SAME_AS_RUN, Conditions, GradientsOnly, NotApplicable, Replay, Rerun
 from rig.replay.snapshot import Snapshot
 from rig.replay.tolerance import HALF, Tolerance, add, all_finite, compare, doubles, exceeds, norm
 from rig.replay.trace import Gradients, Trace
 from rig.store.measurements import Compared, Difference, Reference
 from rig.training.setup import DTYPES, Training
 from rig.training.strategies import RankInfo
+
+_ROUNDINGS = 16  # the error that an activation may have in half precision
 
 
 @dataclass
@@ -38,6 +41,14 @@ class RecordedStep:
     summaries: list[RankSummary]
     rank_local: Sequence[str]  # patterns of the tensors that differ by rank on purpose
     custom_step: bool  # the user wrote the step, so it may change weights outside the optimizers
+
+
+@dataclass
+class Explained:
+    """What the earlier steps of the run have given. Each takes reruns, so it is made only once."""
+
+    table: bool = False
+    mismatch: bool = False
 
 
 class StepComparison:
@@ -52,6 +63,8 @@ class StepComparison:
         self._state_differs: str | None = None  # why rank 0's snapshot cannot represent the other ranks
         self._global_exempt = False  # the global batch may give other gradients, and that is not reported
         self._results: dict[Reference, Compared] = {}
+        self._differences: dict[Reference, list[Difference]] = {}  # of all tensors
+        self._conditions = SAME_AS_RUN  # of the reruns that decided the comparison with the global batch
         self._comm_hooks = [hook for wrapper in run.snapshot.ddp_wrappers for hook, _ in wrapper._comm_hooks]
         local = differing_by_rank(each.applied for each in run.summaries)
         self._names = [name for name in run.trace.applied if not (name in local or matches_any(name, run.rank_local))]
@@ -62,7 +75,7 @@ class StepComparison:
         self._backward = doubles(run.trace.backward, self._names)
         self._half = next((each for each in (DTYPES[config.dtype], *self._dtypes.values()) if each in HALF), None)
 
-    def compare(self) -> None:
+    def compare(self, step: int, explained: Explained) -> None:
         replay, updates = self._replay, OptimizerReplay(self._run.trace, self._config.tolerance)
         rerun: Rerun | None = None
         with self._attempt("shard replay"):
@@ -76,6 +89,12 @@ class StepComparison:
                 if replay.small:  # one rerun serves two references
                     rerun = replay.run(None, updates, exact_checks=exact_checks)
                 self._compare_global_batch(rerun or replay.run(None, self._gradients_only, exact_checks=exact_checks))
+        self._accept_compensated_sum()
+        try:
+            self._compare_modules(step, explained)  # before the last rerun, which uses up the snapshot
+        except BaseException:
+            self._emit()  # a difference still counts without its explanation
+            raise
         with self._attempt("optimizer replay"):
             self._compare_updates(updates, rerun or replay.run(None, updates, last=not replay.small))
         self._emit()
@@ -149,7 +168,7 @@ class StepComparison:
             # It ends at backward, so it cannot clear a step that edits its gradients afterwards, as clipping does.
             edited = exceeds(compare(self._applied, self._backward, Tolerance(1e-6, 0)))
             if exceeds(precise[0]) or not differs or not edited or effects:
-                differences, effects = precise
+                differences, effects, self._conditions = precise
         elif self._half and not differs:
             self._skip("small differences from the global batch", "half precision hides them")
         split = self._rule_out_exemptions(rerun, differences, effects) if exceeds(differences) else None
@@ -158,7 +177,7 @@ class StepComparison:
         self._global_exempt &= not exceeds(differences)
         self._record("global batch", differences, sharding=split)
 
-    def _compare_precisely(self, eval_mode: bool) -> tuple[list[Difference], set[str]] | None:
+    def _compare_precisely(self, eval_mode: bool) -> tuple[list[Difference], set[str], Conditions] | None:
         """Compare the ranks' average with the global batch in higher precision, and in eval mode if asked."""
         if self._mean is None:
             return None
@@ -178,7 +197,11 @@ class StepComparison:
             except NotApplicable:
                 continue
             if all_finite(reference) and all_finite(mean.gradients):
-                result = compare(mean.gradients, reference, self._configured(Tolerance())), mean.batch_effects
+                result = (
+                    compare(mean.gradients, reference, self._configured(Tolerance())),
+                    mean.batch_effects,
+                    conditions,
+                )
                 if not exceeds(result[0]):
                     break
         return result
@@ -221,6 +244,25 @@ class StepComparison:
         found, usual = doubles(reset.applied, self._names), doubles(trace.applied, self._names)
         return not all_finite(found) or exceeds(compare(found, usual, Tolerance()))
 
+    def _compare_modules(self, step: int, explained: Explained) -> None:
+        """Add the table of modules to the first comparison of gradients that failed, or else to the global batch's."""
+        failed = next((each for each in self._results.values() if exceeds(each.differences)), None)
+        result = failed or (self._results.get("global batch") if self._replay.small and not explained.table else None)
+        if result is None or explained.mismatch:
+            return
+        explained.table, explained.mismatch = True, failed is not None
+        # Against shard replay it is the real step that differs, and its activations are not recorded.
+        whole = result.reference == "global batch"
+        ranks = self._run.summaries if whole and self._mean is not None and not result.sharding else []
+        relative = self._configured(Tolerance()).relative
+        if self._half and self._conditions.dtype is None:
+            relative = max(relative, _ROUNDINGS * torch.finfo(self._half).eps)
+        comparison = module_errors.rerun(self._replay, ranks, replace(self._conditions, ieee=True), relative)
+        result.modules = module_errors.table(comparison, self._differences[result.reference])
+        if failed and not result.sharding:
+            result.mismatch = module_errors.mismatch(step, comparison, result.modules, result.differences)
+            result.modules = modules.marked(result.modules, result.mismatch.module)
+
     def _compare_updates(self, updates: OptimizerReplay, rerun: Rerun) -> None:
         run, differences = self._run, updates.compare(self._run.training, rerun.copy)
         if exceeds(differences):
@@ -259,14 +301,17 @@ class StepComparison:
     def _record(self, reference: Reference, differences: list[Difference], **details: Any) -> None:
         closest = sorted(differences, key=lambda each: -each.error / (each.threshold or 1e-300))[:1]
         kept = [each for each in differences if each.exceeds] or closest
+        self._differences[reference] = differences
         self._results[reference] = Compared(reference=reference, tensors=len(differences), differences=kept, **details)
 
-    def _emit(self) -> None:
+    def _accept_compensated_sum(self) -> None:
         if (average := self._results.get("shard replay")) and (whole := self._results.get("global batch")):
             summed = exceeds(average.differences) and all(_has_scale(each, self._ranks) for each in average.differences)
             if summed and not self._global_exempt and not exceeds(whole.differences):
                 del self._results["shard replay"]
                 self._skip("shard replay", "the ranks sum their gradients, and the step compensates for that")
+
+    def _emit(self) -> None:
         for check in self._exact_checks:
             for what, reason in check.skipped.items():
                 self._skip(what, reason)

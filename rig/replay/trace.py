@@ -38,7 +38,7 @@ class Trace:
     def __init__(self, trained: dict[str, Tensor], *listeners: Listener, copying: bool = True) -> None:
         self.trained, self._listeners, self._copying = trained, listeners, copying
         self._names = {id(tensor): name for name, tensor in trained.items()}
-        self._in_backward = False
+        self.in_backward = False
         self.optimizer_steps = OptimizerSteps()
         self.losses: list[float] = []  # of the backward passes before the first update
         self.backward: Gradients = {}  # after the last of those passes
@@ -70,15 +70,15 @@ class Trace:
                 self.trained, self._listeners, self.optimizer_steps.depth = {}, (), 0
 
     def _backward(self, original: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
-        if self._in_backward or _builds_a_graph():  # checkpointing and torch function modes call it again
+        if self.in_backward or _builds_a_graph():  # checkpointing and torch function modes call it again
             return original(tensors, *args, **kwargs)
-        self._in_backward = True
+        self.in_backward = True
         self.accumulates |= not self.losses and self._has_gradients()
         try:
             original(tensors, *args, **kwargs)
             self._record_backward(tensors if isinstance(tensors, Sequence) else [tensors])
         finally:
-            self._in_backward = False
+            self.in_backward = False
 
     def _has_gradients(self) -> bool:
         with devices.current.suspended():

@@ -1,4 +1,7 @@
-"""The finding codes. `catalogue/FAMILY.toml` declares each in a table `[SEVERITY.NAME]`, with the fields of `Entry`."""
+"""The finding codes. `catalogue/FAMILY.toml` declares each in a table `[SEVERITY.NAME]`, with the fields of `Entry`.
+
+`cases_from.NAME = [CASE, ...]` adds cases of another code in the same file.
+"""
 
 import re
 import tomllib
@@ -61,9 +64,15 @@ class Entry(Code):
 
 def _read_catalogue() -> Iterator[Entry]:
     for path in sorted(Path(__file__).with_name("catalogue").glob("*.toml")):
-        for kind, entries in tomllib.loads(path.read_text(encoding="utf-8")).items():
+        sections = tomllib.loads(path.read_text(encoding="utf-8"))
+        family = {name: fields for entries in sections.values() for name, fields in entries.items()}
+        for kind, entries in sections.items():
             level = {"severity": "warning", "no_verdict": True} if kind == "no-verdict" else {"severity": kind}
-            yield from (convert({"name": f"{path.stem}.{name}", **level, **entries[name]}, Entry) for name in entries)
+            for name, fields in entries.items():
+                sources = fields.get("cases_from", {}).items()
+                shared = {case: family[other]["cases"][case] for other, cases in sources for case in cases}
+                cases = fields.get("cases", {}) | shared
+                yield convert({"name": f"{path.stem}.{name}", **level, **fields, "cases": cases}, Entry)
 
 
 CODES = {code.name: code for code in _read_catalogue()}

@@ -5,6 +5,8 @@ from typing import Literal
 from msgspec import field
 
 from rig.store.events import Event, Record
+from rig.store.parity import Mismatch
+from rig.store.report import ModuleErrors
 
 Reference = Literal["exact twin", "shard replay", "global batch", "optimizer replay"]
 
@@ -37,6 +39,8 @@ class Compared(Event, kw_only=True):
     differences: list[Difference] = field(default_factory=list)  # those beyond their thresholds, or else the closest
     sharding: Literal["dropped", "repeated"] | None = None  # what the shards do to samples of the global batch
     hooked: bool = False  # DDP has a communication hook of the user's
+    modules: list[ModuleErrors] = field(default_factory=list)  # at the first step, and at the first that differs
+    mismatch: Mismatch | None = None  # the first wrong module
 
 
 class Lost(Record, kw_only=True):

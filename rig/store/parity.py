@@ -16,6 +16,7 @@ Kind = Literal[
     "objective",  # the loss differs, and no factor explains that
     "parameters",  # only the gradients of parameters differ
     "unlocated",  # the loss and the gradients differ, and the activations could not be aligned
+    "unrecorded",  # the ranks' activations are not known, so only the gradients of parameters locate it
     "clipping",  # the gradient is equal before clipping, and differs after it
     "update",  # the same gradient and settings give other weights
     "none",  # a gradient is None in one run, and zero in the other

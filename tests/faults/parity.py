@@ -29,7 +29,7 @@ class SummingHook(Toy):
         return wrapped
 
 
-@fault("parity.global-batch-differs", "table.weight", says="global batch")
+@fault("parity.global-batch-differs", "table.weight", says="The first wrong module is head: a sample's gradient is")
 @fault("parity.global-batch-differs", "table.weight", dtype="bf16")
 class MeanOverOwnLabels(Toy):
     def loss(self, model, batch):
@@ -41,7 +41,12 @@ class MeanOverOwnLabels(Toy):
         return total / count * dist.get_world_size()
 
 
-@fault("parity.global-batch-differs", "table.weight", says="2.00 x the reference, the world size: summed, not averaged")
+@fault(
+    "parity.global-batch-differs",
+    "table.weight",
+    remedy="If it is too large by the world size",
+    says="2.00 x the reference, the world size: summed, not averaged",
+)
 class ReducedAgain(Toy):
     def after_backward(self):
         if not self.fixed:
@@ -52,6 +57,61 @@ class ReducedAgain(Toy):
 class SummedLoss(Toy):
     def loss(self, model, batch):
         return super().loss(model, batch) * len(batch[1]) / 24 * (world_size() if self.fixed else 1)
+
+
+@fault(
+    "parity.global-batch-differs", "table.weight", remedy="If it has another factor", says="head: its gradient is 1.5 x"
+)
+class ScaledByTheBatchSize(Toy):
+    def loss(self, model, batch):
+        return super().loss(model, batch) * (1 if self.fixed else 1 + (24 - len(batch[1])) / 24)
+
+
+class CentredNet(Net):
+    def __init__(self, by_batch):
+        super().__init__()
+        self.centre = Centre(0 if by_batch else 1)
+
+    def mix(self, x):
+        return self.centre(x)
+
+
+class Centre(nn.Module):
+    def __init__(self, dim):
+        super().__init__()
+        self.dim = dim
+
+    def forward(self, x):
+        return x - x.mean(self.dim, keepdim=True)
+
+
+@fault(
+    "parity.global-batch-differs",
+    "table.weight",
+    remedy="If an output differs",
+    says="is centre: its output differs",
+    strategy="dp",
+)
+class CentredOnItsOwnChunk(Toy):
+    def model(self):
+        return CentredNet(by_batch=not self.fixed)
+
+
+@fault(
+    "parity.global-batch-differs",
+    "head.weight",
+    remedy="If only parameters' gradients differ",
+    says="is head: only its parameters'",
+)
+class ClampedBeforeTheReduction(Toy):
+    def model(self):
+        model = Net()
+        if not self.fixed:
+            model.head.weight.register_hook(lambda gradient: gradient.clamp(min=0))
+        return model
+
+    def after_backward(self):
+        self.net.head.weight.grad.clamp_(min=0)
 
 
 @fault("parity.wrong-shards", "table.weight", says="lack samples", attributes={"how": "dropped"})
