@@ -20,6 +20,8 @@ from rig.search.slurm.jobs import Submission
 from rig.store import events, measurements, records
 from rig.store.folder import RankFolder, RunFolder
 from rig.store.parity import ParityResult
+from rig.store.recording import RecordingIndex
+from rig.store.traces import Trace
 from rig.testing.marker import OPTIONS
 from tests.public_surface import promises
 
@@ -85,7 +87,7 @@ def test_the_table_of_codes_is_current():
 
 def test_every_code_in_the_source_is_in_the_catalogue_and_back():
     families = "|".join({code.partition(".")[0] for code in CODES})
-    source = "".join(path.read_text() for path in (ROOT / "rig/checks").rglob("*.py"))
+    source = "".join(path.read_text() for path in [*ROOT.glob("rig/checks/**/*.py"), ROOT / "rig/parity/diff.py"])
     assert set(re.findall(rf'"((?:{families})\.[a-z-]+)"', source)) | {"placement.sparse-buffer"} == set(CODES)
 
 
@@ -168,6 +170,8 @@ def test_every_config_key_is_documented():
         ("ending.json", records.Ending),
         ("idle.json", events.Idle),
         ("Journals", events.Header),
+        ("A recording's folder", RecordingIndex),
+        ("A recording's folder", Trace),
         ("sweep.json", Manifest),
         ("slurm/jobs.json", Submission),
     ],

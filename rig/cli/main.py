@@ -16,6 +16,8 @@ NO_VERDICT = 3
 SUBCOMMANDS = {
     "check": "rig.cli.check",
     "watch": "rig.cli.watch",
+    "record": "rig.cli.record",
+    "diff": "rig.cli.diff",
     "report": "rig.cli.report",
     "list": "rig.cli.list_scenarios",
     "explain": "rig.cli.explain",

@@ -15,6 +15,8 @@ Tells whether a PyTorch model with sparse parts trains correctly on many GPUs.
 usage:
   rig check [FLAGS] train.py [ARGS ...]                      check a script's first steps against one process
   rig watch [FLAGS] train.py [ARGS ...]                      check a script's whole run
+  rig record [FLAGS] train.py [ARGS ...]                     store a script's first steps, for `rig diff`
+  rig diff A B                                               show where two recordings first differ
   rig +scenario=spmm_dp [KEY=VALUE ...]                      run a scenario
   rig workload._target_=my_model.Recsys +workload.dim=64     run a rig.Workload of your own
   rig --multirun +scenario=dlrm_ddp world_size=2,4           run a sweep; with launcher=slurm, as job arrays

@@ -38,19 +38,29 @@ _VALUES = {
     "warn-after": float,
     "out": str,
     "parity-args": str,
+    "like": str,
 }
 _SWITCHES = ("fail-fast", "parity", "unprotected", "strict")
 _LISTS = ("silence", "promote", "rank-local", "require", "check")
+FLAGS = (*_VALUES, *_SWITCHES, *_LISTS)
 
 
 def main(name: str, help_text: str, arguments: list[str], without: Collection[str] = (), **defaults: object) -> int:
     """Run the command `rig NAME`. It lacks the flags in `without`, and `defaults` are fields of its `Request`."""
+    request = read(name, help_text, arguments, (*without, "like"), **defaults)
+    return 0 if request is None else run(request, show_report).exit_code
+
+
+def read(
+    name: str, help_text: str, arguments: list[str], without: Collection[str], **defaults: object
+) -> Request | None:
+    """None if the help was asked for, and has been shown."""
     own, target = _split(arguments)
     parser = _parser(name, without)
     flags = defaults | vars(parser.read(own)[0])
     if flags.pop("help"):
         output.say(help_text)
-        return 0
+        return None
     if target in ([], ["-m"]):
         parser.error(f"{name} needs a script, or --module and a module")
     for flag in ("parity-args", "unprotected"):
@@ -59,13 +69,12 @@ def main(name: str, help_text: str, arguments: list[str], without: Collection[st
     flags["parity_args"] = _words(str(flags.get("parity_args", "")))
     again = shlex.join([word for word in own if not word.startswith("--out=")])
     command = f"python -m rig {name} {again}{' ' * bool(again)}{shlex.join(target)}"
-    request = Request.validated(flags=True, name=_name(target), target=target, command=command, **flags)
-    return run(request, show_report).exit_code
+    return Request.validated(flags=True, name=_name(target), target=target, command=command, **flags)
 
 
 def _parser(command: str, without: Collection[str]) -> Parser:
     parser = Parser(f"rig {command}")
-    for name in (each for each in (*_VALUES, *_SWITCHES, *_LISTS) if each not in without):
+    for name in (each for each in FLAGS if each not in without):
         if name in _VALUES:
             parser.add_argument(f"--{name}", type=_VALUES[name], default=argparse.SUPPRESS)
         else:

@@ -19,6 +19,7 @@ from rig.store.report import Skipped
 
 Grouping = Literal["same", "shuffled", "mirrored"]
 _WIDER = (16, -16)
+PERTURBATIONS = (1, *_WIDER)
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,12 @@ class Routes:
             raise NoVerdict(f"a step has {counts[1]} micro-batches on each rank, and {counts[0]} in the replay")
         self._run(replay := replace(replay, ratio=counts[0] // counts[1]), f"{purpose}, in {counts[0]} micro-batches")
         return replay
+
+    def replayed(self, purpose: str) -> tuple[Replay, Run]:
+        """A replay at whatever world size the runner starts. The script may have changed since the recording."""
+        del self._runs[Replay()]
+        replay = self.fitted(Replay(), purpose)
+        return replay, self._runs[replay]
 
     def confirmed(self, got: Run, want: Run, base: Replay, *, mirrored: bool = False) -> Comparison:
         """After a mismatch, measure how far rounding moves the gradients of `base`, and allow for that.

@@ -79,7 +79,7 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
             coarsest, math.hypot(*(t.allowed for t in first)) / math.hypot(*(t.want[-1] or t.got[-1] for t in first))
         )
         if not result.modules or (wrong and not result.failed_steps):
-            located = _modules(got[:1] if mirrored else got, want, step, perturbed)
+            located = compare_modules(got[:1] if mirrored else got, want, step, perturbed)
             result.modules = located.table({each.name: each.deviation for each in first}, matched=not wrong)
             if wrong:
                 mismatch = replace(_explain(step, wrong, first, located), where=got[0].steps[step].where)
@@ -109,6 +109,16 @@ def _distance(got: Array, want: Array) -> float:
     """An estimate of the norm of the difference. A few projections can be far too low; the norms are a lower bound."""
     with np.errstate(invalid="ignore"):
         return float(np.maximum(np.sqrt(np.mean((got[:-1] - want[:-1]) ** 2)), abs(got[-1] - want[-1])))
+
+
+def unequal(got: Mapping[str, Array | None], want: Mapping[str, Array | None], relative: float) -> list[str]:
+    """The names that both have, and whose sketches differ by more than this share of the norm."""
+    pairs = ((name, x, y) for name, x in got.items() if x is not None and (y := want.get(name)) is not None)
+    return [
+        name
+        for name, x, y in pairs
+        if not (np.array_equal(x, y, equal_nan=True) or _distance(x, y) <= relative * min(x[-1], y[-1]))
+    ]
 
 
 def _noise(perturbed: Sequence[tuple[Run, Run]]) -> Mapping[tuple[str, str], float]:
@@ -224,7 +234,7 @@ def _side(run: Run, step: int) -> Side:
     return Side([batch for each in run for batch in each.steps[step].micro_batches], len(run))
 
 
-def _modules(got: Run, want: Run, step: int, perturbed: Sequence[tuple[Run, Run]]) -> ModuleComparison:
+def compare_modules(got: Run, want: Run, step: int, perturbed: Sequence[tuple[Run, Run]]) -> ModuleComparison:
     usable = (pair for pair in perturbed if all(step < len(each.steps) for run in pair for each in run))
     pair = next(((_side(base, step), _side(moved, step)) for base, moved in usable), None)
     relative = max(_relative(got, want, name) for name in got[0].steps[step].gradients)

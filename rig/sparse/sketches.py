@@ -60,7 +60,8 @@ def project(tensor: Tensor) -> Tensor:
     A position's weight does not depend on the length of its dimension, so padding with zeros changes nothing.
     """
     values = (tensor if tensor.dim() > 1 else tensor[:, None]).detach().float()
-    values = values @ _range_weights(0, values.shape[-1], 1, values.device)
+    weights = _range_weights(0, values.shape[-1], 1, values.device)
+    values = values @ weights if _is_exact(values.device) else (values.double() @ weights.double()).float()
     while values.dim() > 2 and values[0].numel() > _LARGEST_ROW:
         values = (values * _range_weights(0, values.shape[-2], values.dim(), values.device)).sum(-2)
     return values

@@ -11,6 +11,7 @@ from rig.errors import UsageError
 from rig.store.folder import write_atomically
 
 FORMAT = 1
+COMPILE, LOSS_SCALING = "torch.compile", "loss scaling"  # in `Trace.switched_off`
 
 Array = np.ndarray
 Output = tuple[str, int, int]  # a module, the number of its call, and the index of a tensor in its result
@@ -29,6 +30,7 @@ class StepTrace(Struct, kw_only=True):
     """Parameters and their gradients are sketches: a few projections, and then the norm."""
 
     weights: dict[str, Array] = {}  # as the script left them, before a replay overwrites them
+    untrained: dict[str, Array] = {}  # the same for buffers and frozen parameters; only in a stored recording
     micro_batches: list[MicroBatch] = []
     unclipped: dict[str, Array] = {}
     gradients: dict[str, Array | None] = {}  # as the optimizer got them
@@ -54,6 +56,14 @@ class Trace(Struct, kw_only=True):
     draws: dict[str, list[bytes]] = {}  # pickled results of random functions, by the line that called them
     oversize: bool = False  # it was given a larger batch than the script asked for
     switched_off: list[str] = []  # such as dropout
+    rates: dict[str, list[float]] = {}  # of what was switched off: dropout's probabilities, BatchNorm's momentums
+    precisions: dict[str, float] = {}  # each kind of mixed precision that was left on, with its epsilon
+    batch_sizes: dict[str, int] = {}  # that the script asked for, by epoch
+    edited_lines: list[str] = []  # those that a replay matched with a recorded line that has another text
+
+
+class _Versioned(Struct):
+    format: int
 
 
 class TraceFolder(Struct, frozen=True):
@@ -87,12 +97,12 @@ class TraceFolder(Struct, frozen=True):
 
     def _load(self, rank: int) -> Trace:
         try:
-            trace = msgspec.msgpack.decode(self.trace(rank).read_bytes(), type=Trace, dec_hook=_decode_array)
+            content = self.trace(rank).read_bytes()
+            if (found := msgspec.msgpack.decode(content, type=_Versioned).format) == FORMAT:
+                return msgspec.msgpack.decode(content, type=Trace, dec_hook=_decode_array)
         except (OSError, msgspec.DecodeError) as error:
             raise UsageError(f"{self.trace(rank)} cannot be read as a trace: {error}.") from None
-        if trace.format != FORMAT:
-            raise UsageError(f"{self.trace(rank)} has format {trace.format}; this release reads format {FORMAT}.")
-        return trace
+        raise UsageError(f"{self.trace(rank)} has format {found}; this release reads format {FORMAT}.")
 
 
 def _encode_array(array: Array) -> tuple[str, tuple[int, ...], bytes]:

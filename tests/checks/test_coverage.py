@@ -12,7 +12,12 @@ from tests.checks.stored import ddp, dp, single, unwrapped
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 FILES = ["placement", "gradient", "reduction", "step", "data", "parity", "one_process", "run", "crashes"]
-WITHOUT_A_PAIR = {"run.check-failed": "the code of a check decides it, and no journal: see test_own_checks.py"}
+WITHOUT_A_PAIR = {
+    **dict.fromkeys(
+        ["parity.runs-differ", "parity.setup-differs"], "`rig diff` reads no journal: see cli/test_diff.py"
+    ),
+    "run.check-failed": "the code of a check decides it, and no journal: see test_own_checks.py",
+}
 
 
 def test_every_code_has_a_run_that_gets_it_and_a_near_miss():

@@ -10,6 +10,8 @@ from tests.toys import roots
 
 # Their remedies are to read a log, to run again or to mend another finding. tests/launch covers the codes.
 NOT_A_CHANGE_TO_THE_MODEL = {
+    "parity.runs-differ",  # this and the next compare two recordings: tests/cli/test_diff.py
+    "parity.setup-differs",
     "run.collective-mismatch",
     "run.aborted-at-exit",
     "run.crash",

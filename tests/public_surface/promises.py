@@ -81,6 +81,9 @@ FLAGS = {
     "check": """--nproc-per-node 2 | --virtual-gpus 2 | --out x | --timeout 1.5 | --warn-after 1.5 | --fail-fast
         | --max-steps 2 | --parity-args x | --unprotected | --strict | --silence x | --promote x | --rank-local x
         | --require step | --check x | --module x""",
+    "record": """--out x | --like x | --nproc-per-node 2 | --virtual-gpus 2 | --max-steps 2 | --timeout 1.5
+        | --unprotected | --module x""",
+    "diff": "--to x",
     "report": "--to x | --check x",
     "list": "--config-dir .",
     "explain": "-h | --check x",
@@ -116,7 +119,7 @@ CODES = {
         "step": """gradients-differ hyperparameters-differ weights-differ state-differs skipped replaced-parameter
             untouched-rows non-finite lost-on-resume""",
         "parity": """replay-differs global-batch-differs wrong-shards wrong-kernel saturated-sum update-differs
-            one-rank-differs""",
+            one-rank-differs runs-differ setup-differs""",
         "run": "crash raised died stall peer-lost collective-mismatch",
     },
     "warning": {

@@ -47,10 +47,18 @@ def find_protection(request: Request) -> sandbox.Method | None:
 
 
 class ExtraRuns:
-    def __init__(self, request: Request, ranks: int | None, protection: sandbox.Method | None, scratch: Path) -> None:
-        """`ranks` is None for a script that starts its own."""
+    def __init__(
+        self,
+        request: Request,
+        ranks: int | None,
+        protection: sandbox.Method | None,
+        scratch: Path,
+        stored: TraceFolder | None = None,
+    ) -> None:
+        """`ranks` is None for a script that starts its own. `stored` is where `rig record` keeps the recording."""
         self._request, self._ranks, self._protection, self._scratch = request, ranks, protection, scratch
-        self._numbers, self._recording = itertools.count(1), TraceFolder(scratch / "recording")
+        self._numbers, self._recording = itertools.count(1), stored or TraceFolder(scratch / "recording")
+        self._stored = stored is not None
         self.world_size: WorldSize | None = None
         """After the recording, if that had several ranks."""
 
@@ -106,6 +114,7 @@ class ExtraRuns:
             virtual_gpus=min(request.virtual_gpus or 0, 1 if one_gpu else sys.maxsize),
             source=None if source is None else str(source.path),
             world_size=self.world_size if replay.one_process else None,
+            stored=self._stored,
             **asdict(replay),
         )
         count = self._ranks and (1 if replay.one_process else self._ranks)

@@ -32,6 +32,7 @@ class Request(Policy):
     parity: bool = False
     parity_args: list[str] = field(default_factory=list)
     unprotected: bool = False  # parity's extra runs may go on where the kernel cannot protect the user's files
+    like: Annotated[str, rule("a folder", os.fspath, min_length=1)] | None = None  # what `rig record` replays
     rank_local: list[str] = field(default_factory=list)
 
     @classmethod

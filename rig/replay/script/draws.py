@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rig import devices
 from rig.patching import Function, Patches
-from rig.replay.script.feed import Feed, call_site
+from rig.replay.script.feed import Feed
 
 _FUNCTIONS = "rand randn randint rand_like randn_like randint_like bernoulli multinomial normal randperm poisson"
 _METHODS = "bernoulli multinomial bernoulli_ uniform_ normal_ random_ exponential_"
@@ -35,7 +35,7 @@ class Draws:
             return original(*args, **kwargs)
         with feed.unrecorded():
             drawn = original(*args, **kwargs)
-        site, in_graph = call_site(), torch.is_grad_enabled()
+        site, in_graph = feed.site(lambda trace: trace.draws), torch.is_grad_enabled()
         key = f"{site} #{getattr(original, '__name__', '')}{'' if in_graph else ' without gradients'}"
         self._counts[key] += 1
         if drawn.layout != torch.strided or drawn.grad_fn is not None or drawn.is_meta:

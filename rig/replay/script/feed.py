@@ -5,7 +5,7 @@ import linecache
 import os
 import pickle
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
@@ -30,6 +30,7 @@ class Feed:
         self.paused = False
         self.batch_size = 0  # of the latest batch from a data loader
         self._states: list[str] = []
+        self._sites: dict[str, str] = {}
 
     def rows(self, sizes: Callable[[int], list[int]], index: int, *, each_micro_batch: bool = True) -> list[Row]:
         """The rows of this rank's `index`th batch. `sizes(n)` lists those of the recorded ranks' `n`th batches."""
@@ -48,6 +49,23 @@ class Feed:
             return rows[len(rows) * part // parts : len(rows) * (part + 1) // parts]
         edges = [0, *accumulate(size for *_, size in batches)][:: len(batches) // parts]
         return rows[edges[part] : edges[part + 1]]
+
+    def site(self, recorded: Callable[[Trace], Iterable[str]]) -> str:
+        """The text of the user's line that led here. Unlike its number, the text survives edits elsewhere in the file.
+
+        `recorded` gives a trace's keys of the form `TEXT #...`. If the line itself was edited since the recording, it
+        takes the text of the first recorded line that is no longer in the file.
+        """
+        frame = next((each for each in frames.stack() if frames.owner(each.f_code.co_filename) == "user"), None)
+        if frame is None:
+            return ""
+        text = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+        if self.spec.stored and text not in self._sites:
+            known = [key.rpartition(" #")[0] for each in self.source for key in recorded(each)]
+            taken = {"", *map(str.strip, linecache.getlines(frame.f_code.co_filename)), *self._sites.values()}
+            self._sites[text] = text if text in known else next((each for each in known if each not in taken), text)
+            self.trace.edited_lines += [text] * (self._sites[text] != text)
+        return self._sites.get(text, text)
 
     @contextmanager
     def unrecorded(self) -> Iterator[None]:
@@ -72,12 +90,6 @@ def rank_and_size() -> tuple[int, int]:
     if dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-
-
-def call_site() -> str:
-    """The text of the user's line that led here. Unlike its number, the text survives edits elsewhere in the file."""
-    frame = next((each for each in frames.stack() if frames.owner(each.f_code.co_filename) == "user"), None)
-    return "" if frame is None else linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
 
 
 class _Pickler(pickle.Pickler):

@@ -15,7 +15,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from rig.patching import Function, Patches
-from rig.replay.script.feed import Feed, call_site, dumps
+from rig.replay.script.feed import Feed, dumps
 
 _END = object()
 
@@ -31,9 +31,10 @@ class Loaders:
         if feed.paused:
             yield from original(loader)
             return
-        self._epochs[site := call_site()] += 1
+        self._epochs[site := feed.site(lambda trace: trace.samples)] += 1
         epoch = f"{site} #{self._epochs[site]}"
         recorded = [each.samples.get(epoch, []) for each in feed.source]
+        feed.trace.batch_sizes[epoch] = _batch_size(loader)
         kept = feed.trace.samples.setdefault(epoch, [])
         for samples, whole in (
             self._replayed(loader, epoch, recorded) if any(recorded) else self._read(original, loader)
@@ -75,8 +76,7 @@ class Loaders:
             samples = [pickle.loads(recorded[rank][n % count][row]) for n, rank, row in feed.rows(sizes, index)]
             if (whole := any(isinstance(each, _Whole) for each in samples)) and len(samples) > 1:
                 raise RuntimeError("the dataset yields whole batches, which the rig cannot merge")
-            asked = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1
-            feed.trace.oversize |= len(samples) > asked
+            feed.trace.oversize |= len(samples) > _batch_size(loader)
             yield samples, whole
 
     def _length(self, original: Function, loader: DataLoader[Any]) -> int:
@@ -93,6 +93,10 @@ class Loaders:
 class _Whole:
     def __init__(self, batch: Any) -> None:
         self.batch = batch
+
+
+def _batch_size(loader: DataLoader[Any]) -> int:
+    return int(loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1)
 
 
 def _uncollated(samples: Any) -> Any:

@@ -26,6 +26,7 @@ class TraceSpec(Struct, kw_only=True, frozen=True):
     virtual_gpus: int = 0
     source: str | None = None  # the folder of the recording that is replayed
     world_size: WorldSize | None = None  # in a one-process run of a script that had several ranks
+    stored: bool = False  # for `rig record`: mixed precision stays on, and what a replay overwrites is noted
 
     # As in `rig.parity.routes.Replay`.
     one_process: bool = False

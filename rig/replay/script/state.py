@@ -25,6 +25,13 @@ def sketch(tensor: Tensor) -> Array:
     return result
 
 
+def finite_sketch(tensor: Tensor) -> Array:
+    """An attention mask holds infinities, which would hide any change of it."""
+    with devices.current.suspended():
+        is_dense_float = tensor.layout == torch.strided and tensor.is_floating_point()
+        return sketch(tensor.detach().nan_to_num(0.0, 1e4, -1e4) if is_dense_float else tensor)
+
+
 def save(tensors: Mapping[str, Tensor | None], path: Path) -> None:
     with devices.current.suspended():
         plain = {

@@ -11,35 +11,36 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from rig.patching import Function, Patches
+from rig.store.traces import LOSS_SCALING
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 _LOSSY_HOOKS = ("compress_hook", "compress_wrapper_hook", "powerSGD_hook", "quantization_pertensor_hook")
 
 
-def install(patches: Patches, note: Callable[[str], None]) -> None:
-    """`note` gets the name of each thing that the script really uses."""
+def install(patches: Patches, note: Callable[..., None], *, keep_autocast: bool = False) -> None:
+    """`note` gets the name of each thing that the script really uses, and its rate if it has one."""
 
     def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         if p and training:
-            note("dropout")
+            note("dropout", p)
         return input
 
     def attention(original: Function, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.pop("dropout_p", 0) or (len(args) > 4 and args[4]):
-            note("dropout")
+        if p := kwargs.pop("dropout_p", 0) or (len(args) > 4 and args[4]):
+            note("dropout", p)
         return original(*args[:4], *([0.0] if len(args) > 4 else []), *args[5:], **kwargs)
 
     def recurrent(original: Function, module: nn.RNNBase) -> Any:
         """Its kernels apply dropout themselves. Every forward pass begins with this method."""
         if module.dropout:
-            note("dropout")
+            note("dropout", module.dropout)
             module.dropout = 0.0
         return original(module)
 
     def batch_norm(original: Function, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(F.batch_norm).bind(*args, **kwargs).arguments
         if given.get("training"):
-            note("BatchNorm's batch statistics")
+            note("BatchNorm's batch statistics", given.get("momentum"))
         if given["running_mean"] is None:
             zeros = given["input"].new_zeros(given["input"].shape[1])
             given |= {"running_mean": zeros, "running_var": zeros + 1}
@@ -47,12 +48,13 @@ def install(patches: Patches, note: Callable[[str], None]) -> None:
 
     def sync_batch_norm(module: nn.SyncBatchNorm, input: Tensor) -> Tensor:
         statistics = module.running_mean, module.running_var
-        return F.batch_norm(input, *statistics, module.weight, module.bias, module.training, eps=module.eps)
+        momentum = module.momentum or 0.0
+        return F.batch_norm(input, *statistics, module.weight, module.bias, module.training, momentum, module.eps)
 
     def disabled(original: Function, *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(original).bind(*args, **kwargs)
         if call.arguments.get("enabled", True):
-            note("mixed precision")
+            note(LOSS_SCALING if keep_autocast else "mixed precision")
         call.arguments["enabled"] = False
         original(*call.args, **call.kwargs)
 
@@ -68,7 +70,8 @@ def install(patches: Patches, note: Callable[[str], None]) -> None:
     patches.wrap(nn.RNNBase, "_update_flat_weights", recurrent)
     patches.wrap(F, "batch_norm", batch_norm)
     patches.replace(nn.SyncBatchNorm, "forward", sync_batch_norm)
-    patches.wrap(torch.autocast, "__init__", disabled)
+    if not keep_autocast:
+        patches.wrap(torch.autocast, "__init__", disabled)
     patches.wrap(torch.amp.GradScaler, "__init__", disabled)
     patches.wrap(DistributedDataParallel, "register_comm_hook", register_hook)
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # modules inside a compiled region cannot be recorded

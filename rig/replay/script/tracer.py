@@ -21,7 +21,7 @@ from rig.hooks.model_tensors import is_readable
 from rig.patching import Function, Patches
 from rig.replay.activations import Activations
 from rig.replay.optimizer_steps import OptimizerSteps
-from rig.replay.script import one_process, state, switches
+from rig.replay.script import one_process, precision, state, switches
 from rig.replay.script.draws import Draws
 from rig.replay.script.feed import Feed, rank_and_size
 from rig.replay.script.loaders import Loaders
@@ -44,7 +44,9 @@ class Tracer:
         self._steps, self._updates, self._optimizer = spec.steps, 0, OptimizerSteps()
         self._scheduler_steps, self._in_scheduler, self._done = [0, 0], False, False
         self._own_settings: list[tuple[dict[str, Any], _Settings, _Settings]] = []  # and the recorded ones
-        switches.install(patches, self._switched_off)
+        switches.install(patches, self._switched_off, keep_autocast=spec.stored)
+        if spec.stored:
+            precision.install(patches, trace.precisions, self._switched_off)
         if spec.one_process:
             one_process.install(patches)
         Loaders(patches, feed)
@@ -56,7 +58,9 @@ class Tracer:
             patches.wrap(nn.utils, name, self._clip)
         self._optimizer.install(patches, lambda: self._done, self._before_update, self._after_step)
 
-    def _switched_off(self, what: str) -> None:
+    def _switched_off(self, what: str, rate: float | None = None) -> None:
+        if rate is not None and not self._done and float(rate) not in (rates := self._trace.rates.setdefault(what, [])):
+            rates.append(float(rate))
         if what not in self._trace.switched_off:
             self._trace.switched_off.append(what)
 
@@ -81,9 +85,14 @@ class Tracer:
         self._step = step = StepTrace(scheduler_steps=(self._scheduler_steps[0], self._scheduler_steps[1]))
         self._updates, self._scheduler_steps = 0, [0, 0]
         with self._feed.unrecorded():
-            switches.use_full_precision()
             names.update()
             step.weights = self._sketch_weights()
+            if self._spec.stored:
+                trace.precisions |= precision.tf32(names.tensors.values())
+                rest = self._named(each for name, each in names.tensors.items() if name not in step.weights)
+                step.untrained = {name: state.finite_sketch(each) for name, each in rest.items()}
+            else:
+                switches.use_full_precision()
             trace.epsilons |= {name: torch.finfo(names.tensors[name].dtype).eps for name in step.weights}
             if self._source is not None:
                 self._steps = min(self._steps, len(self._feed.source[0].steps))
