@@ -212,7 +212,9 @@ def _obstacle(got: Run, step: int, gradients: Sequence[_Tensor], updates: Sequen
 def _doubt(got: Run, want: Run, step: int, mirrored: bool) -> str | None:
     """Why a healthy step could differ. A doubt withdraws a mismatch, and never a match."""
     steps = [each.steps[step] for each in (*got, *want)]
-    if doubts := [doubt for each in steps for doubt in each.doubts]:
+    same = mirrored or samples.are_same(_side(got, step).batches, _side(want, step).batches, is_fed(got))
+    # A batch of another size also spoils the replay of draws. Then the advice below is the useful reason.
+    if (same or is_fed(got)) and (doubts := [doubt for each in steps for doubt in each.doubts]):
         return doubts[0]
     if local := sorted(_differing(got, step, "weights") | _differing(got, step, "gradients")):
         return f"the ranks differ in {_listed(local)}, and one process has only one copy"
@@ -220,7 +222,7 @@ def _doubt(got: Run, want: Run, step: int, mirrored: bool) -> str | None:
         return f"only one of the runs trains {_listed(sorted(steps[0].gradients.keys() ^ steps[-1].gradients.keys()))}"
     if any(each.random_states != steps[0].random_states for each in steps):
         return "the step draws random numbers that cannot be replayed, such as NumPy's"
-    if not mirrored and not samples.are_same(_side(got, step).batches, _side(want, step).batches, is_fed(got)):
+    if not same:
         if is_fed(got):
             return "the model's inputs depend on which samples share a batch, or do not all come from a DataLoader"
         return (

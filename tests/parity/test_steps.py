@@ -204,7 +204,7 @@ def test_random_numbers_that_both_runs_share_are_no_doubt():
 
 
 def test_other_samples_without_a_data_loader_ask_for_the_global_batch():
-    result = compare(run(2, fed=False), run(1, fed=False, seed=7))
+    result = compare(run(2, fed=False), edit(run(1, fed=False, seed=7), lambda s: s.doubts.append("a draw")))
     assert (result.steps, "--parity-args" in result.doubted[0]) == (0, True)
     assert compare(multiply(run(2, fed=False), 2), run(1, fed=False)).failed_steps == [0, 1, 2]
 
