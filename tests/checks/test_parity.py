@@ -4,6 +4,8 @@ import pytest
 
 from rig.store.events import BeforeUpdate, Fed, Gradient, Reduced
 from rig.store.measurements import Compared, Difference
+from rig.store.parity import Mismatch
+from rig.store.report import ModuleErrors
 from tests.checks.pairs import Found, expect, pair, skipped
 from tests.checks.stored import BIAS, TABLE, WEIGHT, ddp, dp, single
 from tests.checks.test_data import same_batches
@@ -43,6 +45,26 @@ def test_the_global_batch_differs(faulty):
 @pair(Found("parity.global-batch-differs", WEIGHT, 1, remedy="If the loss is a sum"))
 def test_a_summed_loss_gives_one_over_the_world_size(faulty):
     return off(ddp(ranks=4), "global batch", faulty, scale=0.25)
+
+
+@pytest.mark.parametrize(
+    ("build", "kind", "factor", "remedy"),
+    [
+        (ddp, "scaled", 2.0, "If it is too large by the world size"),
+        (ddp, "scaled", 0.5, "If the loss is a sum"),
+        (ddp, "scaled", 1.5, "If it has another factor"),
+        (ddp, "activation", 0.5, "If an output differs"),
+        (ddp, "objective", None, None),  # a script's fix for it names another code
+        (dp, "scaled", 2.0, None),  # there is no reduction across ranks to mend
+    ],
+)
+def test_the_first_wrong_module_and_its_factor_choose_the_fix(build, kind, factor, remedy):
+    table = [ModuleErrors(name="head", first_wrong=True)]
+    mismatch = Mismatch(kind=kind, step=1, module="head", factors=factor and (factor, factor))
+    run = off(build(), "global batch", scale=factor)
+    report = run.change(Compared, "global batch", step=1, mismatch=mismatch, modules=table).judge()
+    expect(report, Found("parity.global-batch-differs", WEIGHT, 1, remedy=remedy, says="The first wrong"))
+    assert report.modules == table
 
 
 @pair(Found("parity.wrong-shards", WEIGHT, 1, [0, 1]), otherwise=[Found("parity.global-batch-differs", WEIGHT)])

@@ -37,7 +37,7 @@ ATTRIBUTES = {
     "rig:watch": "report __enter__ __exit__",
     "rig:Workload": "batch_dim rank_local",
     "rig:Report": """format verdict expected expect emulated findings checks run losses heat_map earlier final refused
-        exit_code""",
+        exit_code modules""",
     "rig:Check": "codes",
     "rig:StepView": "number world_size losses tensors updates",
     # These three are reached only through a StepView, so their paths may change.
