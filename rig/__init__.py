@@ -1,4 +1,4 @@
-"""Tells whether a PyTorch model with sparse parts trains correctly on many GPUs. Only `__all__` is public.
+"""Tells whether a PyTorch model with sparse parts trains correctly on many GPUs. docs/api.md lists what is public.
 
 PYTEST_DONT_REWRITE: or pytest warns whenever this package, which holds a plugin, was imported before it started.
 """

@@ -50,6 +50,12 @@ def judge(run: StoredRun, checks: Checks = BUILT_IN, *, again: bool = False) -> 
     return report
 
 
+def earlier_launches(run: StoredRun, checks: Checks) -> Iterator[Report]:
+    """The whole reports of the launches that a watched script made before this one."""
+    launches = (run.launch(number) for number in range(run.plan.attempt) if not run.is_restart(number + 1))
+    return (_of_attempt(launch, checks) for launch in launches if launch)
+
+
 def without_evidence(run: StoredRun, problem: Problem, checks: Checks = BUILT_IN) -> Report:
     """The report of a run that has not begun or cannot be read."""
     report = evaluation.without_journals(run, checks)

@@ -1,6 +1,6 @@
 """The life cycle of a run: claim its folder, supervise its ranks, judge the journals, store and show the report."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 
 from rig.checks import judge
 from rig.errors import CannotStart, UsageError
@@ -10,6 +10,7 @@ from rig.launch.supervisors.joined import JoinedSupervisor
 from rig.launch.supervisors.local import LocalSupervisor
 from rig.launch.supervisors.script import ScriptSupervisor
 from rig.report.model import Report
+from rig.store.folder import encode, write_atomically
 from rig.store.run import StoredRun
 
 
@@ -37,6 +38,9 @@ def execute(backend: Backend) -> Report:
                 return supervisor.await_report()
             if obstacle is None:
                 report = judge.judge(run, backend.checks)
+                for earlier in judge.earlier_launches(run, backend.checks):
+                    with suppress(OSError):  # the verdict does not depend on these files
+                        write_atomically(run.folder.earlier_report(earlier.run.attempt), encode(earlier))
             else:
                 report = verdicts.unstarted(run.folder, run.plan, obstacle)
             backend.announce(report := verdicts.conclude(run.folder, report, problem))

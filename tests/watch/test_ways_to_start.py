@@ -1,5 +1,7 @@
 """Scripts that start their own ranks, and real Lightning and Accelerate."""
 
+import json
+
 import pytest
 
 DRIFT = "if rank == 1 and step == 2: net[0].weight.data[3] += 1"
@@ -14,6 +16,7 @@ def test_spawned_ranks_get_the_hooks_and_the_virtual_gpus(watch):
 def test_a_later_launch_does_not_hide_an_earlier_ones_fault(watch):
     watched = watch("train.py", "--start", "fork", "--launches", 2, "--do", DRIFT.replace(":", " and launch == 0:"))
     assert (watched.outcome, [each.verdict for each in watched.report.earlier]) == (DRIFTED, ["fail"])
+    assert json.loads((watched.out / "attempt-0/report.json").read_text())["verdict"] == "fail"
 
 
 @pytest.mark.parametrize(
