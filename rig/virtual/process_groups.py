@@ -85,6 +85,15 @@ class _NcclOptions:
         self.is_high_priority_stream, self.config = is_high_priority_stream, types.SimpleNamespace()
 
 
+def _free_group_last(original: Function, ddp: Any, *args: Any, **kwargs: Any) -> None:
+    """Attributes are freed in order. The reducer would free the group with the GIL held, and wait for gloo's threads.
+
+    Those need the GIL to free a collective, which refers to the emulator's modes. The group's own handle releases it.
+    """
+    original(ddp, *args, **kwargs)
+    vars(ddp)["process_group"] = vars(ddp).pop("process_group")
+
+
 def install(patches: Patches) -> None:
     patches.callback(groups.clear)
     patches.wrap(c10d, "_new_process_group_helper", _create_group)
@@ -93,6 +102,7 @@ def install(patches: Patches) -> None:
     patches.wrap(dist.ProcessGroup, "monitored_barrier", _monitored_barrier)
     patches.wrap(torch._C._distributed_c10d.GradBucket, "buffer", _bucket_buffer)
     patches.wrap(torch.nn.parallel.DistributedDataParallel, "_check_comm_hook", _check_hook)
+    patches.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", _free_group_last)
     if not hasattr(dist, "ProcessGroupNCCL"):
         patches.set(dist, "ProcessGroupNCCL", type("ProcessGroupNCCL", (), {"Options": _NcclOptions}), create=True)
     patches.replace(c10d, "is_nccl_available", lambda: True)

@@ -155,3 +155,24 @@ def test_two_nccl_ranks_cannot_share_a_gpu(rank):
     if rank == 1:
         with pytest.raises(Exception, match="Duplicate GPU detected : rank 1 and rank 0"):
             dist.recv(tensor, 0, group)
+
+
+FREES_DDP_LAST = """
+import faulthandler, torch, torch.distributed as dist
+from rig.virtual import virtual_gpus
+
+with virtual_gpus(1):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).cuda())
+    faulthandler.dump_traceback_later(30, exit=True)
+    for tensor in [torch.ones(1 << 20, device="cuda") for _ in range(32)]:
+        dist.all_gather([torch.empty_like(tensor)], tensor, async_op=True)
+    dist.destroy_process_group()
+    del model
+"""
+
+
+@pytest.mark.slow
+def test_freeing_ddp_while_gloo_still_works_does_not_deadlock(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    assert subprocess.run([sys.executable, "-c", FREES_DDP_LAST], check=False).returncode == 0

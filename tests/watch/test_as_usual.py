@@ -38,7 +38,7 @@ def test_it_keeps_the_descriptors_that_it_was_given(tmp_path):
 def test_a_job_that_it_submits_is_left_alone(watch, tmp_path):
     (tmp_path / "submits.py").write_text(
         "import os, subprocess, sys\n"
-        "shows = [sys.executable, '-c', 'import sys; print(sys.exit.__module__ != \"sys\")']\n"
+        "shows = [sys.executable, '-c', 'import sys; print(hasattr(sys.exit, \"__code__\"))']\n"
         "for job in {}, {'SLURM_JOB_ID': 'another'}: subprocess.run(shows, env=os.environ | job)"
     )
     assert watch("submits.py").stdout.split() == ["True", "False"]
