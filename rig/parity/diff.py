@@ -116,8 +116,9 @@ def _undecided(a: Recording, b: Recording, steps: int, result: Comparison) -> It
     for step in range(steps if result.doubted else 0):
         if not samples.are_same(_batches(b.run, step), _batches(a.run, step), is_fed(b.run)):
             reason = (
-                "the gradients differ, but so do the model's inputs. Your change may come before the model, or the "
-                "samples come neither from a DataLoader nor from torch's random functions, so they were not replayed"
+                "the gradients differ, but so do the model's inputs. Your change may come before the model. Or the "
+                "samples were not replayed: they come from a new line, or from neither a DataLoader nor torch's "
+                "random functions"
             )
             yield Doubt(f"step {step}", reason)
             break

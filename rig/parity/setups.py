@@ -101,6 +101,12 @@ def _batch_size(a: Recording, b: Recording) -> Iterator[Output]:
             yield Change(f"The global batch differs: {text}.")
         else:
             yield Skipped(what="the size of the global batch", reason=f"{text}; a replay gets the recorded samples")
+    elif not (old and new) and a.run[0].oversize != b.run[0].oversize:
+        name = a.name if a.run[0].oversize else b.name
+        if _layout(a.run) == _layout(b.run):
+            yield Change(f"{name} asks for smaller batches, and was given the recorded ones.")
+        else:
+            yield Skipped(what="the size of the global batch", reason=f"{name} got larger batches than it asked for")
     elif not (old and new) and sizes[0] != sizes[1]:
         reason = f"the data loaders ask for {sizes[0]} in {a.name}, and for {sizes[1]} in {b.name}"
         yield Skipped(what="the batch sizes", reason=reason)

@@ -101,6 +101,23 @@ def test_a_change_is_named(edit, code, step, words):
     assert report.exit_code == 1
 
 
+def test_smaller_batches_from_random_draws_are_a_difference():
+    def drawn(trace):
+        trace.batch_sizes, trace.oversize = {}, True
+
+    assert "B asks for smaller batches" in changed(drawn).findings[0].message
+
+
+def test_a_division_by_a_batch_size_that_the_replay_did_not_give_is_no_alarm():
+    def halved(trace):
+        trace.batch_sizes = dict.fromkeys(trace.batch_sizes, 4)
+        trace.steps[0].gradients = {name: each / 2 for name, each in trace.steps[0].gradients.items()}
+
+    report = changed(halved)
+    assert RUNS not in [each.code for each in report.findings]
+    assert "Make both runs ask for 4 samples" in not_checked(report)
+
+
 def test_rounding_and_a_schedulers_own_keys_are_no_difference():
     assert changed(scale(1, "gradients", "head.weight", 1 + 1e-6), setting(0, initial_lr=0.01)).verdict == "pass"
 

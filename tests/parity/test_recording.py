@@ -227,7 +227,8 @@ def test_every_trained_tensor_has_one_name():
 def switched_off(monkeypatch):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "0")  # so that it is restored
     with Patches() as patches:
-        switches.install(patches, (notes := set()).add)
+        notes = set()
+        switches.install(patches, lambda what, rate=None: notes.add(what))
         yield notes
 
 
