@@ -41,8 +41,9 @@ lint: install
 corpus: install
 	$(BIN)/python corpus/score.py $(ARGS)
 
-BENCHMARKS ?= watching fingerprint scenario judging merge plugin
+BENCHMARKS ?= watching fingerprint scenario judging merge plugin check
 bench: install
+	$(BIN)/python -m pip install --quiet --editable '.[bench]'
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
 docs: install
