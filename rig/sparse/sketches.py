@@ -11,6 +11,7 @@ _BITS = 12
 _LARGEST_ROW = 1 << 13
 _LONGEST_CACHED = 1 << 16
 _CHUNK = 1 << 22  # elements converted at a time, and the most rows or columns that have weights at a time
+_CPU_CHUNK = 1 << 18  # a converted block of this size stays in the cache, and is reused by the allocator
 _LARGEST_BLOCK = 1 << 28  # elements; cuBLAS takes no length of 2**31 or more
 
 
@@ -71,8 +72,8 @@ def _block_sums(values: Tensor, rows: Tensor | None, dtype: torch.dtype) -> Iter
     """`rows` are a COO tensor's indices. A block is whole rows or a part of one row, so it is contiguous."""
     dtype = dtype if values.dtype != torch.float64 and _is_exact(values.device) else torch.float64
     length, width = values.shape
-    size = _LARGEST_BLOCK if values.dtype == dtype else _CHUNK
-    height = 1 if width > _CHUNK else min(_CHUNK, size // width)
+    size = _LARGEST_BLOCK if values.dtype == dtype else min(_CHUNK, _CPU_CHUNK) if values.is_cpu else _CHUNK
+    height = 1 if width > _CHUNK else min(_CHUNK, max(1, size // width))
     for left in range(0, width, _CHUNK):
         by_column = _range_weights(left, min(left + _CHUNK, width), 1, values.device)
         for top in range(0, length, height):
