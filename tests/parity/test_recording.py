@@ -155,6 +155,28 @@ def test_a_draw_that_is_the_batch_grows_to_the_global_batch(play):
     assert (joined, feed.trace.oversize) == ([first[0] + second[0], first[1] + second[1]], True)
 
 
+@pytest.mark.parametrize("replay", [{"ratio": 1}, {"ratio": 2}, {"grouping": "shuffled"}])
+def test_each_sample_keeps_the_draws_of_its_collate(replay, play):
+    """As in masked language modelling under a trainer that reads ahead, and evaluates between its steps."""
+
+    def collate(rows):
+        draws = [torch.rand(len(rows), 3) for _ in range(3)]
+        return dict(zip(rows, torch.cat(draws, 1).tolist(), strict=True))
+
+    def script(rank):
+        masks = {}
+        for batch in DataLoader(range(100 * rank, 100 * rank + 20), 4, collate_fn=collate):
+            if not masks:
+                for held_out in DataLoader(range(100 * rank + 50, 100 * rank + 56), 2, collate_fn=collate):
+                    masks |= held_out
+            masks |= batch
+        return masks
+
+    (first, second), recorded = play(script, 2)
+    (joined,), (feed,) = play(script, 1, recorded, **replay)
+    assert (joined, feed.doubts) == (first | second, [])
+
+
 def test_a_draw_that_the_ranks_share_is_repeated(play):
     def shared(rank):
         return [torch.rand(3, generator=generator).tolist() for _ in range(2)]
@@ -290,3 +312,15 @@ def test_the_sketch_does_not_depend_on_the_number_of_sparse_dimensions(sparse_di
     dense = torch.randn(4, 3, 5, dtype=dtype, generator=torch.Generator().manual_seed(0))
     dense[:, 1] = 0
     np.testing.assert_allclose(state.sketch(dense.to_sparse(sparse_dim)), state.sketch(dense), atol=1e-6)
+
+
+def test_a_weight_is_saved_again_only_after_a_change_and_is_overwritten_at_every_step(tmp_path):
+    saver, paths = state.WeightSaver(), [tmp_path / str(step) for step in range(3)]
+    weights = {name: torch.randn(100, 100).bfloat16().t() for name in ("frozen", "trained")}
+    for step, path in enumerate(paths):
+        weights["trained"][-1, -1] = step % 2
+        saver.save(weights, path)
+        replayed = {name: torch.zeros_like(each) for name, each in weights.items()}
+        assert state.overwrite_weights(replayed, paths[: step + 1]) == []
+        torch.testing.assert_close(replayed, weights, rtol=0, atol=0)
+    assert [list(torch.load(path)) for path in paths] == [["frozen", "trained"], ["trained"], ["trained"]]

@@ -37,6 +37,9 @@ class Draws:
             drawn = original(*args, **kwargs)
         site, in_graph = feed.site(lambda trace: trace.draws), torch.is_grad_enabled()
         key = f"{site} #{getattr(original, '__name__', '')}{'' if in_graph else ' without gradients'}"
+        if (collating := feed.collating) is not None:  # this key has one draw for each batch of one loader
+            collating.draws[key] += 1
+            key += f", call {collating.draws[key]} for a batch of {collating.epoch.replace('#', '')}"
         self._counts[key] += 1
         if drawn.layout != torch.strided or drawn.grad_fn is not None or drawn.is_meta:
             return drawn
@@ -61,6 +64,7 @@ class Draws:
         if not all(streams):
             return None
         each_time = len(streams[0]) // max(1, sum(len(step.micro_batches) for step in feed.source[0].steps))
+        each_time = 1 if feed.collating else each_time
         index, position = divmod(number, each_time or 1)
         loaded: dict[int, list[Tensor]] = {}
 

@@ -5,8 +5,10 @@ import linecache
 import os
 import pickle
 import random
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
@@ -22,6 +24,14 @@ from rig.store.traces import Trace
 Row = tuple[int, int, int]  # the number of a recorded batch, its rank, and the row in it
 
 
+@dataclass(frozen=True)
+class Collating:
+    """One call of a data loader's `collate_fn`."""
+
+    epoch: str
+    draws: Counter[str] = field(default_factory=Counter)  # made so far, by their keys
+
+
 class Feed:
     def __init__(self, spec: TraceSpec, trace: Trace, source: Sequence[Trace]) -> None:
         self.spec, self.trace, self.source = spec, trace, source
@@ -29,6 +39,7 @@ class Feed:
         self.random_states: list[str] = []
         self.paused = False
         self.batch_size = 0  # of the latest batch from a data loader
+        self.collating: Collating | None = None
         self._states: list[str] = []
         self._sites: dict[str, str] = {}
 

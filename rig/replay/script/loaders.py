@@ -15,7 +15,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from rig.patching import Function, Patches
-from rig.replay.script.feed import Feed, dumps
+from rig.replay.script.feed import Collating, Feed, dumps
 
 _END = object()
 
@@ -41,8 +41,12 @@ class Loaders:
         ):
             if not feed.source and not feed.paused:
                 kept.append([dumps(each) for each in samples])
-            feed.batch_size = len(samples)
-            yield loader.collate_fn(samples[0].batch if whole else samples)
+            feed.batch_size, feed.collating = len(samples), Collating(epoch)
+            try:
+                batch = loader.collate_fn(samples[0].batch if whole else samples)
+            finally:
+                feed.collating = None
+            yield batch
         feed.trace.finished_epochs.append(epoch)
 
     def _read(self, original: Function, loader: DataLoader[Any]) -> Iterator[tuple[list[Any], bool]]:

@@ -1,9 +1,10 @@
 """Sketches, saves and overwrites a script's weights and gradients. Sparse tensors stay sparse."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
+import xxhash
 from torch import Tensor, nn
 
 from rig import devices
@@ -12,6 +13,7 @@ from rig.sparse import sketches
 from rig.store.traces import Array
 
 _ROUNDINGS = 4  # by which a perturbation of 1 moves a float32 weight
+_ALWAYS_SAVED = 1 << 12  # a tensor with at most this many elements
 
 
 def sketch(tensor: Tensor) -> Array:
@@ -40,11 +42,30 @@ def save(tensors: Mapping[str, Tensor | None], path: Path) -> None:
         torch.save(plain, path)
 
 
-def overwrite_weights(tensors: Mapping[str, Tensor], path: Path) -> list[str]:
-    """Returns the names of the saved tensors that do not fit."""
-    misfits = []
+class WeightSaver:
+    """Saves a large tensor again only if it has changed. In fine-tuning, most weights are often frozen."""
+
+    def __init__(self) -> None:
+        self._saved: dict[str, object] = {}
+
+    def save(self, tensors: Mapping[str, Tensor], path: Path) -> None:
+        save({name: each for name, each in tensors.items() if is_readable(each) and self._is_new(name, each)}, path)
+
+    def _is_new(self, name: str, tensor: Tensor) -> bool:
+        earlier = self._saved.pop(name, None)
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.numel() <= _ALWAYS_SAVED:
+            return True
+        with devices.current.suspended():
+            content = tensor.detach().cpu().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy()
+        self._saved[name] = tensor.shape, tensor.dtype, xxhash.xxh3_128_digest(content.data)
+        return self._saved[name] != earlier
+
+
+def overwrite_weights(tensors: Mapping[str, Tensor], paths: Sequence[Path]) -> list[str]:
+    """`paths` are the files of all steps so far. Returns the names of the saved tensors that do not fit."""
+    misfits, latest = [], {name: saved for path in paths for name, saved in _load(path).items()}
     with torch.no_grad(), devices.current.suspended():
-        for name, saved in _load(path).items():
+        for name, saved in latest.items():
             if saved is None or (own := tensors.get(name)) is None:  # such as a copy that only rank 0 keeps
                 continue
             if own.shape != saved.shape or own.layout != saved.layout:

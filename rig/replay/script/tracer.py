@@ -40,6 +40,7 @@ class Tracer:
         self._trace = trace = Trace(torch=str(torch.__version__))
         self._feed = feed = Feed(spec, trace, self._source.load() if self._source else [])
         self._names, self._activations = Names(patches), Activations()
+        self._saver = state.WeightSaver()
         self._step: StepTrace | None = None
         self._steps, self._updates, self._optimizer = spec.steps, 0, OptimizerSteps()
         self._scheduler_steps, self._in_scheduler, self._done = [0, 0], False, False
@@ -96,7 +97,7 @@ class Tracer:
             trace.epsilons |= {name: torch.finfo(names.tensors[name].dtype).eps for name in step.weights}
             if self._source is not None:
                 self._steps = min(self._steps, len(self._feed.source[0].steps))
-                misfits = state.overwrite_weights(names.tensors, self._source.weights(number))
+                misfits = state.overwrite_weights(names.tensors, [*map(self._source.weights, range(number + 1))])
                 step.doubts += [f"{name} has another shape in the replay" for name in misfits]
             else:
                 size = sum(
@@ -104,7 +105,7 @@ class Tracer:
                 )
                 self._steps = min(self._steps, max(2, _MOST_SAVED_BYTES // max(1, size)))
                 if trace.rank == 0:
-                    state.save(names.tensors, self._folder.weights(number))
+                    self._saver.save(names.tensors, self._folder.weights(number))
             if self._spec.perturbation:
                 state.perturb(names.tensors, self._spec.perturbation, number)
         if not number:
