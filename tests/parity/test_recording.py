@@ -119,6 +119,17 @@ def test_one_process_that_accumulates_gets_the_ranks_batches_in_turn(play):
     assert (batches[::2], batches[1::2], length, feed.trace.oversize) == (first, second, 4, False)
 
 
+def test_only_a_replay_whose_batches_do_not_fit_ends_after_its_first_step(play):
+    def ends(source, one_process=True, **spec):
+        feed = new_feed([each.trace for each in source], one_process=one_process, **spec)
+        return [feed.needs_other_ratio(micro_batches) for micro_batches in (1, 2)]
+
+    (_, loaded), (_, sliced) = play(two_epochs, 2), play(lambda rank: None, 2)
+    assert ends(loaded) == [False, True]
+    assert ends(loaded, ratio=2) == ends(loaded, grouping="shuffled") == ends(loaded, False) == [False, False]
+    assert ends(sliced) == [False, False]
+
+
 def test_whole_batches_are_replayed_but_never_merged(play):
     def script(rank):
         return [batch.tolist() for batch in DataLoader(list(torch.full((2, 3), rank)), batch_size=None)]

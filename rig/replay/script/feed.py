@@ -18,6 +18,7 @@ import torch.distributed as dist
 import xxhash
 
 from rig.hooks import frames
+from rig.parity.steps import is_fed
 from rig.replay.script.spec import TraceSpec
 from rig.store.traces import Trace
 
@@ -77,6 +78,11 @@ class Feed:
             self._sites[text] = text if text in known else next((each for each in known if each not in taken), text)
             self.trace.edited_lines += [text] * (self._sites[text] != text)
         return self._sites.get(text, text)
+
+    def needs_other_ratio(self, micro_batches: int) -> bool:
+        """Whether a first step of this size shows that the replay must be made again, so that it can end here."""
+        first_try = self.spec.one_process and self.spec.ratio == 1 and self.spec.grouping != "shuffled"
+        return first_try and is_fed(self.source) and micro_batches != len(self.source[0].steps[0].micro_batches)
 
     @contextmanager
     def unrecorded(self) -> Iterator[None]:

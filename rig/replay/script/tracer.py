@@ -148,6 +148,8 @@ class Tracer:
             return
         if not self._updates:
             self._trace.steps.append(step)
+            if len(self._trace.steps) == 1 and self._feed.needs_other_ratio(len(step.micro_batches)):
+                self._steps = 1
         number, update, self._updates = len(self._trace.steps) - 1, self._updates, self._updates + 1
         with self._feed.unrecorded():
             tensors = self._named(each for group in optimizer.param_groups for each in group["params"])
