@@ -4,9 +4,11 @@ import runpy
 import sys
 
 import pytest
+import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
+from rig import virtual
 from rig.launch.watch import variables
 from rig.launch.watch.parity import with_limits
 from rig.patching import Patches
@@ -80,6 +82,13 @@ def test_a_one_process_run_that_asks_for_more_ranks_ends_at_once(start):
         one_process.install(patches)
         with pytest.raises(RuntimeError, match=r"several ranks.*--parity-args"):
             start()
+
+
+def test_the_script_counts_one_gpu_and_can_still_use_the_one_that_it_names():
+    with virtual.virtual_gpus(2), Patches() as patches:
+        one_process.install(patches)
+        wrapper = torch.nn.DataParallel(torch.nn.Linear(1, 1).cuda(1), device_ids=[1, 0])
+        assert (torch.cuda.device_count(), wrapper.device_ids) == (1, [1])
 
 
 def test_only_a_launchers_variables_are_dropped(monkeypatch):

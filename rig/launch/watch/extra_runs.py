@@ -59,12 +59,14 @@ class ExtraRuns:
         self._request, self._ranks, self._protection, self._scratch = request, ranks, protection, scratch
         self._numbers, self._recording = itertools.count(1), stored or TraceFolder(scratch / "recording")
         self._stored = stored is not None
+        self._has_ranks = True
         self.world_size: WorldSize | None = None
-        """After the recording, if that had several ranks."""
+        """It is known after the recording."""
 
     def record(self) -> Run:
         run = self._run(self._recording, None, Replay(), "recording the first steps")
-        self.world_size = world_size.find(self._request.target, len(run)) if len(run) > 1 else None
+        self._has_ranks = len(run) > 1
+        self.world_size = world_size.find(self._request.target, max(len(run), run[0].replicas))
         return run
 
     def replay(self, replay: Replay, purpose: str) -> Run:
@@ -107,7 +109,7 @@ class ExtraRuns:
 
     def _job(self, folder: TraceFolder, source: TraceFolder | None, replay: Replay, own: RankFolder) -> Job:
         request = self._request
-        one_gpu = replay.one_process and self.world_size is not None  # DataParallel may name its GPUs
+        one_gpu = replay.one_process and self._has_ranks  # DataParallel may name its GPUs
         spec = TraceSpec(
             folder=str(folder.path),
             steps=request.max_steps or STEPS,

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 from torch import nn
 
+from rig.hooks import frames
 from rig.patching import Function, Patches
 from rig.replay.script.spec import SEVERAL_RANKS
 
@@ -28,6 +29,7 @@ _LAUNCHERS = {
 
 def install(patches: Patches) -> None:
     patches.wrap(nn.DataParallel, "__init__", _on_first_device)
+    patches.wrap(torch.cuda, "device_count", _count_one)
     patches.wrap(SourceFileLoader, "exec_module", partial(_import, patches))
     patches.wrap(torch.multiprocessing, "start_processes", _start_one)
     patches.wrap(dist, "init_process_group", _init_one)
@@ -36,6 +38,14 @@ def install(patches: Patches) -> None:
 def _on_first_device(original: Function, wrapper: nn.DataParallel[Any], *args: Any, **kwargs: Any) -> None:
     original(wrapper, *args, **kwargs)
     wrapper.device_ids = wrapper.device_ids[:1]
+
+
+def _count_one(original: Function) -> int:
+    """A script may scale its loss by the number of GPUs. torch itself needs the true count, to check an index."""
+    callers = (
+        frames.owner(each.f_code.co_filename) for each in frames.stack() if each.f_code.co_name != "device_count"
+    )
+    return int(original()) if next((each for each in callers if each != "rig"), None) == "torch" else min(1, original())
 
 
 def _import(patches: Patches, original: Function, loader: SourceFileLoader, module: ModuleType) -> None:

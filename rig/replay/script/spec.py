@@ -25,8 +25,8 @@ class TraceSpec(Struct, kw_only=True, frozen=True):
     steps: int
     virtual_gpus: int = 0
     source: str | None = None  # the folder of the recording that is replayed
-    world_size: WorldSize | None = None  # in a one-process run of a script that had several ranks
     stored: bool = False  # for `rig record`: mixed precision stays on, and what a replay overwrites is noted
+    world_size: WorldSize | None = None  # in a one-process run
 
     # As in `rig.parity.routes.Replay`.
     one_process: bool = False

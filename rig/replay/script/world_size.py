@@ -20,6 +20,7 @@ _ARGUMENTS = {
     "debug_launcher": ("num_processes", 2),
     "init_process_group": ("world_size", 3),
     "DistributedSampler": ("num_replicas", 1),
+    "DataParallel": ("device_ids", 1),
     "Trainer": ("devices", None),
     "Fabric": ("devices", 2),
 }
@@ -31,7 +32,7 @@ _Variable = tuple[ast.AST | None, str]  # its function or module, and its name. 
 
 
 def find(target: Sequence[str], size: int) -> WorldSize:
-    """`target` is what follows `python`, and `size` is the number of ranks that it had."""
+    """`target` is what follows `python`, and `size` is the number of ranks or replicas that it had."""
     source = _Source(_parse_with_imports(target))
     starts = list(source.size_arguments())
     for each in starts:
