@@ -158,7 +158,7 @@ def _settings() -> dict[str, str]:
 
 
 @atexit.register
-def _close_all() -> None:
+def close_all() -> None:
     while _servers:
         _servers.pop().close()
 

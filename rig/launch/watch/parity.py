@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from rig import sandbox
+from rig.launch.fork import client
 from rig.launch.watch.extra_runs import ExtraRuns, SeveralRanks
 from rig.launch.watch.request import Request
 from rig.parity import routes
@@ -27,6 +28,8 @@ def compare(request: Request, ranks: int | None, protection: sandbox.Method | No
         result = ParityResult(no_verdict=str(reason))
     except OSError as error:
         result = ParityResult(no_verdict=f"the extra runs cannot use the temporary folder: {error}")
+    finally:
+        client.close_all()  # an idle fork server would keep its memory during the real run
     if ranks and ranks != plan.ranks:
         result.skipped.append(Skipped(what=f"{plan.ranks} ranks", reason=f"the extra runs had {ranks}, on one node"))
     result.run_id = plan.run_id
