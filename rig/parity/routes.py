@@ -71,6 +71,7 @@ class Routes:
         except NoVerdict:
             if not self._fed or len(recorded) == 1:
                 raise
+            self.schedule = [Skipped(what="the schedule of the learning rate", reason="the global batch did not run")]
             return self._with_same_batch_size()
         reference = self._runs[single]
         self.schedule = schedules.compare(recorded[0], reference[0])
@@ -135,7 +136,8 @@ class Routes:
                 raise
             return replace(result, skipped=[*result.skipped, Skipped(what="the accumulation", reason=str(reason))])
         regrouped = [structs.replace(each, regrouped=True) for each in second.mismatches]
-        return replace(second, mismatches=regrouped) if second.failed_steps else result
+        skipped = [*result.skipped, *(each for each in second.skipped if each not in result.skipped)]
+        return replace(second, mismatches=regrouped) if second.failed_steps else replace(result, skipped=skipped)
 
     def _with_same_batch_size(self) -> Comparison:
         """No batch is larger than the script's own: equal ranks against one process, then the ranks regrouped."""
