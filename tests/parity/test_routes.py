@@ -99,7 +99,10 @@ def test_a_failed_regrouping_is_reported():
 )
 def test_if_the_global_batch_does_not_fit_the_ranks_are_compared_at_their_size(loss, found):
     result = Script(loss, failing(lambda replay: replay == ONE)).result()
-    assert (kinds(result), skipped(result)) == (found, ["the global batch at once"])
+    assert (kinds(result), skipped(result)) == (
+        found,
+        ["the global batch at once", "the schedule of the learning rate"],
+    )
 
 
 @pytest.mark.parametrize(
