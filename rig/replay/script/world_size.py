@@ -53,14 +53,23 @@ def position(node: ast.expr) -> Position:
 class _Source:
     def __init__(self, modules: dict[Path, ast.Module]) -> None:
         self._files = {module: path for path, module in modules.items()}
+        self._by_stem: dict[str, list[ast.Module]] = defaultdict(list)
+        for path, module in modules.items():
+            self._by_stem[path.stem].append(module)
         self._nodes = [node for module in modules.values() for node in ast.walk(module)]
         self._parents = {child: node for node in self._nodes for child in ast.iter_child_nodes(node)}
         self._calls = [node for node in self._nodes if isinstance(node, ast.Call)]
         aliases = (node for node in self._nodes if isinstance(node, ast.alias))
         self._aliases = {each.asname: each.name.rpartition(".")[2] for each in aliases}
+        self._functions = {node.name for node in self._nodes if isinstance(node, _Function)}
+        self._imports: dict[ast.Module, list[ast.ImportFrom]] = defaultdict(list)
+        for node in self._nodes:
+            if isinstance(node, ast.ImportFrom):
+                self._imports[self._module_of(node)].append(node)
         self._bound = set(self._bindings())
         self._reads: dict[_Variable, list[ast.expr]] = defaultdict(list)
         self._values: dict[_Variable, list[ast.expr]] = defaultdict(list)
+        self._calls_and_items: dict[str, list[ast.expr]] = defaultdict(list)
         self._followed: set[ast.AST | _Variable] = set()
         self.found: set[ast.expr] = set()
         for node in self._nodes:
@@ -92,7 +101,7 @@ class _Source:
             case ast.Call(func=ast.Name(id=name), args=args) if name in _CONVERSIONS:
                 origins = args
             case ast.Call() | ast.Subscript():
-                similar = (each for each in self._nodes if isinstance(each, ast.expr) and type(each) is type(node))
+                similar = self._calls_and_items[_head(node)]
                 self.found.update(each for each in similar if ast.dump(each) == ast.dump(node))
             case ast.BinOp(left=left, right=right) | ast.IfExp(body=left, orelse=right):
                 origins = left, right
@@ -151,6 +160,8 @@ class _Source:
                     yield from _argument(getattr(args, "elts", []), [], name, index - has_rank)
 
     def _index(self, node: ast.AST) -> None:
+        if isinstance(node, ast.Call | ast.Subscript):
+            self._calls_and_items[_head(node)].append(node)
         match node:
             case ast.Name(ctx=ast.Load()) | ast.Attribute(ctx=ast.Load()) | ast.Subscript(ctx=ast.Load()):
                 if variable := self._variable(node):
@@ -164,8 +175,9 @@ class _Source:
                 for key, value in zip(keys, values, strict=True):
                     if isinstance(key, ast.Constant) and isinstance(key.value, str):
                         self._values[None, key.value].append(value)
-            case ast.keyword(arg=str(name), value=value):  # such as a field of a dataclass
-                self._values[None, name].append(value)
+            case ast.Call() if _name(node.func) not in self._functions:  # it may set the fields of a dataclass
+                for each in node.keywords:
+                    self._values[None, each.arg or ""].append(each.value)
 
     def _assign(self, target: ast.expr, value: ast.expr) -> None:
         if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
@@ -188,11 +200,10 @@ class _Source:
     def _imported(self, scope: ast.AST, name: str) -> _Variable:
         """After `from config import NAME`, the variable is that of `config`."""
         if (scope, name) not in self._bound:
-            for node in getattr(scope, "body", []) + self._module_of(scope).body:
-                for alias in node.names if isinstance(node, ast.ImportFrom) else []:
+            for node in self._imports[self._module_of(scope)]:
+                for alias in (each for each in node.names if (each.asname or each.name) in (name, "*")):
                     original = name if alias.name == "*" else alias.name
-                    module = self._module_named((node.module or "").rpartition(".")[2], original)
-                    if module and (alias.asname or original) == name:
+                    if module := self._module_named((node.module or "").rpartition(".")[2], original):
                         return module, original
         return scope, name
 
@@ -200,8 +211,7 @@ class _Source:
         return node if isinstance(node, ast.Module) else self._module_of(self._parents[node])
 
     def _module_named(self, stem: str, variable: str) -> ast.Module | None:
-        modules = (each for each, path in self._files.items() if path.stem == stem)
-        return next((each for each in modules if (each, variable) in self._bound), None)
+        return next((each for each in self._by_stem.get(stem, []) if (each, variable) in self._bound), None)
 
     def _bindings(self) -> Iterator[_Variable]:
         shared = {
@@ -263,6 +273,10 @@ def _argument(
 
 def _name(node: ast.AST) -> str:
     return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+
+
+def _head(node: ast.Call | ast.Subscript) -> str:
+    return _name(node.func if isinstance(node, ast.Call) else node.value)
 
 
 def _is_number(node: ast.AST, *values: float) -> bool:
