@@ -3,8 +3,8 @@ tracebacks."""
 
 import inspect
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -32,6 +32,8 @@ def enclosing({cells}):
 class Patches(ExitStack):
     """A set of changes, which are undone when it closes."""
 
+    _batch: list[tuple[Any, Any]] | None = None
+
     def set(self, owner: Any, name: str, value: Any, *, create: bool = False) -> None:
         """Assign one attribute. Without `create`, it must exist already."""
         if name in vars(owner):
@@ -45,14 +47,26 @@ class Patches(ExitStack):
 
     def rebind(self, module: ModuleType, **values: Any) -> None:
         """Assign attributes of a module, and the globals that other modules imported from it, except torch's own."""
-        pairs = []
-        for name, value in values.items():
-            old = getattr(module, name)
-            new = self._revocable(old, value) if isinstance(value, FunctionType) else value
-            self.set(module, name, new)
-            pairs.append((old, new))
+        with self.batched() as pairs:
+            for name, value in values.items():
+                old = getattr(module, name)
+                new = self._revocable(old, value) if isinstance(value, FunctionType) else value
+                self.set(module, name, new)
+                pairs[:] = [(first, new if latest is old else latest) for first, latest in pairs] + [(old, new)]
+
+    @contextmanager
+    def batched(self) -> Iterator[list[tuple[Any, Any]]]:
+        """Search the other modules once for all that is rebound inside, since that takes as long as for one name."""
+        if self._batch is not None:
+            yield self._batch
+            return
+        pairs = self._batch = []
+        try:
+            yield pairs
+        finally:
+            self._batch = None
         _rebind_globals({id(old): new for old, new in pairs})
-        self.callback(lambda: _rebind_globals({id(new): old for old, new in pairs}))
+        self.callback(lambda: _rebind_globals({id(new): old for old, new in reversed(pairs)}))
 
     def decorate(self, owner: Any, name: str, decorator: Decorator) -> None:
         """Make calls of `owner.name` go to `decorator(original)`, however and whenever the function was imported.

@@ -91,8 +91,9 @@ def _activate(count: int, on_note: OnNote | None) -> Patches:
         patches.set(devices, "current", _EmulatedDevices())
         patches.callback(setattr, thread, "device", 0)
         try:
-            for part in _PARTS:
-                part.install(patches)
+            with patches.batched():
+                for part in _PARTS:
+                    part.install(patches)
             inheritance.install(patches, _inherit)
         except AttributeError as error:
             missing = f"{getattr(error.obj, '__name__', error.obj)}.{error.name}"

@@ -110,7 +110,7 @@ def test_missing_evidence_follows_from_a_kill():
     ("keys", "roots"),
     [
         ({}, [Found("reduction.not-the-mean", TABLE, **BY_USER)]),
-        ({"silence": ["reduction.*"]}, [Found("parity.one-rank-differs", TABLE)]),
+        ({"silence": ["reduction.*"]}, [Found("parity.one-rank-differs", TABLE, severity="warning")]),
         (
             {"promote": ["parity.*"]},
             [
