@@ -37,6 +37,8 @@ class OneProcessCheck(JournalCheck):
         yield from (Count(result.compared), ModuleTable(result.modules))
         yield from (finding(each, result.world_size, list(self.ranks)) for each in result.mismatches)
         yield from (Skip(each.what, each.reason) for each in result.skipped)
+        if len(self.ranks) not in (1, result.world_size):  # on several nodes, or after an elastic restart
+            yield Skip(f"{len(self.ranks)} ranks", f"the extra runs had {result.world_size}, on one node")
         if result.steps < max((state.trained for state in self.ranks.values()), default=0):
             yield Skip(f"step {result.steps} and later", "only the first steps are compared; see --max-steps")
 
@@ -70,9 +72,7 @@ def _headline(mismatch: Mismatch) -> str:
     size = f"relative error {mismatch.error:.2g}, tolerance {mismatch.threshold:.2g}"
     match mismatch.kind:
         case "update":
-            return (
-                f"From the same weights, gradient and settings, {name} changes otherwise than in one process: {size}."
-            )
+            return f"From the same weights, gradient and settings, {name} changes differently from one process: {size}."
         case "none":
             ours, theirs = ("zero", "None") if first else ("None", "zero")
             return f"The gradient of {name} is {ours} on the ranks, and {theirs} in one process."

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cached_property
 
 from rig.checks import sketches
 from rig.checks.check import Context, JournalCheck, Outputs
@@ -9,7 +10,9 @@ from rig.checks.explanations import meaning
 from rig.checks.findings import Count, RawFinding, Skip
 from rig.checks.sketches import Vector
 from rig.checks.updates import PairedStep
+from rig.errors import UsageError
 from rig.store.events import Reduced, Reduction
+from rig.store.parity import ParityResult
 
 _LEAST_TOLERANCE = 2e-5  # healthy fp32 stays under 5e-7, and one dropped row in 8,192 gives 6e-4
 _MOST_TOLERANCE = 0.25
@@ -23,6 +26,7 @@ class ReductionCheck(JournalCheck):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._open: dict[tuple[str, int, tuple[int, ...]], dict[int, tuple[Reduced, Reduction]]] = {}
+        self._rightly_summed: set[str] = set()
 
     def see(self, step: PairedStep) -> Outputs:
         everyone = tuple(self.ranks)
@@ -83,12 +87,31 @@ class ReductionCheck(JournalCheck):
                 yield Count()
         elif event.by == "hand" and scale is not None and not meaning(scale, ranks):
             yield Skip("the scale of gradients reduced by hand", "it was changed before the update, as by clipping")
+        elif event.by == "hand" and scale is not None and self._is_rightly_summed(first.name, event.step, scale):
+            yield Count()
         else:
             yield Count()
             what = f"off the mean of the ranks' local gradients by {error:.3g}; rounding explains {tolerance:.3g}"
             if scale is not None:
                 what = f"{scale:.3g} x the mean of the ranks' local gradients{meaning(scale, ranks)}"
             yield self._report(event, records, what)
+
+    def _is_rightly_summed(self, name: str, step: int, scale: float) -> bool:
+        """A sum is right if the loss was already divided by the world size. Only parity can show that."""
+        if not math.isclose(scale, len(self.ranks), rel_tol=0.01):
+            return False
+        if self._parity is not None and self._parity.gradients_matched(step):
+            self._rightly_summed.add(name)  # for the steps after those that parity compared
+        return name in self._rightly_summed
+
+    @cached_property
+    def _parity(self) -> ParityResult | None:
+        """A result for another world size says nothing about the factor at this one."""
+        try:
+            result = self.context.run.parity()
+        except UsageError:
+            return None
+        return result if self.plan.parity and result.world_size == len(self.ranks) else None
 
     def _report(self, event: Reduced, records: dict[int, tuple[Reduced, Reduction]], what: str) -> RawFinding:
         first, gradient = records[min(records)]

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from rig.parity import modules, samples
 from rig.parity.modules import HEADROOM, RELATIVE, ModuleComparison, Side
-from rig.store.parity import Mismatch
+from rig.store.parity import IN_ONE_RUN, Mismatch
 from rig.store.report import Deviation, ModuleErrors, Skipped
 from rig.store.traces import Array, Trace
 
@@ -190,7 +190,7 @@ def _updates(got: Run, want: Run, step: int) -> Iterator[_Tensor]:
 
 def _left_out(got: Run, want: Run, step: int, updates: Sequence[_Tensor]) -> Iterator[Skipped]:
     if names := sorted(got[0].steps[step].gradients.keys() ^ want[0].steps[step].gradients.keys()):
-        yield Skipped(what=_listed(names), reason="only one of the runs trains it")
+        yield Skipped(what=_listed(names), reason=IN_ONE_RUN)
     if not updates:
         reason = "the ranks' weights differ after it, or a run ended before they were read"
         yield Skipped(what=f"the update of step {step}", reason=reason)

@@ -7,6 +7,7 @@ from msgspec import Struct
 from rig.store.report import ModuleErrors, Skipped
 
 FORMAT = 1
+IN_ONE_RUN = "only one of the runs trains it"  # the reason for a tensor in `skipped`
 
 Kind = Literal[
     "activation",  # a module's output differs
@@ -48,3 +49,9 @@ class ParityResult(Struct, kw_only=True):
     modules: list[ModuleErrors] = []
     skipped: list[Skipped] = []
     no_verdict: str | None = None  # the reason
+
+    def gradients_matched(self, step: int) -> bool:
+        """Whether all of that step's gradients were compared, and no step's gradient or update differed."""
+        left_out = any(each.what == f"step {step}" or each.reason == IN_ONE_RUN for each in self.skipped)
+        differed = any(each.kind not in ("none", "scheduler-steps", "schedule") for each in self.mismatches)
+        return self.no_verdict is None and self.compared > 0 and step < self.steps and not (left_out or differed)

@@ -5,10 +5,10 @@ from typing import get_args
 import pytest
 
 from rig.checks.judge import judge
-from rig.store.parity import Kind, Mismatch
+from rig.store.parity import IN_ONE_RUN, Kind, Mismatch
 from rig.store.report import Deviation, ModuleErrors, Skipped
 from tests.checks.pairs import Found, expect, pair, skipped
-from tests.checks.stored import TABLE, WEIGHT, ddp
+from tests.checks.stored import TABLE, WEIGHT, ddp, unwrapped
 from tests.checks.test_reduction import scaled
 
 DIFFERS = "parity.one-rank-differs"
@@ -137,3 +137,32 @@ def test_a_damaged_file_never_passes(damage, tmp_path):
 def test_a_result_is_ignored_if_the_run_did_not_ask_for_parity():
     report = ddp(script=True).compared().judge()
     assert (report.verdict, report.checks["parity"].status) == ("pass", "not_checked")
+
+
+def test_a_result_for_fewer_ranks_says_so():
+    assert "the extra runs had 2" in skipped(script(ranks=4).compared(world_size=2).judge(), "parity")
+    assert "the extra runs had" not in skipped(script(ranks=4).judge(), "parity")
+
+
+@pytest.mark.parametrize(
+    ("factor", "steps", "fields", "warns"),
+    [
+        (2, range(4), {}, False),
+        (2, range(4), {"steps": 1}, False),
+        (2, [3], {"steps": 2}, True),
+        (2, [1], {"skipped": [Skipped(what="step 1", reason="a gradient is not finite")]}, True),
+        (0.5, range(4), {}, True),
+        (2, range(4), {"world_size": 8}, True),
+        (2, range(4), {"skipped": [Skipped(what=TABLE, reason=IN_ONE_RUN)]}, True),
+        (2, range(4), {"no_verdict": "it crashed"}, True),
+        (2, range(4), {"run_id": "other"}, True),
+    ],
+)
+def test_a_sum_by_hand_is_right_where_parity_shows_it(factor, steps, fields, warns):
+    run = scaled(unwrapped(parity=True).compared(**fields), factor, step=steps)
+    assert ("reduction.not-the-mean" in [each.code for each in run.judge().findings]) == warns
+
+
+def test_a_sum_by_hand_is_wrong_where_parity_differs():
+    run = unwrapped(parity=True).compared(Mismatch(kind="scaled", step=1, factors=(2.0, 2.0)))
+    assert "reduction.not-the-mean" in [each.code for each in scaled(run, 2).judge().findings]
