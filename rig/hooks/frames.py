@@ -16,6 +16,9 @@ Owner = Literal["user", "library", "torch", "rig", "python"]
 _RIG = Path(__file__).parent.parent
 _TORCH = Path(torch.__file__).parent
 _PYTHON = Path(sysconfig.get_path("stdlib"))
+# multiprocessing starts a process with `python -c`. Its one line is then "<string>", as a user's `python -c` script is.
+_STARTERS = ("from multiprocessing.spawn import spawn_main;", "from multiprocessing.forkserver import main;")
+_OF_PYTHON = ("<frozen", "<string>") if any(each.startswith(_STARTERS) for each in sys.orig_argv) else ("<frozen",)
 
 
 @cache
@@ -27,7 +30,7 @@ def owner(filename: str) -> Owner:
         return "torch"
     if "site-packages" in path.parts or "dist-packages" in path.parts:
         return "library"
-    return "python" if path.is_relative_to(_PYTHON) or filename.startswith("<frozen") else "user"
+    return "python" if path.is_relative_to(_PYTHON) or filename.startswith(_OF_PYTHON) else "user"
 
 
 def stack() -> Iterator[FrameType]:
