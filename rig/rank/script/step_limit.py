@@ -4,8 +4,10 @@ import contextlib
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 
 from rig.checks.positions import read_idle
 from rig.rank.script.journal_claim import JournalClaim
@@ -16,6 +18,7 @@ _POLL_SECONDS = 0.1
 _STALE_SECONDS = 0.5  # for a peer to remove an idle record that is no longer true
 _SILENT_SECONDS = 3.0  # after which a peer may be waiting in something that torch does not record, such as a store
 _WAITING_FILES = ("/threading.py", "/queue.py", "/selectors.py", "/concurrent/futures/thread.py")
+_SAVING_FILES = ("/subprocess.py", "/torch/distributed/checkpoint/")  # a wait inside these is for a part of a save
 
 
 class StepLimit:
@@ -89,7 +92,7 @@ class StepLimit:
         if (peers := [each for each in self._claim.launch if not has_its_steps(each)]) or own is None:
             return peers
         _flush_output()
-        while _other_threads_work():
+        while _has_busy_thread():
             time.sleep(_POLL_SECONDS)
         _touch(own.paused)
         while True:
@@ -107,11 +110,18 @@ def _cannot_go_on_alone(peer: RankFolder) -> bool:
     return bool(idle.collective and idle.collective.pending) or idle.seconds > _SILENT_SECONDS
 
 
-def _other_threads_work() -> bool:
+def _has_busy_thread() -> bool:
     """A thread may be writing a checkpoint, as with `async_save`. Python would not wait for a daemon either."""
     frames, own = sys._current_frames(), threading.current_thread()
     others = (frames.get(each.ident or 0) for each in threading.enumerate() if not each.daemon and each is not own)
-    return any(frame is not None and not frame.f_code.co_filename.endswith(_WAITING_FILES) for frame in others)
+    return any(frame is not None and not _is_idle(frame) for frame in others)
+
+
+def _is_idle(frame: FrameType) -> bool:
+    """If a thread's innermost frame is `run`, its target is a native function, which has no frame."""
+    waits = frame.f_code.co_filename.endswith(_WAITING_FILES) and frame.f_code.co_name != "run"
+    files = (each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
+    return waits and not any(part in file for file in files for part in _SAVING_FILES)
 
 
 def _flush_output() -> None:
