@@ -14,6 +14,10 @@ class CannotStart(RuntimeError):
     """The run cannot start, although its input is valid (exit 3)."""
 
 
+class Interrupted(CannotStart):
+    """A signal arrived before the ranks were started."""
+
+
 class RunFailed(AssertionError):
     """Raised by `Report.raise_on_failure`. The message is the report as the terminal shows it."""
 

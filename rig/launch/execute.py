@@ -3,7 +3,7 @@
 from contextlib import closing, suppress
 
 from rig.checks import judge
-from rig.errors import CannotStart, UsageError
+from rig.errors import CannotStart, Interrupted, UsageError
 from rig.launch import attempts, interrupts, notices, rendezvous, verdicts
 from rig.launch.backend import Backend
 from rig.launch.supervisors.joined import JoinedSupervisor
@@ -17,6 +17,7 @@ from rig.store.run import StoredRun
 def execute(backend: Backend) -> Report:
     """Under an outside launch, every process calls this and gets the same report."""
     launch = backend.launch
+    obstacle: Exception | str | None
     with interrupts.deferred(), closing(backend):
         try:
             run, obstacle = rendezvous.join(backend, launch) if launch else _claim(backend)
@@ -30,7 +31,7 @@ def execute(backend: Backend) -> Report:
                 if obstacle is None:
                     supervisor.supervise()
             except (CannotStart, OSError) as error:
-                obstacle = str(error)
+                obstacle = error
             run, problem = supervisor.run, supervisor.storage_problem()
             if isinstance(supervisor, JoinedSupervisor) and launch and launch.rank:
                 if problem:
@@ -41,8 +42,10 @@ def execute(backend: Backend) -> Report:
                 for earlier in judge.earlier_launches(run, backend.checks):
                     with suppress(OSError):  # the verdict does not depend on these files
                         write_atomically(run.folder.earlier_report(earlier.run.attempt), encode(earlier))
+            elif isinstance(obstacle, Interrupted):
+                report = verdicts.without_verdict(run.folder, run.plan, "run.killed", str(obstacle))
             else:
-                report = verdicts.unstarted(run.folder, run.plan, obstacle)
+                report = verdicts.unstarted(run.folder, run.plan, str(obstacle))
             backend.announce(report := verdicts.conclude(run.folder, report, problem))
             return report
 

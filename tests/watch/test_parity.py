@@ -3,17 +3,20 @@
 import signal
 import socket
 import sys
+import tempfile
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 from rig import sandbox
-from rig.errors import UsageError
-from rig.launch.watch.extra_runs import find_protection
+from rig.errors import CannotStart, UsageError
+from rig.launch.watch.extra_runs import ExtraRuns, find_protection
+from rig.launch.watch.parity import compare
 from rig.launch.watch.request import Request
 from rig.rank.script import extra_run
 from tests.clusters.needs import wait_until
+from tests.watch.test_as_usual import TORCHRUN
 
 UNCHECKED = ("warning", "run.not-checked", None)
 
@@ -50,13 +53,16 @@ def test_a_script_that_starts_its_ranks_is_compared_and_writes_its_files_once(wa
     assert (tmp_path / "log.txt").read_text() == "earlier line\nearlier weights\n"
 
 
-def test_a_signal_during_an_extra_run_leaves_no_process_or_folder(start, tmp_path):
+@pytest.mark.parametrize("launcher", [None, (*TORCHRUN, "-m", "--")], ids=["own ranks", "torchrun"])
+def test_a_signal_during_an_extra_run_leaves_no_process_or_folder(launcher, start, tmp_path):
     (temporary := tmp_path / "tmp").mkdir()
     hang = "import time; time.sleep(1000)"
-    watched = start("--nproc-per-node", 2, "--parity", "train.py", "--do", hang, TMPDIR=str(temporary))
+    flags, options = ((), {"launcher": launcher}) if launcher else (("--nproc-per-node", 2), {})
+    watched = start(*flags, "--parity", "train.py", "--do", hang, TMPDIR=str(temporary), **options)
     wait_until(lambda: list(temporary.glob("rig-*/recording/progress")), 120)
     watched.process.send_signal(signal.SIGTERM)
-    assert watched.wait().process.returncode != 0
+    assert watched.wait().outcome == (1 if launcher else 3, [("warning", "run.killed", None)])
+    assert not list(watched.out.glob("attempt-0/*/journal.jsonl"))
     assert "interrupted" in watched.stderr
     assert "the script itself" not in watched.stderr
     assert not list(temporary.glob("rig-*"))
@@ -67,6 +73,18 @@ def test_without_protection_the_extra_runs_need_a_flag(monkeypatch):
     with pytest.raises(UsageError, match="--unprotected"):
         find_protection(Request(name="train.py", parity=True))
     assert find_protection(Request(name="train.py", parity=True, unprotected=True)) is None
+
+
+def test_a_temporary_folder_that_cannot_be_written_is_named(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    with pytest.raises(CannotStart, match="TMPDIR"):
+        find_protection(Request(name="train.py", parity=True, unprotected=True))
+
+
+def test_a_failure_of_the_comparison_gives_no_verdict_and_lets_the_job_run(monkeypatch):
+    monkeypatch.setattr(ExtraRuns, "record", lambda _: 1 / 0)
+    request = Request(name="train.py", parity=True)
+    assert "ZeroDivisionError" in compare(request, 2, None, request.plan()).no_verdict
 
 
 def test_a_script_gets_its_own_module_although_another_of_that_name_is_loaded(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import threading
 import time
 from typing import cast
 
-from rig.errors import UsageError
+from rig.errors import Interrupted, UsageError
 from rig.launch import verdicts
 from rig.launch.backend import Backend
 from rig.launch.outside import LaunchInfo
@@ -55,6 +55,8 @@ class JoinedSupervisor(LocalSupervisor):
     def start(self) -> None:
         try:
             self.ranks.append(Rank(self._backend.start(self.run, self._rank, self._own), self._own))
+        except Interrupted:
+            raise
         except (OSError, RuntimeError) as error:
             with contextlib.suppress(OSError):
                 self._own.log.write_text(f"{error}\n", encoding="utf-8")

@@ -8,14 +8,14 @@ import sys
 import time
 from collections.abc import Mapping
 
-from rig.errors import UsageError
+from rig.errors import Interrupted, UsageError
 from rig.launch import notices, outside, process_tree
 from rig.launch.backend import Announce
 from rig.launch.outside import LaunchInfo
 from rig.launch.processes import Rank
 from rig.launch.watch import backend, parity, variables
 from rig.launch.watch.background import BackgroundRun
-from rig.launch.watch.extra_runs import find_protection
+from rig.launch.watch.extra_runs import INTERRUPTED, find_protection
 from rig.launch.watch.request import Request
 from rig.launch.watch.signals import SignalRelay, relaying
 from rig.launch.watch.subreaper import ScriptProcess
@@ -110,7 +110,9 @@ class _CommandBackend(backend.WatchBackend):
     def _await_parity(self, run: StoredRun, rank: int) -> None:
         """Rank 0 makes the extra runs. They come first, since a script may resume from what the real run saves."""
         compared = run.folder.compared(run.plan.attempt)
-        while rank and self.launch and not stat_shared(compared) and not self._is_cancelled(run):
+        while rank and self.launch and not stat_shared(compared):
+            if self._is_cancelled(run):
+                raise Interrupted(INTERRUPTED)
             time.sleep(0.2)
         if rank:
             return
@@ -119,8 +121,12 @@ class _CommandBackend(backend.WatchBackend):
                 max(min(2, self.launch.ranks), self.launch.local_ranks) if self.launch else self._request.nproc_per_node
             )
             result = parity.compare(self._request, ranks, self._protection, run.plan)
-            with contextlib.suppress(OSError):  # without it, the run cannot pass
+            try:
                 write_atomically(run.folder.parity, encode(result))
+            except OSError as error:
+                notices.say(f"{run.folder.parity} cannot be written: {error.strerror}. The run cannot pass.")
+        if self._relay.arrived:  # a script that starts now would never get a Ctrl-C that the terminal has sent
+            raise Interrupted(INTERRUPTED)
         notices.say("the script itself, under every check")
         with contextlib.suppress(OSError):  # an empty file needs no space
             compared.touch()

@@ -2,13 +2,14 @@
 
 import itertools
 import re
+import shutil
 import sys
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from rig import sandbox
-from rig.errors import CannotStart, UsageError
+from rig.errors import CannotStart, Interrupted, UsageError
 from rig.launch import interrupts, notices, outside
 from rig.launch.fork import client
 from rig.launch.fork.jobs import Job
@@ -27,6 +28,8 @@ from rig.store.records import Cause
 from rig.store.traces import TraceFolder
 
 STEPS = 5  # without --max-steps
+INTERRUPTED = "The run was interrupted during the extra runs, before the training began."
+_FULL_BYTES = 1 << 20  # a folder with less free space counts as full
 _STALL_SECONDS = 600.0  # without --timeout
 _LEAST_START_SECONDS = 120.0  # before the first forward pass, whatever --timeout is
 _ERROR = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception)\b.*|The script exited.*)", re.MULTILINE)
@@ -38,10 +41,16 @@ class SeveralRanks(Exception):
 
 
 def find_protection(request: Request) -> sandbox.Method | None:
-    if (method := sandbox.find()) is None and not request.unprotected:
+    try:
+        method = sandbox.find()
+    except OSError as error:
+        raise CannotStart(f"the extra runs cannot use the temporary folder: {error}. Set TMPDIR to another.") from None
+    if method is None and not request.unprotected:
         raise UsageError(
             "parity runs the script several more times, and this machine offers neither mount namespaces nor Landlock "
-            "to keep those runs from changing your files. If the script may write its files again, add --unprotected."
+            "to keep those runs from changing your files. They could overwrite a checkpoint, leave one half written, "
+            "or save one from which the real run then resumes. If the script writes nothing that you need, "
+            "add --unprotected."
         )
     return method
 
@@ -78,7 +87,7 @@ class ExtraRuns:
         folder = folder or TraceFolder(own.path / "traces")
         for each in (own.path / "writes", folder.path):
             each.mkdir(parents=True)
-        notices.say(f"extra run {number}: {purpose}")
+        notices.say(f"extra run {number}{'' if self._protection else ' (unprotected)'}: {purpose}")
         supervisor = _TraceSupervisor(folder, self._request.timeout or _STALL_SECONDS)
         cause: Cause = "interrupt"
         try:
@@ -86,10 +95,13 @@ class ExtraRuns:
             cause = supervisor.watch()
         finally:
             supervisor.stop(cause)
+            is_full = shutil.disk_usage(own.path).free < _FULL_BYTES
             sandbox.remove(own.path / "writes")
         if cause == "interrupt":
-            raise CannotStart("It was interrupted during parity's extra runs.")
+            raise Interrupted(INTERRUPTED)
         name, ending = f"the extra run ({purpose})", supervisor.ranks[0].ending
+        if is_full and not supervisor.is_complete():  # its log may have no room for the error either
+            raise NoVerdict(f"{name} filled the temporary folder {self._scratch.parent}; set TMPDIR to a larger one")
         if cause == "stall":
             raise NoVerdict(f"{name} made no progress, and was ended after {time.monotonic() - began:.0f} s")
         log = tail_text(own.log, 1 << 20)

@@ -2,9 +2,12 @@
 
 import math
 import tempfile
+import traceback
 from pathlib import Path
 
 from rig import sandbox
+from rig.errors import Interrupted
+from rig.launch import notices
 from rig.launch.fork import client
 from rig.launch.watch.extra_runs import ExtraRuns, SeveralRanks
 from rig.launch.watch.request import Request
@@ -28,10 +31,13 @@ def compare(request: Request, ranks: int | None, protection: sandbox.Method | No
         result = ParityResult(no_verdict=str(reason))
     except OSError as error:
         result = ParityResult(no_verdict=f"the extra runs cannot use the temporary folder: {error}")
+    except Interrupted:
+        raise
+    except Exception as error:  # the user's job must still run
+        notices.say(f"the comparison with one process failed:\n{traceback.format_exc()}")
+        result = ParityResult(no_verdict=f"the rig failed in the extra runs: {type(error).__name__}: {error}")
     finally:
         client.close_all()  # an idle fork server would keep its memory during the real run
-    if ranks and ranks != plan.ranks:
-        result.skipped.append(Skipped(what=f"{plan.ranks} ranks", reason=f"the extra runs had {ranks}, on one node"))
     result.run_id = plan.run_id
     return result
 

@@ -42,7 +42,9 @@ class Request(Policy):
         request = cls(**convert(cls, values, name))
         registry.load(request.check).validate([], request.silence, request.promote, request.require, flags=flags)
         if "parity" in request.require and not request.parity:
-            raise UsageError(f"{name('require')} names parity, which a script gets only from `rig watch --parity`.")
+            raise UsageError(
+                f"{name('require')} names parity, which a script gets only from `rig check` or `rig watch --parity`."
+            )
         return request
 
     def plan(self) -> Plan:
