@@ -23,3 +23,12 @@ def test_max_steps_stops_the_ranks_of_both_nodes(cluster, tmp_path):
     job = cluster.batch(ROOT / "slurm/watch.sbatch", "--max-steps", 3, *script, cwd=tmp_path)
     assert (job.states, job.log.count("the script was stopped after 3 steps")) == (["COMPLETED"], 1), job.log
     assert "Traceback" not in job.log
+
+
+def test_only_the_real_run_can_submit_a_job(cluster, tmp_path):
+    do = "assert (os.system('sbatch --test-only --wrap true') != 0) == ('RIG_TRACE' in os.environ)"
+    flags = ["--nproc-per-node", 2, "--max-steps", 2, "--parity-args=--batch 8"]
+    checked = cluster.run(
+        "python", "-m", "rig", "check", *flags, ROOT / "tests/watch/scripts/train.py", "--do", do, cwd=tmp_path
+    )
+    assert checked.returncode == 0, checked.stderr

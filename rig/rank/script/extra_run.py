@@ -26,6 +26,8 @@ from rig.replay.script.tracer import Tracer
 from rig.sandbox.trackers import REMOTE
 
 _LIFETIME = Patches()
+# A Slurm job would run outside the sandbox. Slurm refuses a job whose reservation does not exist.
+_NO_NEW_JOBS = dict.fromkeys(("SBATCH_RESERVATION", "SALLOC_RESERVATION", "SLURM_RESERVATION"), "rig-extra-run")
 
 
 def install(spec: TraceSpec) -> None:
@@ -53,7 +55,7 @@ def run(
         sandbox.enter(protection, scratch, [Path(spec.folder)])
     for name in REMOTE:
         os.environ.pop(name, None)
-    os.environ.update(sandbox.OFFLINE, PYTHONPATH=script_spec.startup_path(os.environ))
+    os.environ.update(sandbox.OFFLINE | _NO_NEW_JOBS, PYTHONPATH=script_spec.startup_path(os.environ))
     os.environ[VARIABLE] = msgspec.json.encode(spec).decode()  # for the processes that the script starts
     with socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN) as listener:
         for rank, variables in enumerate(ranks):
