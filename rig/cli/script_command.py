@@ -20,7 +20,7 @@ SHARED_HELP = f"""\
   --timeout S           end the job after S seconds without progress
   --warn-after S        with no --timeout, report a stall after S seconds, and continue (default {WARN_AFTER_SECONDS:g})
   --fail-fast           end the job at the first error
-  --parity-args 'ARGS'  added to the script's arguments in parity's one-rank run
+  --parity-args 'ARGS'  added to the script's arguments in parity's extra runs with one process
   --unprotected         make parity's extra runs even where the kernel cannot protect your files from them
   --check MODULE        also run your own checks, from a dotted name or a .py path; may be repeated
   --strict              count every warning as an error

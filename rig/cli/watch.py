@@ -11,7 +11,7 @@ Under torchrun or srun it joins the launch: torchrun ... -m -- rig watch --out D
 
   --max-steps N         stop the script once every rank has completed N steps
   --every N             check every Nth step
-  --parity              also compare the training with one process's, in extra runs of the script
+  --parity              also compare the first steps with one process, in extra runs of the script
 {script_command.SHARED_HELP}"""
 
 

@@ -40,7 +40,11 @@ Runner = Callable[[Replay, str], Run]
 def against_one_process(recorded: Run, runner: Runner) -> ParityResult:
     size = max(len(recorded), recorded[0].replicas)
     if size == 1:
-        raise NoVerdict("this run has one rank too; start several, for example with --nproc-per-node 2")
+        raise NoVerdict(
+            "the script runs as one process, so there are no ranks to compare. If it is written for torchrun, add "
+            "--nproc-per-node 2. If it needs several GPUs, as DataParallel does, add --virtual-gpus 2. To check one "
+            "process without this comparison, run `rig watch --max-steps 5` in place of `rig check`"
+        )
     routes = Routes(recorded, runner)
     result = routes.compare()
     if not result.failed_steps and len(result.doubted) >= result.steps:

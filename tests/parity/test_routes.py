@@ -144,7 +144,7 @@ def test_most_steps_must_be_compared(doubted, passes):
             Script().result(recorded)
 
 
-@pytest.mark.parametrize(("recorded", "reason"), [(run(1), "one rank"), (multiply(run(2), 0), "zero")])
+@pytest.mark.parametrize(("recorded", "reason"), [(run(1), "runs as one process"), (multiply(run(2), 0), "zero")])
 def test_a_recording_that_cannot_be_compared_gets_no_replay(recorded, reason):
     with pytest.raises(NoVerdict, match=reason):
         (script := Script()).result(recorded)
