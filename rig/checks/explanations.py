@@ -29,6 +29,10 @@ def explanation(mismatch: Mismatch, world_size: int) -> list[str]:
         "same-loss": f"The first wrong module is {module}: the loss is equal, but the gradient of its output is not.",
         "objective": f"All outputs match, but the loss differs. The first wrong gradient is that of {module}'s output. "
         "A sample's loss depends on the other samples of its batch, which may be intended.",
+        "global-loss": "The loss differs. It also differs if every rank and the one process get the same batch, so it "
+        "uses the other ranks' samples or the world size, and not as one process does.",
+        "batch-size": "The loss differs. It does not depend on which samples share a batch, but a part of it depends "
+        "on the size of the batch, as a sum does that is added to a mean.",
         "parameters": f"The first wrong module is {module}: only its parameters' gradients differ.",
         "unlocated": "The loss differs too. The activations could not be aligned by sample, so the cause is unknown.",
         "unrecorded": f"The first wrong module is {module}, going backward by the gradients of parameters. The ranks' "
@@ -46,11 +50,15 @@ def fix_case(mismatch: Mismatch, world_size: int) -> str | None:
         return "If it is too large by the world size"
     if mismatch.kind == "scaled" and math.isclose(factor, 1 / world_size, rel_tol=0.01):
         return "If it is too small by the world size"
+    if mismatch.kind == "parameters" and mismatch.regrouped:
+        return "If the micro-batches do not add up"
     return {
         "activation": "If an output differs",
         "scaled": "If it has another factor",
         "same-loss": "If only the backward pass differs",
         "objective": "If the loss pairs samples",
+        "global-loss": "If the loss uses other ranks",
+        "batch-size": "If a part of the loss is a sum",
         "parameters": "If only parameters' gradients differ",
         "clipping": "If it differs after clipping",
     }.get(mismatch.kind)

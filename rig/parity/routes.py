@@ -6,6 +6,7 @@ only after more runs have ruled out rounding, and the reasons for which a health
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -89,6 +90,8 @@ class Routes:
             result = self._regrouped(result, single)
         if result.failed_steps and self._fed and len(recorded) > 1:
             self._mirrored()
+            if not result.mismatches[0].certain:
+                result.mismatches[0] = self._other_loss(result.mismatches[0], oversize=reference[0].oversize)
         return result
 
     def fitted(self, replay: Replay, purpose: str) -> Replay:
@@ -145,13 +148,30 @@ class Routes:
 
     def _with_same_batch_size(self) -> Comparison:
         """No batch is larger than the script's own: equal ranks against one process, then the ranks regrouped."""
-        mirrored = self._mirrored()
-        single = self.fitted(Replay(one_process=True, grouping="mirrored"), "one process on that batch")
-        result = self.confirmed(mirrored, self._runs[single], single, mirrored=True)
+        result = self._on_one_batch()
         if result.steps and not result.failed_steps:
             result = self._regrouped(result, Replay())
         reason = "the script is written for its own batch size, so the ranks were compared at that size"
         return replace(result, skipped=[*result.skipped, Skipped(what="the global batch at once", reason=reason)])
+
+    def _on_one_batch(self) -> Comparison:
+        mirrored = self._mirrored()
+        single = self.fitted(Replay(one_process=True, grouping="mirrored"), "one process on that batch")
+        return self.confirmed(mirrored, self._runs[single], single, mirrored=True)
+
+    def _other_loss(self, first: Mismatch, *, oversize: bool) -> Mismatch:
+        """A loss that differs can be meant only if each rank computes what one process does on that rank's batch."""
+        with suppress(NoVerdict):
+            if (own := self._on_one_batch()).failed_steps:
+                second = own.mismatches[0]
+                if not second.certain:
+                    return structs.replace(first, kind="global-loss", certain=True)
+                if oversize or second.kind != "scaled":  # else it may divide by the batch size that it asked for
+                    return second
+            shuffled = self._run(Replay(grouping="shuffled"), "the same samples in other batches")
+            if not ((regrouped := compare(self._recorded, shuffled)).failed_steps or regrouped.doubted):
+                return structs.replace(first, kind="batch-size", certain=not oversize)
+        return first
 
     def _mirrored(self) -> Run:
         """Ranks that get the same batch must compute the same. If not, something that is private to a rank counts."""

@@ -15,6 +15,8 @@ Kind = Literal[
     "weighted",  # by a factor that depends on a sample's batch
     "same-loss",  # the loss is equal, and the gradient of a module's output is not
     "objective",  # the loss differs, and no factor explains that
+    "global-loss",  # the same, and it also differs if all ranks and the one process get one batch
+    "batch-size",  # the same, and it depends on the size of a batch, but not on which samples share one
     "parameters",  # only the gradients of parameters differ
     "unlocated",  # the loss and the gradients differ, and the activations could not be aligned
     "unrecorded",  # the ranks' activations are not known, so only the gradients of parameters locate it

@@ -4,7 +4,7 @@ import pytest
 
 from rig.parity.routes import Replay, against_one_process
 from rig.parity.steps import NoVerdict
-from tests.parity.built import SAMPLES, by_own_count, edit, mean, multiply, run, scaled
+from tests.parity.built import SAMPLES, by_own_count, edit, mean, multiply, pairing, run, scaled
 
 ONE = Replay(one_process=True)
 
@@ -87,6 +87,38 @@ def test_a_mistake_that_one_process_makes_too_shows_in_other_micro_batches(loss,
     result = (script := Script(loss, accumulates=True)).result()
     assert (kinds(result), [each.regrouped for each in result.mismatches]) == (found, [True] * len(found))
     assert Replay(one_process=True, grouping="shuffled", ratio=2) in script.made
+
+
+def with_other_ranks(out, ranks):
+    return mean(out + ranks - 1, ranks)
+
+
+def mean_and_sum(out, ranks):
+    loss, gradient = mean(out, ranks)
+    return loss + out.sum(), gradient + 1
+
+
+@pytest.mark.parametrize(
+    ("loss", "kind", "certain"),
+    [
+        (pairing, "objective", False),
+        (with_other_ranks, "global-loss", True),
+        (lambda out, ranks: [each * ranks for each in pairing(out, ranks)], "scaled", True),
+        (mean_and_sum, "batch-size", False),
+    ],
+)
+def test_another_loss_is_only_a_warning_if_each_rank_is_like_one_process(loss, kind, certain):
+    assert [(each.kind, each.certain) for each in Script(loss).result().mismatches] == [(kind, certain)]
+
+
+def test_a_sum_beside_a_mean_is_an_error_if_the_script_keeps_its_global_batch():
+    script = Script(mean_and_sum, lambda replay, traces: setattr(traces[0], "oversize", False))
+    assert [(each.kind, each.certain) for each in script.result().mismatches] == [("batch-size", True)]
+
+
+def test_a_loss_that_pairs_samples_stays_a_warning_if_the_further_runs_fail():
+    result = Script(pairing, failing(lambda replay: replay.one_process and replay.grouping == "mirrored")).result()
+    assert kinds(result) == ["objective"]
 
 
 def test_a_failed_regrouping_is_reported():
