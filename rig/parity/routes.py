@@ -14,7 +14,7 @@ import numpy as np
 from msgspec import structs
 
 from rig.parity import schedules
-from rig.parity.steps import Comparison, NoVerdict, Run, compare, is_fed
+from rig.parity.steps import Comparison, NoVerdict, Run, compare, is_fed, needs_other_batches
 from rig.store.parity import Mismatch, ParityResult
 from rig.store.report import Skipped
 
@@ -99,9 +99,9 @@ class Routes:
         run = self._run(replay, purpose)
         if replay.one_process and len(run) > 1:
             raise NoVerdict(f"the script started {len(run)} ranks again; make it start one with --parity-args")
-        counts = [len(each[0].steps[0].micro_batches) for each in (run, self._recorded)]
-        if not self._fed or counts[0] == counts[1]:
+        if not needs_other_batches(self._recorded, run[0].steps[0]):
             return replay
+        counts = [len(each[0].steps[0].micro_batches) for each in (run, self._recorded)]
         if not counts[1] or counts[0] % counts[1]:
             raise NoVerdict(f"a step has {counts[1]} micro-batches on each rank, and {counts[0]} in the replay")
         self._run(replay := replace(replay, ratio=counts[0] // counts[1]), f"{purpose}, in {counts[0]} micro-batches")

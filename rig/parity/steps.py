@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import numpy as np
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from rig.parity import modules, samples
 from rig.parity.modules import HEADROOM, RELATIVE, ModuleComparison, Side
 from rig.store.parity import IN_ONE_RUN, Mismatch
 from rig.store.report import Deviation, ModuleErrors, Skipped
-from rig.store.traces import Array, Trace
+from rig.store.traces import Array, StepTrace, Trace
 
 Run = Sequence[Trace]
 
@@ -103,6 +104,20 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
 def is_fed(run: Run) -> bool:
     """Whether a replay can supply its samples: from a data loader, or from random draws that differ by rank."""
     return bool(run[0].samples) or any(each.draws != run[0].draws for each in run)
+
+
+def reuses_batches(run: Run) -> bool:
+    """Whether one loaded batch serves several backward passes, as in a GAN, or if the script cuts it into chunks."""
+    passes = accumulate(len(each.micro_batches) for each in run[0].steps)
+    return any(0 < step.batches < count for step, count in zip(run[0].steps, passes, strict=True))
+
+
+def needs_other_batches(recorded: Run, first: StepTrace) -> bool:
+    """Whether a replay with this first step read the samples of more, or fewer, than one recorded step."""
+    own = recorded[0].steps[0]
+    if reuses_batches(recorded) and first.batches == own.batches:
+        return False
+    return is_fed(recorded) and len(first.micro_batches) != len(own.micro_batches)
 
 
 def _distance(got: Array, want: Array) -> float:

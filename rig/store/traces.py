@@ -32,6 +32,7 @@ class StepTrace(Struct, kw_only=True):
     weights: dict[str, Array] = {}  # as the script left them, before a replay overwrites them
     untrained: dict[str, Array] = {}  # the same for buffers and frozen parameters; only in a stored recording
     micro_batches: list[MicroBatch] = []
+    batches: int = 0  # read from data loaders until its update. Loaders that are read side by side count as one
     unclipped: dict[str, Array] = {}
     gradients: dict[str, Array | None] = {}  # as the optimizer got them
     settings: dict[str, dict[str, float | tuple[float, ...]]] = {}  # of each parameter group, by its first parameter

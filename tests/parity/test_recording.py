@@ -92,6 +92,39 @@ def test_mirrored_ranks_get_the_rows_of_rank_0(rank, become):
     assert new_feed([new_trace()], grouping="mirrored").rows(lambda n: [2, 5], 1) == [(1, 0, 0), (1, 0, 1)]
 
 
+def reading(batches, micro=2):
+    steps = [StepTrace(micro_batches=[MicroBatch()] * micro, batches=each) for each in batches]
+    return Trace(steps=steps, samples={"epoch": [[b""]]})
+
+
+@pytest.mark.parametrize(("read", "mixed"), [([1, 2], {0}), ([2, 3], {0}), ([2, 4], {0, 1}), ([3, 5], {0, 1})])
+def test_a_batch_with_several_backward_passes_is_not_shuffled_with_the_next_step(read, mixed, become):
+    become(0, 2)
+    assert {row[0] for row in new_feed([reading(read)], grouping="shuffled").rows(lambda n: [16, 16], 0)} == mixed
+
+
+@pytest.mark.parametrize(("read", "again"), [(1, False), (2, True)])
+def test_a_script_that_cuts_the_global_batch_into_more_chunks_keeps_that_batch(read, again):
+    assert new_feed([reading([1, 2])], one_process=True).needs_other_ratio(reading([read], 4).steps[0]) is again
+
+
+def test_loaders_that_are_read_side_by_side_count_as_one(play):
+    def script(rank):
+        return [list(zip(DataLoader(range(5)), DataLoader(range(5)), strict=True)) for _ in range(2)]
+
+    assert play(script, 1)[1][0].batches == 2 * (5 + 1)
+
+
+def test_a_draw_for_a_chunk_of_a_batch_is_doubted(play):
+    def script(rank):
+        return [torch.rand(len(chunk)) for batch in DataLoader(range(8), 4) for chunk in batch.chunk(2)]
+
+    _, recorded = play(script, 2)
+    for each in recorded:
+        each.trace.steps = reading([1, 2]).steps
+    assert "a part of a batch" in play(script, 1, recorded)[1][0].doubts[0]
+
+
 class Augmented(Dataset):
     def __len__(self):
         return 4
@@ -122,7 +155,7 @@ def test_one_process_that_accumulates_gets_the_ranks_batches_in_turn(play):
 def test_only_a_replay_whose_batches_do_not_fit_ends_after_its_first_step(play):
     def ends(source, one_process=True, **spec):
         feed = new_feed([each.trace for each in source], one_process=one_process, **spec)
-        return [feed.needs_other_ratio(micro_batches) for micro_batches in (1, 2)]
+        return [feed.needs_other_ratio(new_trace(micro=micro_batches).steps[0]) for micro_batches in (1, 2)]
 
     (_, loaded), (_, sliced) = play(two_epochs, 2), play(lambda rank: None, 2)
     assert ends(loaded) == [False, True]

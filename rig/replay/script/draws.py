@@ -47,6 +47,9 @@ class Draws:
             with devices.current.suspended():
                 feed.trace.draws.setdefault(key, []).append(_dumps(drawn))
             return drawn
+        is_for_chunk = feed.reuses_batches and drawn.dim() and 1 < len(drawn) < feed.batch_size
+        if is_for_chunk and in_graph and feed.spec.grouping != "mirrored":  # other samples share a chunk in a replay
+            feed.doubts.append(f"the random draw in `{site}` is for a part of a batch")
         resizable = in_graph and not feed.batch_size and not self._depth() and not any(drawn is each for each in args)
         with devices.current.suspended():
             replayed = self._replayed(drawn.detach().cpu().clone(), key, self._counts[key] - 1, resizable)

@@ -18,9 +18,9 @@ import torch.distributed as dist
 import xxhash
 
 from rig.hooks import frames
-from rig.parity.steps import is_fed
+from rig.parity.steps import needs_other_batches, reuses_batches
 from rig.replay.script.spec import TraceSpec
-from rig.store.traces import Trace
+from rig.store.traces import StepTrace, Trace
 
 Row = tuple[int, int, int]  # the number of a recorded batch, its rank, and the row in it
 
@@ -40,6 +40,8 @@ class Feed:
         self.random_states: list[str] = []
         self.paused = False
         self.batch_size = 0  # of the latest batch from a data loader
+        self.batches = 0  # as in StepTrace
+        self.reuses_batches = bool(source) and reuses_batches(source)
         self.collating: Collating | None = None
         self._states: list[str] = []
         self._sites: dict[str, str] = {}
@@ -50,7 +52,8 @@ class Feed:
         if self.spec.grouping == "mirrored":
             return [(index // ratio, 0, row) for row in range(sizes(index // ratio)[0])]
         shuffled = self.spec.grouping == "shuffled"
-        span = len(self.source[0].steps[0].micro_batches) if shuffled and each_micro_batch else 1
+        across = shuffled and each_micro_batch and not self.reuses_batches  # a sample must stay in its step
+        span = len(self.source[0].steps[0].micro_batches) if across else 1
         first = index // ratio // span * span
         batches = [(n, own, size) for n in range(first, first + span) for own, size in enumerate(sizes(n))]
         rows = [(n, own, row) for n, own, size in batches for row in range(size)]
@@ -79,10 +82,10 @@ class Feed:
             self.trace.edited_lines += [text] * (self._sites[text] != text)
         return self._sites.get(text, text)
 
-    def needs_other_ratio(self, micro_batches: int) -> bool:
-        """Whether a first step of this size shows that the replay must be made again, so that it can end here."""
+    def needs_other_ratio(self, first: StepTrace) -> bool:
+        """Whether this first step shows that the replay must be made again, so that it can end here."""
         first_try = self.spec.one_process and self.spec.ratio == 1 and self.spec.grouping != "shuffled"
-        return first_try and is_fed(self.source) and micro_batches != len(self.source[0].steps[0].micro_batches)
+        return first_try and needs_other_batches(self.source, first)
 
     @contextmanager
     def unrecorded(self) -> Iterator[None]:

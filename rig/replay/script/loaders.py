@@ -35,12 +35,13 @@ class Loaders:
         epoch = f"{site} #{self._epochs[site]}"
         recorded = [each.samples.get(epoch, []) for each in feed.source]
         feed.trace.batch_sizes[epoch] = _batch_size(loader)
-        kept = feed.trace.samples.setdefault(epoch, [])
+        kept, read = feed.trace.samples.setdefault(epoch, []), feed.batches
         for samples, whole in (
             self._replayed(loader, epoch, recorded) if any(recorded) else self._read(original, loader)
         ):
             if not feed.source and not feed.paused:
                 kept.append([dumps(each) for each in samples])
+            feed.batches = max(feed.batches, read := read + 1)
             feed.batch_size, feed.collating = len(samples), Collating(epoch)
             try:
                 batch = loader.collate_fn(samples[0].batch if whole else samples)

@@ -148,7 +148,8 @@ class Tracer:
             return
         if not self._updates:
             self._trace.steps.append(step)
-            if len(self._trace.steps) == 1 and self._feed.needs_other_ratio(len(step.micro_batches)):
+            step.batches = self._feed.batches
+            if len(self._trace.steps) == 1 and self._feed.needs_other_ratio(step):
                 self._steps = 1
         number, update, self._updates = len(self._trace.steps) - 1, self._updates, self._updates + 1
         with self._feed.unrecorded():
