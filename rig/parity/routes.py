@@ -148,26 +148,28 @@ class Routes:
 
     def _with_same_batch_size(self) -> Comparison:
         """No batch is larger than the script's own: equal ranks against one process, then the ranks regrouped."""
-        result = self._on_one_batch()
+        *_, result = self._on_one_batch()
         if result.steps and not result.failed_steps:
             result = self._regrouped(result, Replay())
         reason = "the script is written for its own batch size, so the ranks were compared at that size"
         return replace(result, skipped=[*result.skipped, Skipped(what="the global batch at once", reason=reason)])
 
-    def _on_one_batch(self) -> Comparison:
+    def _on_one_batch(self) -> tuple[Run, Run, Comparison]:
+        """The ranks and one process, all on rank 0's batches, and how they compare."""
         mirrored = self._mirrored()
         single = self.fitted(Replay(one_process=True, grouping="mirrored"), "one process on that batch")
-        return self.confirmed(mirrored, self._runs[single], single, mirrored=True)
+        return mirrored, self._runs[single], self.confirmed(mirrored, self._runs[single], single, mirrored=True)
 
     def _other_loss(self, first: Mismatch, *, oversize: bool) -> Mismatch:
         """A loss that differs can be meant only if each rank computes what one process does on that rank's batch."""
         with suppress(NoVerdict):
-            if (own := self._on_one_batch()).failed_steps:
-                second = own.mismatches[0]
-                if not second.certain:
-                    return structs.replace(first, kind="global-loss", certain=True)
+            ranks, single, own = self._on_one_batch()
+            second = own.mismatches[0] if own.failed_steps else None
+            if second and second.certain:
                 if oversize or second.kind != "scaled":  # else it may divide by the batch size that it asked for
                     return second
+            elif second or (not own.doubted and _other_value(ranks, single, first.step)):
+                return structs.replace(first, kind="global-loss", certain=True)
             shuffled = self._run(Replay(grouping="shuffled"), "the same samples in other batches")
             if not ((regrouped := compare(self._recorded, shuffled)).failed_steps or regrouped.doubted):
                 return structs.replace(first, kind="batch-size", certain=not oversize)
@@ -186,6 +188,16 @@ class Routes:
                     if not math.isclose(first.loss, other.loss, rel_tol=1e-4):
                         raise NoVerdict(f"on the same batch, the loss differs by rank, {advice}")
         return run
+
+
+def _other_value(ranks: Run, single: Run, step: int) -> bool:
+    """Whether the loss differs on one batch. Gathered copies of a batch change a softmax, but not its gradient."""
+    if step >= min(len(ranks[0].steps), len(single[0].steps)):
+        return False
+    got, want = (sum(batch.loss for batch in run[0].steps[step].micro_batches) for run in (ranks, single))
+    tolerance = max(1e-3, 16 * max(single[0].epsilons.values(), default=0.0))
+    # A script that reduces by hand may put the world size into its loss.
+    return not any(math.isclose(got, want * len(ranks) ** power, rel_tol=tolerance) for power in (-1, 0, 1))
 
 
 def _is_close(left: np.ndarray, right: np.ndarray) -> bool:

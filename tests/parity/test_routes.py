@@ -93,6 +93,11 @@ def with_other_ranks(out, ranks):
     return mean(out + ranks - 1, ranks)
 
 
+def with_copies(out, ranks):
+    loss, gradient = pairing(out, ranks)
+    return loss + ranks - 1, gradient
+
+
 def mean_and_sum(out, ranks):
     loss, gradient = mean(out, ranks)
     return loss + out.sum(), gradient + 1
@@ -102,6 +107,7 @@ def mean_and_sum(out, ranks):
     ("loss", "kind", "certain"),
     [
         (pairing, "objective", False),
+        (with_copies, "global-loss", True),
         (with_other_ranks, "global-loss", True),
         (lambda out, ranks: [each * ranks for each in pairing(out, ranks)], "scaled", True),
         (mean_and_sum, "batch-size", False),
