@@ -75,7 +75,8 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
             continue
         result.steps, result.compared = result.steps + 1, result.compared + len(gradients)
         result.skipped += [each for each in _left_out(got, want, step, updates) if each not in result.skipped]
-        first = [each for each in gradients if each.part == gradients[0].part]
+        clipped = {each.name for each in gradients if each.part == "unclipped"}
+        first = [each for each in gradients if each.part == "unclipped" or each.name not in clipped]
         coarsest = max(
             coarsest, math.hypot(*(t.allowed for t in first)) / math.hypot(*(t.want[-1] or t.got[-1] for t in first))
         )
@@ -259,10 +260,11 @@ def compare_modules(got: Run, want: Run, step: int, perturbed: Sequence[tuple[Ru
 
 
 def _explain(step: int, wrong: Sequence[_Tensor], first: Sequence[_Tensor], located: ModuleComparison) -> Mismatch:
-    """`first` are the gradients before clipping, if there is any."""
-    same_part = [each for each in wrong if each.part == wrong[0].part]
+    """`first` has each parameter's gradient before clipping, if it is clipped."""
+    early = [each for each in first if each.exceeds]
+    same_part = early or [each for each in wrong if each.part == wrong[0].part]
     factor = modules.fit(*(np.concatenate([getattr(t, side)[:-1] for t in same_part]) for side in ("got", "want")))
-    if wrong[0].part != first[0].part:
+    if not early:
         factors = None if factor is None else (factor, factor)
         location = modules.Location("update" if wrong[0].part == "weights" else "clipping", None, factors)
     else:

@@ -117,6 +117,14 @@ def test_a_difference_after_clipping():
     assert_match(compare(clipped(run(2)), clipped(run(1))))
 
 
+def test_clipping_is_not_blamed_for_a_parameter_that_is_not_clipped():
+    def clip_head(step):
+        step.unclipped = {HEAD: step.gradients[HEAD]}
+
+    mismatch = only(compare(multiply(edit(run(2), clip_head), 2, [STEM]), edit(run(1), clip_head)))
+    assert (mismatch.kind, mismatch.module, mismatch.factors) == ("scaled", "stem", pytest.approx((2, 2)))
+
+
 def with_last_update(factor, ranks=2):
     traces = run(ranks)
     for each in traces:
