@@ -48,8 +48,8 @@ def against_one_process(recorded: Run, runner: Runner) -> ParityResult:
         )
     routes = Routes(recorded, runner)
     result = routes.compare()
-    if not result.failed_steps and len(result.doubted) >= result.steps:
-        raise NoVerdict(result.doubted[0] if result.doubted else "the one-process run made no step")
+    if result.no_verdict:
+        raise NoVerdict(result.no_verdict)
     skipped = [Skipped(what=each, reason="it was switched off in both runs") for each in recorded[0].switched_off]
     return ParityResult(
         world_size=size,
@@ -136,8 +136,8 @@ class Routes:
         try:
             shuffled = self._run(replace(base, grouping="shuffled"), "the same samples in other batches")
             second = self.confirmed(self._recorded, shuffled, base)
-            if not second.failed_steps and len(second.doubted) >= second.steps:
-                raise NoVerdict(second.doubted[0] if second.doubted else "the replay made no step")
+            if second.no_verdict:
+                raise NoVerdict(second.no_verdict)
         except NoVerdict as reason:
             if not base.one_process:
                 raise

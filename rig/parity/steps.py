@@ -38,6 +38,16 @@ class Comparison:
     skipped: list[Skipped] = field(default_factory=list)
     doubted: list[str] = field(default_factory=list)
     """For each step that differed although it may be healthy, the reason."""
+    gap: str | None = None
+    """The reason, if doubted steps cover all updates of a parameter, or the last two steps."""
+
+    @property
+    def no_verdict(self) -> str | None:
+        if self.failed_steps:
+            return None
+        if len(self.doubted) >= self.steps:
+            return self.doubted[0] if self.doubted else "the replay made no step"
+        return self.gap
 
 
 @dataclass(frozen=True)
@@ -64,15 +74,19 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
     `mirrored`: every rank of `got` had the batches of `want`.
     """
     result, noise, coarsest = Comparison(), _noise(perturbed), 0.0
+    matched, unmatched, earlier_doubt = set[str](), dict[str, str](), False
     for step in range(min(len(each.steps) for each in (*got, *want))):
         gradients = list(_gradients(got, want, step, noise))
         updates = list(_updates(got, want, step))
         wrong = [each for each in (*gradients, *updates) if each.exceeds]
         doubt = _obstacle(got, step, gradients, updates) or (wrong and _doubt(got, want, step, mirrored))
+        result.gap, earlier_doubt = doubt if doubt and earlier_doubt else None, bool(doubt)
         if doubt:
+            unmatched |= {each.name: doubt for each in wrong}
             result.doubted.append(doubt)
             result.skipped.append(Skipped(what=f"step {step}", reason=doubt))
             continue
+        matched |= {each.name for each in gradients}
         result.steps, result.compared = result.steps + 1, result.compared + len(gradients)
         result.skipped += [each for each in _left_out(got, want, step, updates) if each not in result.skipped]
         clipped = {each.name for each in gradients if each.part == "unclipped"}
@@ -90,6 +104,7 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
         result.failed_steps += [step] if wrong else []
         if not any(each.kind == "none" for each in result.mismatches):
             result.mismatches += _none_against_zero(got, want, step)
+    result.gap = next((doubt for name, doubt in unmatched.items() if name not in matched), result.gap)
     if local := sorted({name for step in range(len(got[0].steps)) for name in _differing(got, step, "gradients")}):
         result.skipped.append(Skipped(what=_listed(local), reason="the gradient differs by rank"))
     if coarsest > _USELESS and not result.failed_steps:
@@ -228,7 +243,7 @@ def _obstacle(got: Run, step: int, gradients: Sequence[_Tensor], updates: Sequen
 def _doubt(got: Run, want: Run, step: int, mirrored: bool) -> str | None:
     """Why a healthy step could differ. A doubt withdraws a mismatch, and never a match."""
     steps = [each.steps[step] for each in (*got, *want)]
-    same = mirrored or samples.are_same(_side(got, step).batches, _side(want, step).batches, is_fed(got))
+    same = mirrored or _same_samples(got, want, step)
     # A batch of another size also spoils the replay of draws. Then the advice below is the useful reason.
     if (same or is_fed(got)) and (doubts := [doubt for each in steps for doubt in each.doubts]):
         return doubts[0]
@@ -246,6 +261,13 @@ def _doubt(got: Run, want: Run, step: int, mirrored: bool) -> str | None:
             "the global batch with --parity-args"
         )
     return None
+
+
+def _same_samples(got: Run, want: Run, step: int) -> bool:
+    """A step without inputs of its own, like a generator's in a GAN, works on the results of the step before."""
+    while step and is_fed(got) and not any(each.inputs for run in (got, want) for each in _side(run, step).batches):
+        step -= 1
+    return samples.are_same(_side(got, step).batches, _side(want, step).batches, is_fed(got))
 
 
 def _side(run: Run, step: int) -> Side:

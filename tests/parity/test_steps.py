@@ -125,6 +125,30 @@ def test_clipping_is_not_blamed_for_a_parameter_that_is_not_clipped():
     assert (mismatch.kind, mismatch.module, mismatch.factors) == ("scaled", "stem", pytest.approx((2, 2)))
 
 
+def doubted(traces, *steps):
+    for step in steps:
+        edit(multiply(traces, 2, [STEM], step=step), lambda each: each.doubts.append("a random draw"), step=step)
+    return traces
+
+
+@pytest.mark.parametrize(("steps", "reason"), [((1, 3), None), ((1, 2), None), ((4,), None), ((3, 4), "a random draw")])
+def test_a_doubted_difference_that_lasts_to_the_end_gives_no_verdict(steps, reason):
+    assert compare(doubted(run(2, steps=5), *steps), run(1, steps=5)).no_verdict == reason
+
+
+def test_a_parameter_that_is_trained_only_in_doubted_steps_gives_no_verdict():
+    got, want = doubted(run(2), 1), run(1)
+    for step in (0, 2):
+        edit([*got, *want], lambda each: each.gradients.pop(STEM), step=step)
+    assert compare(got, want).no_verdict == "a random draw"
+
+
+def test_a_step_without_inputs_has_the_samples_of_the_step_before():
+    got, want = multiply(run(2), 2, step=1), run(1)
+    edit([*got, *want], lambda each: each.micro_batches[0].inputs.clear(), step=1)
+    assert compare(got, want).failed_steps == [1]
+
+
 def with_last_update(factor, ranks=2):
     traces = run(ranks)
     for each in traces:
