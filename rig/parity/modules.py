@@ -13,7 +13,7 @@ from rig.store.parity import Kind
 from rig.store.report import Deviation, ModuleErrors
 from rig.store.traces import Array, Output
 
-Part = Literal["outputs", "gradients"]
+Part = Literal["outputs", "gradients", "frozen"]
 
 RELATIVE = 1e-5  # the least tolerance. Healthy float32 runs differ by about a fiftieth of it
 HEADROOM = 8  # times the change that perturbed weights cause
@@ -59,6 +59,11 @@ class ModuleComparison:
         self._outputs = self._compare("outputs", list(first.outputs) if first else [])
         self._gradients = self._compare("gradients", list(first.gradients) if first else [])
         self._forward_order = [key[0] for key in want.batches[0].outputs] if want.batches else []
+        # Without a gradient, padding cannot be told from data. So these only explain a first output that is wrong.
+        if first and (pair := next(iter(self._outputs.values()), None)) and pair.error > pair.allowed:
+            frozen = self._compare("frozen", [key for key in first.frozen if key not in first.outputs])
+            self._outputs = frozen | self._outputs
+            self._forward_order[:0] = [key[0] for key in frozen]
 
     def locate(self, factor: float | None) -> Location:
         """Where the gradients of the parameters go wrong. `factor` is the one that explains all of them, if any."""

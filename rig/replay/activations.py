@@ -42,21 +42,24 @@ class Activations:
         finally:
             with self._lock:
                 self.depth -= 1
-        outputs = [each for each in _tensors(result) if each.requires_grad and each.dim() and each.is_floating_point()]
+        floats = [each for each in _tensors(result) if each.dim() and each.is_floating_point()]
+        trained = [each for each in floats if each.requires_grad]
+        outputs = trained or ([] if self._outputs else floats)
         if outputs and (name := vars(module).get(NAME)) is not None and self._bytes < _MOST_BYTES:
             # Each replica counts its own calls.
             replica = devices.current.device_of(outputs[0]) if vars(module).get("_is_replica") else replica
-            self._calls[name, replica] += 1
+            self._calls[call := (name, replica, bool(trained))] += 1
             for index, output in enumerate(outputs):
-                key = name, self._calls[name, replica], index
-                self._keep(self._outputs, key, replica, output)
-                output.register_hook(partial(self._keep, self._gradients, key, replica))
+                key = name, self._calls[call], index
+                self._keep(self._outputs if trained else self._frozen, key, replica, output)
+                if trained:
+                    output.register_hook(partial(self._keep, self._gradients, key, replica))
         return result
 
     def take(self, loss: float) -> MicroBatch:
         """After a backward pass: all that was recorded since the one before."""
         batch = MicroBatch(inputs=self._inputs, outputs=_joined(self._outputs), gradients=_joined(self._gradients))
-        batch.loss = loss
+        batch.loss, batch.frozen = loss, _joined(self._frozen)
         self._reset()
         return batch
 
@@ -64,7 +67,8 @@ class Activations:
         self._inputs: dict[str, Array] = {}
         self._outputs: _Parts = defaultdict(dict)
         self._gradients: _Parts = defaultdict(dict)
-        self._calls: Counter[tuple[str, str]] = Counter()
+        self._frozen: _Parts = defaultdict(dict)
+        self._calls: Counter[tuple[str, str, bool]] = Counter()
 
     def _keep(self, parts: _Parts, key: Output, replica: str, tensor: Tensor | None) -> None:
         if tensor is not None and tensor.layout == torch.strided and tensor.numel():

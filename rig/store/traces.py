@@ -23,6 +23,7 @@ class MicroBatch(Struct, kw_only=True):
     inputs: dict[str, Array] = {}
     outputs: dict[Output, Array] = {}  # in forward order
     gradients: dict[Output, Array] = {}  # of the outputs, in backward order
+    frozen: dict[Output, Array] = {}  # the outputs before the first one that needs a gradient
     loss: float = 0.0
 
 

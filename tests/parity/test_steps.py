@@ -79,6 +79,16 @@ def test_the_first_wrong_output_is_named():
     assert_match(compare(run(2, hidden=np.tanh), run(1, hidden=np.tanh)))
 
 
+@pytest.mark.parametrize(("hidden", "module"), [(lambda hidden: hidden - hidden.mean(0), "scale"), (None, "head")])
+def test_a_module_without_a_gradient_is_named_if_the_next_output_is_wrong(hidden, module):
+    def add_frozen(step):
+        inputs = step.micro_batches[0].inputs["0"]
+        step.micro_batches[0].frozen = {("flatten", 1, 0): inputs, ("scale", 1, 0): inputs / inputs.std()}
+
+    result = compare(*(edit(run(ranks, by_own_count, hidden=hidden), add_frozen) for ranks in (2, 1)))
+    assert [each.name for each in result.modules if each.first_wrong] == [only(result).module] == [module]
+
+
 def test_an_equal_loss_with_another_gradient_is_certain():
     def losing_a_column(out, ranks):
         return mean(out, ranks)[0], mean(out, ranks)[1] * [1, 1 / ranks]
