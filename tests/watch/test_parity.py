@@ -73,6 +73,10 @@ def test_without_protection_the_extra_runs_need_a_flag(monkeypatch):
     with pytest.raises(UsageError, match="--unprotected"):
         find_protection(Request(name="train.py", parity=True))
     assert find_protection(Request(name="train.py", parity=True, unprotected=True)) is None
+    for method, left in (("landlock", None), ("overlay", "overlay")):
+        monkeypatch.setattr("rig.sandbox.find", lambda method=method: method)
+        assert find_protection(Request(name="train.py", parity=True)) == method
+        assert find_protection(Request(name="train.py", parity=True, unprotected=True)) == left
 
 
 def test_a_temporary_folder_that_cannot_be_written_is_named(monkeypatch, tmp_path):

@@ -52,7 +52,7 @@ def find_protection(request: Request) -> sandbox.Method | None:
             "or save one from which the real run then resumes. If the script writes nothing that you need, "
             "add --unprotected."
         )
-    return method
+    return None if request.unprotected and method == "landlock" else method  # under it, a script that saves fails
 
 
 class ExtraRuns:
