@@ -1,11 +1,13 @@
 """Temporary changes to functions and attributes. They reach names that were imported earlier, and leave no frames in
 tracebacks."""
 
+import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -91,11 +93,47 @@ class Patches(ExitStack):
         """Make calls of `owner.name` go to `function`. It gets every argument, including those left at a default."""
         self.decorate(owner, name, lambda original: function)
 
+    def after_import(self, name: str, patch: Callable[[ModuleType], None]) -> None:
+        """Call `patch` with a module once it is loaded, which may be now. It is not imported for this."""
+        if name in sys.modules:
+            patch(sys.modules[name])
+        else:
+            sys.meta_path.insert(0, finder := _ImportWatcher(name, patch))
+            self.callback(finder.stop)
+
     def _revocable(self, old: Function, new: Function) -> Function:
         """A caller may keep a reference to `new`, which must call `old` again once the patch has ended."""
         current = [new]
         self.callback(current.__setitem__, 0, old)
         return _wrapped(lambda _, /, *args, **kwargs: current[0](*args, **kwargs), new)
+
+
+class _ImportWatcher:
+    def __init__(self, name: str, patch: Callable[[ModuleType], None]) -> None:
+        self._name, self._patch, self._searching = name, patch, False
+
+    def stop(self) -> None:
+        self._name = ""
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            spec.loader.exec_module = _wrapped(self._execute, spec.loader.exec_module)  # type: ignore[method-assign]
+        return spec
+
+    def _execute(self, original: Function, module: ModuleType) -> None:
+        original(module)
+        if module.__name__ == self._name:
+            self._name = ""
+            self._patch(module)
 
 
 class _PatchedFunction:

@@ -45,7 +45,10 @@ class AgreementCheck(JournalCheck):
         for name, by_rank in step.updates.items():
             if len(self.ranks) == 1 or name in self._local_sgd:
                 continue
-            yield from self._compare_starts(name, {rank: made[0] for rank, made in by_rank.items()})
+            if name in self.ranks[next(iter(by_rank))].shardings:
+                self._compared.add(name)  # with the other shards, by their own check
+            else:
+                yield from self._compare_starts(name, {rank: made[0] for rank, made in by_rank.items()})
             for peers in self._peers(name, by_rank):
                 yield from self._compare_counts(name, peers, step)
                 for aligned in _aligned(peers):

@@ -1,5 +1,6 @@
 """Checks that the ranks train on different samples, and that each epoch has a new order."""
 
+import math
 from itertools import groupby
 
 from rig.checks.check import Context, JournalCheck, Outputs
@@ -45,6 +46,8 @@ class DataCheck(JournalCheck):
             yield Skip("samples across ranks", "there is one process")
         for ranks, batches in self._alike.items():
             everyone = len(ranks) == len(self.ranks)
+            if len(ranks) <= math.prod(map(len, self.ranks[ranks[0]].model_parallel.values())):
+                continue
             # Model-parallel ranks share their batch by design, and are not in one DDP group.
             if len(batches) > 1 and (everyone or any({*ranks} <= {*g} for g in self.ranks[ranks[0]].groups.values())):
                 who = "all ranks" if everyone else numbered("rank", ranks)

@@ -17,23 +17,29 @@ def between_updates(name: str, updates: Mapping[int, Update], state: RankState) 
     if ranks and len({update.before.period for update in updates.values()}) == 1:  # they read the same rows
         message = f"{name} differed {sides} before the optimizer step, which did not cause it."
         yield _weights(name, ranks, message, state)
-    ranks, sides = compare(lambda update: update.before.gradient and update.before.gradient.fingerprint)
+    ranks, sides = compare(lambda update: (each := update.before.gradient) and (each.partial or each.fingerprint))
     if ranks:
         yield _gradients(name, ranks, sides, updates, state)
     else:
         ranks, sides = compare(lambda update: update.before.touched)
         if ranks:
             yield _weights(name, ranks, f"The rows of {name} in use differed {sides} before the optimizer step.", state)
-    if difference := _named_difference({rank: update.settings for rank, update in updates.items()}):
-        ranks, words = difference
-        message = f"{updates[ranks[0]].event.optimizer}'s settings for {name} differ: {words}."
-        yield RawFinding("step.hyperparameters-differ", message, name, ranks)
+    yield from _settings(name, updates)
     afters = {rank: update.after for rank, update in updates.items() if update.after is not None}
     if len(afters) > 1:
         yield from _states(name, {rank: after.state for rank, after in afters.items()}, state)
         others, sides = _sides({rank: after.weights for rank, after in afters.items()})
         if others:
             yield RawFinding("step.weights-differ", f"{name} differs {sides} after the optimizer step.", name, others)
+
+
+def between_shards(name: str, updates: Mapping[int, Update], state: RankState) -> Iterator[RawFinding]:
+    """Shards have different values, but the same settings, step count and kinds of state."""
+    yield from _settings(name, updates)
+    afters = {rank: update.after.state for rank, update in updates.items() if update.after is not None}
+    if len(afters) > 1:
+        kinds = {r: {k: v if k == "step" else "#" for k, v in each.items()} for r, each in afters.items()}
+        yield from _states(name, kinds, state)
 
 
 def between_finals(name: str, finals: Mapping[int, FinalParameter], state: RankState) -> Iterator[RawFinding]:
@@ -58,8 +64,17 @@ def _sides(values: Mapping[int, Hashable]) -> tuple[list[int], str]:
     return others, f"on {numbered('rank', others)} against {numbered('rank', agreeing)}" if others else ""
 
 
+def _settings(name: str, updates: Mapping[int, Update]) -> Iterator[RawFinding]:
+    if difference := _named_difference({rank: update.settings for rank, update in updates.items()}):
+        ranks, words = difference
+        message = f"{updates[ranks[0]].event.optimizer}'s settings for {name} differ: {words}."
+        yield RawFinding("step.hyperparameters-differ", message, name, ranks)
+
+
 def _weights(name: str, ranks: list[int], message: str, state: RankState) -> RawFinding:
     tensor = state.tensors.get(name)
+    if name in state.shardings:
+        return RawFinding("step.weights-differ", message, name, ranks, case="With shards")
     if tensor is None or not tensor.max_norm:
         return RawFinding("step.weights-differ", message, name, ranks)
     message += "\nmax_norm rescales, during forward, only the rows that this rank looked up."
@@ -69,7 +84,9 @@ def _weights(name: str, ranks: list[int], message: str, state: RankState) -> Raw
 def _gradients(name: str, ranks: list[int], sides: str, updates: Mapping[int, Update], state: RankState) -> RawFinding:
     message, case = f"The gradient of {name} differs {sides}.", None
     reductions = {rank: update.event.reductions for rank, update in updates.items()}
-    if name in state.frozen:
+    if name in state.shardings:
+        case = "With shards"
+    elif name in state.frozen:
         message += " It was frozen, or not yet there, when DDP was built, so DDP does not reduce it."
         case = "If it came after DDP"
     elif name in state.groups and 0 < min(reductions.values()) < max(reductions.values()):

@@ -23,7 +23,9 @@ class RankState:
     backend: str | None = None
     dtype: str = ""  # of the first parameter. It stays when the model is freed
     tensors: dict[str, TensorInfo] = field(default_factory=dict)
-    groups: dict[str, tuple[int, ...]] = field(default_factory=dict)  # for each tensor in DDP, the ranks that share it
+    groups: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by name: the ranks that hold replicas
+    shardings: dict[str, events.Sharding] = field(default_factory=dict)  # by name. They stay when the model is freed
+    model_parallel: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the ranks that share its samples, by how
     frozen: set[str] = field(default_factory=set)  # in DDP, and not reduced by it
     wrapping: events.Wrapping | None = None  # the latest
     replicated: events.Replicated | None = None  # the latest
@@ -51,6 +53,9 @@ class RankState:
                 self.tensors = {tensor.name: tensor for tensor in event.tensors}
                 self.dtype = next((each.dtype for each in event.tensors if each.role == "parameter"), self.dtype)
                 self.on_gpus = self.on_gpus or any(each.device.startswith("cuda") for each in event.tensors)
+                self._note_shardings(event)
+            case events.ModelParallel():
+                self.model_parallel[event.how] = event.ranks
             case events.Wrapping():
                 self.wrapping, self.backend = event, event.backend or self.backend
                 self.frozen = (self.frozen - set(event.carried)) | set(event.frozen)
@@ -59,7 +64,9 @@ class RankState:
                 self.replicated = event
             case events.Updating():
                 self.updating, self.joined = event, self.joined or event.in_join
-                for name in (each.name for each in event.parameters if each.start is not None):
+                for name in (
+                    each.name for each in event.parameters if each.start is not None and each.name not in self.shardings
+                ):
                     self.groups.pop(name, None)  # a new model outside DDP reuses the name
             case events.Fed():
                 self.autocast = event.autocast or self.autocast
@@ -77,6 +84,18 @@ class RankState:
             self.step = event.step
         if isinstance(event, events.Updating) or (isinstance(event, events.Phase) and event.name == "backward"):
             self.trained = event.step + 1
+
+    def holds(self, name: str) -> bool:
+        """Whether the rank has any value of a sharded tensor."""
+        return name in self.shardings and all(self.shardings[name].boxes[name])
+
+    def _note_shardings(self, inventory: events.Inventory) -> None:
+        for name in self.shardings.keys() & self.tensors.keys():
+            del self.shardings[name]
+            self.groups.pop(name, None)
+        for sharding in inventory.shardings:
+            self.shardings.update(dict.fromkeys(sharding.boxes, sharding))
+            self.groups.update(dict.fromkeys(sharding.boxes, sharding.replicas))
 
 
 def split_by_majority(values: Mapping[int, Hashable]) -> tuple[list[int], list[int]]:

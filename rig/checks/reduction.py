@@ -1,6 +1,12 @@
-"""Checks that each reduced gradient is the mean of the ranks' local gradients."""
+"""Checks that each reduced gradient is the mean of the ranks' local gradients.
+
+One rule covers replicas and shards: average over the ranks that have the same part, add over the parts, and compare
+before with after.
+"""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 
@@ -11,7 +17,7 @@ from rig.checks.findings import Count, RawFinding, Skip
 from rig.checks.sketches import Vector
 from rig.checks.updates import PairedStep
 from rig.errors import UsageError
-from rig.store.events import Reduced, Reduction
+from rig.store.events import Reduced, Reduction, Sketch
 from rig.store.parity import ParityResult
 
 _LEAST_TOLERANCE = 2e-5  # healthy fp32 stays under 5e-7, and one dropped row in 8,192 gives 6e-4
@@ -19,21 +25,29 @@ _MOST_TOLERANCE = 0.25
 _HALF_UNDERFLOW = 2**-24
 _MOST_STEPS_OPEN = 8  # steps for which a reduction may wait for another rank's record of it
 
+_Key = tuple[str, tuple[int, ...], tuple[int, ...]]  # a name, which of its reductions, and the ranks that take part
+
 
 class ReductionCheck(JournalCheck):
     family = "reduction"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._open: dict[tuple[str, int, tuple[int, ...]], dict[int, tuple[Reduced, Reduction]]] = {}
+        self._open: dict[_Key, dict[int, tuple[Reduced, Reduction]]] = {}
         self._rightly_summed: set[str] = set()
 
     def see(self, step: PairedStep) -> Outputs:
         everyone = tuple(self.ranks)
         for rank, event in step.of(Reduced):
             for gradient in event.gradients:
-                group = everyone if event.by == "hand" else self.ranks[rank].groups.get(gradient.name, everyone)
-                key = gradient.name, step.number if event.by == "hand" else event.index, group
+                state, name = self.ranks[rank], gradient.name
+                key: _Key
+                if event.by == "hand":
+                    key = name, (step.number,), (group := everyone)
+                elif name in state.shardings:
+                    key = name, (step.number, event.index), (group := state.shardings[name].ranks)
+                else:
+                    key = name, (event.index,), (group := state.groups.get(name, everyone))
                 records = self._open.setdefault(key, {})
                 records[rank] = (event, gradient)
                 if len(records) == len(group):
@@ -49,18 +63,23 @@ class ReductionCheck(JournalCheck):
         for key in list(self._open) if self.context.finished else ():
             yield self._drop(key)
 
-    def _drop(self, key: tuple[str, int, tuple[int, ...]]) -> Skip:
+    def _drop(self, key: _Key) -> Skip:
         del self._open[key]
         return Skip(f"some reductions of {key[0]}", "not every rank recorded them")
 
     def _compare(self, event: Reduced, records: dict[int, tuple[Reduced, Reduction]]) -> Outputs:
         gradients = [gradient for _, gradient in records.values()]
-        first, ranks = gradients[0], len(gradients)
-        local = [vector for gradient in gradients if (vector := Vector.of(gradient.local))]
-        reduced = [vector for gradient in gradients if (vector := Vector.of(gradient.reduced))]
-        if ranks == 1 or len(local) < ranks or len(reduced) < ranks:
+        local = _by_part((gradient.local_part, gradient.local) for gradient in gradients)
+        reduced = _by_part((gradient.reduced_part, gradient.reduced) for gradient in gradients)
+        if len(gradients) == 1 or local is None or reduced is None:
             return  # the gradient check, or GradScaler, handles a gradient that is not finite
-        wanted, got = sketches.mean(local), reduced[0]
+        first, ranks = gradients[0], max(map(len, local))
+        wanted = sketches.whole([sketches.mean(part) for part in local]).times(first.factor)
+        got = sketches.whole([part[0] for part in reduced])
+        if first.factor != 1:
+            yield Skip(
+                f"the divisor of {event.by}'s gradients", "the script sets it, and only parity can tell if it fits"
+            )
         repeats = max(1, *(each.repeats for each in gradients))
         relative = sketches.roundoff(first.dtype) * (6 + ranks + repeats / 2)
         if relative > _MOST_TOLERANCE:
@@ -75,17 +94,23 @@ class ReductionCheck(JournalCheck):
             # Rounding errors scale with the sum of the terms' magnitudes, which can exceed the norm by this factor.
             tolerance = max(tolerance, relative * wanted.norm * math.sqrt(repeats))
         tolerance += 4 * ranks * _HALF_UNDERFLOW * math.sqrt(max(first.size, 0)) * (first.dtype == "float16")
-        if any(got.distance(other) > tolerance for other in reduced[1:]):
+        if not _are_alike(reduced, tolerance):
             if event.by != "hand":
                 yield Skip("gradients that differ by rank", "they were not reduced; see the step family")
             return
         scale = got.multiple_of(wanted, tolerance)
         if (error := got.distance(wanted)) <= tolerance:
-            if event.by == "hand" and all(got.distance(each) <= tolerance for each in local):
+            if event.by == "hand" and _are_alike(local, tolerance) and _keeps_parts(gradients):
                 yield Skip("gradients outside DDP that were equal on all ranks", "a reduction would not have shown")
             else:
                 yield Count()
-        elif event.by == "hand" and scale is not None and not meaning(scale, ranks):
+        elif (
+            event.by == "hand"
+            and scale is not None
+            and self._sums_parts_of_layer(min(records), local, scale, tolerance)
+        ):
+            yield Count()
+        elif event.by == "hand" and scale is not None and not meaning(scale, len(gradients)):
             yield Skip("the scale of gradients reduced by hand", "it was changed before the update, as by clipping")
         elif event.by == "hand" and scale is not None and self._is_rightly_summed(first.name, event.step, scale):
             yield Count()
@@ -95,6 +120,11 @@ class ReductionCheck(JournalCheck):
             if scale is not None:
                 what = f"{scale:.3g} x the mean of the ranks' local gradients{meaning(scale, ranks)}"
             yield self._report(event, records, what)
+
+    def _sums_parts_of_layer(self, rank: int, local: list[list[Vector]], scale: float, tolerance: float) -> bool:
+        """The ranks of a tensor-parallel group each have a term of the gradient, unless they all have the same."""
+        group = self.ranks[rank].model_parallel.get("tensor", ())
+        return len(group) > 1 and math.isclose(scale, len(group), rel_tol=0.01) and not _are_alike(local, tolerance)
 
     def _is_rightly_summed(self, name: str, step: int, scale: float) -> bool:
         """A sum is right if the loss was already divided by the world size. Only parity can show that."""
@@ -117,9 +147,27 @@ class ReductionCheck(JournalCheck):
         first, gradient = records[min(records)]
         message = f"Reduced by {event.by}, the gradient of {gradient.name} is {what}."
         raw = RawFinding("reduction.not-the-mean", message, gradient.name, sorted(records))
-        if event.by != "DDP":
+        if event.by in ("hand", "a communication hook"):
             raw = replace(raw, severity="warning", case="By hand or in a communication hook", independent=True)
         return self.at(min(records), first, raw)
+
+
+def _by_part(found: Iterable[tuple[str, Sketch]]) -> list[list[Vector]] | None:
+    """For each part of a tensor, the sketches of the ranks that have it. `None` if any is not finite."""
+    parts: dict[str, list[Vector]] = defaultdict(list)
+    for part, sketch in found:
+        if (vector := Vector.of(sketch)) is None:
+            return None
+        parts[part].append(vector)
+    return list(parts.values())
+
+
+def _are_alike(parts: list[list[Vector]], tolerance: float) -> bool:
+    return all(part[0].distance(other) <= tolerance for part in parts for other in part[1:])
+
+
+def _keeps_parts(gradients: list[Reduction]) -> bool:
+    return all(gradient.local_part == gradient.reduced_part for gradient in gradients)
 
 
 def _world_size_factor(got: Vector, wanted: Vector, ranks: int, repeats: int) -> float | None:

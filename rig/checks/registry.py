@@ -13,13 +13,16 @@ from rig.checks.one_process import OneProcessCheck
 from rig.checks.overflow import OverflowCheck
 from rig.checks.own import loading
 from rig.checks.own.adapter import OwnCheck
+from rig.checks.packing import PackingCheck
 from rig.checks.parity import ParityCheck
 from rig.checks.placement import PlacementCheck
 from rig.checks.reduction import ReductionCheck
 from rig.checks.reference_run import ReferenceRunCheck
+from rig.checks.replicated_inputs import ReplicatedInputCheck
 from rig.checks.restores import RestoreCheck
 from rig.checks.resumes import ResumeCheck
 from rig.checks.run import RunCheck
+from rig.checks.shards import ShardCheck
 from rig.checks.step import StepCheck
 from rig.config.spelling import nearest, unknown
 from rig.errors import UsageError
@@ -60,12 +63,15 @@ _BUILT_IN = (
     PlacementCheck,
     GradientCheck,
     OverflowCheck,
+    PackingCheck,
     ReductionCheck,
     StepCheck,
     RestoreCheck,
     AgreementCheck,
+    ShardCheck,
     EvalModeCheck,
     DataCheck,
+    ReplicatedInputCheck,
     ResumeCheck,
     ParityCheck,
     OneProcessCheck,

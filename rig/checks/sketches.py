@@ -20,6 +20,9 @@ class Vector:
         numbers = [number for number in sketch or () if number is not None]
         return cls(tuple(numbers[:-1]), numbers[-1]) if sketch and len(numbers) == len(sketch) > 1 else None
 
+    def times(self, factor: float) -> "Vector":
+        return Vector(tuple(factor * each for each in self.projections), abs(factor) * self.norm)
+
     def distance(self, other: "Vector", scale: float = 1) -> float:
         """An estimate of the norm of `self - scale * other`."""
         gaps = [ours - scale * theirs for ours, theirs in zip(self.projections, other.projections, strict=False)]
@@ -37,6 +40,12 @@ def mean(vectors: Sequence[Vector]) -> Vector:
     """Its norm is the mean of the norms, since rounding errors scale with that."""
     columns = zip(*(vector.projections for vector in vectors), strict=False)
     return Vector(tuple(sum(column) / len(vectors) for column in columns), sum(v.norm for v in vectors) / len(vectors))
+
+
+def whole(parts: Sequence[Vector]) -> Vector:
+    """Of a tensor, from the sketches of its shards or of the terms of a sum."""
+    columns = zip(*(part.projections for part in parts), strict=False)
+    return Vector(tuple(map(sum, columns)), math.hypot(*(part.norm for part in parts)))
 
 
 def roundoff(dtype: str | None) -> float:

@@ -98,15 +98,22 @@ class BackwardHooks:
 
         One counts only if no later pass finds it cleared: a GAN's generator leaves some in the critic.
         """
-        meter, found = self._recorder.meter, {}
+        meter, found, reads = self._recorder.meter, {}, []
         for name, parameter in trainables.items():
             if not (history := self._models.history[name]).applied:
                 continue
-            if (gradient := parameter.grad) is None or not is_readable(gradient) or not self._recorder.sampled:
+            values = history.local_gradient(parameter)
+            if (
+                (gradient := parameter.grad) is None
+                or values is None
+                or not is_readable(values)
+                or not self._recorder.sampled
+            ):
                 history.applied, history.stale = False, None
             else:
-                found[name] = (gradient, gradient._version)
-        peaks = meter.measure(Read("peak", [gradient]) for gradient, _ in found.values())
+                found[name] = (gradient, values._version)
+                reads.append(Read("peak", [values]))
+        peaks = meter.measure(reads)
         for index, name in enumerate(found):
             history = self._models.history[name]
             history.stale = meter.derive(_is_still_stale, history.stale, peaks, index)
@@ -115,10 +122,14 @@ class BackwardHooks:
     def _find_reached(self, trainables: dict[str, torch.Tensor], before: dict[str, tuple[torch.Tensor, int]]) -> None:
         self.ungraded = []
         for name, parameter in trainables.items():
+            history = self._models.history[name]
             if (gradient := parameter.grad) is None:
                 self.ungraded.append(name)
-            elif name not in before or before[name][0] is not gradient or before[name][1] != gradient._version:
-                history = self._models.history[name]
+            elif (
+                name not in before
+                or before[name][0] is not gradient
+                or before[name][1] != history.local(gradient)._version
+            ):
                 history.reached = history.added_to = True
                 self._last_gradient = name, id(gradient), gradient._version
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rig.hooks.model_tensors import is_readable
+from rig.hooks.model_tensors import is_readable, may_be_sharded
 from rig.hooks.models import History, Models
 from rig.hooks.readings import EVERY_ROW, State, read_state
 from rig.hooks.recorder import Recorder
@@ -48,10 +48,10 @@ class FinalWeights:
                 self._trained[name] = _Trained(read_whole[name])
             elif (
                 ((is_idle := not self._models.history[name].updates) or name in updated)
-                and is_readable(parameter)
-                and not is_sparse(parameter)
+                and is_readable(weights := self._models.history[name].local(parameter))
+                and not is_sparse(weights)
             ):
-                self._trained[name] = _Trained(self._probe(parameter), _identity(parameter))
+                self._trained[name] = _Trained(self._probe(weights), _identity(weights))
                 if is_idle:
                     idle[name] = parameter
             elif name in updated:
@@ -74,8 +74,9 @@ class FinalWeights:
         with self._recorder.observing("the final weights", "step"):
             states = {id(key): state for optimizer in optimizers for key, state in optimizer.state.items()}
             self._models.journal(self._models.model_tensors())
-            living = {name: each for name, each in self._models.parameters().items() if is_readable(each)}
-            gone = [name for name, history in self._models.history.items() if history.reached or history.updates]
+            parameters_now, histories = self._models.parameters(), self._models.history
+            living = {name: each for name, each in parameters_now.items() if is_readable(histories[name].local(each))}
+            gone = [name for name, history in histories.items() if history.reached or history.updates]
             parameters = [self._read(name, each, states.get(id(each), {})) for name, each in living.items()]
             parameters += [self._read(name, None, {}) for name in gone if name not in living]
             self._recorder.emit(Final(parameters=parameters))
@@ -119,7 +120,8 @@ class FinalWeights:
         if parameter is None:
             final.trainable = history.reached
             return final
-        final.trainable = parameter.requires_grad and not hasattr(parameter, "_fsdp_flattened")
+        final.trainable = parameter.requires_grad and (history.shard is not None or not may_be_sharded(parameter))
+        parameter, state = history.local(parameter), history.local_state(state)
         final.gradient_pending = history.added_to
         whole, trained = meter.fingerprint(meter.canonical(parameter)), self._trained.get(name)
         if not self._in_script:

@@ -23,6 +23,7 @@ from torch import Tensor
 from rig.hooks.host_copies import HostCopies
 from rig.patching import Function
 from rig.sparse import fingerprints, host, invariants, layouts, sketches
+from rig.sparse.boxes import Box
 from rig.sparse.layouts import is_sparse
 from rig.store.events import Sketch
 
@@ -42,6 +43,7 @@ class Read(Struct, gc=False):
     # Where `fill` stores the reading: in a record's field, or at the end of a dict's entry.
     record: Any = None
     field: str = ""
+    box: Box | None = None  # for the sketch of a shard
 
 
 class TransferFailed(Exception):
@@ -54,10 +56,13 @@ class Meter:
 
     def measure(self, reads: Iterable[Read]) -> Pending[list[Reading]]:
         """It takes the reads one at a time, so a generator's temporary tensors need not all be in memory at once."""
-        return [_ON_HOST[read.kind](*read.tensors) for read in reads]
+        return [_sketch(read) if read.kind == "sketch" else _ON_HOST[read.kind](*read.tensors) for read in reads]
 
     def measure_one(self, kind: Kind, tensor: Tensor) -> Pending[Reading]:
         return self.derive(itemgetter(0), self.measure([Read(kind, [tensor])]))
+
+    def sketch(self, tensor: Tensor, box: Box | None = None) -> Pending[Sketch]:
+        return cast(Sketch, self.derive(itemgetter(0), self.measure([Read("sketch", [tensor], box=box)])))
 
     def fingerprint(self, tensor: Tensor) -> Pending[str]:
         return cast(str, self.measure_one("fingerprint", tensor))
@@ -247,7 +252,7 @@ def _launch(read: Read) -> tuple[list[Tensor], Callable[[list[list[Any]]], Readi
         words = [word for tensor in read.tensors for word in fingerprints.words_on_device(tensor)]
         return words, lambda numbers: xxhash.xxh3_64_hexdigest(outline + repr(numbers).encode())
     if read.kind == "sketch":
-        return [sketches.sketch(*read.tensors)], lambda numbers: _with_norm(numbers[0])
+        return [sketches.sketch(read.tensors[0], read.box)], lambda numbers: _with_norm(numbers[0])
     peaks = [layouts.peak(tensor)[None] for tensor in read.tensors]
     if read.kind == "peak":
         return peaks, lambda numbers: _finite(numbers[0][0])
@@ -272,6 +277,10 @@ def _finite(number: float) -> float | None:
     return float(number) if math.isfinite(number) else None
 
 
+def _sketch(read: Read) -> Sketch:
+    return _with_norm(sketches.sketch(read.tensors[0], read.box).tolist())
+
+
 def _with_norm(sums: list[float]) -> Sketch:
     return [*map(_finite, sums[:-1]), _finite(math.sqrt(sums[-1]))]
 
@@ -280,5 +289,4 @@ _ON_HOST: dict[Kind, Function] = {
     "fingerprint": fingerprints.fingerprint,
     "peak": _peak,
     "finite": _all_finite,
-    "sketch": lambda tensor: _with_norm(sketches.sketch(tensor).tolist()),
 }

@@ -1,6 +1,6 @@
 """Walks a model for every tensor that it holds, under the names that its author would use."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rig import devices
 from rig.containers import find
+from rig.hooks.shards import Claims, Shard
 from rig.sparse.layouts import is_sparse, layout_name
 from rig.store.events import TensorInfo
 
@@ -39,6 +40,7 @@ class NamedTensor(Struct):
     aliases: list[str] = []
     table: nn.Embedding | nn.EmbeddingBag | None = None  # the lookup whose weight this is
     model: int = 0
+    shard: Shard | None = None
 
     @property
     def trainable(self) -> bool:
@@ -49,7 +51,7 @@ class NamedTensor(Struct):
         return TensorInfo(
             name=self.name,
             role=self.role,
-            shape=() if lazy else tuple(self.tensor.shape),
+            shape=self.shard.box.shape if self.shard else () if lazy else tuple(self.tensor.shape),
             dtype=dtype_name(self.tensor),
             device=devices.current.device_of(self.tensor),
             layout=layout_name(self.tensor),
@@ -65,9 +67,11 @@ class NamedTensor(Struct):
 class ModelTensors:
     """The modules and tensors under some roots. It keeps them alive, so a hook must not keep it."""
 
-    def __init__(self) -> None:
+    def __init__(self, claims: Sequence[Claims] = ()) -> None:
+        self._claims = claims
+        self._claimed: dict[int, dict[str, Shard | None]] = {}  # by the id of a module, and the attribute's name
         self.modules: dict[int, tuple[str, nn.Module]] = {}
-        self.tensors: dict[int, NamedTensor] = {}
+        self.tensors: dict[int, NamedTensor] = {}  # by id; further parts of one flat parameter, by their shards' ids
         self.unsupported: dict[str, str] = {}  # by name, the type of each tensor that cannot be described
         self._model = 0
         self._attributes: list[tuple[str, nn.Module, Any]] = []
@@ -92,6 +96,8 @@ class ModelTensors:
         if id(module) in self.modules:
             return
         self.modules[id(module)] = (prefix.removesuffix("."), module)
+        for claim in (claim for claims in self._claims for claim in claims(module)):
+            self._claimed.setdefault(id(claim.module), {}).setdefault(claim.key, claim.shard)
         if torchrec_kind(module) is not None:
             for path, each in submodules(module, prefix):
                 self.modules.setdefault(id(each), (path, each))
@@ -102,9 +108,13 @@ class ModelTensors:
         # A DataParallel replica keeps its parameters apart.
         parameters = vars(module).get("_former_parameters", module._parameters)
         stores: tuple[tuple[Role, dict[str, Any]], ...] = (("parameter", parameters), ("buffer", module._buffers))
+        claimed = self._claimed.get(id(module), {})
+        for name, shard in claimed.items():
+            if shard is not None:
+                self._add_shard(prefix + name, shard, "parameter" if registered else "attribute", module)
         for role, store in stores:
             for name, tensor in store.items():
-                if tensor is not None and self._accepts(prefix + name, tensor):
+                if tensor is not None and name not in claimed and self._accepts(prefix + name, tensor):
                     named = self._add_tensor(prefix + name, tensor, role if registered else "attribute", module)
                     if name == "weight" and isinstance(module, TABLES) and named.table is None:
                         named.table = module
@@ -112,13 +122,24 @@ class ModelTensors:
             if child is not None:
                 self._add_module(child, f"{prefix}{name}.", registered)
         for name, value in vars(module).items():
-            if name not in _MODULE_INTERNALS and not isinstance(value, _SCALARS):
+            if name not in _MODULE_INTERNALS and not isinstance(value, _SCALARS) and name not in claimed:
                 self._attributes.append((prefix + name, module, value))
 
     def _accepts(self, name: str, tensor: Tensor) -> bool:
         if unsupported := _is_unsupported(tensor):
             self.unsupported[name] = type(tensor).__name__
         return not unsupported
+
+    def _add_shard(self, name: str, shard: Shard, role: Role, module: nn.Module) -> None:
+        """Tied parameters of a wrapper that flattens them must be claimed with one `Shard`."""
+        if (tensor := shard.parameter()) is None:
+            return
+        first = self.tensors.get(key := id(tensor))
+        if first is not None and first.shard is not shard and shard.box.flat:
+            key = id(shard)
+        named = self.tensors.setdefault(key, NamedTensor(name, tensor, role, module, model=self._model, shard=shard))
+        if named.name != name:
+            named.aliases.append(name)
 
     def _add_tensor(self, name: str, tensor: Tensor, role: Role, module: nn.Module) -> NamedTensor:
         named = self.tensors.setdefault(id(tensor), NamedTensor(name, tensor, role, module, model=self._model))
@@ -203,6 +224,10 @@ def is_readable(tensor: Tensor) -> bool:
             return False
     plain = not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
     return plain and (tensor.layout is torch.strided or is_sparse(tensor))
+
+
+def may_be_sharded(parameter: Tensor) -> bool:
+    return not is_readable(parameter) or hasattr(parameter, "_fsdp_flattened")
 
 
 def keeps_statistics(module: nn.Module | None, name: str) -> bool:

@@ -3,7 +3,7 @@
 import gc
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -12,14 +12,17 @@ from torch import Tensor, nn
 from rig.hooks import frames
 from rig.hooks.model_tensors import TABLES, ModelTensors, wrapped_by
 from rig.hooks.recorder import Recorder, around
+from rig.hooks.shards import Claims, Shard
 from rig.patching import Function, Patches
-from rig.store.events import Inventory, TensorInfo
+from rig.store.events import Inventory, Sharding, Sketch, TensorInfo
 
 
 class History(Struct):
     """What has happened to a parameter so far."""
 
-    synced: bool = False  # DDP reduces it
+    synced: bool = False  # a wrapper reduces its gradient
+    shard: Shard | None = None
+    reduced: Sketch | None = None  # of a shard's gradient, as backward left it
     reached: bool = False
     updates: int = 0
     read: bool = False  # the hooks have read it at an update
@@ -29,17 +32,36 @@ class History(Struct):
     added_to: bool = False  # by a backward pass, since the last update
     stale: bool | None = None  # whether every backward pass since has found it nonzero; None: there was no pass
 
+    def local(self, tensor: Tensor) -> Tensor:
+        """This rank's values of the parameter, of its gradient, or of a tensor in its optimizer state."""
+        return tensor if self.shard is None else self.shard.local(tensor)
+
+    def local_gradient(self, parameter: Tensor) -> Tensor | None:
+        if self.shard is None:
+            return parameter.grad
+        return None if (gradient := self.shard.gradient(parameter)) is None else self.shard.local(gradient)
+
+    def local_state(self, state: dict[Any, Any]) -> dict[Any, Any]:
+        """A partial sum differs between replicas, and is left out."""
+        if (shard := self.shard) is None:
+            return state
+        tensors = {key: each for key, each in state.items() if isinstance(each, Tensor)}
+        return state | {
+            key: "a partial sum" if shard.part(each) else shard.local(each) for key, each in tensors.items()
+        }
+
 
 class Models:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, claims: Sequence[Claims] = ()) -> None:
+        self._recorder, self._claims = recorder, claims
         # Keyed by id, since a module can define `__eq__` and have no hash.
         self._alive: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._members: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._roots: list[tuple[weakref.ref[nn.Module], str]] = []
         self._prefixed: Counter[str] = Counter()
         self._built_at: dict[int, str | None] = {}
-        self._journaled: list[TensorInfo] = []
+        self._journaled: tuple[list[TensorInfo], list[Sharding]] = [], []
+        self._shards: dict[str, Shard] = {}
         self._slots: list[tuple[str, weakref.ref[nn.Module], str]] = []  # each parameter's name, module and key
         self._trains_attributes = False  # some trainable tensors are not registered as parameters
         self.inventories = 0
@@ -61,7 +83,7 @@ class Models:
         around(patches, nn.Module, "__setstate__", track)  # copies and unpickled modules
 
     def model_tensors(self) -> ModelTensors:
-        model_tensors = ModelTensors()
+        model_tensors = ModelTensors(self._claims)
         self._roots = [(reference, prefix) for reference, prefix in self._roots if reference() is not None]
         for index, (reference, prefix) in enumerate(self._roots):
             if (root := reference()) is not None:
@@ -70,6 +92,13 @@ class Models:
             (each.name, each.module) for each in model_tensors if each.role == "parameter" and each.module is not None
         ]
         self._slots = [(name, weakref.ref(module), name.rpartition(".")[2]) for name, module in owned]
+        shards = {each.name: each.shard for each in model_tensors if each.shard is not None}
+        for name in (each.name for each in model_tensors if each.name in self._shards and each.shard is None):
+            self.history[name].shard, self.history[name].synced = None, False  # the wrapper has been removed
+        for name, shard in shards.items():
+            self.history[name].shard = shard
+            self.history[name].synced |= shard.reduced
+        self._shards = shards
         self._trains_attributes = any(each.role != "parameter" and each.trainable for each in model_tensors)
         return model_tensors
 
@@ -79,10 +108,25 @@ class Models:
             return {e.name: e.tensor for e in self.model_tensors() if e.role == "parameter" or e.trainable}
         found: dict[str, Any] = {}
         for name, owner, key in self._slots:
+            if name in self._shards:
+                if (sharded := self._shards[name].parameter()) is not None:
+                    found[name] = sharded
             # A TorchScript module's store has no `get`.
-            if (module := owner()) is not None and key in (store := module._parameters) and store[key] is not None:
+            elif (module := owner()) is not None and key in (store := module._parameters) and store[key] is not None:
                 found[name] = store[key]
         return found
+
+    def parameter(self, name: str) -> Tensor | None:
+        return self._shards[name].parameter() if name in self._shards else self.parameters().get(name)
+
+    def names_of(self, parameters: Sequence[Tensor]) -> list[str]:
+        """Of parameters that a wrapper has sharded. Their model is adopted, if it is new."""
+        names = {id(shard.parameter()): name for name, shard in self._shards.items()}
+        if any(id(each) not in names for each in parameters):
+            self.adopt_owners(parameters)
+            self.journal(self.model_tensors())
+            names = {id(shard.parameter()): name for name, shard in self._shards.items()}
+        return [names[id(each)] for each in parameters]
 
     def owners(self) -> list[tuple[str, nn.Module]]:
         """Each parameter's name, with the module that it is registered in."""
@@ -108,16 +152,16 @@ class Models:
 
     def restart(self) -> None:
         """A new journal needs the inventory again, and the other ranks have no record of earlier updates."""
-        self._journaled = []
+        self._journaled = [], []
         self.history.clear()
         self.discover()
 
     def journal(self, model_tensors: ModelTensors) -> None:
         """Write the inventory, if it has changed."""
         tensors = [named.describe(self._built_at.get(id(named.table))) for named in model_tensors]
-        if tensors != self._journaled:
-            self._journaled, self.inventories = tensors, self.inventories + 1
-            self._recorder.tell(Inventory(tensors=tensors))
+        if (inventory := (tensors, _shardings(model_tensors))) != self._journaled:
+            self._journaled, self.inventories = inventory, self.inventories + 1
+            self._recorder.tell(Inventory(tensors=tensors, shardings=inventory[1]))
 
     def adopt(self, module: nn.Module) -> bool:
         """Follow the model that this module is part of. True if that model is new."""
@@ -126,10 +170,15 @@ class Models:
         self._members[id(module)] = module
         known = self.model_tensors()
         self._members.update({key: member for key, (_, member) in known.modules.items()})
-        if all(key in known.tensors for key in ModelTensors().add(module).tensors):
+        if all(id(each.tensor) in known.tensors for each in ModelTensors(self._claims).add(module)):
             return False
         root = self._topmost(module)
-        own = ModelTensors().add(root)
+        own = ModelTensors(self._claims).add(root)
+        if not self._shards.keys().isdisjoint(named.name for named in own):
+            # A sharded model is in reference cycles. Names must not depend on when each rank's collector runs.
+            del known
+            gc.collect()
+            known = self.model_tensors()
         self._members.update({key: member for key, (_, member) in own.modules.items()})
         # A root that turns out to be part of this one is named from here on.
         self._roots = [(reference, prefix) for reference, prefix in self._roots if id(reference()) not in own.modules]
@@ -151,7 +200,7 @@ class Models:
         on some ranks only, so it is forgotten until its next use.
         """
         self.adopt(module)
-        known, own = self.model_tensors(), ModelTensors().add(module)
+        known, own = self.model_tensors(), ModelTensors(self._claims).add(module)
         naming = {named.model for named in known if id(named.tensor) in own.tensors}
         roots = (root for index in naming if (root := self._roots[index][0]()) is not None)
         names = [named.name for named in known if named.model in naming]
@@ -181,3 +230,12 @@ class Models:
             ancestors += fresh
             seen.update(map(id, fresh))
         return next((ancestor for ancestor in reversed(ancestors) if wrapped_by(ancestor) is None), module)
+
+
+def _shardings(model_tensors: ModelTensors) -> list[Sharding]:
+    found: dict[object, Sharding] = {}
+    for named in model_tensors:
+        if (shard := named.shard) is not None:
+            new = Sharding(by=shard.by, ranks=shard.ranks, replicas=shard.replicas, boxes={}, flat=shard.box.flat)
+            found.setdefault((new.by, new.ranks, new.replicas, new.flat), new).boxes[named.name] = shard.box.ranges
+    return list(found.values())

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from rig.hooks import errors
-from rig.hooks.adapters import ADAPTERS
+from rig.hooks.adapters import ADAPTERS, CLAIMS
 from rig.hooks.backward import BackwardHooks
 from rig.hooks.caught import CaughtHooks
 from rig.hooks.clock import Clock, Limit
@@ -38,7 +38,7 @@ class Observer:
     ) -> None:
         """`in_script` is for code that is not the rig's loop: the hooks then count the steps themselves."""
         self.recorder = recorder = Recorder(write, meter or Meter(), every)
-        self.models = models = Models(recorder)
+        self.models = models = Models(recorder, CLAIMS)
         self._clock = clock = Clock(recorder, running=in_script, limit=limit)
         adapters = [adapter(recorder, models, clock) for adapter in ADAPTERS]
         inputs, reductions = InputHooks(recorder, models), ReductionHooks(recorder, models, adapters)

@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from rig.hooks import frames
 from rig.hooks.clock import Clock
 from rig.hooks.compiled import leave_uncompiled_itself, uncompiled, uncompiled_itself
+from rig.hooks.model_tensors import may_be_sharded
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around, is_off
 from rig.hooks.updates import Entry, UpdateReader
@@ -25,7 +27,7 @@ class OptimizerHooks:
     def __init__(self, recorder: Recorder, models: Models, clock: Clock, reader: UpdateReader) -> None:
         self._recorder, self._models, self._clock, self._reader = recorder, models, clock, reader
         # Ids stand for the parameters: the optimizer keeps them alive, and a weak reference breaks `swap_tensors`.
-        self._names: weakref.WeakKeyDictionary[Optimizer, dict[int, str]] = weakref.WeakKeyDictionary()
+        self._names: weakref.WeakKeyDictionary[Optimizer, dict[int, list[str]]] = weakref.WeakKeyDictionary()
         self._stepping: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._unnamed = 0
         self.steps = 0
@@ -54,7 +56,7 @@ class OptimizerHooks:
         for optimizer, names in list(self._names.items()):
             self._clock.before_update(optimizer)
             self._clock.after_update(optimizer, list(self._names))
-            for history in (self._models.history[name] for name in names.values()):
+            for history in (self._models.history[name] for name in chain(*names.values())):
                 history.updates, history.applied, history.stale = history.updates + 1, False, None
                 history.ever_applied |= history.reached
 
@@ -76,30 +78,40 @@ class OptimizerHooks:
         result = original(module, *args, **kwargs)
         with self._recorder.observing("a restored model", "step"):
             self._models.adopt(module)
-            missing, named = set(getattr(result, "missing_keys", ())), self._models.model_tensors().tensors
-            loaded = (id(parameter) for name, parameter in module.named_parameters() if name not in missing)
-            names = [named[key].name for key in loaded if key in named]
+            missing, named = set(getattr(result, "missing_keys", ())), self._models.model_tensors()
+            loaded = {id(parameter) for name, parameter in module.named_parameters() if name not in missing}
+            names = [each.name for each in named if id(each.tensor) in loaded]
             self._recorder.emit(Restored(what="weights", names=names, where=frames.caller()))
         return result
 
     def _entries(self, optimizer: Optimizer) -> list[Entry]:
         given, skipped = self._names.setdefault(optimizer, {}), set[int]().union(*self._models.skipped.values())
         parameters = [(group, each) for group, each in parameters_of(optimizer) if id(each) not in skipped]
-        current = {id(parameter): name for name, parameter in self._models.parameters().items()}
-        if unknown := [each for _, each in parameters if id(each) not in current]:
+        current = self._current_names()
+        unknown = [each for _, each in parameters if id(each) not in current]
+        # The model may have been sharded since it was last searched.
+        if unknown or any(id(each) not in given and may_be_sharded(each) for _, each in parameters):
             if new := [each for each in unknown if id(each) not in given]:
                 self._models.adopt_owners(new)
             self._models.journal(self._models.model_tensors())
-            current = {id(parameter): name for name, parameter in self._models.parameters().items()}
-        names, entries = set(current.values()), []
+            current = self._current_names()
+        in_use, entries = {name for names in current.values() for name in names}, []
         for group, parameter in parameters:
             if (key := id(parameter)) in current:
                 given[key] = current[key]
             elif key not in given:  # in no module
-                given[key] = f"tensor#{self._unnamed}"
+                given[key] = [f"tensor#{self._unnamed}"]
                 self._unnamed += 1
-            entries.append(Entry(given[key], group, parameter, replaced=key not in current and given[key] in names))
+            for name in given[key]:
+                entries.append(Entry(name, group, parameter, replaced=key not in current and name in in_use))
         return entries
+
+    def _current_names(self) -> dict[int, list[str]]:
+        """By id. A flat parameter has the names of all its parts."""
+        names: dict[int, list[str]] = {}
+        for name, parameter in self._models.parameters().items():
+            names.setdefault(id(parameter), []).append(name)
+        return names
 
     @uncompiled
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
@@ -163,7 +175,9 @@ class OptimizerHooks:
         self._stepping.discard(optimizer)
         with self._recorder.observing("optimizer steps", "step"):
             history = self._models.history
-            shared = [each for each, names in self._names.items() if any(history[n].synced for n in names.values())]
+            shared = [
+                each for each, names in self._names.items() if any(history[n].synced for n in chain(*names.values()))
+            ]
             self._clock.after_update(optimizer, shared or list(self._names))
             self._reader.after(optimizer)
 

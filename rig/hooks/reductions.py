@@ -6,23 +6,23 @@ from functools import partial
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from rig.hooks import frames
 from rig.hooks.adapters.adapter import Adapter, Reducer
 from rig.hooks.meter import Read, is_only_rank
 from rig.hooks.model_tensors import dtype_name, is_readable
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder
+from rig.hooks.shards import Part
 from rig.sparse.layouts import is_sparse, parts
-from rig.sparse.sketches import PROJECTIONS
-from rig.store.events import Reduced, ReducedBy, Reduction, Sketch
-
-_NOTHING: Sketch = [0.0] * (PROJECTIONS + 1)
+from rig.sparse.sketches import NOTHING
+from rig.store.events import Reduced, ReducedBy, Reduction, Rescaled, Sketch
 
 
 class ReductionHooks:
     def __init__(self, recorder: Recorder, models: Models, adapters: Sequence[Adapter]) -> None:
         self._recorder, self._models, self._adapters = recorder, models, adapters
         self._handles: list[RemovableHandle] = []
-        self._local: dict[str, tuple[Sketch, int]] = {}  # with the most repeats of a row
+        self._local: dict[str, tuple[Sketch, int, str]] = {}  # with the most repeats of a row, and the part it covers
         self._reached: set[str] = set()
         self._followed: set[str] = set()  # their DDP was seen to reduce since their last update
 
@@ -35,6 +35,8 @@ class ReductionHooks:
     def before_backward(self, trainables: dict[str, Tensor]) -> None:
         """Hooks are added for this pass alone, so they come after the user's, and unfrozen parameters get one too."""
         self._reached.clear()
+        for adapter in self._adapters:
+            adapter.before_backward()
         if is_only_rank():
             return
         armed = {name: reducer for reducer in self._reducers() if reducer.armed for name in reducer.parameters}
@@ -46,7 +48,7 @@ class ReductionHooks:
                     self._sketch_local(name, parameter)
             elif self._models.history[name].synced or parameter._post_accumulate_grad_hooks:
                 continue  # a hook of the user's may be reducing it in place, on another thread
-            if is_readable(parameter):
+            if is_readable(self._models.history[name].local(parameter)):
                 self._handles.append(parameter.register_post_accumulate_grad_hook(partial(self._accumulated, name)))
 
     def detach(self) -> None:
@@ -79,8 +81,10 @@ class ReductionHooks:
         self._journal_manual(parameters)
         if is_only_rank():
             return
+        self._journal_rescaled(parameters)
         for name, parameter in parameters.items():
-            if self._models.history[name].synced and (gradient := parameter.grad) is not None:
+            history = self._models.history[name]
+            if history.synced and history.shard is None and (gradient := parameter.grad) is not None:
                 if name not in self._followed:
                     why = "no backward pass was seen to reduce them"
                     self._recorder.unchecked("reduction", "DDP's gradients at some updates", why)
@@ -93,6 +97,28 @@ class ReductionHooks:
         if self._local:
             outside = {name: each for name, each in parameters.items() if not self._models.history[name].synced}
             self._journal("hand", self._recorder.step, outside)
+
+    def _journal_rescaled(self, parameters: dict[str, Tensor]) -> None:
+        event, reads = Rescaled(gradients=[]), []
+        for name, parameter in parameters.items():
+            history = self._models.history[name]
+            before, history.reduced = history.reduced, None
+            if before is not None and (read := self._read(name, parameter)) is not None:
+                event.gradients.append(_record(name, (before, 1, read[1]), *read))
+                reads.append(read[0])
+        if reads:
+            event.where = frames.caller()
+            self._recorder.emit(self._recorder.meter.fill(event, reads))
+
+    def _read(self, name: str, parameter: Tensor) -> tuple[Read, str] | None:
+        """For the sketch of the rank's gradient, with the part of the whole gradient that this covers."""
+        history, gradient = self._models.history[name], parameter.grad
+        if gradient is None or not _can_sketch(values := history.local(gradient)):
+            return None
+        if history.shard is None:
+            return Read("sketch", [values]), ""
+        part = history.shard.part(gradient) or Part(history.shard.box)
+        return Read("sketch", [values], box=part.box), part.key
 
     def _reducers(self) -> list[Reducer]:
         return [reducer for adapter in self._adapters for reducer in adapter.reducers()]
@@ -107,24 +133,34 @@ class ReductionHooks:
                 self._sketch_local(name, parameter)
 
     def _sketch_local(self, name: str, parameter: Tensor) -> None:
-        meter, gradient = self._recorder.meter, parameter.grad
-        if gradient is None:
-            self._local[name] = (_NOTHING, 1)
-        elif _can_sketch(gradient):
+        meter, history = self._recorder.meter, self._models.history[name]
+        if parameter.grad is None:
+            self._local[name] = (NOTHING, 1, "")
+        elif (found := self._read(name, parameter)) is not None:
+            read, part = found
+            [gradient] = read.tensors
             repeats = meter.most_repeats(gradient) if gradient.is_sparse and not gradient.is_coalesced() else 1
-            self._local[name] = (meter.measure_one("sketch", gradient), repeats)
+            self._local[name] = (sketch := meter.sketch(gradient, read.box), repeats, part)
+            history.reduced = sketch if history.shard else None
 
     def _journal(self, by: ReducedBy, index: int, parameters: Mapping[str, Tensor | None]) -> None:
         event, reads = Reduced(by=by, index=index, gradients=[]), []
         for name, parameter in parameters.items():
             local = self._local.pop(name, None)
-            if local and parameter is not None and (gradient := parameter.grad) is not None and _can_sketch(gradient):
-                dtype, size = dtype_name(gradient), parts(gradient)[-1].numel()
-                record = Reduction(name=name, local=local[0], reduced=[], dtype=dtype, size=size, repeats=local[1])
-                event.gradients.append(record)
-                reads.append(Read("sketch", [gradient], record, "reduced"))
+            if local and parameter is not None and (read := self._read(name, parameter)) is not None:
+                event.gradients.append(_record(name, local, *read))
+                reads.append(read[0])
         if reads:
             self._recorder.emit(self._recorder.meter.fill(event, reads))
+
+
+def _record(name: str, local: tuple[Sketch, int, str], read: Read, part: str) -> Reduction:
+    """`read` will fill in the reduced gradient."""
+    (sketch, repeats, local_part), [gradient] = local, read.tensors
+    record = Reduction(name=name, local=sketch, reduced=[], repeats=repeats, local_part=local_part, reduced_part=part)
+    record.dtype, record.size = dtype_name(gradient), parts(gradient)[-1].numel()
+    read.record, read.field = record, "reduced"
+    return record
 
 
 def _can_sketch(tensor: Tensor) -> bool:

@@ -13,7 +13,7 @@ from rig.hooks import frames
 from rig.hooks.final_weights import FinalWeights
 from rig.hooks.forward import journal_violation
 from rig.hooks.meter import Read
-from rig.hooks.model_tensors import is_readable
+from rig.hooks.model_tensors import is_readable, may_be_sharded
 from rig.hooks.models import Models
 from rig.hooks.readings import EVERY_ROW, Rows, mismatch, misplaced_state, read_state, setting
 from rig.hooks.recorder import Recorder
@@ -77,13 +77,12 @@ class UpdateReader:
         self.finals.note(optimizer, {entry.name: entry.parameter for entry in entries}, whole)
 
     def _is_supported(self, entry: Entry) -> bool:
-        parameter = entry.parameter
-        if is_readable(parameter) and not hasattr(parameter, "_fsdp_flattened"):
+        history = self._models.history[entry.name]
+        weights = history.local(entry.parameter)
+        if is_readable(weights) if history.shard else not may_be_sharded(weights):
             return True
-        kind = "FSDP" if is_readable(parameter) else type(parameter).__name__
-        self._recorder.unchecked(
-            ("step", "gradient", "reduction"), f"{kind} parameters", "the rig does not support them yet"
-        )
+        what = "flattened" if is_readable(weights) else type(weights).__name__
+        self._recorder.unchecked(("step", "gradient", "reduction"), f"{what} parameters", "the rig cannot read them")
         return False
 
     def _unless_skipped(self, optimizer: Optimizer, event: Event, instead: Event | None) -> Event | None:
@@ -97,8 +96,9 @@ class UpdateReader:
         return {str(key): setting(value, self._meter) for key, value in group.items() if key in optimizer.defaults}
 
     def _read_before(self, optimizer: Optimizer, entry: Entry, event: Updating) -> Iterator[Read]:
-        meter, parameter, history = self._meter, entry.parameter, self._models.history[entry.name]
-        state, gradient = optimizer.state.get(parameter, {}), parameter.grad
+        meter, history = self._meter, self._models.history[entry.name]
+        parameter, gradient = history.local(entry.parameter), history.local_gradient(entry.parameter)
+        state = history.local_state(optimizer.state.get(entry.parameter, {}))
         record = BeforeUpdate(
             name=entry.name,
             group=entry.group,
@@ -129,6 +129,8 @@ class UpdateReader:
         """The gradient's canonical form, and all that is known without reading its values."""
         name, history = entry.name, self._models.history[entry.name]
         gradient = values = stored
+        whole = entry.parameter.grad
+        assert whole is not None
         if is_sparse(stored):
             problem = journal_violation(
                 self._recorder, stored, lambda problem: InvalidSparse(name=name, problem=f"in its gradient, {problem}")
@@ -138,19 +140,21 @@ class UpdateReader:
             layout=layout_name(gradient),
             peak=None,
             empty=values.numel() == 0,
-            mismatch=mismatch(entry.parameter, stored),
+            mismatch=mismatch(entry.parameter, whole),
+            partial=history.shard is not None and history.shard.part(whole) is not None,
             stale=history.added_to and history.stale is not None and history.stale,
         )
 
     def _read_after(self, optimizer: Optimizer, entry: Entry, event: Updated) -> Iterator[Read]:
-        meter, rows, parameter = self._meter, entry.rows, entry.parameter
+        meter, rows, history = self._meter, entry.rows, self._models.history[entry.name]
+        parameter, state = history.local(entry.parameter), history.local_state(optimizer.state.get(entry.parameter, {}))
         event.parameters.append(record := AfterUpdate(name=entry.name, weights=""))
         swept, touched = meter.canonical(rows.swept(parameter)), rows.beyond_sweep(parameter)
         yield Read("fingerprint", [swept, *touched], record, "weights")
         yield Read("finite", [swept, *touched], record, "finite")
-        if touched and self._models.history[entry.name].sweep.bit_count() == 1:  # at updates 1, 2, 4, 8 and so on
+        if touched and history.sweep.bit_count() == 1:  # at updates 1, 2, 4, 8 and so on
             yield Read("fingerprint", touched, record, "touched")
-        yield from read_state(record.state, optimizer.state.get(parameter, {}), parameter, rows, meter)
+        yield from read_state(record.state, state, parameter, rows, meter)
         if entry.before is not None:
             record.strayed = rows.first_changed_without_gradient(entry.before, parameter, meter)
 

@@ -6,7 +6,10 @@ from functools import cache, lru_cache
 import torch
 from torch import Tensor
 
+from rig.sparse.boxes import Box
+
 PROJECTIONS = 4  # a single projection cannot tell a dropped row from rounding
+NOTHING: list[float | None] = [0.0] * (PROJECTIONS + 1)  # the sketch of zeros
 _BITS = 12
 _LARGEST_ROW = 1 << 13
 _LONGEST_CACHED = 1 << 16
@@ -15,11 +18,12 @@ _CPU_CHUNK = 1 << 18  # a converted block of this size stays in the cache, and i
 _LARGEST_BLOCK = 1 << 28  # elements; cuBLAS takes no length of 2**31 or more
 
 
-def sketch(tensor: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
+def sketch(tensor: Tensor, box: Box | None = None, *, dtype: torch.dtype = torch.float32) -> Tensor:
     """`PROJECTIONS` pseudo-random projections of a dense or COO tensor, then the sum of its stored values' squares.
 
     Each projection is about as large as the norm. It is computed on the tensor's device, without synchronising,
-    and at least in `dtype`.
+    and at least in `dtype`. With a `box`, the tensor is that part of a larger one, and the parts' sketches add up to
+    the sketch of the whole.
     """
     tensor = tensor.detach() if tensor.requires_grad else tensor
     if tensor.is_sparse:
@@ -30,8 +34,16 @@ def sketch(tensor: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
         values, rows = tensor if tensor.dim() else tensor[None], None
     if values.numel() == 0:
         return torch.zeros(PROJECTIONS + 1, device=values.device)
-    values = (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values).reshape(values.shape[0], -1)
-    sums = list(_block_sums(values, rows, dtype))
+    columns = None
+    if box is not None and box.key:
+        if box.flat:
+            values, box = box.in_whole_rows(values)
+        rows = box.indices(0, values.device) if rows is None else box.rows(rows)
+        columns = None if box.sizes[1:] == box.shape[1:] else box.columns(values.device)
+    if values.is_complex():
+        values = torch.view_as_real(values.resolve_conj())
+        columns = None if columns is None else torch.stack([2 * columns, 2 * columns + 1], 1).flatten()
+    sums = list(_block_sums(values.reshape(values.shape[0], -1), rows, columns, dtype))
     return sums[0] if len(sums) == 1 else torch.stack(sums).sum(0, dtype=torch.float64)
 
 
@@ -68,14 +80,17 @@ def project(tensor: Tensor) -> Tensor:
     return values
 
 
-def _block_sums(values: Tensor, rows: Tensor | None, dtype: torch.dtype) -> Iterator[Tensor]:
-    """`rows` are a COO tensor's indices. A block is whole rows or a part of one row, so it is contiguous."""
+def _block_sums(values: Tensor, rows: Tensor | None, columns: Tensor | None, dtype: torch.dtype) -> Iterator[Tensor]:
+    """`rows` and `columns` are the values' indices. A block is whole rows or a part of one row, so it is contiguous."""
     dtype = dtype if values.dtype != torch.float64 and _is_exact(values.device) else torch.float64
     length, width = values.shape
     size = _LARGEST_BLOCK if values.dtype == dtype else min(_CHUNK, _CPU_CHUNK) if values.is_cpu else _CHUNK
     height = 1 if width > _CHUNK else min(_CHUNK, max(1, size // width))
     for left in range(0, width, _CHUNK):
-        by_column = _range_weights(left, min(left + _CHUNK, width), 1, values.device)
+        right = min(left + _CHUNK, width)
+        by_column = (
+            _range_weights(left, right, 1, values.device) if columns is None else _weights(columns[left:right], 1)
+        )
         for top in range(0, length, height):
             bottom = min(top + height, length)
             by_row = _range_weights(top, bottom, 0, values.device) if rows is None else _weights(rows[top:bottom], 0)

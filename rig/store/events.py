@@ -14,7 +14,9 @@ DEVICE_FAILED = (
     r"|unspecified launch failure|uncorrectable ECC)"
 )
 
-ReducedBy = Literal["DDP", "a communication hook", "hand"]
+ReducedBy = Literal["DDP", "a communication hook", "hand", "FSDP", "TorchRec"]
+ShardedBy = Literal["FSDP", "DTensor", "TorchRec", "hand"]
+Ranges = tuple[tuple[int, int], ...]  # along one dimension, each from its start to before its stop
 Sketch = list[float | None]  # projections, then the norm; None: not finite
 
 
@@ -49,6 +51,16 @@ class TensorInfo(Record, kw_only=True):
     max_norm: bool = False
     model: int = 0  # which of the process's models it is in
     where: str | None = None
+
+
+class Sharding(Record, kw_only=True):
+    """Tensors that are divided among the same ranks in the same way. Their `TensorInfo` has the whole shape."""
+
+    by: ShardedBy
+    ranks: tuple[int, ...]
+    replicas: tuple[int, ...]  # those of the ranks that hold the same parts as this one, which is among them
+    boxes: dict[str, tuple[Ranges, ...]]  # by name: the indices that this rank holds, along each dimension
+    flat: bool = False  # the indices are those of the flattened tensor
 
 
 class Event(Record, kw_only=True, tag_field="kind", tag=str.lower):
@@ -106,6 +118,25 @@ class Inventory(Event, kw_only=True):
     """Every tensor of the models in use. Written when it changes."""
 
     tensors: list[TensorInfo]
+    shardings: list[Sharding] = []
+
+
+class ModelParallel(Event, kw_only=True):
+    """These ranks compute different parts of the model for the same samples."""
+
+    how: Literal["tensor", "pipeline"]
+    ranks: tuple[int, ...]
+
+
+class ReplicatedInput(Event, kw_only=True):
+    """A tensor-parallel layer takes this value to be the same on these ranks."""
+
+    ranks: tuple[int, ...]
+    shape: tuple[int, ...]
+    dtype: str
+    sketch: Sketch | None = None  # of floating-point values
+    fingerprint: str = ""  # of any others
+    where: str | None = None
 
 
 class Wrapping(Event, kw_only=True):
@@ -212,6 +243,10 @@ class Reduction(Record, kw_only=True):
     dtype: str = "float32"
     size: int = 1  # stored values
     repeats: int = 1  # the most entries that one row of the local gradient has
+    # Which part of the tensor each sketch covers; empty for all. Equal parts are averaged, and different ones added.
+    local_part: str = ""
+    reduced_part: str = ""
+    factor: float = 1.0  # the multiple of the mean that the script asked the wrapper for
 
 
 class Reduced(Event, kw_only=True):
@@ -222,6 +257,20 @@ class Reduced(Event, kw_only=True):
     gradients: list[Reduction]
 
 
+class Packed(Event, kw_only=True):
+    """These ranks are about to reduce the gradients of these parameters in one collective."""
+
+    ranks: tuple[int, ...]
+    names: list[str]
+
+
+class Rescaled(Event, kw_only=True):
+    """The gradients of shards as backward left them (`local`), and as the optimizer gets them (`reduced`)."""
+
+    gradients: list[Reduction]
+    where: str | None = None
+
+
 class Gradient(Record, kw_only=True):
     layout: str = "dense"
     fingerprint: str = ""
@@ -229,6 +278,7 @@ class Gradient(Record, kw_only=True):
     empty: bool = False
     mismatch: str | None = None  # how its shape, dtype or device differs from the parameter's
     stale: bool = False
+    partial: bool = False  # replicas of the parameter hold different parts or terms of it
     sketch: Sketch | None = None  # only earlier releases wrote it, for a comparison with a one-rank run
 
 

@@ -1,7 +1,18 @@
 """The hooks for each wrapper that spreads a model over devices. To support another one, add a file and list it here."""
 
+from rig.hooks.adapters.adapter import Adapter
 from rig.hooks.adapters.data_parallel import DataParallelAdapter
 from rig.hooks.adapters.ddp import DDPAdapter
+from rig.hooks.adapters.dtensor import DTensorAdapter
+from rig.hooks.adapters.fsdp2 import FSDP2Adapter
 from rig.hooks.adapters.torchrec import TorchRecAdapter
 
-ADAPTERS = (DDPAdapter, DataParallelAdapter, TorchRecAdapter)
+# Of two claims for a parameter, the first counts.
+ADAPTERS: tuple[type[Adapter], ...] = (
+    DDPAdapter,
+    DataParallelAdapter,
+    FSDP2Adapter,
+    DTensorAdapter,
+    TorchRecAdapter,
+)
+CLAIMS = tuple(adapter.claims for adapter in ADAPTERS if adapter.claims is not Adapter.claims)

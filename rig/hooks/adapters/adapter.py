@@ -1,6 +1,6 @@
 """The interface between the general hooks and those for one wrapper."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 from torch import nn
@@ -8,6 +8,7 @@ from torch import nn
 from rig.hooks.clock import Clock
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder
+from rig.hooks.shards import Claim
 from rig.patching import Patches
 
 
@@ -27,15 +28,23 @@ class Adapter:
     def __init__(self, recorder: Recorder, models: Models, clock: Clock) -> None:
         self._recorder, self._models, self._clock = recorder, models, clock
 
+    @staticmethod
+    def claims(module: nn.Module) -> Iterable[Claim]:
+        """The parameters of the module, or of modules under it, that this wrapper has sharded. It changes nothing."""
+        return ()
+
     def matches(self, module: nn.Module) -> bool:
         """Whether the module is this adapter's wrapper. It is asked at every call of every module."""
-        raise NotImplementedError
+        return False
 
     def install(self, patches: Patches) -> None:
         """Patch the wrapper's own functions."""
 
     def before_forward(self, module: nn.Module) -> None:
         """A matching module is about to run."""
+
+    def before_backward(self) -> None:
+        """An outermost backward pass is about to run."""
 
     def before_update(self) -> None:
         """An optimizer is about to apply its gradients, in a step that is checked."""

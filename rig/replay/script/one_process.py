@@ -3,7 +3,6 @@
 import inspect
 import os
 from functools import partial
-from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any
 
@@ -30,7 +29,8 @@ _LAUNCHERS = {
 def install(patches: Patches) -> None:
     patches.wrap(nn.DataParallel, "__init__", _on_first_device)
     patches.wrap(torch.cuda, "device_count", _count_one)
-    patches.wrap(SourceFileLoader, "exec_module", partial(_import, patches))
+    for name in _LAUNCHERS:
+        patches.after_import(name, partial(_patch_launcher, patches))
     patches.wrap(torch.multiprocessing, "start_processes", _start_one)
     patches.wrap(dist, "init_process_group", _init_one)
 
@@ -48,9 +48,8 @@ def _count_one(original: Function) -> int:
     return int(original()) if next((each for each in callers if each != "rig"), None) == "torch" else min(1, original())
 
 
-def _import(patches: Patches, original: Function, loader: SourceFileLoader, module: ModuleType) -> None:
-    original(loader, module)
-    name, parameters = _LAUNCHERS.get(module.__name__, ("", ()))
+def _patch_launcher(patches: Patches, module: ModuleType) -> None:
+    name, parameters = _LAUNCHERS[module.__name__]
     if launcher := vars(module).get(name):
         owner, name = (launcher, "__init__") if isinstance(launcher, type) else (module, name)
         patches.wrap(owner, name, partial(_with_one, parameters))

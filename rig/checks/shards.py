@@ -1,0 +1,132 @@
+"""Checks what must hold between the shards of a parameter. Replicas of one shard are compared in `agreement`."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from rig.checks import differences, sketches
+from rig.checks.check import Context, JournalCheck, Outputs
+from rig.checks.findings import Count, RawFinding
+from rig.checks.ranks import split_by_majority
+from rig.checks.sketches import Vector
+from rig.checks.updates import PairedStep, Update
+from rig.report.wording import numbered
+from rig.store.events import Inventory, Reduction, Rescaled
+
+_LEAST_TOLERANCE = 1e-4
+_Factors = dict[int, dict[str, float | None]]  # by rank and name; None: no factor explains the change
+
+
+class ShardCheck(JournalCheck):
+    family = "step"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._first: dict[str, RawFinding] = {}  # by code
+
+    def see(self, step: PairedStep) -> Outputs:
+        for raw in (*self._compare_shapes(step), *self._compare_factors(step), *self._compare_updates(step)):
+            first = self._first.setdefault(raw.code, raw)
+            yield raw if first is raw else replace(raw, cause=first)
+        yield Count(sum(len(event.gradients) for _, event in step.of(Rescaled)))
+
+    def _compare_shapes(self, step: PairedStep) -> Iterator[RawFinding]:
+        shapes: dict[tuple[str, int], dict[int, tuple[int, ...]]] = defaultdict(dict)
+        inventories = dict(step.of(Inventory))
+        for rank, inventory in inventories.items():
+            known = {tensor.name: tensor.shape for tensor in inventory.tensors}
+            for sharding in inventory.shardings:
+                for name in sharding.boxes if sharding.ranks and sharding.by != "hand" else ():
+                    shapes[name, sharding.ranks[0]][rank] = known[name]
+        for (name, _), by_rank in shapes.items():
+            agreeing, others = split_by_majority(by_rank)
+            if others:
+                message = (
+                    f"The whole of {name} has the shape {list(by_rank[others[0]])} on {numbered('rank', others)}, "
+                    f"and {list(by_rank[agreeing[0]])} on {numbered('rank', agreeing)}."
+                )
+                yield self.at(
+                    others[0], inventories[others[0]], RawFinding("step.shapes-differ", message, name, others)
+                )
+
+    def _compare_updates(self, step: PairedStep) -> Iterator[RawFinding]:
+        for name, by_rank in step.updates.items():
+            if name not in self.ranks[next(iter(by_rank))].shardings:
+                continue
+            seen: set[int] = set()
+            for rank in by_rank:
+                sharding = self.ranks[rank].shardings.get(name)
+                if rank not in seen and sharding is not None and len(sharding.ranks) > len(sharding.replicas):
+                    seen.update(sharding.ranks)
+                    holders = [each for each in sharding.ranks if each in self.ranks and self.ranks[each].holds(name)]
+                    made = {each: by_rank.get(each, []) for each in holders if each in step.completed}
+                    yield from self._compare_shard_updates(name, made)
+
+    def _compare_shard_updates(self, name: str, made: Mapping[int, list[Update]]) -> Iterator[RawFinding]:
+        applied = {rank: [each for each in updates if each.before.gradient] for rank, updates in made.items()}
+        most = max(applied.values(), key=len, default=[])
+        if fewer := [rank for rank, updates in applied.items() if len(updates) < len(most)]:
+            others = numbered("rank", applied.keys() - set(fewer))
+            message = f"{numbered('Rank', fewer)} skipped an update of its shard of {name} that {others} made."
+            raw = RawFinding("step.skipped", message, name, fewer, where=most[-1].event.where, case="With shards")
+            yield self.at(fewer[0], most[-1].event, raw)
+            return
+        for index in range(len(most)):
+            updates = {rank: each[index] for rank, each in applied.items()}
+            for raw in differences.between_shards(name, updates, self.ranks[min(updates)]):
+                event = updates[raw.ranks[0]].event
+                yield self.at(raw.ranks[0], event, replace(raw, where=event.where))
+
+    def _compare_factors(self, step: PairedStep) -> Iterator[RawFinding]:
+        """Clipping and unscaling must multiply all shards of a gradient by one factor."""
+        groups: dict[tuple[int, ...], _Factors] = defaultdict(lambda: defaultdict(dict))
+        events, tolerance = dict(step.of(Rescaled)), _LEAST_TOLERANCE
+        for rank, event in step.of(Rescaled):
+            for gradient in event.gradients:
+                before, sharding = Vector.of(gradient.local), self.ranks[rank].shardings.get(gradient.name)
+                # Any change of a single value is a factor.
+                if sharding and before and before.norm and gradient.size > 1 and Vector.of(gradient.reduced):
+                    groups[sharding.ranks[:1]][rank].setdefault(gradient.name, _factor(gradient))
+                    tolerance = max(tolerance, _tolerance(gradient))
+        for factors in groups.values():
+            for raw in _unequal_factors(factors, 4 * tolerance):
+                yield self.at(raw.ranks[0], event := events[raw.ranks[0]], replace(raw, where=event.where))
+
+
+def _tolerance(gradient: Reduction) -> float:
+    return max(_LEAST_TOLERANCE, 4 * sketches.roundoff(gradient.dtype))
+
+
+def _factor(gradient: Reduction) -> float | None:
+    before, after = Vector.of(gradient.local), Vector.of(gradient.reduced)
+    assert before is not None
+    assert after is not None
+    return after.multiple_of(before, _tolerance(gradient) * after.norm)
+
+
+def _unequal_factors(factors: _Factors, tolerance: float) -> Iterator[RawFinding]:
+    """It is certain if each rank used one factor for all its shards. Otherwise each row may have its own factor."""
+
+    def are_equal(values: list[float | None]) -> bool:
+        known = [each for each in values if each is not None]
+        return len(known) == len(values) and math.isclose(min(known), max(known), rel_tol=tolerance)
+
+    certain = all(len(own) > 1 and are_equal(list(own.values())) for own in factors.values())
+    compared = [
+        (name, {rank: own[name] for rank, own in factors.items() if name in own})
+        for name in dict.fromkeys(name for own in factors.values() for name in own)
+    ]
+    if certain:  # the ranks may hold no parameter in common
+        compared.append((compared[0][0], {rank: next(iter(own.values())) for rank, own in factors.items()}))
+    for name, by_rank in compared:
+        known = {rank: each for rank, each in by_rank.items() if each is not None}
+        if len(known) == len(by_rank) and not are_equal(list(known.values())):
+            low, high = min(known, key=known.__getitem__), max(known, key=known.__getitem__)
+            message = (
+                f"Between backward and the update, the shards' gradients were multiplied by different factors: "
+                f"{known[low]:.4g} on rank {low}, and {known[high]:.4g} on rank {high}."
+            )
+            raw = RawFinding("step.shards-scaled-unequally", message, name, sorted({low, high}))
+            yield raw if certain else replace(raw, severity="warning")
+            return

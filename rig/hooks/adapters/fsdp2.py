@@ -1,0 +1,101 @@
+"""`fully_shard`, with HSDP: the sharded parameters, and each gradient before and after its reduce-scatter."""
+
+import inspect
+import weakref
+from collections.abc import Iterator
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rig.hooks.adapters import dtensor
+from rig.hooks.adapters.adapter import Adapter
+from rig.hooks.recorder import around
+from rig.hooks.shard_reductions import ShardReductions
+from rig.hooks.shards import Claim
+from rig.patching import Function, Patches
+from rig.sparse.boxes import Box
+from rig.store.events import Packed
+
+_PACKAGE = "torch.distributed.fsdp._fully_shard"
+
+
+class FSDP2Adapter(Adapter):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._reductions = ShardReductions(self._recorder, self._models, "FSDP")
+
+    @staticmethod
+    def claims(module: nn.Module) -> Iterator[Claim]:
+        """During forward and backward, the module itself holds the gathered parameter in place of the sharded one."""
+        for member in _members(module):
+            info, sharded = member._module_info, partial(_sharded, weakref.ref(member))
+            shard = dtensor.shard_of(member.sharded_param, by="FSDP", parameter=sharded)
+            places = zip([info.module, *info.shared_modules], [info.param_name, *info.shared_param_names], strict=True)
+            yield from (Claim(owner, key, shard) for owner, key in places)
+
+    def install(self, patches: Patches) -> None:
+        patches.after_import(f"{_PACKAGE}._fsdp_state", partial(self._patch_state, patches))
+        patches.after_import(f"{_PACKAGE}._fsdp_param_group", partial(self._patch_group, patches))
+
+    def _patch_state(self, patches: Patches, module: ModuleType) -> None:
+        around(patches, module.FSDPState, "_root_post_backward_final_callback", self._finish_backward)
+
+    def _patch_group(self, patches: Patches, module: ModuleType) -> None:
+        self._signature = inspect.signature(module.foreach_reduce)
+        around(patches, module, "foreach_reduce", self._reduce)
+
+    def _reduce(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        with self._recorder.observing("FSDP's gradients", "reduction"):  # the call empties the list of gradients
+            self._read_local(self._signature.bind(*args, **kwargs).arguments)
+        return original(*args, **kwargs)
+
+    def _read_local(self, given: dict[str, Any]) -> None:
+        members = given["fsdp_params"]
+        names = self._models.names_of([member.sharded_param for member in members])
+        ranks = dtensor.ranks_of(members[0].mesh_info.mesh)
+        if self._recorder.sampled and len(ranks) > 1:  # at once, since the collective may never return
+            self._recorder.tell(Packed(ranks=ranks, names=names))
+        # The script may choose another divisor than the number of ranks.
+        factor = len(ranks) / (given["gradient_divide_factor"] or len(ranks))
+        complete = given["all_reduce_grads"] or given["all_reduce_group"] is None
+        for name, member, gradient in zip(names, members, given["unsharded_grads"], strict=True):
+            if given["all_reduce_hook"] is not None:
+                self._reductions.skip(name, "a hook of the script's changes them")
+            elif member.sharded_param._post_accumulate_grad_hooks:
+                self._reductions.skip(name, "a hook of the script's may use and clear them during backward")
+            else:
+                dtype: torch.dtype = given["reduce_dtype"] or gradient.dtype
+                self._reductions.send(name, gradient, _gathered_box(member), dtype, factor, complete)
+
+    def _finish_backward(self, original: Function, state: Any) -> None:
+        """A pipeline schedule calls this itself. Only now has the current stream waited for FSDP's own."""
+        original(state)
+        if state._state_ctx.is_last_backward:
+            with self._recorder.observing("FSDP's gradients", "reduction"):
+                self._reductions.receive()
+
+
+def _members(module: nn.Module) -> list[Any]:
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return []
+    state = module._get_fsdp_state()  # type: ignore[operator]
+    groups = getattr(state, "_fsdp_param_groups", None)  # older versions of torch have at most one
+    return [
+        each
+        for group in ([state._fsdp_param_group] if groups is None else groups)
+        if group
+        for each in group.fsdp_params
+    ]
+
+
+def _sharded(member: weakref.ref[Any]) -> Tensor | None:
+    return getattr(member(), "sharded_param", None)
+
+
+def _gathered_box(member: Any) -> Box:
+    """Under tensor parallelism, the gathered parameter is still a shard."""
+    gathered = member.unsharded_param
+    return dtensor.box_of(gathered) if dtensor.is_dtensor(gathered) else Box.whole(member.sharded_param.shape)

@@ -1,0 +1,94 @@
+"""Sketches the gradients that a sharding wrapper sends, and the shards that it adds to `.grad` in return."""
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from rig.hooks.meter import is_only_rank
+from rig.hooks.model_tensors import is_readable
+from rig.hooks.models import Models
+from rig.hooks.recorder import Recorder
+from rig.sparse.boxes import Box
+from rig.sparse.sketches import NOTHING
+from rig.store.events import Reduced, ReducedBy, Reduction, Sketch
+
+
+class _Open(Struct):
+    """A reduction whose result has not been read yet."""
+
+    before: Sketch  # of the shard's gradient from earlier passes
+    sent: list[Sketch] = []
+    box: Box | None = None
+    dtype: torch.dtype = torch.float32
+    factor: float = 1.0
+    complete: bool = False
+    readable: bool = True  # every pass was sketched
+
+
+class ShardReductions:
+    def __init__(self, recorder: Recorder, models: Models, by: ReducedBy) -> None:
+        self._recorder, self._models, self._by = recorder, models, by
+        self._open: dict[str, _Open] = {}
+        self._count = 0  # in this step
+        recorder.on_step.append(self._reset)
+
+    def send(self, name: str, gradient: Tensor, box: Box, dtype: torch.dtype, factor: float, complete: bool) -> None:
+        """`gradient` is about to be reduced in `dtype`, to `factor` times the ranks' mean.
+
+        Unless the reduction is `complete`, the wrapper holds the result back, and adds a later pass to it.
+        """
+        if is_only_rank():
+            return
+        if (opened := self._open.get(name)) is None:
+            self._open[name] = opened = _Open(self._sketch_shard(name) if self._recorder.sampled else NOTHING)
+        opened.box, opened.dtype, opened.factor, opened.complete = box, dtype, factor, complete
+        opened.readable &= self._recorder.sampled and is_readable(gradient)
+        if opened.readable:
+            opened.sent.append(self._recorder.meter.sketch(gradient, box))
+
+    def skip(self, name: str, reason: str) -> None:
+        self._open.pop(name, None)
+        self._recorder.unchecked("reduction", f"some of {self._by}'s gradients", reason)
+
+    def receive(self) -> None:
+        """The results of all complete reductions are in the shards' `.grad`."""
+        meter, parameters, records = self._recorder.meter, self._models.parameters(), []
+        for name in [name for name, opened in self._open.items() if opened.complete]:
+            opened, history = self._open.pop(name), self._models.history[name]
+            if not opened.readable or opened.box is None or history.shard is None or name not in parameters:
+                continue
+            history.reduced = after = self._sketch_shard(name)
+            coarsest = max(opened.dtype, parameters[name].dtype, key=lambda dtype: torch.finfo(dtype).eps)
+            record = Reduction(
+                name=name,
+                local=meter.derive(_total, opened.sent, []),
+                reduced=meter.derive(_total, [after], [opened.before]),
+                dtype=str(coarsest).removeprefix("torch."),
+                size=max(1, history.shard.box.numel),
+                repeats=len(opened.sent),
+                local_part=opened.box.key,
+                reduced_part=history.shard.box.key,
+                factor=opened.factor,
+            )
+            records.append(record)
+        if records:
+            self._count += 1
+            self._recorder.emit(Reduced(by=self._by, index=self._count, gradients=records))
+
+    def _sketch_shard(self, name: str) -> Sketch:
+        parameter, shard = self._models.parameter(name), self._models.history[name].shard
+        if shard is None or parameter is None or (gradient := shard.gradient(parameter)) is None:
+            return NOTHING
+        return self._recorder.meter.sketch(shard.local(gradient), shard.box)
+
+    def _reset(self) -> None:
+        self._count = 0
+
+
+def _total(added: list[Sketch], subtracted: list[Sketch]) -> Sketch:
+    """The norms are all added, since each term's rounding error is in the result."""
+    signed = [(1, each) for each in added] + [(-1, each) for each in subtracted]
+    if any(None in each for _, each in signed):
+        return [None] * len(NOTHING)
+    projections = [sum(sign * (each[at] or 0.0) for sign, each in signed) for at in range(len(NOTHING) - 1)]
+    return [*projections, sum(each[-1] or 0.0 for _, each in signed)]
