@@ -1,7 +1,6 @@
 """Checks that the ranks of a tensor-parallel group give their layers the same input."""
 
 from collections import defaultdict
-from dataclasses import replace
 
 from rig.checks import sketches
 from rig.checks.check import JournalCheck, Outputs
@@ -9,7 +8,7 @@ from rig.checks.findings import Count, RawFinding
 from rig.checks.sketches import Vector
 from rig.checks.updates import PairedStep
 from rig.report.wording import numbered
-from rig.store.events import ReplicatedInput
+from rig.store.events import Fed, ReplicatedInput
 
 _LEAST_TOLERANCE = 1e-4
 
@@ -22,22 +21,27 @@ class ReplicatedInputCheck(JournalCheck):
         for rank, event in step.of(ReplicatedInput):
             groups[event.ranks][rank].append(event)
         for by_rank in groups.values():
-            first, *rest = sorted(by_rank)
-            for index, (reference, *events) in enumerate(zip(*map(by_rank.__getitem__, [first, *rest]), strict=False)):
+            first, *rest = ranks = sorted(by_rank)
+            for index, (reference, *events) in enumerate(zip(*(by_rank[rank] for rank in ranks), strict=False)):
                 yield Count(len(rest))
                 if others := [rank for rank, each in zip(rest, events, strict=True) if _differs(each, reference)]:
                     message = (
-                        f"{numbered('Rank', sorted(by_rank))} are a tensor-parallel group, and must give each layer "
-                        f"the same input. One of shape {list(reference.shape)} differs on {numbered('rank', others)} from "
+                        f"{numbered('Rank', ranks)} are a tensor-parallel group, and must give each layer the same "
+                        f"input. One of shape {list(reference.shape)} on {numbered('rank', others)} differs from "
                         f"rank {first}'s."
                     )
+                    case = "If the batches match" if _batches_match(step, ranks, otherwise=index > 0) else None
                     raw = RawFinding(
-                        "data.inputs-differ", message, None, others, where=reference.where, subject="input"
+                        "data.inputs-differ", message, None, others, where=reference.where, subject="input", case=case
                     )
-                    yield self.at(
-                        others[0], reference, replace(raw, case="If the first input matches" if index else None)
-                    )
+                    yield self.at(others[0], reference, raw)
                     break
+
+
+def _batches_match(step: PairedStep, ranks: list[int], otherwise: bool) -> bool:
+    """Under sequence parallelism each rank has its own part of the batch, so different inputs prove nothing."""
+    batches = {tuple(fed.inputs for at, fed in step.of(Fed) if at == rank) for rank in ranks}
+    return (len(batches) == 1 and any(batches.pop())) or otherwise
 
 
 def _differs(one: ReplicatedInput, other: ReplicatedInput) -> bool:
@@ -46,4 +50,5 @@ def _differs(one: ReplicatedInput, other: ReplicatedInput) -> bool:
     ours, theirs = Vector.of(one.sketch), Vector.of(other.sketch)
     if ours is None or theirs is None:  # such as a mask that holds infinities
         return ours is not theirs
-    return ours.distance(theirs) > max(_LEAST_TOLERANCE, 4 * sketches.roundoff(one.dtype)) * max(ours.norm, theirs.norm)
+    tolerance = max(_LEAST_TOLERANCE, 4 * sketches.roundoff(one.dtype))
+    return ours.distance(theirs) > tolerance * max(ours.norm, theirs.norm)

@@ -1,6 +1,7 @@
 """A hook sees a function however it was imported, and is removed afterwards."""
 
 import functools
+import importlib
 import inspect
 import sys
 import traceback
@@ -126,3 +127,18 @@ def test_the_hooks_patch_each_function_once(monkeypatch):
     with Observer(lambda event: None).installed():
         assert (torch.autograd, "backward") in targets
     assert len(targets) == len(set(targets))
+
+
+def test_a_module_is_patched_once_it_is_imported_and_only_while_the_patches_last(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    finders, patched = list(sys.meta_path), []
+    for name in ("imported_inside", "imported_after"):
+        (tmp_path / f"{name}.py").write_text("VALUE = __name__")
+    with Patches() as patches:
+        for name in ("imported_inside", "imported_after"):
+            patches.after_import(name, lambda module: patched.append(module.VALUE))
+        assert patched == []
+        importlib.import_module("imported_inside")
+        patches.after_import("imported_inside", lambda module: patched.append("at once"))
+    importlib.import_module("imported_after")
+    assert (patched, sys.meta_path) == (["imported_inside", "at once"], finders)

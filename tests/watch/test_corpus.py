@@ -51,6 +51,7 @@ def test_a_silent_fault_is_named_and_its_twin_passes(name, watched):
     broken, fixed = watched(f"faults/{name}.py"), watched(f"faults/{name}.py", "--fixed")
     assert (fixed.status, fixed.findings) == (0, [])
     assert score.diagnosis(name, broken, fixed), broken
+    assert score.shortfall(name, broken) is None
 
 
 @pytest.mark.distributed(device="cpu")

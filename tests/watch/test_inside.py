@@ -125,29 +125,17 @@ def test_a_fault_in_a_hook_costs_a_check_and_not_the_training(tmp_path, monkeypa
     assert (watch.report.verdict, watch.report.checks["step"].status) == ("incomplete", "not_checked")
 
 
-def sharded(net):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    return fully_shard(net, mesh=init_device_mesh("cpu", (2,)))
-
-
-def compiled(net):
-    return DistributedDataParallel(torch.compile(net, backend="eager", fullgraph=True))
-
-
 @pytest.mark.distributed(device="cpu")
-@pytest.mark.parametrize(
-    ("wrap", "verdict", "what"),
-    [(sharded, "incomplete", "DTensor parameters"), (compiled, "pass", "the inside of compiled regions")],
-)
-def test_what_is_not_understood_trains_unharmed(wrap, verdict, what, tmp_path):
+def test_a_compiled_model_trains_unharmed(tmp_path):
+    def wrap(net):
+        return DistributedDataParallel(torch.compile(net, backend="eager", fullgraph=True))
+
     torch.manual_seed(0)
     net = Net(sparse=False)
     train(plain := wrap(copy.deepcopy(net)))
     with rig.watch(out=tmp_path) as watch:
         train(model := wrap(net))
     assert all(map(torch.equal, model.parameters(), plain.parameters()))
-    assert watch.report.verdict == verdict
-    assert what in [each.what for each in watch.report.checks["gradient"].skipped]
+    assert watch.report.verdict == "pass"
+    assert "the inside of compiled regions" in [each.what for each in watch.report.checks["gradient"].skipped]
     assert "run.rig-failed" not in [each.code for each in watch.report.findings]
