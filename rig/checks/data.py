@@ -1,6 +1,5 @@
 """Checks that the ranks train on different samples, and that each epoch has a new order."""
 
-import math
 from itertools import groupby
 
 from rig.checks.check import Context, JournalCheck, Outputs
@@ -45,18 +44,24 @@ class DataCheck(JournalCheck):
         if len(self.ranks) == 1:
             yield Skip("samples across ranks", "there is one process")
         for ranks, batches in self._alike.items():
-            everyone = len(ranks) == len(self.ranks)
-            if len(ranks) <= math.prod(map(len, self.ranks[ranks[0]].model_parallel.values())):
-                continue
-            # Model-parallel ranks share their batch by design, and are not in one DDP group.
-            if len(batches) > 1 and (everyone or any({*ranks} <= {*g} for g in self.ranks[ranks[0]].groups.values())):
-                who = "all ranks" if everyone else numbered("rank", ranks)
+            if len(batches) > 1 and self._should_differ(ranks):
+                who = "all ranks" if len(ranks) == len(self.ranks) else numbered("rank", ranks)
                 message = f"At every step, {who} trained on the same batch."
                 yield self.at(ranks[0], batches[0], RawFinding("data.same-samples", message, ranks=ranks))
         runs = [len(list(run)) for _, run in groupby(inputs for _, inputs in self._first_inputs)][:-1]
         if len(runs) > 1 and min(runs) == max(runs) > 1:
             message = f"Each batch was trained on in {count(runs[0], 'step')} in a row."
             yield self.at(0, self._first_inputs[1][0], RawFinding("data.repeated-batches", message))
+
+    def _should_differ(self, ranks: tuple[int, ...]) -> bool:
+        """Whether they are data-parallel. Model-parallel ranks share their batch by design."""
+        state, sharing = self.ranks[ranks[0]], {ranks[0]}
+        for how in state.model_parallel:
+            sharing |= {
+                peer for rank in sharing & self.ranks.keys() for peer in self.ranks[rank].model_parallel.get(how, ())
+            }
+        groups = (self.ranks, *state.groups.values(), *(each.ranks for each in state.shardings.values()))
+        return not {*ranks} <= sharing and any({*ranks} <= {*group} for group in groups)
 
     def _compare_ranks(self, step: Step, inputs: dict[int, tuple[str, ...]], fed: dict[int, list[Fed]]) -> Outputs:
         """Equal inputs are not enough, since each rank may use a different part of one graph's outputs."""

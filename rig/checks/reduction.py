@@ -110,6 +110,8 @@ class ReductionCheck(JournalCheck):
             and self._sums_parts_of_layer(min(records), local, scale, tolerance)
         ):
             yield Count()
+        elif event.by == "hand" and scale is None and ranks == 1 and _keeps_parts(gradients):
+            yield Skip("changes to the gradients of shards after backward", "no other rank holds the same shard")
         elif event.by == "hand" and scale is not None and not meaning(scale, len(gradients)):
             yield Skip("the scale of gradients reduced by hand", "it was changed before the update, as by clipping")
         elif event.by == "hand" and scale is not None and self._is_rightly_summed(first.name, event.step, scale):

@@ -62,7 +62,7 @@ def train(mesh, *idioms):
         optimizer.step()
         with torch.no_grad():
             net(ids)
-    return [each.to_local().tolist() for each in net.parameters()]
+    return [each.to_local().tolist() for each in optimizer.param_groups[0]["params"]]
 
 
 def mesh_of(**sizes):
