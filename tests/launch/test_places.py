@@ -94,7 +94,7 @@ def on_n1(monkeypatch):
 
 def test_the_gpus_of_an_arrays_last_task_and_of_its_reference_run(on_n1):
     assert on_n1(granted=3, reachable=8) == "1,3,7"
-    assert variables.without_launch(one_gpu=True)["CUDA_VISIBLE_DEVICES"] == "1"
+    assert variables.of_extra_run(starts_ranks=False, one_gpu=True)["CUDA_VISIBLE_DEVICES"] == "1"
 
 
 def test_gpus_that_a_cgroup_has_renumbered_are_left_alone(on_n1):
