@@ -1,5 +1,6 @@
 """Hooks the backward pass: which old gradients it adds to, and which parameters it reaches."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,11 +49,11 @@ class BackwardHooks:
         return original(*args, **kwargs)
 
     def _backward(self, original: Function, *args: Any, **kwargs: Any) -> None:
-        if self._running:  # checkpointing and torch function modes call it again
-            original(*args, **kwargs)
-            return
         roots = args[0] if args else kwargs.get("tensors")
         roots = roots if isinstance(roots, tuple | list) else [roots]
+        if self._running:  # checkpointing and torch function modes call it again
+            self._run(roots, original, args, kwargs)
+            return
         self._optimizers.count_compiled_step()
         self._clock.before_backward()
         self._inputs.before_backward()
@@ -65,7 +66,7 @@ class BackwardHooks:
             self._journal_loss(self._scaling.unscaled(roots), self._accumulates(trainables))
         self._running = True
         try:
-            original(*args, **kwargs)
+            self._run(roots, original, args, kwargs)
         except Exception as error:
             self._caught.raised(error)
             raise
@@ -78,6 +79,15 @@ class BackwardHooks:
             self._reductions.after_backward(trainables)
         self._scaling.after_backward(roots)
         self._recorder.heartbeat("the code after backward")
+
+    def _run(self, roots: Sequence[object], original: Function, args: Any, kwargs: Any) -> None:
+        completed = False
+        self._reductions.enter_graph(roots)
+        try:
+            original(*args, **kwargs)
+            completed = True
+        finally:
+            self._reductions.leave_graph(completed)
 
     def _accumulates(self, trainables: dict[str, torch.Tensor]) -> bool:
         """Whether the last pass's gradients are still there, neither applied nor cleared."""

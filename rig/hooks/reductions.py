@@ -51,6 +51,14 @@ class ReductionHooks:
             if is_readable(self._models.history[name].local(parameter)):
                 self._handles.append(parameter.register_post_accumulate_grad_hook(partial(self._accumulated, name)))
 
+    def enter_graph(self, roots: Sequence[object]) -> None:
+        for adapter in self._adapters:
+            adapter.enter_graph(roots)
+
+    def leave_graph(self, completed: bool) -> None:
+        for adapter in self._adapters:
+            adapter.leave_graph(completed)
+
     def detach(self) -> None:
         while self._handles:
             self._handles.pop().remove()

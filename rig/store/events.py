@@ -139,6 +139,63 @@ class ReplicatedInput(Event, kw_only=True):
     where: str | None = None
 
 
+class HandShards(Record, kw_only=True):
+    """Every path from the loss to these parameters goes through a collective of the script's own among these ranks."""
+
+    how: Literal["all-to-all", "tensor"]
+    ranks: tuple[int, ...]
+    names: list[str]
+    doubtful: bool = False  # copies can be in the same place
+    same_input: bool = False  # they are column-parallel layers, whose input must be the same on these ranks
+
+
+class Shared(Record, kw_only=True):
+    """The script itself all-reduced or broadcast this of these parameters among these ranks."""
+
+    what: Literal["gradient", "weights"]
+    ranks: tuple[int, ...]
+    names: list[str]
+
+
+class Followed(Event, kw_only=True):
+    """What the script's own collectives show about its parameters. Written before an update, when it has changed."""
+
+    shards: list[HandShards] = []
+    shared: list[Shared] = []
+    unknown: list[str] = []  # parameters whose place among the collectives could not be seen
+    tables: list[str] = []  # the weights of Embedding and EmbeddingBag modules
+
+
+class ExchangedTensor(Record, kw_only=True):
+    size: int
+    dtype: str
+    checksum: int  # a sum over its values' hashes
+    gradient: Sketch = []  # each entry is weighted by the hash of the value that it belongs to
+    parameters: list[str] = []  # the nearest ones that an input depends on
+
+
+class Exchanged(Event, kw_only=True):
+    """A backward pass has gone through an autograd Function that makes an all-to-all."""
+
+    ranks: tuple[int, ...]
+    index: int  # the same on all these ranks for the same exchange
+    inputs: list[ExchangedTensor]
+    outputs: list[ExchangedTensor]
+    dtypes: list[str] = []  # of all that was sent, in either direction
+    direct: bool = False  # the outputs are the buffers that received
+    where: str | None = None
+
+
+class SumGradient(Event, kw_only=True):
+    """The gradient of an activation that these ranks all-reduced, which none of them sends to the others."""
+
+    ranks: tuple[int, ...]
+    dtype: str
+    sketch: Sketch
+    parameters: list[str] = []  # the nearest ones that the activation depends on
+    where: str | None = None
+
+
 class Wrapping(Event, kw_only=True):
     """A wrapper is about to be built."""
 

@@ -1,6 +1,7 @@
 """The hooks for each wrapper that spreads a model over devices. To support another one, add a file and list it here."""
 
 from rig.hooks.adapters.adapter import Adapter
+from rig.hooks.adapters.by_hand import ByHandAdapter
 from rig.hooks.adapters.data_parallel import DataParallelAdapter
 from rig.hooks.adapters.ddp import DDPAdapter
 from rig.hooks.adapters.dtensor import DTensorAdapter
@@ -14,5 +15,6 @@ ADAPTERS: tuple[type[Adapter], ...] = (
     FSDP2Adapter,
     DTensorAdapter,
     TorchRecAdapter,
+    ByHandAdapter,
 )
 CLAIMS = tuple(adapter.claims for adapter in ADAPTERS if adapter.claims is not Adapter.claims)

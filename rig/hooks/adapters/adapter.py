@@ -46,6 +46,12 @@ class Adapter:
     def before_backward(self) -> None:
         """An outermost backward pass is about to run."""
 
+    def enter_graph(self, roots: Sequence[object]) -> None:
+        """A backward pass is about to run from these tensors. It may be inside another, as under checkpointing."""
+
+    def leave_graph(self, completed: bool) -> None:
+        """That pass has returned or raised."""
+
     def before_update(self) -> None:
         """An optimizer is about to apply its gradients, in a step that is checked."""
 

@@ -1,0 +1,273 @@
+"""Tells the parameters that a script has sharded by hand from its copies, by where its collectives lie in the graph.
+
+The walk goes back from the loss, which is in no region. An all-to-all changes sides. A sum of the ranks' activations
+enters a tensor-parallel region, and a sum of their gradients leaves it. A parameter is a shard if every path to it ends
+in a region. It needs no recorder: give `Regions.note` to `Collectives`, and surround each backward pass with `enter` and
+`leave`.
+"""
+
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal
+
+import torch
+from msgspec import Struct, structs
+from torch import Tensor
+
+from rig.hooks.collectives import Call, Kind, Node, Ranks
+
+_MARKS = "rig.collectives"  # keys of a node's metadata
+RECOMPUTES = "rig.recomputes"
+_FIRST_WALKS = 2
+_NEARBY = 64  # nodes
+_VIEWS = ("ToCopyBackward", "TBackward", "TransposeBackward", "PermuteBackward", "ViewBackward", "_ToTorchTensor")
+_TRANSPOSES: dict[Kind, Kind] = {"all_gather": "reduce_scatter", "reduce_scatter": "all_gather"}
+
+How = Literal["all-to-all", "tensor"]
+
+
+class Region(Struct, frozen=True):
+    doubtful: bool = False
+    """Data-parallel code can have the same graph, as when it gathers negatives."""
+    summed: bool = False
+    """It ends in an all-reduce whose backward pass is the identity."""
+    layers: int = 0
+    """The matrices between here and the region's end."""
+
+
+Inside = dict[tuple[How, Ranks], Region]
+
+
+class _Marks(Struct):
+    """One node's collectives in one group."""
+
+    forward: set[Kind] = set()
+    backward: set[Kind] = set()
+    sizes: set[int] = set()  # of what its forward pass all-reduced
+    peers: set[int] = set()
+
+
+class Regions:
+    def __init__(self, parameters: Callable[[], Mapping[str, Tensor]]) -> None:
+        self.found: dict[str, Inside] = {}
+        """By name, for each parameter that a walk has reached. It is empty for a copy."""
+        self.compiled: set[str] = set()
+        """Those in or before a compiled graph, whose collectives cannot be seen."""
+        self.neighbours: set[int] = set()
+        """The adjacent stages of a pipeline."""
+        self.in_graph = False
+        """Whether any collective has belonged to a node."""
+        self.walks = 0
+        self._names: dict[int, str] = {}  # by id, as of the last walk
+        self._parameters, self._due = parameters, _FIRST_WALKS
+        self._known: set[tuple[object, ...]] = set()
+        self._reached: set[str] = set()
+        self._passes: list[list[Node]] = []  # the roots of each backward pass under way, outermost first
+        self._starts: list[Inside] = []
+        self._of_class: weakref.WeakKeyDictionary[type, dict[Ranks, _Marks]] = weakref.WeakKeyDictionary()
+        self._peers: set[int] = set()  # of sends and receives outside the graph
+        self._exchanged: Ranks | None = None  # the group of an all-to-all outside the graph, since the last pass
+        self._continues = False
+
+    def note(self, call: Call) -> None:
+        if not call.tensors[0].is_floating_point() or (call.kind == "all_reduce" and call.tensors[0].numel() < 2):
+            return
+        if call.node is not None:
+            by_group = call.node.metadata.setdefault(_MARKS, {})
+        elif call.function is not None:
+            by_group = self._of_class.setdefault(call.function._backward_cls, {})
+        elif call.kind in ("send", "receive") and call.peer is not None:
+            self._peers.add(call.peer)
+            return self._walk_if_new(call.peer)
+        elif call.kind == "all_to_all":
+            self._exchanged = call.ranks
+            return self._walk_if_new(call.ranks)
+        else:
+            return
+        marks, self.in_graph = by_group.setdefault(call.ranks, _Marks()), True
+        self._walk_if_new(call.kind, call.ranks, call.backward)
+        (marks.backward if call.backward else marks.forward).add(call.kind)
+        if call.functional and call.tensors[0].grad_fn is not None:  # torch's backward pass calls no Python function
+            marks.backward.add(_TRANSPOSES.get(call.kind, call.kind))
+        if not call.backward and call.kind == "all_reduce":
+            marks.sizes.update(each.numel() for each in call.tensors)
+        if not call.backward and call.kind in ("send", "receive") and call.peer is not None:
+            marks.peers.add(call.peer)
+
+    def enter(self, roots: Sequence[object]) -> None:
+        """A backward pass begins. One inside another is a checkpoint's, and begins in the regions of that one's node."""
+        tensors = [each for each in roots if isinstance(each, Tensor) and each.grad_fn is not None]
+        start: Inside = {}
+        if not self._passes:
+            self._continues = any(each.numel() > 1 for each in tensors)  # from a gradient that was computed elsewhere
+            if self._continues and self._exchanged:
+                start = {("all-to-all", self._exchanged): Region()}
+        elif (outer := torch._C._current_autograd_node()) is not None:
+            outer.metadata[RECOMPUTES] = True
+            if self._due:
+                start = self._walk(self._passes[-1], self._starts[-1], outer)
+        self._passes.append([each.grad_fn for each in tensors])
+        self._starts.append(start)
+
+    def leave(self, completed: bool = True) -> None:
+        """Only now are the collectives of the backward pass known."""
+        roots, start = self._passes.pop(), self._starts.pop()
+        if completed and self.in_graph and not self._passes:
+            reached = {name for name, each in self._parameters().items() if each.grad is not None}
+            if not reached <= self._reached:
+                self._reached, self._due = self._reached | reached, _FIRST_WALKS
+        if completed and self._due:
+            self._walk(roots, start)
+            self._due -= not self._passes
+
+    def parameters_before(self, node: Node) -> list[str]:
+        """The nearest parameters that a node depends on."""
+        names = self._names = self._names or self._current_names()
+        level, seen = [node], {node}
+        while level and len(seen) < _NEARBY:
+            if found := {names[id(leaf)] for each in level if id(leaf := _leaf_behind(each)) in names}:
+                return sorted(found, key=lambda name: (name.endswith("bias"), name))
+            level = [each for each in dict.fromkeys(n for each in level for n in _inputs(each)) if each not in seen]
+            seen.update(level)
+        return []
+
+    def _current_names(self) -> dict[int, str]:
+        return {id(each): name for name, each in self._parameters().items()}
+
+    def _walk_if_new(self, *key: object) -> None:
+        if key not in self._known:
+            self._known.add(key)
+            self._due = _FIRST_WALKS
+
+    def _marks(self, node: Node) -> dict[Ranks, _Marks]:
+        if not self.in_graph or RECOMPUTES in node.metadata:
+            return {}
+        marks: dict[Ranks, _Marks] = dict(node.metadata.get(_MARKS, {}))
+        for ranks, shared in self._of_class.get(type(node), {}).items():
+            marks[ranks] = structs.replace(shared, backward=marks.get(ranks, _Marks()).backward)
+        return marks
+
+    def _walk(self, roots: list[Node], start: Inside, until: Node = None) -> Inside:
+        """Classify the parameters that the roots depend on, or else return the regions that `until` is in."""
+        names = self._names = self._current_names()
+        self.walks += 1
+        order = _from_roots(roots)
+        marks = {node: self._marks(node) for node in order}
+        closed: dict[Node, set[Ranks]] = {}  # the groups that sum gradients at or before a node
+        for node in reversed(order):
+            own = {ranks for ranks, each in marks[node].items() if "all_reduce" in each.backward and not each.forward}
+            closed[node] = own.union(*(closed[each] for each in _inputs(node)))
+        states, compiled, continues = dict.fromkeys(roots, start), set(), self._continues
+        for node in (each for each in order if each in states):
+            if node is until:
+                return states[node]
+            if hasattr(node, "variable"):
+                continues |= not isinstance(node.variable, torch.nn.Parameter) and not self._passes
+                continue
+            if type(node).__name__ == "CompiledFunctionBackward":
+                compiled.add(node)
+            weights = {each: leaf for each in _inputs(node) if id(leaf := _leaf_behind(each)) in names}
+            at_weights, before = _through(node, marks[node], states[node])
+            for leaf in weights.values() if until is None else ():
+                self._classify(names[id(leaf)], at_weights, closed[node])
+                self.compiled.update([names[id(leaf)]] * (node in compiled))
+            if any(leaf is not None and leaf.dim() > 1 for leaf in weights.values()):
+                before = {key: structs.replace(each, layers=each.layers + 1) for key, each in before.items()}
+            for each in (each for each in _inputs(node) if each not in weights):
+                states[each] = _common(states[each], before) if each in states else before
+                compiled.update([each] * (node in compiled))
+            for each in marks[node].values():
+                self.neighbours |= set() if {"send", "receive"} <= each.forward else each.peers
+        if continues:
+            self.neighbours |= self._peers
+        return {}
+
+    def _classify(self, name: str, regions: Inside, closed: set[Ranks]) -> None:
+        """A region has a column and a row layer. What comes before them, if nothing closes the region, may be a copy."""
+        own = {
+            (how, ranks): structs.replace(each, doubtful=(each.doubtful or each.layers > 1) and ranks not in closed)
+            if how == "tensor"
+            else each
+            for (how, ranks), each in regions.items()
+        }
+        self.found[name] = _common(self.found[name], own) if name in self.found else own
+
+
+def sends_gradient(node: Node, ranks: Ranks) -> bool:
+    """Whether the node's backward pass has issued a collective in this group."""
+    return bool(node.metadata.get(_MARKS, {}).get(ranks, _Marks()).backward) or RECOMPUTES in node.metadata
+
+
+def _through(node: Node, by_group: dict[Ranks, _Marks], after: Inside) -> tuple[Inside, Inside]:
+    """The regions of a node's weights, and of its other inputs. Megatron's linear layers hold their own collectives."""
+    if not by_group:
+        return after, after
+    weights, before = dict(after), dict(after)
+    for ranks, marks in by_group.items():
+        forward, backward = marks.forward, marks.backward
+        if "all_to_all" in forward or {"send", "receive"} <= forward:
+            key: tuple[How, Ranks] = "all-to-all", ranks
+            weights[key] = after.get(key, Region(doubtful="all_to_all" not in forward))
+            if before.pop(key, None) is None:
+                before[key] = weights[key]
+            continue
+        key = "tensor", ranks
+        whole = not marks.sizes.isdisjoint(math.prod(each.shape) for each in node._input_metadata)
+        if "reduce_scatter" in forward or (whole and not backward):
+            weights[key] = before[key] = Region(summed=whole)
+            if "all_gather" in forward:
+                del before[key]
+        elif (whole and len(_inputs(node)) == 1) or (forward & {"all_reduce", "all_gather", "to_one"} and not backward):
+            weights[key] = before[key] = after.get(key, Region(doubtful=True))
+        elif whole:  # a whole block in one Function
+            weights[key] = Region(doubtful=True)
+        elif "all_reduce" not in forward and (
+            "all_gather" in forward or backward & {"all_reduce", "all_gather", "reduce_scatter"}
+        ):
+            before.pop(key, None)
+            if not isinstance(node, torch.autograd.function.BackwardCFunction):  # a hook on the node's result
+                weights.pop(key, None)
+            elif len(_inputs(node)) == 1 and not forward:  # it sums the gradient of its only input
+                weights.pop(key, None)
+            else:
+                weights.setdefault(key, Region(doubtful=True))
+    return weights, before
+
+
+def _common(one: Inside, other: Inside) -> Inside:
+    if one is other:
+        return one
+    pairs = ((key, one[key], other[key]) for key in one.keys() & other.keys())
+    return {k: Region(a.doubtful or b.doubtful, a.summed and b.summed, max(a.layers, b.layers)) for k, a, b in pairs}
+
+
+def _inputs(node: Node) -> list[Node]:
+    return [each for each, _ in node.next_functions if each is not None]
+
+
+def _leaf_behind(node: Node) -> Tensor | None:
+    while type(node).__name__.startswith(_VIEWS) and len(inputs := _inputs(node)) == 1:
+        node = inputs[0]
+    return getattr(node, "variable", None)
+
+
+def _from_roots(roots: Iterable[Node]) -> list[Node]:
+    """Each node comes after all that use its result."""
+    users: defaultdict[Node, int] = defaultdict(int)
+    nodes = list(dict.fromkeys(roots))
+    seen = set(nodes)
+    for node in nodes:
+        for each in _inputs(node):
+            users[each] += 1
+            if each not in seen:
+                seen.add(each)
+                nodes.append(each)
+    order = [each for each in nodes if not users[each]]
+    for node in order:
+        for each in _inputs(node):
+            users[each] -= 1
+            if not users[each]:
+                order.append(each)
+    return order
