@@ -1,11 +1,12 @@
 """Checks that the ranks make the same updates, and end with the same weights and optimizer state."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from rig.checks import differences
+from rig.checks.averaging import Averaging
 from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import Inconclusive, RawFinding, Skip
 from rig.checks.ranks import split_by_majority
@@ -16,6 +17,9 @@ from rig.store.events import Event, Parted
 
 T = TypeVar("T")
 
+_BY_HAND = "Without DDP, or for a shard"
+_LOCAL_SGD = "local SGD lets the ranks differ until it averages them"
+
 
 class AgreementCheck(JournalCheck):
     family = "step"
@@ -24,7 +28,8 @@ class AgreementCheck(JournalCheck):
         super().__init__(context)
         self._first_difference: dict[str, RawFinding] = {}  # by parameter
         self._first_of_step: dict[str, RawFinding] = {}  # by code
-        self._started_equal: set[str] = set()  # of the parameters outside DDP
+        self._apart: dict[str, RawFinding] = {}  # the copies that differ, of those that no wrapper manages
+        self._averaging = Averaging()
         self._compared: set[str] = set()
         self._local_sgd: set[str] = set()
         self._shared: set[str] = set()  # updated, and not listed in rank_local
@@ -41,24 +46,27 @@ class AgreementCheck(JournalCheck):
                 self._periods[update.before.name] = update.before.period
         for _, parted in step.of(Parted):
             self._local_sgd.update(parted.names)
-            yield Skip("agreement across ranks", "local SGD lets the ranks differ until it averages them")
+            yield Skip("agreement across ranks", _LOCAL_SGD)
         for name, by_rank in step.updates.items():
             if len(self.ranks) == 1 or name in self._local_sgd:
                 continue
             if name in self.ranks[next(iter(by_rank))].shardings:
                 self._compared.add(name)  # with the other shards, by their own check
             else:
-                yield from self._compare_starts(name, {rank: made[0] for rank, made in by_rank.items()})
+                yield from self._compare_copies(name, by_rank)
             for peers in self._peers(name, by_rank):
                 yield from self._compare_counts(name, peers, step)
                 for aligned in _aligned(peers):
                     self._compared.add(name)
                     found = differences.between_updates(name, aligned, self.ranks[min(aligned)])
                     yield from self._report(name, found, {rank: update.event for rank, update in aligned.items()})
+        self._averaging.see(step, self._apart, self._copies)
 
     def finish(self) -> Outputs:
         finals = self.context.finals.latest
         yield from self._compare_finals(finals)
+        yield from self._report_apart()
+        yield from self._report_undecided()
         if self._any_update:
             yield from self._check_coverage(finals)
         if self._periods:
@@ -79,7 +87,7 @@ class AgreementCheck(JournalCheck):
             if self.plan.strategy == "ddp":
                 yield RawFinding("run.nothing-compared", message, case="With strategy dp or ddp")
             elif not self._unsynchronised:
-                yield RawFinding("step.unsynchronised", message)
+                yield RawFinding("step.unsynchronised", message, case=None if self.ranks[0].wrapping else _BY_HAND)
         for name, by_rank in finals.items():  # no update reads a frozen weight, so only its final reading is compared
             shared = any(len(self.ranks[rank].groups.get(name, ())) > 1 for rank in by_rank)
             if shared and any(not (each.weights or each.rewritten or each.optimized) for _, each in by_rank.values()):
@@ -90,42 +98,111 @@ class AgreementCheck(JournalCheck):
         for name, by_rank in finals.items():
             read = {rank: each for rank, (_, each) in by_rank.items() if each.weights or each.rewritten}
             events = {rank: event for rank, (event, _) in by_rank.items()}
-            for peers in () if name in self._local_sgd else self._peers(name, read):
+            groups = [(True, each) for each in self._peers(name, read)] + [(False, e) for e in self._copies(name, read)]
+            for wrapped, peers in () if name in self._local_sgd else groups:
+                found: Iterable[RawFinding] = ()
                 if len({each.turn for each in peers.values()}) > 1:
                     yield Skip(f"{name} at the end", "the ranks made different numbers of updates")
                 elif len(peers) > 1 and all(each.weights for each in peers.values()):
                     found = differences.between_finals(name, peers, self.ranks[min(peers)])
-                    yield from self._report(name, found, events)
                 elif name not in self._first_difference:
-                    yield from self._report(name, differences.after_last_update(name, peers), events)
+                    found = differences.after_last_update(name, peers)
+                if wrapped:
+                    yield from self._report(name, found, events)
+                else:
+                    self._note_difference(name, found, {rank: events[rank] for rank in peers})
 
     def _compare_starts(self, name: str, firsts: Mapping[int, Update]) -> Outputs:
-        """A parameter outside DDP is compared only if all ranks started with the same weights."""
-        if name not in self._shared and not matches_any(name, self.plan.rank_local):
-            self._shared.add(name)
-        if not (starts := {rank: update.before.start for rank, update in firsts.items() if update.before.start}):
+        copies = self.context.copies
+        starts, gradients = copies.starts[name], {rank: update.before.gradient for rank, update in firsts.items()}
+        if (earlier := self._apart.pop(name, None)) and name not in self._averaging.names:  # an earlier model's
+            yield earlier
+        self._averaging.forget(name)
+        for peers in self._copies(name, starts):
+            if others := split_by_majority(peers)[1]:
+                applied = {each.fingerprint if (each := gradients[rank]) and each.peak else rank for rank in peers}
+                message = (
+                    f"Nothing synchronises {name}, and it starts from other weights on {numbered('rank', others)}."
+                )
+                case = self._case(name, others, peers)
+                if len(applied) == 1:
+                    message = f"The ranks share the gradient of {name}, but start from different weights."
+                    case = "If gradients are reduced by hand"
+                raw = RawFinding("step.unsynchronised", message, name, others, case=case, independent=True)
+                self._note_apart(self.at(others[0], firsts[others[0]].event, raw))
+
+    def _compare_copies(self, name: str, by_rank: Mapping[int, list[Update]]) -> Outputs:
+        if name not in self._shared and matches_any(name, self.plan.rank_local):
+            if name in self.context.copies.new:
+                yield Skip(f"{name} across ranks", "it is listed in rank_local")
             return
-        self._started_equal.discard(name)  # an earlier model's
-        gradients = [gradient for update in firsts.values() if (gradient := update.before.gradient) and gradient.peak]
-        if name not in self._shared:
-            yield Skip(f"{name} across ranks", "it is listed in rank_local")
-        elif len(starts) > 1 and not (others := split_by_majority(starts)[1]):
-            self._started_equal.add(name)
-        elif len(starts) > 1 and len(gradients) == len(firsts) and len({each.fingerprint for each in gradients}) == 1:
-            self._unsynchronised.add(name)
-            message = f"The ranks share the gradient of {name}, which is outside DDP, but start from different weights."
-            raw = RawFinding("step.unsynchronised", message, name, others, case="If gradients are reduced by hand")
-            yield self.at(others[0], firsts[others[0]].event, raw)
-        else:
-            yield Skip(f"{name} across ranks", "it is outside DDP, and the ranks started with different weights")
+        self._shared.add(name)
+        if name in self.context.copies.new:
+            yield from self._compare_starts(name, {rank: made[0] for rank, made in by_rank.items()})
+        for peers in self._copies(name, by_rank):
+            for aligned in _aligned(peers):
+                self._compared.add(name)
+                found = differences.between_updates(name, aligned, self.ranks[min(aligned)])
+                self._note_difference(name, found, {rank: update.event for rank, update in aligned.items()})
+
+    def _note_difference(self, name: str, found: Iterable[RawFinding], events: Mapping[int, Event]) -> None:
+        if name not in self._apart and (raw := next(iter(found), None)):
+            message = f"Each rank updates its own copy of {name}. {raw.message.partition('. ')[0].rstrip('.')}."
+            raw = RawFinding("step.unsynchronised", message, name, raw.ranks, case=self._case(name, raw.ranks, events))
+            self._note_apart(self.at(raw.ranks[0], events[raw.ranks[0]], raw))
+
+    def _note_apart(self, raw: RawFinding) -> None:
+        """It is reported at the end, since the script may yet average the copies."""
+        self._apart.setdefault(raw.tensor or "", raw)
+
+    def _case(self, name: str, others: Sequence[int], peers: Iterable[int]) -> str | None:
+        copies, rank, agreeing = self.context.copies, others[0], {*peers} - {*others}
+        if agreeing.intersection(copies.tensor_group(rank)):
+            return "In a tensor-parallel group"
+        if agreeing.intersection(copies.pipeline(rank)):
+            return "Between pipeline stages"
+        return None if self.ranks[rank].wrapping and not copies.regions(name, rank) else _BY_HAND
+
+    def _report_apart(self) -> Outputs:
+        firsts: dict[str | None, RawFinding] = {}
+        for name, raw in self._apart.items():
+            if name in self._averaging.names:
+                self._local_sgd.add(name)
+                yield Skip("agreement across ranks", _LOCAL_SGD)
+            else:
+                self._unsynchronised.add(name)
+                first = firsts.setdefault(raw.case, raw)
+                yield raw if first is raw or first.step != raw.step else replace(raw, cause=first)
+
+    def _report_undecided(self) -> Outputs:
+        copies = self.context.copies
+        for name, starts in copies.starts.items():
+            if any(copies.is_part(name, rank) for rank in starts):
+                self._compared.add(name)  # with the other parts, by their own checks
+            groups = {copies.of(name, rank) for rank in starts if name not in self.ranks[rank].groups}
+            if name in self._shared and None in groups:
+                why = "no wrapper manages it, and nothing shows that other ranks hold copies of it"
+                yield Skip(f"{name} across ranks", why)
+            elif name in self._shared and len(groups) > 1 and not any(copies.is_part(name, rank) for rank in starts):
+                yield Skip(
+                    "agreement between groups of ranks", "each group trains its own copy, and was compared within"
+                )
 
     def _peers(self, name: str, by_rank: Mapping[int, T]) -> Iterable[dict[int, T]]:
-        """The sets of ranks that should agree on a parameter."""
+        """The sets of ranks that a wrapper keeps in agreement on a parameter."""
         groups: dict[int, dict[int, T]] = defaultdict(dict)
         for rank, value in by_rank.items():
-            if (group := self.ranks[rank].groups.get(name)) or name in self._started_equal:
-                groups[group[0] if group else -1][rank] = value
+            if group := self.ranks[rank].groups.get(name):
+                groups[group[0]][rank] = value
         return groups.values()
+
+    def _copies(self, name: str, by_rank: Mapping[int, T]) -> list[dict[int, T]]:
+        """The sets of ranks that the script itself must keep in agreement on it."""
+        groups: dict[int, dict[int, T]] = defaultdict(dict)
+        for rank, value in by_rank.items() if name in self._shared else ():
+            if group := self.context.copies.of(name, rank):
+                groups[group[0]][rank] = value
+        return [each for each in groups.values() if len(each) > 1]
 
     def _compare_counts(self, name: str, peers: dict[int, list[Update]], step: PairedStep) -> Outputs:
         first = next(iter(peers))
@@ -147,11 +224,6 @@ class AgreementCheck(JournalCheck):
         """A difference follows from the parameter's first one, or else from the step's first one of its code."""
         for raw in found:
             rank = raw.ranks[0]
-            if name not in self.ranks[rank].groups:
-                self._unsynchronised.add(name)
-                message = f"{name} is outside DDP and started the same on all ranks. {raw.message}"
-                yield self.at(rank, events[rank], RawFinding("step.unsynchronised", message, name, raw.ranks))
-                return
             where = raw.where or getattr(events[rank], "where", None)
             cause = self._first_difference.get(name) or self._first_of_step.get(raw.code)
             yield self.at(rank, events[rank], replace(raw, where=where, cause=cause))

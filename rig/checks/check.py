@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from rig.checks.copies import Copies
 from rig.checks.findings import Output, RawFinding, Skip
 from rig.checks.positions import RankExit
 from rig.checks.ranks import RankState
@@ -19,6 +20,7 @@ class Context:
 
     run: StoredRun
     ranks: dict[int, RankState]
+    copies: Copies = field(default_factory=Copies)
     finals: FinalReadings = field(default_factory=FinalReadings)
     exits: dict[int, RankExit] = field(default_factory=dict)  # empty until `finish`
 

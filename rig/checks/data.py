@@ -1,5 +1,6 @@
 """Checks that the ranks train on different samples, and that each epoch has a new order."""
 
+from dataclasses import replace
 from itertools import groupby
 
 from rig.checks.check import Context, JournalCheck, Outputs
@@ -33,6 +34,7 @@ class DataCheck(JournalCheck):
             self._first_inputs.append((fed[0][0], inputs[0]))
         if len(fed) == len(self.ranks) > 1:
             yield from self._compare_ranks(step, inputs, fed)
+        yield from self._compare_tensor_parallel(inputs, fed)
         for rank, each in step.of(Event):
             if isinstance(each, Shuffled):
                 yield from self._check_epoch(rank, each)
@@ -45,9 +47,7 @@ class DataCheck(JournalCheck):
             yield Skip("samples across ranks", "there is one process")
         for ranks, batches in self._alike.items():
             if len(batches) > 1 and self._should_differ(ranks):
-                who = "all ranks" if len(ranks) == len(self.ranks) else numbered("rank", ranks)
-                message = f"At every step, {who} trained on the same batch."
-                yield self.at(ranks[0], batches[0], RawFinding("data.same-samples", message, ranks=ranks))
+                yield self.at(ranks[0], batches[0], self._same_samples(ranks))
         runs = [len(list(run)) for _, run in groupby(inputs for _, inputs in self._first_inputs)][:-1]
         if len(runs) > 1 and min(runs) == max(runs) > 1:
             message = f"Each batch was trained on in {count(runs[0], 'step')} in a row."
@@ -55,13 +55,41 @@ class DataCheck(JournalCheck):
 
     def _should_differ(self, ranks: tuple[int, ...]) -> bool:
         """Whether they are data-parallel. Model-parallel ranks share their batch by design."""
-        state, sharing = self.ranks[ranks[0]], {ranks[0]}
-        for how in state.model_parallel:
-            sharing |= {
-                peer for rank in sharing & self.ranks.keys() for peer in self.ranks[rank].model_parallel.get(how, ())
-            }
-        groups = (self.ranks, *state.groups.values(), *(each.ranks for each in state.shardings.values()))
-        return not {*ranks} <= sharing and any({*ranks} <= {*group} for group in groups)
+        state, copies = self.ranks[ranks[0]], self.context.copies
+        groups = [self.ranks, *state.groups.values(), *(each.ranks for each in state.shardings.values())]
+        groups += [copies.of(name, ranks[0]) or () for name in copies.starts]
+        return not {*ranks} <= {*copies.sharers(ranks[0])} and any({*ranks} <= {*group} for group in groups)
+
+    def _same_samples(self, ranks: tuple[int, ...]) -> RawFinding:
+        state = self.ranks[ranks[0]]
+        for shards in (each for each in state.followed.shards if each.same_input and {*each.ranks} <= {*ranks}):
+            if {*shards.ranks} <= {*state.groups.get(name := shards.names[-1], ())}:
+                message = (
+                    f"{numbered('Rank', shards.ranks)} add up their results for one batch, as a tensor-parallel group "
+                    f"does, but DDP gives them all the same {name}."
+                )
+                return RawFinding("step.shards-averaged", message, name, shards.ranks)
+        who = "all ranks" if len(ranks) == len(self.ranks) else numbered("rank", ranks)
+        return RawFinding("data.same-samples", f"At every step, {who} trained on the same batch.", ranks=ranks)
+
+    def _compare_tensor_parallel(self, inputs: dict[int, tuple[str, ...]], fed: dict[int, list[Fed]]) -> Outputs:
+        """Unless the group sums the gradient of the layer's input, each rank may have its own features of a sample."""
+        for rank in fed:
+            own = (each for each in self.ranks[rank].followed.shards if each.same_input and each.ranks[0] == rank)
+            for shards in own:
+                divided = any(shards in self.context.copies.regions(name, rank) for name in shards.names)
+                if not divided or not {*shards.ranks} <= fed.keys():
+                    continue
+                yield Count()
+                if others := split_by_majority({each: inputs[each] for each in shards.ranks})[1]:
+                    message = (
+                        f"{numbered('Rank', shards.ranks)} are a tensor-parallel group, and must give the model the "
+                        f"same input. It differs on {numbered('rank', others)}."
+                    )
+                    raw = RawFinding("data.inputs-differ", message, None, others, subject="input")
+                    yield self.at(
+                        others[0], fed[others[0]][0], raw if shards.closed else replace(raw, severity="warning")
+                    )
 
     def _compare_ranks(self, step: Step, inputs: dict[int, tuple[str, ...]], fed: dict[int, list[Fed]]) -> Outputs:
         """Equal inputs are not enough, since each rank may use a different part of one graph's outputs."""
@@ -75,7 +103,9 @@ class DataCheck(JournalCheck):
         for ranks, batches in alike.items():
             parts: dict[object, list[int]] = {}
             for rank in ranks:  # dropout makes the gradients of one batch differ, so compare only the inputs then
-                gradients = None if fed[rank][0].random else tuple(local.get(rank, ()))
+                # Before an all-to-all, every rank may get the global batch and take its own part of it.
+                exchanges = any(each.how == "all-to-all" for each in self.ranks[rank].followed.shards)
+                gradients = None if fed[rank][0].random and not exchanges else tuple(local.get(rank, ()))
                 parts.setdefault((inputs[rank], gradients), []).append(rank)
             for part in (part for part in parts.values() if len(part) > 1):
                 batch = fed[part[0]][0]

@@ -98,11 +98,18 @@ class PlacementCheck(JournalCheck):
                 yield Skip(f"{name} across ranks", "it is listed in rank_local")
             elif len(shapes) > 1:
                 yield Skip(f"{name} across ranks", "its shape differs by rank, so each rank has its own")
+            elif any(self._is_beside_shard(name, rank) for rank in values):
+                yield Skip(f"{name} across ranks", "its module is sharded by hand, so each rank has its own")
             elif (split := split_by_majority(values))[1]:
                 agreeing, others = split
                 message = f"{name} differs on {numbered('rank', others)} from {numbered('rank', agreeing)}."
                 raw = RawFinding("placement.operands-differ", message, name, others)
                 yield self.at(others[0], inspections[others[0]], raw)
+
+    def _is_beside_shard(self, name: str, rank: int) -> bool:
+        module = name.rpartition(".")[0]
+        names = (each for shards in self.ranks[rank].followed.shards for each in shards.names)
+        return any(each.rpartition(".")[0] == module and self.context.copies.regions(each, rank) for each in names)
 
     def _compare_buffers(self, buffers: dict[int, Buffers]) -> Outputs:
         for name, values in _by_name({rank: event.fingerprints for rank, event in buffers.items()}).items():

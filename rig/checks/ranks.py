@@ -26,6 +26,7 @@ class RankState:
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by name: the ranks that hold replicas
     shardings: dict[str, events.Sharding] = field(default_factory=dict)  # by name. They stay when the model is freed
     model_parallel: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the ranks that share its samples, by how
+    followed: events.Followed = field(default_factory=events.Followed)  # the latest
     frozen: set[str] = field(default_factory=set)  # in DDP, and not reduced by it
     wrapping: events.Wrapping | None = None  # the latest
     replicated: events.Replicated | None = None  # the latest
@@ -56,6 +57,8 @@ class RankState:
                 self._note_shardings(event)
             case events.ModelParallel():
                 self.model_parallel[event.how] = event.ranks
+            case events.Followed():
+                self.followed = event
             case events.Wrapping():
                 self.wrapping, self.backend = event, event.backend or self.backend
                 self.frozen = (self.frozen - set(event.carried)) | set(event.frozen)

@@ -43,7 +43,7 @@ class ReductionCheck(JournalCheck):
                 state, name = self.ranks[rank], gradient.name
                 key: _Key
                 if event.by == "hand":
-                    key = name, (step.number,), (group := everyone)
+                    key = name, (step.number,), (group := self.context.copies.of(name, rank) or everyone)
                 elif name in state.shardings:
                     key = name, (step.number, event.index), (group := state.shardings[name].ranks)
                 else:
@@ -104,11 +104,7 @@ class ReductionCheck(JournalCheck):
                 yield Skip("gradients outside DDP that were equal on all ranks", "a reduction would not have shown")
             else:
                 yield Count()
-        elif (
-            event.by == "hand"
-            and scale is not None
-            and self._sums_parts_of_layer(min(records), local, scale, tolerance)
-        ):
+        elif event.by == "hand" and scale is not None and self._sums_terms(records, scale, tolerance):
             yield Count()
         elif event.by == "hand" and scale is None and ranks == 1 and _keeps_parts(gradients):
             yield Skip("changes to the gradients of shards after backward", "no other rank holds the same shard")
@@ -123,10 +119,11 @@ class ReductionCheck(JournalCheck):
                 what = f"{scale:.3g} x the mean of the ranks' local gradients{meaning(scale, ranks)}"
             yield self._report(event, records, what)
 
-    def _sums_parts_of_layer(self, rank: int, local: list[list[Vector]], scale: float, tolerance: float) -> bool:
-        """The ranks of a tensor-parallel group each have a term of the gradient, unless they all have the same."""
-        group = self.ranks[rank].model_parallel.get("tensor", ())
-        return len(group) > 1 and math.isclose(scale, len(group), rel_tol=0.01) and not _are_alike(local, tolerance)
+    def _sums_terms(self, records: dict[int, tuple[Reduced, Reduction]], scale: float, tolerance: float) -> bool:
+        """Ranks that share their samples each have a term of the gradient, unless they all have the same."""
+        terms = [records[rank][1] for rank in self.context.copies.sharers(min(records)) if rank in records]
+        local = _by_part((each.local_part, each.local) for each in terms) or []
+        return math.isclose(scale, len(terms), rel_tol=0.01) and not _are_alike(local, tolerance)
 
     def _is_rightly_summed(self, name: str, step: int, scale: float) -> bool:
         """A sum is right if the loss was already divided by the world size. Only parity can show that."""

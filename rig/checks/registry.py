@@ -8,7 +8,9 @@ from rig.checks.agreement import AgreementCheck
 from rig.checks.check import Context, JournalCheck
 from rig.checks.data import DataCheck
 from rig.checks.eval_mode import EvalModeCheck
+from rig.checks.exchanges import ExchangeCheck
 from rig.checks.gradient import GradientCheck
+from rig.checks.hand_shards import HandShardCheck
 from rig.checks.one_process import OneProcessCheck
 from rig.checks.overflow import OverflowCheck
 from rig.checks.own import loading
@@ -65,11 +67,13 @@ _BUILT_IN = (
     OverflowCheck,
     PackingCheck,
     ReductionCheck,
+    ExchangeCheck,
     StepCheck,
     RestoreCheck,
     ReplicatedInputCheck,
     AgreementCheck,
     ShardCheck,
+    HandShardCheck,
     EvalModeCheck,
     DataCheck,
     ResumeCheck,

@@ -15,8 +15,8 @@ class StepCheck(JournalCheck):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._optimized: set[tuple[str, int]] = set()  # by name and generation
-        self._reached: dict[tuple[str, int], None] = {}
+        self._optimized: dict[tuple[str, int], set[int]] = {}  # the ranks, by name and generation
+        self._reached: dict[tuple[str, int], set[int]] = {}
         self._never_finite: set[str] = set()
         self._raised: dict[str, tuple[int, Update]] = {}  # each parameter's first failed update since its last good one
         self._returned: set[str] = set()
@@ -26,9 +26,10 @@ class StepCheck(JournalCheck):
 
     def see(self, step: PairedStep) -> Outputs:
         self._hooks_failed |= any(e.family == "step" and (e.rig_failed or e.whole) for _, e in step.of(Unchecked))
-        for _, final in step.of(Final):
-            self._optimized.update((each.name, each.generation) for each in final.parameters if each.optimized)
-            self._reached.update({(each.name, each.generation): None for each in final.parameters if each.reached})
+        for rank, final in step.of(Final):
+            for each in final.parameters:
+                for ranks in [self._optimized] * each.optimized + [self._reached] * each.reached:
+                    ranks.setdefault((each.name, each.generation), set()).add(rank)
         yield from self._check_finite(self.context.finals.replaced)
         for rank, update in step.each_update():
             for raw in self._check_update(update, rank):
@@ -43,9 +44,14 @@ class StepCheck(JournalCheck):
                 self._raised.setdefault(update.before.name, (rank, update))
 
     def finish(self) -> Outputs:
-        for name, generation in self._reached:
+        for (name, generation), reached in self._reached.items():
             if self._optimized and (name, generation) not in self._optimized:
                 yield RawFinding("step.not-optimized", f"{name} gets gradients, and no optimizer updates it.", name)
+            elif self._optimized and (idle := self._idle_parts(name, reached, self._optimized[name, generation])):
+                message = (
+                    f"{name} on {numbered('rank', idle)} is no copy of another rank's, and no optimizer updates it."
+                )
+                yield RawFinding("step.not-optimized", message, name, idle)
         yield from self._check_finite(self.context.finals.latest)
         if self._change_expected and not self._any_change and self.context.finished:
             message = "No update changed any weight, though there were gradients and the learning rate was not zero."
@@ -54,6 +60,11 @@ class StepCheck(JournalCheck):
             yield Skip("an update that changes a weight", "the learning rate or the gradient was always zero")
         if self.context.finished and not self._hooks_failed:
             yield from self._caught_exceptions()
+
+    def _idle_parts(self, name: str, reached: set[int], optimized: set[int]) -> list[int]:
+        """One rank may update a copy for the others, but not their shards."""
+        regions = {rank: self.context.copies.regions(name, rank) for rank in sorted(reached - optimized)}
+        return [rank for rank, own in regions.items() if any(optimized.intersection(each.ranks) for each in own)]
 
     def _caught_exceptions(self) -> Outputs:
         """If the run finished, an optimizer step that did not return raised an exception that the script caught."""

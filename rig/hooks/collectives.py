@@ -78,10 +78,24 @@ class Collectives:
 
     def __init__(self, listeners: list[Callable[[Call], None]], guard: Guard = nullcontext) -> None:
         self._listeners, self._guard, self._inside = listeners, guard, threading.local()
+        self.compiled = False
+        """Whether a compiled graph may hold collectives. No listener hears of those."""
 
     def install(self, patches: Patches) -> None:
         self._patch(patches, _IN_PLACE, distributed_c10d)
         patches.after_import("torch.distributed._functional_collectives", partial(self._patch, patches, _FUNCTIONAL))
+        patches.after_import("torch._dynamo.output_graph", partial(self._follow_compiler, patches))
+
+    def _follow_compiler(self, patches: Patches, module: ModuleType) -> None:
+        compiled_before = bool(module.counters.get("stats", {}).get("unique_graphs"))
+        self.compiled = compiled_before or not hasattr(module.OutputGraph, "call_user_compiler")
+        if not self.compiled:
+            patches.wrap(module.OutputGraph, "call_user_compiler", self._compile)
+
+    def _compile(self, original: Function, output: object, gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        graphs = (each.graph for each in gm.modules() if isinstance(each, torch.fx.GraphModule))
+        self.compiled |= any("c10d" in str(node.target) for graph in graphs for node in graph.nodes)
+        return original(output, gm, *args, **kwargs)
 
     def _patch(self, patches: Patches, functions: dict[Kind, str], module: ModuleType) -> None:
         for kind, names in functions.items():
@@ -126,6 +140,10 @@ def running_functions() -> Iterator[tuple[Any, Node]]:
             inner = frame
     finally:
         del inner  # this frame in its own variable would be a cycle
+
+
+def is_inside_module() -> bool:
+    return any(frame.f_code.co_name == "_call_impl" for frame in frames.stack())
 
 
 def is_in_graph(node: Node) -> bool:

@@ -46,8 +46,6 @@ class _Exchange:
     index: int = -1
     where: str | None = None
     dtypes: set[torch.dtype] = field(default_factory=set)
-    buffers: set[int] = field(default_factory=set)  # the addresses of the storages that receive
-    direct: bool = False
     pending: int = 0  # asynchronous calls that nothing has waited for
     inputs: _Side = field(default_factory=_Side)
     outputs: _Side | None = None
@@ -73,7 +71,6 @@ class ExchangeHooks:
             return
         elif call.function is not None and call.node is not None and not call.functional:
             exchange = call.node.metadata.setdefault(_EXCHANGE, _Exchange(call.ranks, where=frames.caller()))
-            exchange.buffers.update(each.untyped_storage().data_ptr() for each in call.tensors)
             self._wrap(call.function)
         else:
             if call.node is not None or call.function is not None:
@@ -129,7 +126,8 @@ class ExchangeHooks:
         edges = [each for each, _ in node.next_functions]
         wanted = {at: each for at, each in enumerate(tensors) if each.requires_grad}
         if len(tensors) != len(edges) or not all(map(_is_plain, wanted.values())):
-            return self._skip("the rig cannot read their tensors")
+            self._skip("the rig cannot read their tensors")
+            return
         exchange.inputs = self._read_values(wanted)
         for at, record in exchange.inputs.records.items():
             record.parameters = self._regions.parameters_before(edges[at])
@@ -139,7 +137,6 @@ class ExchangeHooks:
         wanted = {at: each for at, each in enumerate(results) if isinstance(each, Tensor) and each.is_floating_point()}
         if all(map(_is_plain, wanted.values())):
             exchange.outputs = self._read_values(wanted)
-            exchange.direct = all(each.untyped_storage().data_ptr() in exchange.buffers for each in wanted.values())
             node.register_prehook(partial(self._before_backward, exchange.outputs))
 
     def _read_values(self, tensors: dict[int, Tensor]) -> _Side:
@@ -170,10 +167,12 @@ class ExchangeHooks:
             if not inputs.signs or RECOMPUTES in torch._C._current_autograd_node().metadata:
                 return
             if outputs is None or exchange.pending:
-                return self._skip("their Functions were not seen to wait for them")
+                self._skip("their Functions were not seen to wait for them")
+                return
             self._read_gradients(inputs, gradients)
             if not (inputs.complete and outputs.complete):
-                return self._skip("the rig cannot read their tensors")
+                self._skip("the rig cannot read their tensors")
+                return
             self._recorder.emit(
                 Exchanged(
                     ranks=exchange.ranks,
@@ -181,7 +180,6 @@ class ExchangeHooks:
                     inputs=list(inputs.records.values()),
                     outputs=list(outputs.records.values()),
                     dtypes=sorted(str(each).removeprefix("torch.") for each in exchange.dtypes),
-                    direct=exchange.direct,
                     where=exchange.where,
                 )
             )

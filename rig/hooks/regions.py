@@ -2,8 +2,8 @@
 
 The walk goes back from the loss, which is in no region. An all-to-all changes sides. A sum of the ranks' activations
 enters a tensor-parallel region, and a sum of their gradients leaves it. A parameter is a shard if every path to it ends
-in a region. It needs no recorder: give `Regions.note` to `Collectives`, and surround each backward pass with `enter` and
-`leave`.
+in a region. It needs no recorder: give `Regions.note` to `Collectives`, and surround each backward pass with `enter`
+and `leave`.
 """
 
 import math
@@ -16,7 +16,7 @@ import torch
 from msgspec import Struct, structs
 from torch import Tensor
 
-from rig.hooks.collectives import Call, Kind, Node, Ranks
+from rig.hooks.collectives import Call, Kind, Node, Ranks, is_inside_module
 
 _MARKS = "rig.collectives"  # keys of a node's metadata
 RECOMPUTES = "rig.recomputes"
@@ -35,6 +35,14 @@ class Region(Struct, frozen=True):
     """It ends in an all-reduce whose backward pass is the identity."""
     layers: int = 0
     """The matrices between here and the region's end."""
+    gathered: bool = False
+    """It ends in an all-gather, or in no sum that the graph shows."""
+    again: bool = False
+    """That all-gather sums its gradient. An earlier one of the kind then ends another region, and begins none."""
+    closed: bool = False
+    """For a parameter: the group sums the gradient of its layer's input, so the region begins before it."""
+    deep: bool = False
+    """For a parameter: it comes before the region's layers, and nothing closes the region. It may be a copy."""
 
 
 Inside = dict[tuple[How, Ranks], Region]
@@ -60,6 +68,8 @@ class Regions:
         self.in_graph = False
         """Whether any collective has belonged to a node."""
         self.walks = 0
+        self.follows_all = False
+        """Whether to walk again for each parameter that gets its first gradient, even with no collective in sight."""
         self._names: dict[int, str] = {}  # by id, as of the last walk
         self._parameters, self._due = parameters, _FIRST_WALKS
         self._known: set[tuple[object, ...]] = set()
@@ -70,22 +80,25 @@ class Regions:
         self._peers: set[int] = set()  # of sends and receives outside the graph
         self._exchanged: Ranks | None = None  # the group of an all-to-all outside the graph, since the last pass
         self._continues = False
+        self._detached: dict[Ranks, set[torch.Size]] = {}  # what a forward pass all-reduced outside the graph
 
     def note(self, call: Call) -> None:
         if not call.tensors[0].is_floating_point() or (call.kind == "all_reduce" and call.tensors[0].numel() < 2):
             return
         if call.node is not None:
-            by_group = call.node.metadata.setdefault(_MARKS, {})
+            self._mark(call, call.node.metadata.setdefault(_MARKS, {}))
         elif call.function is not None:
-            by_group = self._of_class.setdefault(call.function._backward_cls, {})
+            self._mark(call, self._of_class.setdefault(call.function._backward_cls, {}))
         elif call.kind in ("send", "receive") and call.peer is not None:
             self._peers.add(call.peer)
-            return self._walk_if_new(call.peer)
+            self._walk_if_new(call.peer)
         elif call.kind == "all_to_all":
             self._exchanged = call.ranks
-            return self._walk_if_new(call.ranks)
-        else:
-            return
+            self._walk_if_new(call.ranks)
+        elif call.kind == "all_reduce" and self._due and call.tensors[0].dim() > 1 and is_inside_module():
+            self._detached.setdefault(call.ranks, set()).add(call.tensors[0].shape)
+
+    def _mark(self, call: Call, by_group: dict[Ranks, _Marks]) -> None:
         marks, self.in_graph = by_group.setdefault(call.ranks, _Marks()), True
         self._walk_if_new(call.kind, call.ranks, call.backward)
         (marks.backward if call.backward else marks.forward).add(call.kind)
@@ -97,7 +110,7 @@ class Regions:
             marks.peers.add(call.peer)
 
     def enter(self, roots: Sequence[object]) -> None:
-        """A backward pass begins. One inside another is a checkpoint's, and begins in the regions of that one's node."""
+        """A backward pass begins. One inside another is a checkpoint's, and begins in the regions of its node."""
         tensors = [each for each in roots if isinstance(each, Tensor) and each.grad_fn is not None]
         start: Inside = {}
         if not self._passes:
@@ -114,13 +127,19 @@ class Regions:
     def leave(self, completed: bool = True) -> None:
         """Only now are the collectives of the backward pass known."""
         roots, start = self._passes.pop(), self._starts.pop()
-        if completed and self.in_graph and not self._passes:
+        if completed and (self.in_graph or self.follows_all) and not self._passes:
             reached = {name for name, each in self._parameters().items() if each.grad is not None}
             if not reached <= self._reached:
                 self._reached, self._due = self._reached | reached, _FIRST_WALKS
         if completed and self._due:
             self._walk(roots, start)
             self._due -= not self._passes
+
+    def forget(self) -> None:
+        """The models have changed, and a new one may have the names of an old one."""
+        kept = {name for name, each in self._parameters().items() if self._names.get(id(each)) == name}
+        self.found = {name: each for name, each in self.found.items() if name in kept}
+        self._reached &= kept
 
     def parameters_before(self, node: Node) -> list[str]:
         """The nearest parameters that a node depends on."""
@@ -157,7 +176,7 @@ class Regions:
         marks = {node: self._marks(node) for node in order}
         closed: dict[Node, set[Ranks]] = {}  # the groups that sum gradients at or before a node
         for node in reversed(order):
-            own = {ranks for ranks, each in marks[node].items() if "all_reduce" in each.backward and not each.forward}
+            own = {ranks for ranks, each in marks[node].items() if _sums_gradient(each)}
             closed[node] = own.union(*(closed[each] for each in _inputs(node)))
         states, compiled, continues = dict.fromkeys(roots, start), set(), self._continues
         for node in (each for each in order if each in states):
@@ -169,7 +188,7 @@ class Regions:
             if type(node).__name__ == "CompiledFunctionBackward":
                 compiled.add(node)
             weights = {each: leaf for each in _inputs(node) if id(leaf := _leaf_behind(each)) in names}
-            at_weights, before = _through(node, marks[node], states[node])
+            at_weights, before = _through(node, marks[node], self._through_detached(node, states[node]))
             for leaf in weights.values() if until is None else ():
                 self._classify(names[id(leaf)], at_weights, closed[node])
                 self.compiled.update([names[id(leaf)]] * (node in compiled))
@@ -184,20 +203,31 @@ class Regions:
             self.neighbours |= self._peers
         return {}
 
+    def _through_detached(self, node: Node, after: Inside) -> Inside:
+        """An all-reduce of `y.data` belongs to no node, so any node with a result of its shape may end a region."""
+        for ranks, shapes in self._detached.items():
+            if any(torch.Size(each.shape) in shapes for each in node._input_metadata):
+                after = after | {("tensor", ranks): after.get(("tensor", ranks), Region(doubtful=True, gathered=True))}
+        return after
+
     def _classify(self, name: str, regions: Inside, closed: set[Ranks]) -> None:
-        """A region has a column and a row layer. What comes before them, if nothing closes the region, may be a copy."""
-        own = {
-            (how, ranks): structs.replace(each, doubtful=(each.doubtful or each.layers > 1) and ranks not in closed)
-            if how == "tensor"
-            else each
-            for (how, ranks), each in regions.items()
-        }
+        """Before a sum there is a row and a column layer, and before a gather only a column layer."""
+        own = dict(regions)
+        for key, each in regions.items():
+            if key[0] == "tensor" and key[1] in closed:
+                own[key] = structs.replace(each, closed=True, doubtful=False)
+            elif key[0] == "tensor":
+                own[key] = structs.replace(each, deep=each.layers > (not each.gathered))
         self.found[name] = _common(self.found[name], own) if name in self.found else own
 
 
 def sends_gradient(node: Node, ranks: Ranks) -> bool:
     """Whether the node's backward pass has issued a collective in this group."""
     return bool(node.metadata.get(_MARKS, {}).get(ranks, _Marks()).backward) or RECOMPUTES in node.metadata
+
+
+def _sums_gradient(marks: _Marks) -> bool:
+    return bool(marks.backward) if marks.forward == {"all_gather"} else "all_reduce" in marks.backward - marks.forward
 
 
 def _through(node: Node, by_group: dict[Ranks, _Marks], after: Inside) -> tuple[Inside, Inside]:
@@ -220,16 +250,17 @@ def _through(node: Node, by_group: dict[Ranks, _Marks], after: Inside) -> tuple[
             if "all_gather" in forward:
                 del before[key]
         elif (whole and len(_inputs(node)) == 1) or (forward & {"all_reduce", "all_gather", "to_one"} and not backward):
-            weights[key] = before[key] = after.get(key, Region(doubtful=True))
+            weights[key] = before[key] = after.get(key, Region(doubtful=True, gathered=not whole))
+        elif forward == {"all_gather"} and len(_inputs(node)) == 1 and (key not in after or after[key].again):
+            weights[key] = before[key] = Region(doubtful=True, gathered=True, again=True)
         elif whole:  # a whole block in one Function
             weights[key] = Region(doubtful=True)
         elif "all_reduce" not in forward and (
             "all_gather" in forward or backward & {"all_reduce", "all_gather", "reduce_scatter"}
         ):
             before.pop(key, None)
-            if not isinstance(node, torch.autograd.function.BackwardCFunction):  # a hook on the node's result
-                weights.pop(key, None)
-            elif len(_inputs(node)) == 1 and not forward:  # it sums the gradient of its only input
+            hooked = not isinstance(node, torch.autograd.function.BackwardCFunction)  # on the node's result
+            if hooked or (len(_inputs(node)) == 1 and not forward):  # or it sums the gradient of its only input
                 weights.pop(key, None)
             else:
                 weights.setdefault(key, Region(doubtful=True))
@@ -239,8 +270,19 @@ def _through(node: Node, by_group: dict[Ranks, _Marks], after: Inside) -> tuple[
 def _common(one: Inside, other: Inside) -> Inside:
     if one is other:
         return one
-    pairs = ((key, one[key], other[key]) for key in one.keys() & other.keys())
-    return {k: Region(a.doubtful or b.doubtful, a.summed and b.summed, max(a.layers, b.layers)) for k, a, b in pairs}
+    return {key: _joined(one[key], other[key]) for key in one.keys() & other.keys()}
+
+
+def _joined(one: Region, other: Region) -> Region:
+    return Region(
+        doubtful=one.doubtful and other.doubtful,
+        summed=one.summed and other.summed,
+        layers=max(one.layers, other.layers),
+        gathered=one.gathered and other.gathered,
+        again=one.again and other.again,
+        closed=one.closed and other.closed,
+        deep=one.deep or other.deep,
+    )
 
 
 def _inputs(node: Node) -> list[Node]:

@@ -145,8 +145,10 @@ class HandShards(Record, kw_only=True):
     how: Literal["all-to-all", "tensor"]
     ranks: tuple[int, ...]
     names: list[str]
-    doubtful: bool = False  # copies can be in the same place
-    same_input: bool = False  # they are column-parallel layers, whose input must be the same on these ranks
+    doubtful: bool = False  # data-parallel code can have the same graph, as when it gathers negatives
+    deep: bool = False  # they come before the region's layers, and nothing marks where the region begins
+    closed: bool = False  # these ranks sum the gradient of their input
+    same_input: bool = False  # they are column-parallel layers, and these ranks must have the same batch
 
 
 class Shared(Record, kw_only=True):
@@ -161,9 +163,9 @@ class Followed(Event, kw_only=True):
     """What the script's own collectives show about its parameters. Written before an update, when it has changed."""
 
     shards: list[HandShards] = []
+    copies: list[str] = []  # some path from the loss reaches them outside every region
     shared: list[Shared] = []
-    unknown: list[str] = []  # parameters whose place among the collectives could not be seen
-    tables: list[str] = []  # the weights of Embedding and EmbeddingBag modules
+    tables: list[str] = []  # those of the copies that are the weight of an Embedding or EmbeddingBag
 
 
 class ExchangedTensor(Record, kw_only=True):
@@ -182,7 +184,6 @@ class Exchanged(Event, kw_only=True):
     inputs: list[ExchangedTensor]
     outputs: list[ExchangedTensor]
     dtypes: list[str] = []  # of all that was sent, in either direction
-    direct: bool = False  # the outputs are the buffers that received
     where: str | None = None
 
 

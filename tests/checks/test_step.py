@@ -169,7 +169,7 @@ def test_ranks_share_gradients_and_start_from_different_weights(faulty):
     return unwrapped().change(BeforeUpdate, BIAS, rank=on(faulty), step=0, start="other")
 
 
-@pair(Found("step.unsynchronised", None, None, []))
+@pair(Found("step.unsynchronised", None, None, [], remedy="Without DDP, or for a shard"))
 def test_each_rank_of_a_script_trains_its_own_model(faulty):
     run = unwrapped(rank_local=[] if faulty else ["*"]).drop(Reduced)
     return run.change(BeforeUpdate, rank=1, step=0, start="other").change(Gradient, rank=1, fingerprint="own")

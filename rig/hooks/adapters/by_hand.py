@@ -4,6 +4,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any, Literal
 
 import torch
@@ -13,17 +14,18 @@ from torch import Tensor
 
 from rig.hooks import frames
 from rig.hooks.adapters.adapter import Adapter
-from rig.hooks.collectives import Call, Collectives, Ranks
+from rig.hooks.collectives import Call, Collectives, Ranks, is_inside_module
 from rig.hooks.exchanges import ExchangeHooks
 from rig.hooks.meter import is_only_rank
 from rig.hooks.model_tensors import dtype_name, is_readable
-from rig.hooks.regions import How, Regions, sends_gradient
+from rig.hooks.regions import Inside, Regions, sends_gradient
 from rig.patching import Patches
 from rig.store.events import Followed, HandShards, ModelParallel, Shared, Sketch, SumGradient
 
 _WHAT = "the script's own collectives"
 _FIRST_UPDATES = 4
 _MOST_SPANS = 4096  # of one storage
+_SPREADS = ("all_gather", "all_to_all", "broadcast")
 _SUM = "rig.sum"  # a key of a node's metadata
 
 
@@ -36,19 +38,23 @@ class ByHandAdapter(Adapter):
         # By storage: the bytes that were all-reduced or broadcast, and among which ranks.
         self._spans: weakref.WeakKeyDictionary[Any, set[tuple[int, int, Ranks]]] = weakref.WeakKeyDictionary()
         self._shared: dict[tuple[Literal["gradient", "weights"], Ranks], set[str]] = defaultdict(set)
-        self._journaled: Followed | None = None
+        self._collectives = Collectives([self._regions.note, self._exchanges.note, self._note], self._guard)
+        self._spread_inputs: set[Ranks] = set()  # the groups in which the model itself passes its inputs around
+        self._journaled = Followed()
         self._neighbours: set[int] = set()
         self._entered: list[bool] = []
         self._inventory, self._updates, self._walks = -1, 0, -1
 
     def install(self, patches: Patches) -> None:
         self._exchanges.install(patches)
-        Collectives([self._regions.note, self._exchanges.note, self._note], self._guard).install(patches)
+        self._collectives.install(patches)
 
     def enter_graph(self, roots: Sequence[object]) -> None:
         self._entered.append(False)
         if not is_only_rank():
             with self._guard():
+                if self._inventory != self._models.inventories:
+                    self._start_anew()
                 self._regions.enter(roots)
                 self._entered[-1] = True
 
@@ -58,12 +64,8 @@ class ByHandAdapter(Adapter):
                 self._regions.leave(completed)
 
     def before_update(self) -> None:
-        if is_only_rank():
-            return
-        if self._inventory != self._models.inventories:
-            self._inventory, self._updates, self._journaled = self._models.inventories, 0, None
         self._updates += 1
-        if self._updates > _FIRST_UPDATES and self._walks == self._regions.walks:
+        if is_only_rank() or (self._updates > _FIRST_UPDATES and self._walks == self._regions.walks):
             return
         self._walks = self._regions.walks
         with self._guard():
@@ -75,29 +77,46 @@ class ByHandAdapter(Adapter):
                 self._journaled = followed
                 self._recorder.emit(structs.replace(followed))
 
+    def _start_anew(self) -> None:
+        self._inventory, self._updates = self._models.inventories, 0
+        self._regions.forget()
+        self._regions.follows_all = not all(self._models.history[name].synced for name in self._models.trainables())
+
     def _describe(self) -> Followed:
-        regions, trainables = self._regions, self._models.trainables()
-        shards: dict[tuple[How, Ranks, bool, bool], list[str]] = defaultdict(list)
-        for name, parameter in trainables.items():
-            for (how, ranks), region in regions.found.get(name, {}).items():
-                shards[how, ranks, region.doubtful, region.summed and region.layers == 1].append(name)
-            history = self._models.history[name]
-            for ranks in self._passed_through(history.local(parameter)) if self._spans else ():
+        """Of a model that is all in wrappers, and has no region, it is empty."""
+        trainables, history = self._models.trainables(), self._models.history
+        hidden = self._regions.compiled if self._collectives.compiled else ()
+        found = {name: each for name, each in self._regions.found.items() if name in trainables and name not in hidden}
+        own = {name: each for name, each in trainables.items() if not history[name].synced}
+        for name, parameter in own.items() if self._spans else ():
+            for ranks in self._passed_through(history[name].local(parameter)):
                 self._shared["weights", ranks].add(name)
-            for ranks in self._passed_through(history.local_gradient(parameter)) if self._spans else ():
+            for ranks in self._passed_through(history[name].local_gradient(parameter)):
                 self._shared["gradient", ranks].add(name)
-        unseen = trainables.keys() - regions.found.keys() if regions.in_graph else set()
+        any_region = any(found.values())
+        copies = {name for name, regions in found.items() if not regions and (any_region or name in own)}
+        tables = (each.name for each in self._models.model_tensors() if each.table is not None) if copies else ()
         return Followed(
-            shards=[
-                HandShards(how=how, ranks=ranks, names=names, doubtful=doubtful, same_input=same_input)
-                for (how, ranks, doubtful, same_input), names in shards.items()
-            ],
+            shards=self._shards(found),
+            copies=sorted(copies),
             shared=[Shared(what=what, ranks=ranks, names=sorted(each)) for (what, ranks), each in self._shared.items()],
-            unknown=sorted(unseen | regions.compiled),
-            tables=[each.name for each in self._models.model_tensors() if each.table is not None],
+            tables=sorted(copies.intersection(tables)),
         )
 
+    def _shards(self, found: dict[str, Inside]) -> list[HandShards]:
+        shards: dict[object, HandShards] = {}
+        for name, regions in sorted(found.items()):
+            for (how, ranks), region in sorted(regions.items(), key=itemgetter(0)):
+                new = HandShards(how=how, ranks=ranks, names=[], doubtful=region.doubtful, deep=region.deep)
+                new.closed = region.closed
+                new.same_input = region.summed and region.layers == 1 and ranks not in self._spread_inputs
+                key = how, ranks, new.doubtful, new.deep, new.closed, new.same_input
+                shards.setdefault(key, new).names.append(name)
+        return list(shards.values())
+
     def _note(self, call: Call) -> None:
+        if call.kind in _SPREADS and call.node is None and self._updates < _FIRST_UPDATES and is_inside_module():
+            self._spread_inputs.add(call.ranks)
         if call.kind not in ("all_reduce", "broadcast") or not call.tensors[0].is_floating_point():
             return
         if call.node is None or call.backward:

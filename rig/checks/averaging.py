@@ -1,0 +1,43 @@
+"""Recognises local SGD and federated averaging: copies that have diverged become equal again, at new values."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
+
+from rig.checks.updates import PairedStep, Update
+
+_REMEMBERED = 256  # updates
+_Peers = Callable[[str, Mapping[int, Update]], list[dict[int, Update]]]
+
+
+class Averaging:
+    """To load one rank's weights or a checkpoint also makes copies equal, but discards the other ranks' training."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        self._held: dict[str, deque[set[str]]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
+
+    def see(self, step: PairedStep, apart: Iterable[str], peers: _Peers) -> None:
+        """`apart` has the parameters that have diverged. `peers` splits the ranks into those that hold copies."""
+        large, met = {}, False
+        for name in (name for name in apart if name in step.updates):
+            groups, held = peers(name, {r: made[0] for r, made in step.updates[name].items()}), self._held[name]
+            if any(update.before.period > 1 for group in groups for update in group.values()):
+                large[name] = groups
+                continue
+            if groups and held and all(map(_are_equal, groups)):
+                weights = {update.before.swept for group in groups for update in group.values()}
+                if all(map(weights.isdisjoint, held)):
+                    self.names.add(name)
+                    met = True
+            updates = [update for made in step.updates[name].values() for update in made]
+            held.append({each.before.swept for each in updates} | {e.after.weights for e in updates if e.after})
+        for name, groups in large.items() if met else ():  # only some rows were read, and those can be equal by chance
+            (self.names.add if all(map(_are_equal, groups)) else self.names.discard)(name)
+
+    def forget(self, name: str) -> None:
+        self.names.discard(name)
+        self._held.pop(name, None)
+
+
+def _are_equal(updates: Mapping[int, Update]) -> bool:
+    return len({update.before.swept for update in updates.values()}) == 1
