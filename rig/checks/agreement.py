@@ -12,7 +12,7 @@ from rig.checks.findings import Inconclusive, RawFinding, Skip
 from rig.checks.ranks import split_by_majority
 from rig.checks.updates import Finals, PairedStep, Update
 from rig.patterns import matches_any
-from rig.report.wording import count, numbered
+from rig.report.wording import count, listed, numbered
 from rig.store.events import Event, Parted
 
 T = TypeVar("T")
@@ -60,6 +60,7 @@ class AgreementCheck(JournalCheck):
                     self._compared.add(name)
                     found = differences.between_updates(name, aligned, self.ranks[min(aligned)])
                     yield from self._report(name, found, {rank: update.event for rank, update in aligned.items()})
+        self._compare_renamed(step)
         self._averaging.see(step, self._apart, self._copies)
 
     def finish(self) -> Outputs:
@@ -144,6 +145,16 @@ class AgreementCheck(JournalCheck):
                 self._compared.add(name)
                 found = differences.between_updates(name, aligned, self.ranks[min(aligned)])
                 self._note_difference(name, found, {rank: update.event for rank, update in aligned.items()})
+
+    def _compare_renamed(self, step: PairedStep) -> None:
+        for names in (each for each in self.context.copies.renamed if self._shared.issuperset(each.values())):
+            made = {rank: step.updates.get(name, {}).get(rank, []) for rank, name in names.items()}
+            for aligned in _aligned(made):
+                name, events = names[min(aligned)], {rank: update.event for rank, update in aligned.items()}
+                label = f"{name} (tied to {listed(sorted({*names.values()} - {name}))})"
+                self._note_difference(
+                    name, differences.between_updates(label, aligned, self.ranks[min(aligned)]), events
+                )
 
     def _note_difference(self, name: str, found: Iterable[RawFinding], events: Mapping[int, Event]) -> None:
         if name not in self._apart and (raw := next(iter(found), None)):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 
 from rig.checks.ranks import RankState
 from rig.checks.updates import PairedStep, Update
-from rig.store.events import Fed, Followed, HandShards, ModelParallel, Reduced
+from rig.store.events import Fed, Followed, HandShards, ModelParallel, Reduced, Wrapping
 
 Ranks = tuple[int, ...]
 
@@ -21,6 +21,8 @@ class Copies:
         """By name and rank, the fingerprint at the first update of each parameter that no wrapper manages."""
         self.new: set[str] = set()
         """The names whose first update is in this step."""
+        self.renamed: list[dict[int, str]] = []
+        """The tables that stages of a pipeline tie under different names, each with its name by rank."""
         self._ranks: Mapping[int, RankState] = {}
         self._groups: dict[str, dict[int, Ranks]] = {}
         self._regions: dict[int, dict[str, list[HandShards]]] = defaultdict(dict)  # by rank and name
@@ -59,7 +61,7 @@ class Copies:
         self._ranks, self.new = ranks, set()
         if len(ranks) == 1:
             return
-        changed = any(step.of(ModelParallel)) | any(step.of(Followed))
+        changed = any(any(step.of(kind)) for kind in (ModelParallel, Followed, Wrapping))
         for name, by_rank in step.updates.items():
             firsts = {rank: made[0] for rank, made in by_rank.items()}
             starts = {r: u.before.start for r, u in firsts.items() if u.before.start and name not in ranks[r].shardings}
@@ -100,6 +102,22 @@ class Copies:
         self._tensor, self._pipeline, self._sharers = _joined(tensor), _joined(pipeline), _joined(tensor | pipeline)
         self._one_start = all(len(set(each.values())) == 1 for each in self.starts.values())
         self._groups = {name: self._group(name) for name in self.starts.keys() | set().union(*self._copies.values())}
+        self.renamed = [each for pipeline in sorted(set(self._pipeline.values())) for each in self._renamed(pipeline)]
+
+    def _renamed(self, pipeline: Ranks) -> Iterator[dict[int, str]]:
+        """An output layer starts with the very numbers of another stage's table only if the script has copied them."""
+        holders: dict[str, dict[int, str]] = defaultdict(dict)
+        for name, starts in self.starts.items():
+            for rank in (each for each in pipeline if each in starts and self._is_used(name, each)):
+                holders[starts[rank]][rank] = name
+        for names in holders.values():
+            tables = [name in self._ranks[rank].followed.tables for rank, name in names.items()]
+            shared = all(("weights", name) in self._shared for name in names.values())
+            if len(set(names.values())) > 1 and any(tables) and (shared or not all(tables)):
+                yield names
+
+    def _is_used(self, name: str, rank: int) -> bool:
+        return name in self._copies[rank] or name in self._regions[rank]
 
     def _divides(self, region: HandShards, name: str, rank: int) -> bool:
         """Where data-parallel code can have the same graph, it would have different batches."""
@@ -126,7 +144,7 @@ class Copies:
         chosen = {rank for each in reducing if not {*each} <= {*self.sharers(each[0])} for rank in each}
         chosen = set() if self._one_start and not self._sharers else chosen
         for group in _classes(starts.keys() - chosen, lambda rank: self._place(name, rank)):
-            seen = all(name in self._copies[rank] or name in self._regions[rank] for rank in group)
+            seen = all(self._is_used(name, rank) for rank in group)
             alike = len({starts[rank] for rank in group}) == 1 or group in self._equal_gradients.get(name, ())
             yield from [group] if seen or alike else ((rank,) for rank in group)
         for rank in starts:
@@ -137,7 +155,7 @@ class Copies:
 
     def _ties(self, name: str, starts: dict[int, str]) -> Iterator[Ranks]:
         """Stages that were built from one seed start alike, but only a table is commonly used by two of them."""
-        using = {rank for rank in starts if name in self._copies[rank] or name in self._regions[rank]}
+        using = {rank for rank in starts if self._is_used(name, rank)}
         for pipeline in set(self._pipeline.values()):
             stages = _among(pipeline, using)
             yield from (_among(each, stages) for each in self._shared.get(("weights", name), ()))

@@ -47,7 +47,9 @@ class DataCheck(JournalCheck):
             yield Skip("samples across ranks", "there is one process")
         for ranks, batches in self._alike.items():
             if len(batches) > 1 and self._should_differ(ranks):
-                yield self.at(ranks[0], batches[0], self._same_samples(ranks))
+                who = "all ranks" if len(ranks) == len(self.ranks) else numbered("rank", ranks)
+                message = f"At every step, {who} trained on the same batch."
+                yield self.at(ranks[0], batches[0], RawFinding("data.same-samples", message, ranks=ranks))
         runs = [len(list(run)) for _, run in groupby(inputs for _, inputs in self._first_inputs)][:-1]
         if len(runs) > 1 and min(runs) == max(runs) > 1:
             message = f"Each batch was trained on in {count(runs[0], 'step')} in a row."
@@ -59,18 +61,6 @@ class DataCheck(JournalCheck):
         groups = [self.ranks, *state.groups.values(), *(each.ranks for each in state.shardings.values())]
         groups += [copies.of(name, ranks[0]) or () for name in copies.starts]
         return not {*ranks} <= {*copies.sharers(ranks[0])} and any({*ranks} <= {*group} for group in groups)
-
-    def _same_samples(self, ranks: tuple[int, ...]) -> RawFinding:
-        state = self.ranks[ranks[0]]
-        for shards in (each for each in state.followed.shards if each.same_input and {*each.ranks} <= {*ranks}):
-            if {*shards.ranks} <= {*state.groups.get(name := shards.names[-1], ())}:
-                message = (
-                    f"{numbered('Rank', shards.ranks)} add up their results for one batch, as a tensor-parallel group "
-                    f"does, but DDP gives them all the same {name}."
-                )
-                return RawFinding("step.shards-averaged", message, name, shards.ranks)
-        who = "all ranks" if len(ranks) == len(self.ranks) else numbered("rank", ranks)
-        return RawFinding("data.same-samples", f"At every step, {who} trained on the same batch.", ranks=ranks)
 
     def _compare_tensor_parallel(self, inputs: dict[int, tuple[str, ...]], fed: dict[int, list[Fed]]) -> Outputs:
         """Unless the group sums the gradient of the layer's input, each rank may have its own features of a sample."""

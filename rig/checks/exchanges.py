@@ -39,7 +39,9 @@ class ExchangeCheck(JournalCheck):
         for rank, summed in step.of(SumGradient):
             sums[summed.ranks][rank].append(summed)
         for ranks, made in sums.items():
-            if len(made) == len(ranks) and len(set(map(len, made.values()))) == 1:
+            if self._have_drifted(ranks, step):
+                yield Skip("the gradients of all-reduced activations", "the ranks' copies of some weights differ")
+            elif len(made) == len(ranks) and len(set(map(len, made.values()))) == 1:
                 yield from self._check_sums(ranks, list(zip(*(made[rank] for rank in ranks), strict=True)))
             else:
                 yield Skip("the gradients of some all-reduced activations", "not every rank recorded them")
@@ -90,6 +92,13 @@ class ExchangeCheck(JournalCheck):
             severity="warning" if mild else None,
         )
         yield self.at(rank, by_rank[rank], raw)
+
+    def _have_drifted(self, ranks: tuple[int, ...], step: PairedStep) -> bool:
+        """The step family then names the cause."""
+        copied = (
+            each for name, each in step.updates.items() if {*ranks} <= {*(self.context.copies.of(name, ranks[0]) or ())}
+        )
+        return any(len({each[rank][0].before.swept for rank in ranks if rank in each}) > 1 for each in copied)
 
     def _check_sums(self, ranks: tuple[int, ...], sums: Sequence[Sequence[SumGradient]]) -> Outputs:
         """They are in the order of the backward pass, so the first that differs is next to the cause."""

@@ -8,7 +8,7 @@ from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import Count, RawFinding
 from rig.checks.updates import PairedStep, Update
 from rig.report.wording import numbered
-from rig.store.events import HandShards
+from rig.store.events import HandShards, Reduced
 
 
 class HandShardCheck(JournalCheck):
@@ -19,13 +19,33 @@ class HandShardCheck(JournalCheck):
         self._first: dict[str, RawFinding] = {}  # by code
 
     def see(self, step: PairedStep) -> Outputs:
-        copies = self.context.copies
-        for name, by_rank in step.updates.items() if any(each.followed.shards for each in self.ranks.values()) else ():
-            for region in {(e.how, e.ranks): e for rank in by_rank for e in copies.regions(name, rank)}.values():
+        if not any(state.followed.shards for state in self.ranks.values()):
+            return
+        found = list(self._find_averaged(step))
+        for name, by_rank in step.updates.items():
+            regions = {(each.how, each.ranks): each for r in by_rank for each in self.context.copies.regions(name, r)}
+            for region in regions.values():
                 yield Count()
-                for raw in self._compare(name, region, by_rank, step):
-                    first = self._first.setdefault(raw.code, raw)
-                    yield raw if first.key == raw.key else replace(raw, cause=first)
+                found += self._compare(name, region, by_rank, step)
+        for raw in found:
+            first = self._first.setdefault(raw.code, raw)
+            yield raw if first.key == raw.key else replace(raw, cause=first)
+
+    def _find_averaged(self, step: PairedStep) -> Iterator[RawFinding]:
+        """Copies of a layer may add up their results for different inputs, but then their gradients differ."""
+        reduced = [(rank, event) for rank, event in step.of(Reduced) if event.by != "hand"]
+        local = {(rank, each.name): tuple(each.local) for rank, event in reduced for each in event.gradients}
+        for rank, event in reduced:
+            state = self.ranks[rank]
+            for shards in (e for e in state.followed.shards if e.same_input and e.closed and e.ranks[0] == rank):
+                for name in (name for name in shards.names if any(local.get((rank, name), ()))):
+                    alike = {local.get((each, name)) for each in shards.ranks} == {local[rank, name]}
+                    if alike and name not in state.shardings and {*shards.ranks} <= {*state.groups.get(name, ())}:
+                        message = (
+                            f"{numbered('Rank', shards.ranks)} are a tensor-parallel group, and DDP gives them all the "
+                            f"same shard of {name}."
+                        )
+                        yield self.at(rank, event, RawFinding("step.shards-averaged", message, name, shards.ranks))
 
     def _compare(
         self, name: str, region: HandShards, by_rank: dict[int, list[Update]], step: PairedStep

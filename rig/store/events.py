@@ -165,7 +165,7 @@ class Followed(Event, kw_only=True):
     shards: list[HandShards] = []
     copies: list[str] = []  # some path from the loss reaches them outside every region
     shared: list[Shared] = []
-    tables: list[str] = []  # those of the copies that are the weight of an Embedding or EmbeddingBag
+    tables: list[str] = []  # the weights of the Embedding and EmbeddingBag modules that no wrapper manages
 
 
 class ExchangedTensor(Record, kw_only=True):

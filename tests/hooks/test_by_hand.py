@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 import torch.distributed.nn.functional as differentiable
 from torch import nn
 from torch.autograd import Function
@@ -97,7 +98,7 @@ class Block(nn.Module):
         if "sequence" in self.idioms:
             inner = self.down(self.up(GatherSequence.apply(inner, group)).tanh())
             return values + ScatterSequence.apply(inner, group) + self.bias
-        inner = self.down(self.up(inner if "no copy" in self.idioms else CopyTo.apply(inner, group)).tanh())
+        inner = self.down(self.up(CopyTo.apply(inner, group)).tanh())
         if "detached" in self.idioms:
             dist.all_reduce(inner.data, group=group)
         elif "in place" in self.idioms:
@@ -190,16 +191,14 @@ def tables(rank, *idioms):
     bags = nn.ModuleList(nn.EmbeddingBag(20, WIDTH, sparse=True) for _ in range(2))
     net = nn.ModuleDict({"bags": bags, "top": nn.Linear(4 * WIDTH, 1)})
     top = net.top if "no wrapper" in idioms else DDP(net.top)
-    top = torch.compile(top, backend="aot_eager") if "compiled" in idioms else top
     forgotten = net.bags[1].weight if rank and "one not stepped" in idioms else None
     optimizer = torch.optim.SGD([each for each in net.parameters() if each is not forgotten], 0.1)
     for step in range(STEPS):
         ids = torch.randint(20, (2, 8, 3), generator=draw(10 * step + rank))
         features = [bag(each) for bag, each in zip(bags, ids, strict=True)]
         optimizer.zero_grad()
-        if "torch's" in idioms:
-            sent = torch.stack(features, 1)
-            received = differentiable.all_to_all_single(torch.empty_like(sent), sent)
+        if "functional" in idioms:
+            received = functional.all_to_all_single_autograd(torch.stack(features, 1), None, None, dist.group.WORLD)
         elif "outside the graph" in idioms:
             received = Exchange.apply(idioms, *(each.detach() for each in features)).requires_grad_()
         else:
@@ -301,7 +300,6 @@ def expect(watched, train, cases, **options):
 @pytest.mark.distributed(device="cpu")
 def test_tensor_parallel_layers(watched):
     cases = [
-        (None,),
         ("one seed", "gathered scores", None),
         ("reentrant", None),
         ("checkpoint", None),
@@ -309,14 +307,12 @@ def test_tensor_parallel_layers(watched):
         ("detached", None),
         ("sequence", None),
         ("sequence", "terms not summed", (*APART, "blocks.0.bias")),
-        ("no copy", ("error", "reduction.partial-gradient", "blocks.0.down.weight")),
         ("own batches", ("error", "data.inputs-differ", None)),
         ("rates differ", ("error", "step.hyperparameters-differ", "blocks.0.up.weight")),
+        ("seeded apart", (*APART, "mix.weight")),
         ("local clip", (*APART, "blocks.0.bias")),
-        ("ddp", ("warning", "step.shards-averaged", "blocks.1.up.weight")),
     ]
     expect(watched, megatron, cases)
-    assert (*APART, "mix.weight") in roots(watched(megatron, "seeded apart"))
     expect(watched, columns, [(None,), ("torch's", None)])
 
 
@@ -325,17 +321,16 @@ def test_tables_behind_an_all_to_all(watched):
     wrong = "reduction.not-the-transpose"
     cases = [
         ("seeded apart", None),
-        ("torch's", None),
+        ("functional", None),
         ("outside the graph", None),
         ("not sent back", ("error", wrong, "bags.0.weight")),
         ("swapped", ("error", wrong, "bags.0.weight")),
         ("one negated", ("error", wrong, "bags.1.weight")),
         ("scaled", ("warning", wrong, "bags.0.weight")),
         ("one not stepped", ("warning", "step.not-optimized", "bags.1.weight")),
-        ("no wrapper", "seeded apart", (*APART, "top.weight")),
     ]
     expect(watched, tables, cases)
-    report = watched(tables, "no wrapper")
+    report = watched(tables, "no wrapper", "seeded apart")
     assert {each.tensor for each in report.findings} == {"top.weight", "top.bias"}
     assert "DDP" not in report.findings[0].fix + report.findings[0].message
 

@@ -87,20 +87,20 @@ class ByHandAdapter(Adapter):
         trainables, history = self._models.trainables(), self._models.history
         hidden = self._regions.compiled if self._collectives.compiled else ()
         found = {name: each for name, each in self._regions.found.items() if name in trainables and name not in hidden}
-        own = {name: each for name, each in trainables.items() if not history[name].synced}
+        whole = {name: each for name, each in trainables.items() if history[name].shard is None}
+        own = {name: each for name, each in whole.items() if not history[name].synced}
         for name, parameter in own.items() if self._spans else ():
-            for ranks in self._passed_through(history[name].local(parameter)):
+            for ranks in self._passed_through(parameter):
                 self._shared["weights", ranks].add(name)
-            for ranks in self._passed_through(history[name].local_gradient(parameter)):
+            for ranks in self._passed_through(parameter.grad):
                 self._shared["gradient", ranks].add(name)
-        any_region = any(found.values())
-        copies = {name for name, regions in found.items() if not regions and (any_region or name in own)}
-        tables = (each.name for each in self._models.model_tensors() if each.table is not None) if copies else ()
+        copies = {name for name in (whole if any(found.values()) else own) if name in found and not found[name]}
+        tables = (each.name for each in self._models.model_tensors() if each.table is not None) if own else ()
         return Followed(
             shards=self._shards(found),
             copies=sorted(copies),
             shared=[Shared(what=what, ranks=ranks, names=sorted(each)) for (what, ranks), each in self._shared.items()],
-            tables=sorted(copies.intersection(tables)),
+            tables=sorted(own.keys() & tables),
         )
 
     def _shards(self, found: dict[str, Inside]) -> list[HandShards]:
