@@ -9,7 +9,7 @@ from rig.checks import differences
 from rig.checks.averaging import Averaging
 from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import Inconclusive, RawFinding, Skip
-from rig.checks.ranks import split_by_majority
+from rig.checks.ranks import RankState, split_by_majority
 from rig.checks.updates import Finals, PairedStep, Update
 from rig.patterns import matches_any
 from rig.report.wording import count, listed, numbered
@@ -87,7 +87,7 @@ class AgreementCheck(JournalCheck):
             message = "No parameter is synchronised across ranks, so each rank trains its own model."
             if self.plan.strategy == "ddp":
                 yield RawFinding("run.nothing-compared", message, case="With strategy dp or ddp")
-            elif not self._unsynchronised:
+            elif not self._unsynchronised and not any(map(_may_synchronise, self.ranks.values())):
                 yield RawFinding("step.unsynchronised", message, case=None if self.ranks[0].wrapping else _BY_HAND)
         for name, by_rank in finals.items():  # no update reads a frozen weight, so only its final reading is compared
             shared = any(len(self.ranks[rank].groups.get(name, ())) > 1 for rank in by_rank)
@@ -241,6 +241,11 @@ class AgreementCheck(JournalCheck):
             if name not in self._first_difference:
                 self._first_difference[name] = raw
                 self._first_of_step.setdefault(raw.code, raw)
+
+
+def _may_synchronise(state: RankState) -> bool:
+    """As when the ranks reduce all gradients, and each updates some parameters for the others."""
+    return state.followed.compiled or any(each.what == "gradient" for each in state.followed.shared)
 
 
 def _aligned(peers: dict[int, list[Update]]) -> Iterator[dict[int, Update]]:

@@ -37,7 +37,8 @@ class ExchangeCheck(JournalCheck):
                 yield from self._check_transpose(by_rank)
         sums: dict[tuple[int, ...], dict[int, list[SumGradient]]] = defaultdict(lambda: defaultdict(list))
         for rank, summed in step.of(SumGradient):
-            sums[summed.ranks][rank].append(summed)
+            if any(each.ranks == summed.ranks for each in self.ranks[rank].followed.shards):  # the loss uses a sum
+                sums[summed.ranks][rank].append(summed)
         for ranks, made in sums.items():
             if self._have_drifted(ranks, step):
                 yield Skip("the gradients of all-reduced activations", "the ranks' copies of some weights differ")

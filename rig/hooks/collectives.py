@@ -68,6 +68,8 @@ class Call(Struct, kw_only=True):
     functional: bool = False
     node: Node = None
     """The node whose forward or backward pass issued it, or that made its operand."""
+    since: int = 0
+    """If it changed the node's result in place, the sequence number of the next node. Earlier ones used the old values."""
     backward: bool = False
     function: Any = None
     """The class of the autograd Function whose `forward` issued it."""
@@ -78,8 +80,8 @@ class Collectives:
 
     def __init__(self, listeners: list[Callable[[Call], None]], guard: Guard = nullcontext) -> None:
         self._listeners, self._guard, self._inside = listeners, guard, threading.local()
-        self.compiled = False
-        """Whether a compiled graph may hold collectives. No listener hears of those."""
+        self.compiled: bool | None = False
+        """Whether a compiled graph holds collectives, of which no listener hears. `None` if that is not known."""
 
     def install(self, patches: Patches) -> None:
         self._patch(patches, _IN_PLACE, distributed_c10d)
@@ -87,14 +89,15 @@ class Collectives:
         patches.after_import("torch._dynamo.output_graph", partial(self._follow_compiler, patches))
 
     def _follow_compiler(self, patches: Patches, module: ModuleType) -> None:
-        compiled_before = bool(module.counters.get("stats", {}).get("unique_graphs"))
-        self.compiled = compiled_before or not hasattr(module.OutputGraph, "call_user_compiler")
-        if not self.compiled:
+        if hooked := hasattr(module.OutputGraph, "call_user_compiler"):
             patches.wrap(module.OutputGraph, "call_user_compiler", self._compile)
+        if not hooked or sys.modules["torch._dynamo.utils"].counters.get("stats", {}).get("unique_graphs"):
+            self.compiled = None
 
     def _compile(self, original: Function, output: object, gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         graphs = (each.graph for each in gm.modules() if isinstance(each, torch.fx.GraphModule))
-        self.compiled |= any("c10d" in str(node.target) for graph in graphs for node in graph.nodes)
+        if any("c10d" in str(node.target) for graph in graphs for node in graph.nodes):
+            self.compiled = True
         return original(output, gm, *args, **kwargs)
 
     def _patch(self, patches: Patches, functions: dict[Kind, str], module: ModuleType) -> None:
@@ -157,7 +160,7 @@ def _locate(call: Call, made_by: Node, recording: bool) -> None:
             call.node, call.function = node, None if depth else function
             return
     if made_by is not None:
-        call.node = made_by
+        call.node, call.since = made_by, 0 if call.functional else torch._C._autograd._get_sequence_nr()
     elif running is not None and not recording:
         call.node, call.backward = running, True
 

@@ -55,6 +55,7 @@ class _Marks(Struct):
     backward: set[Kind] = set()
     sizes: set[int] = set()  # of what its forward pass all-reduced
     peers: set[int] = set()
+    since: int = 0
 
 
 class Regions:
@@ -102,6 +103,7 @@ class Regions:
         marks, self.in_graph = by_group.setdefault(call.ranks, _Marks()), True
         self._walk_if_new(call.kind, call.ranks, call.backward)
         (marks.backward if call.backward else marks.forward).add(call.kind)
+        marks.since = max(marks.since, call.since)
         if call.functional and call.tensors[0].grad_fn is not None:  # torch's backward pass calls no Python function
             marks.backward.add(_TRANSPOSES.get(call.kind, call.kind))
         if not call.backward and call.kind == "all_reduce":
@@ -174,6 +176,9 @@ class Regions:
         self.walks += 1
         order = _from_roots(roots)
         marks = {node: self._marks(node) for node in order}
+        for node in order:  # a collective in place, as for logging, is off the paths that had used the tensor before
+            for each in (each for each in _inputs(node) if marks[each]):
+                marks[each] = {ranks: own for ranks, own in marks[each].items() if own.since <= node._sequence_nr()}
         closed: dict[Node, set[Ranks]] = {}  # the groups that sum gradients at or before a node
         for node in reversed(order):
             own = {ranks for ranks, each in marks[node].items() if _sums_gradient(each)}

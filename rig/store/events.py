@@ -164,6 +164,7 @@ class Followed(Event, kw_only=True):
 
     shards: list[HandShards] = []
     copies: list[str] = []  # some path from the loss reaches them outside every region
+    compiled: bool = False  # some parameters are in neither list, since a compiled graph holds collectives
     shared: list[Shared] = []
     tables: list[str] = []  # the weights of the Embedding and EmbeddingBag modules that no wrapper manages
 

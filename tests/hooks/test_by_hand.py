@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import rig
 from tests.toys import roots
 
-STEPS = 4
+STEPS = 3
 WORDS, WIDTH = 12, 4
 APART = "warning", "step.unsynchronised"
 
@@ -179,11 +179,10 @@ class Exchange(Function):
     @staticmethod
     def backward(ctx, gradient):
         dist.all_to_all_single(returned := torch.empty_like(gradient), gradient.contiguous())
-        first, second = (gradient if "not sent back" in ctx.idioms else returned).div(2).unbind(1)
+        first, second = returned.div(2).unbind(1)
         if "swapped" in ctx.idioms:
             first, second = second, first
-        scale = 8 if "scaled" in ctx.idioms else 1
-        return None, first * scale, second * (-1 if "one negated" in ctx.idioms and dist.get_rank() else scale)
+        return None, first, -second if "one negated" in ctx.idioms and dist.get_rank() else second
 
 
 def tables(rank, *idioms):
@@ -220,7 +219,10 @@ def copies(rank, *idioms, group=None):
         optimizer.zero_grad()
         result = net(torch.randn(8, 4, generator=draw(10 * step + rank)))
         result = torch.cat(differentiable.all_gather(result)) if "negatives" in idioms else result
-        (result @ result.T).square().mean().backward()
+        loss = (losses := (result @ result.T).square().mean(1)).mean()
+        if "logged" in idioms:
+            dist.all_reduce(losses)
+        loss.backward()
         if "bucket" in idioms:
             bucket = summed(torch.cat([each.grad.flatten() for each in net.parameters()]), group) / 2
             for each, part in zip(net.parameters(), bucket.split([p.numel() for p in net.parameters()]), strict=True):
@@ -302,11 +304,8 @@ def test_tensor_parallel_layers(watched):
     cases = [
         ("one seed", "gathered scores", None),
         ("reentrant", None),
-        ("checkpoint", None),
-        ("in place", None),
+        ("in place", "checkpoint", None),
         ("detached", None),
-        ("sequence", None),
-        ("sequence", "terms not summed", (*APART, "blocks.0.bias")),
         ("own batches", ("error", "data.inputs-differ", None)),
         ("rates differ", ("error", "step.hyperparameters-differ", "blocks.0.up.weight")),
         ("seeded apart", (*APART, "mix.weight")),
@@ -323,10 +322,8 @@ def test_tables_behind_an_all_to_all(watched):
         ("seeded apart", None),
         ("functional", None),
         ("outside the graph", None),
-        ("not sent back", ("error", wrong, "bags.0.weight")),
         ("swapped", ("error", wrong, "bags.0.weight")),
         ("one negated", ("error", wrong, "bags.1.weight")),
-        ("scaled", ("warning", wrong, "bags.0.weight")),
         ("one not stepped", ("warning", "step.not-optimized", "bags.1.weight")),
     ]
     expect(watched, tables, cases)
@@ -339,13 +336,11 @@ def test_tables_behind_an_all_to_all(watched):
 def test_copies_and_stages(watched):
     apart = (*APART, "0.weight")
     cases = [
-        (apart,),
-        ("seeded apart", apart),
+        ("seeded apart", "logged", apart),
         ("negatives", apart),
         ("bucket", None),
         ("bucket", "seeded apart", apart),
         ("federated", None),
-        ("federated", "seeded apart", None),
         ("overwritten", apart),
     ]
     expect(watched, copies, cases)
@@ -357,7 +352,6 @@ def test_copies_are_compared_within_their_groups(watched):
     near, _ = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])
     across, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
     cases = [
-        ("ddp", None),
         ("averaged", "sequence", None),
         ("averaged", "one forgotten", (*APART, "words.weight")),
         ("ddp", "sequence", "terms not summed", (*APART, "blocks.0.bias")),

@@ -115,10 +115,10 @@ CODES = {
         "gradient": """activation-resized mismatch invalid-sparse id-out-of-range non-finite stale sparse-unused
             sparse-unsupported dense-unsupported sparse-clipping half-sparse join-sparse undeclared-sparse
             sparse-operation ready-twice""",
-        "reduction": "not-the-mean different-parameters",
+        "reduction": "not-the-mean different-parameters not-the-transpose partial-gradient",
         "data": "inputs-differ",
         "step": """gradients-differ hyperparameters-differ weights-differ state-differs skipped replaced-parameter
-            untouched-rows non-finite lost-on-resume shards-scaled-unequally shapes-differ""",
+            untouched-rows non-finite lost-on-resume shards-scaled-unequally shapes-differ shards-averaged""",
         "parity": """replay-differs global-batch-differs wrong-shards wrong-kernel saturated-sum update-differs
             one-rank-differs runs-differ setup-differs""",
         "run": "crash raised died stall peer-lost collective-mismatch",

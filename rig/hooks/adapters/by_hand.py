@@ -85,7 +85,7 @@ class ByHandAdapter(Adapter):
     def _describe(self) -> Followed:
         """Of a model that is all in wrappers, and has no region, it is empty."""
         trainables, history = self._models.trainables(), self._models.history
-        hidden = self._regions.compiled if self._collectives.compiled else ()
+        hidden = () if self._collectives.compiled is False else self._regions.compiled
         found = {name: each for name, each in self._regions.found.items() if name in trainables and name not in hidden}
         whole = {name: each for name, each in trainables.items() if history[name].shard is None}
         own = {name: each for name, each in whole.items() if not history[name].synced}
@@ -99,6 +99,7 @@ class ByHandAdapter(Adapter):
         return Followed(
             shards=self._shards(found),
             copies=sorted(copies),
+            compiled=bool(own and hidden and self._collectives.compiled),
             shared=[Shared(what=what, ranks=ranks, names=sorted(each)) for (what, ranks), each in self._shared.items()],
             tables=sorted(own.keys() & tables),
         )
