@@ -1,0 +1,68 @@
+"""Checks that the shards which a script has made itself are all updated, and the parts of one layer in the same way."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rig.checks import differences
+from rig.checks.check import Context, JournalCheck, Outputs
+from rig.checks.findings import Count, RawFinding
+from rig.checks.updates import PairedStep, Update
+from rig.report.wording import numbered
+from rig.store.events import HandShards, Reduced
+
+
+class HandShardCheck(JournalCheck):
+    family = "step"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._first: dict[str, RawFinding] = {}  # by code
+
+    def see(self, step: PairedStep) -> Outputs:
+        if not any(state.followed.shards for state in self.ranks.values()):
+            return
+        found = list(self._find_averaged(step))
+        for name, by_rank in step.updates.items():
+            regions = {(each.how, each.ranks): each for r in by_rank for each in self.context.copies.regions(name, r)}
+            for region in regions.values():
+                yield Count()
+                found += self._compare(name, region, by_rank, step)
+        for raw in found:
+            first = self._first.setdefault(raw.code, raw)
+            yield raw if first.key == raw.key else replace(raw, cause=first)
+
+    def _find_averaged(self, step: PairedStep) -> Iterator[RawFinding]:
+        """Copies of a layer may add up their results for different inputs, but then their gradients differ."""
+        reduced = [(rank, event) for rank, event in step.of(Reduced) if event.by != "hand"]
+        local = {(rank, each.name): tuple(each.local) for rank, event in reduced for each in event.gradients}
+        for rank, event in reduced:
+            state = self.ranks[rank]
+            for shards in (e for e in state.followed.shards if e.same_input and e.closed and e.ranks[0] == rank):
+                for name in (name for name in shards.names if any(local.get((rank, name), ()))):
+                    alike = {local.get((each, name)) for each in shards.ranks} == {local[rank, name]}
+                    if alike and name not in state.shardings and {*shards.ranks} <= {*state.groups.get(name, ())}:
+                        message = (
+                            f"{numbered('Rank', shards.ranks)} are a tensor-parallel group, and DDP gives them all the "
+                            f"same shard of {name}."
+                        )
+                        yield self.at(rank, event, RawFinding("step.shards-averaged", message, name, shards.ranks))
+
+    def _compare(
+        self, name: str, region: HandShards, by_rank: dict[int, list[Update]], step: PairedStep
+    ) -> Iterator[RawFinding]:
+        """Tables and experts that only share a name may have different settings, and need not all have gradients."""
+        copies = self.context.copies
+        holders = (rank for rank in region.ranks if rank in copies.starts.get(name, by_rank) and rank in step.completed)
+        made = {rank: by_rank.get(rank, []) for rank in holders if copies.regions(name, rank)}
+        most = max(made.values(), key=len, default=[])
+        if fewer := [rank for rank, updates in made.items() if len(updates) < len(most)]:
+            others = numbered("rank", made.keys() - set(fewer))
+            message = f"{numbered('Rank', fewer)} skipped an update of its shard of {name} that {others} made."
+            raw = RawFinding("step.skipped", message, name, fewer, where=most[-1].event.where)
+            yield self.at(fewer[0], most[-1].event, raw)
+        elif region.how == "tensor" and region.same_input:
+            for index in range(len(most)):
+                updates = {rank: each[index] for rank, each in made.items()}
+                for raw in differences.between_shards(name, updates, self.ranks[min(updates)]):
+                    event = updates[raw.ranks[0]].event
+                    yield self.at(raw.ranks[0], event, replace(raw, where=event.where))
