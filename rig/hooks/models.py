@@ -170,7 +170,8 @@ class Models:
         self._members[id(module)] = module
         known = self.model_tensors()
         self._members.update({key: member for key, (_, member) in known.modules.items()})
-        if all(id(each.tensor) in known.tensors for each in ModelTensors(self._claims).add(module)):
+        found = ((each, known.tensors.get(id(each.tensor))) for each in ModelTensors(self._claims).add(module))
+        if all(old is not None and (old.shard or not new.shard) for new, old in found):
             return False
         root = self._topmost(module)
         own = ModelTensors(self._claims).add(root)
@@ -229,7 +230,12 @@ class Models:
             fresh = [parent for parent in parents[id(ancestor)] if id(parent) not in seen]
             ancestors += fresh
             seen.update(map(id, fresh))
-        return next((ancestor for ancestor in reversed(ancestors) if wrapped_by(ancestor) is None), module)
+        needed = (  # only FSDP's wrapper knows how the module in it is sharded
+            each
+            for each in reversed(ancestors)
+            if wrapped_by(each) is None or any(any(claims(each)) for claims in self._claims)
+        )
+        return next(needed, module)
 
 
 def _shardings(model_tensors: ModelTensors) -> list[Sharding]:
