@@ -32,6 +32,18 @@ class ShardReductions:
         self._count = 0  # in this step
         recorder.on_step.append(self._reset)
 
+    def begin(self, name: str, earlier: Tensor | None, anew: bool) -> None:
+        """For a wrapper that takes the shard's `earlier` gradient out of `.grad` during backward.
+
+        With `anew`, what it is about to send includes the results of its reductions so far.
+        """
+        if not is_only_rank() and (anew or name not in self._open):
+            shard, meter = self._models.history[name].shard, self._recorder.meter
+            if earlier is not None and shard is not None and self._recorder.sampled:
+                self._open[name] = _Open(meter.sketch(earlier, shard.box))
+            else:
+                self._open[name] = _Open(NOTHING)
+
     def send(self, name: str, gradient: Tensor, box: Box, dtype: torch.dtype, factor: float, complete: bool) -> None:
         """`gradient` is about to be reduced in `dtype`, to `factor` times the ranks' mean.
 

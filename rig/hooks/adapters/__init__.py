@@ -4,6 +4,7 @@ from rig.hooks.adapters.adapter import Adapter
 from rig.hooks.adapters.data_parallel import DataParallelAdapter
 from rig.hooks.adapters.ddp import DDPAdapter
 from rig.hooks.adapters.dtensor import DTensorAdapter
+from rig.hooks.adapters.fsdp1 import FSDP1Adapter
 from rig.hooks.adapters.fsdp2 import FSDP2Adapter
 from rig.hooks.adapters.torchrec import TorchRecAdapter
 
@@ -11,6 +12,7 @@ from rig.hooks.adapters.torchrec import TorchRecAdapter
 ADAPTERS: tuple[type[Adapter], ...] = (
     DDPAdapter,
     DataParallelAdapter,
+    FSDP1Adapter,
     FSDP2Adapter,
     DTensorAdapter,
     TorchRecAdapter,
