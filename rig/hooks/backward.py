@@ -41,6 +41,10 @@ class BackwardHooks:
         uncompiled(torch.autograd.backward)
         for name in ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"):  # the first calls the second
             around(patches, torch.nn.utils, name, self._clip)
+        patches.after_import(
+            "torch.distributed.fsdp.fully_sharded_data_parallel",
+            lambda module: around(patches, module.FullyShardedDataParallel, "clip_grad_norm_", self._clip),
+        )
 
     def _clip(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         self._scaling.before_clipping(args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value")))

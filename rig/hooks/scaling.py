@@ -18,6 +18,7 @@ from rig.hooks.recorder import Recorder, around, is_off
 from rig.patching import Function, Patches
 from rig.store.events import Overflowed, StillScaled
 
+_SHARDED = "torch.distributed.fsdp.sharded_grad_scaler"
 _FAR_BELOW = 16  # a clipping limit within this factor of the scale has probably been multiplied by the scale
 
 
@@ -32,10 +33,14 @@ class ScalingHooks:
         self._reported: set[str] = set()
 
     def install(self, patches: Patches) -> None:
-        around(patches, GradScaler, "scale", self._scale)
-        around(patches, GradScaler, "unscale_", self._unscale)
+        self._patch(patches, GradScaler)
+        patches.after_import(_SHARDED, lambda module: self._patch(patches, module.ShardedGradScaler))
         around(patches, GradScaler, "step", self._step)
         patches.callback(register_optimizer_step_pre_hook(self._before_step).remove)
+
+    def _patch(self, patches: Patches, scaler: type[GradScaler]) -> None:
+        around(patches, scaler, "scale", self._scale)
+        around(patches, scaler, "unscale_", self._unscale)
 
     def _scale(self, original: Function, scaler: GradScaler, outputs: Any) -> Any:
         scaled = original(scaler, outputs)

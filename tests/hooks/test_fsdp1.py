@@ -57,7 +57,7 @@ def train(rank, *idioms, seed=0, **options):
     early = list(net.parameters())
     model = wrap(net, ignored_modules=[net.norm] if "ignored" in idioms else None, **options)
     optimizer = torch.optim.AdamW(early if "early optimizer" in idioms else model.parameters(), 0.01)
-    scaler = ShardedGradScaler("cpu", init_scale=64, enabled="scaler" in idioms)
+    scaler = ShardedGradScaler("cpu", init_scale=64, enabled=bool({"scaler", "still scaled"} & {*idioms}))
     passes = 2 if {"no_sync", "accumulate"} & {*idioms} else 1
     for step in range(STEPS):
         if "never zeroed" not in idioms:
@@ -68,7 +68,8 @@ def train(rank, *idioms, seed=0, **options):
                 scaler.scale(model(ids, (rank,) if "branches" in idioms else (0, 1))).backward()
         for parameter in net.norm.parameters() if "ignored" in idioms else ():
             dist.all_reduce(parameter.grad.div_(dist.get_world_size()))
-        scaler.unscale_(optimizer)
+        if "still scaled" not in idioms:
+            scaler.unscale_(optimizer)
         if "local clip" in idioms:
             nn.utils.clip_grad_norm_(model.parameters(), 0.01)
         else:
@@ -117,6 +118,7 @@ def test_two_ranks(original, watched):
         ("local clip", "step.shards-scaled-unequally"),
         ("branches", "reduction.different-parameters"),
         ("never zeroed", "gradient.stale"),
+        ("still scaled", "gradient.still-scaled"),
         *[("early optimizer", "step.replaced-parameter")] * (not original),
     ]:
         assert code in {each[1] for each in roots(watched(idiom, use_orig_params=original))}, idiom
