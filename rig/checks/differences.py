@@ -27,7 +27,8 @@ def between_updates(name: str, updates: Mapping[int, Update], state: RankState) 
     yield from _settings(name, updates)
     afters = {rank: update.after for rank, update in updates.items() if update.after is not None}
     if len(afters) > 1:
-        yield from _states(name, {rank: after.state for rank, after in afters.items()}, state)
+        if held := {rank: after.state for rank, after in afters.items() if after.owner in (None, rank)}:
+            yield from _states(name, held, state)
         others, sides = _sides({rank: after.weights for rank, after in afters.items()})
         if others:
             yield RawFinding("step.weights-differ", f"{name} differs {sides} after the optimizer step.", name, others)

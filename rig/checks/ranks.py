@@ -26,6 +26,8 @@ class RankState:
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by name: the ranks that hold replicas
     shardings: dict[str, events.Sharding] = field(default_factory=dict)  # by name. They stay when the model is freed
     model_parallel: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the ranks that share its samples, by how
+    stages: tuple[int, ...] = ()  # those that it runs of torch's pipeline
+    staged: frozenset[str] = frozenset()  # their parameters
     frozen: set[str] = field(default_factory=set)  # in DDP, and not reduced by it
     wrapping: events.Wrapping | None = None  # the latest
     replicated: events.Replicated | None = None  # the latest
@@ -56,6 +58,8 @@ class RankState:
                 self._note_shardings(event)
             case events.ModelParallel():
                 self.model_parallel[event.how] = event.ranks
+            case events.Staged():
+                self.stages, self.staged = event.stages, frozenset(event.names)
             case events.Wrapping():
                 self.wrapping, self.backend = event, event.backend or self.backend
                 self.frozen = (self.frozen - set(event.carried)) | set(event.frozen)

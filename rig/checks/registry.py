@@ -9,6 +9,7 @@ from rig.checks.check import Context, JournalCheck
 from rig.checks.data import DataCheck
 from rig.checks.eval_mode import EvalModeCheck
 from rig.checks.gradient import GradientCheck
+from rig.checks.loads import LoadCheck
 from rig.checks.one_process import OneProcessCheck
 from rig.checks.overflow import OverflowCheck
 from rig.checks.own import loading
@@ -22,6 +23,7 @@ from rig.checks.replicated_inputs import ReplicatedInputCheck
 from rig.checks.restores import RestoreCheck
 from rig.checks.resumes import ResumeCheck
 from rig.checks.run import RunCheck
+from rig.checks.saves import SaveCheck
 from rig.checks.shards import ShardCheck
 from rig.checks.step import StepCheck
 from rig.config.spelling import nearest, unknown
@@ -66,6 +68,8 @@ _BUILT_IN = (
     PackingCheck,
     ReductionCheck,
     StepCheck,
+    SaveCheck,
+    LoadCheck,
     RestoreCheck,
     ReplicatedInputCheck,
     AgreementCheck,

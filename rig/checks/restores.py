@@ -1,11 +1,16 @@
-"""Checks that an optimizer does not start with empty state on weights that were restored from a checkpoint."""
+"""Checks that restored weights have their optimizer state, and that each rank has restored its own part."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 from rig.checks.check import Context, JournalCheck, Outputs
-from rig.checks.findings import RawFinding
+from rig.checks.findings import Count, RawFinding
 from rig.checks.updates import PairedStep, Update
-from rig.store.events import Event, Restored, Updating
+from rig.report.wording import listed, numbered
+from rig.store.events import Checkpoint, Event, Held, Restored, Updating
+from rig.store.names import is_optimizer_state, unwrapped
+
+_CODE = "step.lost-on-resume"
 
 
 class RestoreCheck(JournalCheck):
@@ -16,30 +21,82 @@ class RestoreCheck(JournalCheck):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._weights: dict[tuple[int, str], Restored] = {}  # by rank and name: loaded, and not updated since
+        self._anywhere: dict[str, Restored] = {}  # on any rank, and not updated since by the owner of their state
         self._with_state: set[int] = set()
         self._trained: set[tuple[int, str]] = set()
+        self._placeholders: dict[int, set[str]] = {}  # by rank, for its next update
+        self._unread: set[int] = set()  # the ranks whose last load left optimizer state in the checkpoint
 
     def see(self, step: PairedStep) -> Outputs:
         for rank, event in step.of(Event):
             if isinstance(event, Restored) and event.what == "weights":
                 self._weights.update({(rank, name): event for name in event.names})
+                self._anywhere.update(dict.fromkeys(event.names, event))
             elif isinstance(event, Restored) and event.names:
                 self._with_state.add(rank)
+            elif isinstance(event, Checkpoint) and event.how == "loaded" and event.optimizer:
+                self._note_load(rank, event)
+            elif isinstance(event, Held):
+                self._placeholders[rank] = set(event.placeholders)
             elif isinstance(event, Updating):
                 for name in (each.name for each in event.parameters):
-                    # A second model's names have a prefix, and it may be the first model built again.
-                    key = (rank, name.partition(".")[2] if "#" in name else name)
-                    restored = self._weights.pop((rank, name), None)
-                    if restored and (rank in self._with_state or key in self._trained):
-                        update = next(each for each in step.updates[name][rank] if each.event is event)
-                        yield from self._check_state(rank, update, restored)
-                    self._trained.add(key)
+                    update = next(each for each in step.updates[name][rank] if each.event is event)
+                    yield from self._check_update(rank, update)
+                self._placeholders.pop(rank, None)
+        yield from self._compare_parts(step)
 
-    def _check_state(self, rank: int, update: Update, restored: Restored) -> Outputs:
-        if update.before.fresh and update.after and update.after.state:
+    def _note_load(self, rank: int, event: Checkpoint) -> None:
+        self._unread.discard(rank)
+        if any(map(is_optimizer_state, event.unread)):
+            self._unread.add(rank)
+        if rank in self._unread or any(map(is_optimizer_state, event.absent)):
+            self._with_state.add(rank)
+
+    def _check_update(self, rank: int, update: Update) -> Outputs:
+        name, after = update.before.name, update.after
+        # A second model's names have a prefix, and it may be the first model built again.
+        key = (rank, name.partition(".")[2] if "#" in name else name)
+        restored, resumed = self._weights.pop((rank, name), None), rank in self._with_state or key in self._trained
+        self._trained.add(key)
+        if after is not None and after.owner == rank:  # DDP may have copied the weights from the rank that loaded them
+            restored, resumed = self._anywhere.pop(name, restored), resumed or bool(self._with_state)
+        elif after is None or after.owner is None:
+            self._anywhere.pop(name, None)
+        fresh = update.before.fresh or name in self._placeholders.get(rank, ())
+        if restored and resumed and fresh and after and after.state:
             message = (
-                f"{update.before.name} was restored from a checkpoint, but {update.event.optimizer}'s state for it "
-                f"({', '.join(update.after.state)}) starts empty."
+                f"{name} was restored from a checkpoint, but {update.event.optimizer}'s state for it "
+                f"({', '.join(after.state)}) starts empty."
             )
-            raw = RawFinding("step.lost-on-resume", message, update.before.name, severity="warning")
-            yield self.at(rank, update.event, replace(raw, where=restored.where or update.event.where))
+            raw = RawFinding(_CODE, message, name, severity="warning", where=restored.where or update.event.where)
+            if rank in self._unread:
+                message += "\nThe checkpoint has optimizer state, but dcp.load reads only the keys that it is given."
+                raw = replace(raw, message=message, case="With dcp.load")
+            yield self.at(rank, update.event, raw)
+
+    def _compare_parts(self, step: PairedStep) -> Outputs:
+        alike: dict[tuple[str, str], dict[int, Restored]] = defaultdict(dict)
+        for rank, event in step.of(Restored):
+            if event.fingerprint and event.names:
+                alike[event.what, event.fingerprint][rank] = event
+                yield Count()
+        for (what, _), events in alike.items():
+            (first, event), *rest = events.items()
+            if others := [rank for rank, each in rest if self._hold_different_parts(first, event, rank, each)]:
+                message = (
+                    f"{numbered('Rank', others)} loaded the very {'weights' if what == 'weights' else 'optimizer state'} "
+                    f"that rank {first} loaded, for another part of the model: {listed(events[others[0]].names)}."
+                )
+                raw = RawFinding(
+                    _CODE, message, events[others[0]].names[0], others, where=event.where, severity="error"
+                )
+                yield self.at(others[0], event, replace(raw, case="If ranks load the same part"))
+
+    def _hold_different_parts(self, rank: int, event: Restored, other: int, theirs: Restored) -> bool:
+        """Stages of a pipeline may rightly load the same weights, for a tied table."""
+        ours, its = self.ranks[rank], self.ranks[other]
+        disjoint = {*map(unwrapped, event.names)}.isdisjoint(map(unwrapped, theirs.names))
+        if event.what == "state" and (disjoint or ours.stages != its.stages):
+            return True
+        sharded = {*event.names} & {*theirs.names} & ours.shardings.keys() & its.shardings.keys()
+        return any(ours.shardings[name].boxes[name] != its.shardings[name].boxes[name] for name in sharded)

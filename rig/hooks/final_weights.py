@@ -7,6 +7,7 @@ from msgspec import Struct
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rig.hooks.adapters.zero import holder_of
 from rig.hooks.model_tensors import is_readable, may_be_sharded
 from rig.hooks.models import History, Models
 from rig.hooks.readings import EVERY_ROW, State, read_state
@@ -62,7 +63,7 @@ class FinalWeights:
         kept = self._kept_for(optimizer)
         kept.clear()
         for name in updated.keys() & self._trained.keys():
-            kept[name] = _keepable(updated[name]), optimizer.state.get(updated[name], {})
+            kept[name] = _keepable(updated[name]), _replicated_state(optimizer).get(updated[name], {})
         for name, module in self._models.owners() if len(self._kept) > 1 or idle else ():
             if name in idle:
                 self._kept_for(module)[name] = _keepable(idle[name]), {}
@@ -72,7 +73,7 @@ class FinalWeights:
     def journal(self, optimizers: Iterable[Optimizer]) -> None:
         self.release()
         with self._recorder.observing("the final weights", "step"):
-            states = {id(key): state for optimizer in optimizers for key, state in optimizer.state.items()}
+            states = {id(key): state for optimizer in optimizers for key, state in _replicated_state(optimizer).items()}
             self._models.journal(self._models.model_tensors())
             parameters_now, histories = self._models.parameters(), self._models.history
             living = {name: each for name, each in parameters_now.items() if is_readable(histories[name].local(each))}
@@ -140,6 +141,11 @@ class FinalWeights:
             return None
         flat = parameter.detach().view(-1)
         return self._recorder.meter.fingerprint(flat[:: max(1, len(flat) // _PROBE)].contiguous())
+
+
+def _replicated_state(optimizer: Optimizer) -> Mapping[Tensor, State]:
+    """ZeroRedundancyOptimizer's own `state` is only what its last load left there."""
+    return optimizer.state if holder_of(optimizer) is optimizer else {}
 
 
 def _keepable(parameter: Tensor) -> Tensor:

@@ -185,7 +185,7 @@ class Models:
         self._roots = [(reference, prefix) for reference, prefix in self._roots if id(reference()) not in own.modules]
         prefix = ""
         if {named.name for named in own} & {named.name for named in self.model_tensors()}:
-            self._prefixed[kind := type(root).__name__] += 1
+            self._prefixed[kind := _class_name(root)] += 1
             prefix = f"{kind}#{self._prefixed[kind] + 1}."
         self._roots.append((weakref.ref(root), prefix))
         for named in own:
@@ -215,9 +215,9 @@ class Models:
 
     def adopt_owners(self, parameters: Iterable[Tensor]) -> None:
         wanted = {id(parameter) for parameter in parameters}
-        for module in list(self._alive.values()):
-            if any(id(parameter) in wanted for parameter in vars(module).get("_parameters", {}).values()):
-                self.adopt(module)
+        # No list of all modules may be left, since `adopt` collects the models that are no longer in use.
+        for module in [each for each in list(self._alive.values()) if _owns(each, wanted)]:
+            self.adopt(module)
 
     def _topmost(self, module: nn.Module) -> nn.Module:
         parents: dict[int, list[nn.Module]] = defaultdict(list)
@@ -236,6 +236,19 @@ class Models:
             if wrapped_by(each) is None or any(any(claims(each)) for claims in self._claims)
         )
         return next(needed, module)
+
+
+def _owns(module: nn.Module, wanted: set[int]) -> bool:
+    return any(id(parameter) in wanted for parameter in vars(module).get("_parameters", {}).values())
+
+
+def _class_name(module: nn.Module) -> str:
+    """The user's: FSDP wraps a module, or gives it a class of its own making."""
+    if (inner := wrapped_by(module)) is not None:
+        return _class_name(inner)
+    bases = type(module).__bases__
+    made = len(bases) == 2 and hasattr(bases[0], "_get_fsdp_state") and bases[0].__module__.startswith("torch.")
+    return (bases[1] if made else type(module)).__name__
 
 
 def _shardings(model_tensors: ModelTensors) -> list[Sharding]:

@@ -8,6 +8,7 @@ from rig.hooks import errors
 from rig.hooks.adapters import ADAPTERS, CLAIMS
 from rig.hooks.backward import BackwardHooks
 from rig.hooks.caught import CaughtHooks
+from rig.hooks.checkpoints import CheckpointHooks
 from rig.hooks.clock import Clock, Limit
 from rig.hooks.final_weights import FinalWeights
 from rig.hooks.forward import ForwardHooks
@@ -18,6 +19,7 @@ from rig.hooks.models import Models
 from rig.hooks.optimizers import OptimizerHooks
 from rig.hooks.recorder import Recorder
 from rig.hooks.reductions import ReductionHooks
+from rig.hooks.restores import RestoreHooks
 from rig.hooks.scaling import ScalingHooks
 from rig.hooks.tensors import TensorHooks
 from rig.hooks.updates import UpdateReader
@@ -50,6 +52,10 @@ class Observer:
         forward = ForwardHooks(recorder, models, clock, inputs, adapters)
         self._hooks: list[Any] = [models, forward, self._backward, *adapters, inputs, self._caught, optimizers, scaling]
         self._hooks += [TensorHooks(recorder, models), GraphHooks(recorder, clock)]
+        self._hooks += [
+            restores := RestoreHooks(recorder, models, optimizers, finals),
+            CheckpointHooks(recorder, restores),
+        ]
 
     @contextmanager
     def installed(self) -> Iterator[None]:

@@ -2,15 +2,17 @@
 
 import sys
 import weakref
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from rig.hooks import frames
+from rig.hooks.adapters.zero import holder_of
 from rig.hooks.clock import Clock
 from rig.hooks.compiled import leave_uncompiled_itself, uncompiled, uncompiled_itself
 from rig.hooks.model_tensors import may_be_sharded
@@ -18,7 +20,6 @@ from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around, is_off
 from rig.hooks.updates import Entry, UpdateReader
 from rig.patching import Function, Patches
-from rig.store.events import Restored
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -33,11 +34,10 @@ class OptimizerHooks:
         self.steps = 0
         self._inventory = 0
         self._stepped_in_graph = False
+        self.on_update: list[Callable[[Optimizer], None]] = []
 
     def install(self, patches: Patches) -> None:
         around(patches, Optimizer, "add_param_group", self._add_group)
-        around(patches, Optimizer, "load_state_dict", self._load_state)
-        around(patches, nn.Module, "load_state_dict", self._load_weights)
         # All optimizers share the code that calls the step hooks. torch's own break the graph right after it.
         leave_uncompiled_itself(patches, Optimizer.profile_hook_step(lambda: None))
         patches.callback(register_optimizer_step_pre_hook(self._before_step).remove)
@@ -64,27 +64,9 @@ class OptimizerHooks:
         original(optimizer, *args, **kwargs)
         with self._recorder.observing("an optimizer's parameters", "step"):
             self._clock.expect(optimizer)
-            self._entries(optimizer)
+            self.entries(optimizer)
 
-    def _load_state(self, original: Function, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        result = original(optimizer, *args, **kwargs)
-        with self._recorder.observing("a restored optimizer", "step"):
-            names = [entry.name for entry in self._entries(optimizer) if optimizer.state.get(entry.parameter)]
-            self._recorder.emit(Restored(what="state", names=names, where=frames.caller()))
-        return result
-
-    def _load_weights(self, original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        self._reader.finals.before_load(module)
-        result = original(module, *args, **kwargs)
-        with self._recorder.observing("a restored model", "step"):
-            self._models.adopt(module)
-            missing, named = set(getattr(result, "missing_keys", ())), self._models.model_tensors()
-            loaded = {id(parameter) for name, parameter in module.named_parameters() if name not in missing}
-            names = [each.name for each in named if id(each.tensor) in loaded]
-            self._recorder.emit(Restored(what="weights", names=names, where=frames.caller()))
-        return result
-
-    def _entries(self, optimizer: Optimizer) -> list[Entry]:
+    def entries(self, optimizer: Optimizer) -> list[Entry]:
         given, skipped = self._names.setdefault(optimizer, {}), set[int]().union(*self._models.skipped.values())
         parameters = [(group, each) for group, each in parameters_of(optimizer) if id(each) not in skipped]
         current = self._current_names()
@@ -153,16 +135,19 @@ class OptimizerHooks:
         outers = [outer for outer in outers if not own or any(id(each) in own for _, each in parameters_of(outer))]
         if outers and outers[-1] is not optimizer:
             self._names.pop(optimizer, None)
-            what = f"the state of the {type(optimizer).__name__} inside {type(outers[-1]).__name__}"
-            self._recorder.unchecked("step", what, "an inner optimizer's state may be sharded")
+            if holder_of(outers[-1]) is not optimizer:
+                what = f"the state of the {type(optimizer).__name__} inside {type(outers[-1]).__name__}"
+                self._recorder.unchecked("step", what, "an inner optimizer's state may be sharded")
         return bool(outers)
 
     def _gradients_ready(self, optimizer: Optimizer) -> None:
         self._clock.before_update(optimizer)
         self._stepping.add(optimizer)
         self.steps += 1
+        for listener in self.on_update:
+            listener(optimizer)
         with self._recorder.observing("optimizer steps", "step", "gradient"):
-            self._reader.before(optimizer, self._entries(optimizer))
+            self._reader.before(optimizer, self.entries(optimizer))
             if self._inventory != self._models.inventories:
                 self._inventory = self._models.inventories
                 for name, kind in self._models.model_tensors().unsupported.items():

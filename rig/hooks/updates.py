@@ -10,6 +10,7 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from rig.hooks import frames
+from rig.hooks.adapters.zero import holder_of, owner_of
 from rig.hooks.final_weights import FinalWeights
 from rig.hooks.forward import journal_violation
 from rig.hooks.meter import Read
@@ -93,18 +94,19 @@ class UpdateReader:
 
     def _settings(self, optimizer: Optimizer, group: dict[str, Any]) -> dict[str, str]:
         """What the optimizer reads. Other keys, such as a scheduler's `initial_lr`, may differ and do no harm."""
-        return {str(key): setting(value, self._meter) for key, value in group.items() if key in optimizer.defaults}
+        defaults = holder_of(optimizer).defaults
+        return {str(key): setting(value, self._meter) for key, value in group.items() if key in defaults}
 
     def _read_before(self, optimizer: Optimizer, entry: Entry, event: Updating) -> Iterator[Read]:
         meter, history = self._meter, self._models.history[entry.name]
         parameter, gradient = history.local(entry.parameter), history.local_gradient(entry.parameter)
-        state = history.local_state(optimizer.state.get(entry.parameter, {}))
+        state = history.local_state(holder_of(optimizer).state.get(entry.parameter, {}))
         record = BeforeUpdate(
             name=entry.name,
             group=entry.group,
             misplaced_state=misplaced_state(state, parameter),
             again=history.applied and not history.added_to,
-            fresh=not state or (isinstance(optimizer, optim.Adagrad) and _is_zero(state.get("step"))),
+            fresh=not state or (isinstance(holder_of(optimizer), optim.Adagrad) and _is_zero(state.get("step"))),
         )
         event.parameters.append(record)
         if gradient is not None:
@@ -147,8 +149,10 @@ class UpdateReader:
 
     def _read_after(self, optimizer: Optimizer, entry: Entry, event: Updated) -> Iterator[Read]:
         meter, rows, history = self._meter, entry.rows, self._models.history[entry.name]
-        parameter, state = history.local(entry.parameter), history.local_state(optimizer.state.get(entry.parameter, {}))
-        event.parameters.append(record := AfterUpdate(name=entry.name, weights=""))
+        parameter = history.local(entry.parameter)
+        state = history.local_state(holder_of(optimizer).state.get(entry.parameter, {}))
+        record = AfterUpdate(name=entry.name, weights="", owner=owner_of(optimizer, entry.parameter))
+        event.parameters.append(record)
         swept, touched = meter.canonical(rows.swept(parameter)), rows.beyond_sweep(parameter)
         yield Read("fingerprint", [swept, *touched], record, "weights")
         yield Read("finite", [swept, *touched], record, "finite")

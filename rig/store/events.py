@@ -128,6 +128,13 @@ class ModelParallel(Event, kw_only=True):
     ranks: tuple[int, ...]
 
 
+class Staged(Event, kw_only=True):
+    """The rank runs these stages of torch's pipeline. Other stages may use the same names for other parameters."""
+
+    stages: tuple[int, ...]
+    names: list[str]
+
+
 class ReplicatedInput(Event, kw_only=True):
     """A tensor-parallel layer takes this value to be the same on these ranks."""
 
@@ -233,6 +240,53 @@ class Restored(Event, kw_only=True):
 
     what: Literal["weights", "state"]
     names: list[str]
+    missing: dict[str, tuple[int, ...]] = {}  # the parameters that got no weights, with their shapes
+    unused: dict[str, tuple[int, ...]] = {}  # if there are any: the keys that the module did not take
+    fingerprint: str = ""  # of the rank's state or sharded weights; empty if every tensor is constant
+    where: str | None = None
+
+
+class Value(Record, kw_only=True):
+    """A rank's part of a tensor in a checkpoint, a model or an optimizer."""
+
+    key: str = ""  # in the checkpoint
+    name: str | None = None  # of the parameter, if this is the very memory of its weights or its optimizer state
+    state: str = ""  # the key in that state
+    shape: tuple[int, ...]
+    part: str = ""  # as in Reduction
+    size: int
+    dtype: str = "float32"
+    sketch: Sketch
+
+
+class Checkpoint(Event, kw_only=True):
+    """A distributed checkpoint is about to be written, or has been read."""
+
+    how: Literal["saved", "loaded"]
+    path: str | None = None
+    ranks: tuple[int, ...] = ()  # those that plan it together
+    values: list[Value] = []
+    optimizer: bool = False  # an optimizer's settings are among the keys
+    with_state: str | None = None  # at a save: a parameter with optimizer state, if every optimizer has some
+    absent: dict[str, tuple[int, ...]] = {}  # keys that were asked for and are not in it, with their shapes
+    unread: dict[str, tuple[int, ...]] = {}  # its tensors that this rank did not ask for
+    rates: list[tuple[float, float]] = []  # learning rates that the load changed in its dict: before and after
+    where: str | None = None
+
+
+class Held(Event, kw_only=True):
+    """What the rank has at its first update after a load."""
+
+    values: list[Value] = []  # all weights and optimizer state, if a distributed checkpoint was read
+    placeholders: list[str] = []  # their state is still what torch made up, to have tensors to load into
+    rates: list[float] = []
+
+
+class Unconsolidated(Event, kw_only=True):
+    """ZeroRedundancyOptimizer's `state_dict` has returned the state as it was some updates ago."""
+
+    updates: int
+    name: str | None  # a parameter whose state another rank holds
     where: str | None = None
 
 
@@ -317,6 +371,7 @@ class AfterUpdate(Record, kw_only=True):
     finite: bool = True
     touched: str = ""  # as in BeforeUpdate, at updates 1, 2, 4, 8 and so on
     strayed: list[int] | None = None  # rows without a gradient that changed; None: the optimizer promises nothing
+    owner: int | None = None  # under ZeroRedundancyOptimizer, the one rank that holds its state
 
 
 class Updated(Event, kw_only=True):

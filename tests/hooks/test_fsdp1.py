@@ -110,8 +110,8 @@ def test_two_ranks(original, watched):
     for strategy, *idioms in [
         ("FULL_SHARD", "pretrained", "accumulate", "state dicts", "frozen" * original),
         ("FULL_SHARD", "no_sync", "bf16", "zeros"),
-        ("SHARD_GRAD_OP", "no_sync", "scaler", "ignored"),
-        ("NO_SHARD", "accumulate", "local clip"),
+        ("SHARD_GRAD_OP", "no_sync", "scaler"),
+        ("NO_SHARD", "accumulate", "local clip", "ignored"),
     ]:
         assert_checked(watched(*idioms, strategy=strategy, use_orig_params=original), strategy, idioms)
     for idiom, code in [

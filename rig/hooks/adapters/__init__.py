@@ -7,11 +7,13 @@ from rig.hooks.adapters.dtensor import DTensorAdapter
 from rig.hooks.adapters.fsdp1 import FSDP1Adapter
 from rig.hooks.adapters.fsdp2 import FSDP2Adapter
 from rig.hooks.adapters.torchrec import TorchRecAdapter
+from rig.hooks.adapters.zero import ZeroAdapter
 
 # Of two claims for a parameter, the first counts.
 ADAPTERS: tuple[type[Adapter], ...] = (
     DDPAdapter,
     DataParallelAdapter,
+    ZeroAdapter,
     FSDP1Adapter,
     FSDP2Adapter,
     DTensorAdapter,
