@@ -28,6 +28,7 @@ class RankState:
     model_parallel: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the ranks that share its samples, by how
     stages: tuple[int, ...] = ()  # those that it runs of torch's pipeline
     staged: frozenset[str] = frozenset()  # their parameters
+    followed: events.Followed = field(default_factory=events.Followed)  # the latest
     frozen: set[str] = field(default_factory=set)  # in DDP, and not reduced by it
     wrapping: events.Wrapping | None = None  # the latest
     replicated: events.Replicated | None = None  # the latest
@@ -60,6 +61,8 @@ class RankState:
                 self.model_parallel[event.how] = event.ranks
             case events.Staged():
                 self.stages, self.staged = event.stages, frozenset(event.names)
+            case events.Followed():
+                self.followed = event
             case events.Wrapping():
                 self.wrapping, self.backend = event, event.backend or self.backend
                 self.frozen = (self.frozen - set(event.carried)) | set(event.frozen)

@@ -8,7 +8,9 @@ from rig.checks.agreement import AgreementCheck
 from rig.checks.check import Context, JournalCheck
 from rig.checks.data import DataCheck
 from rig.checks.eval_mode import EvalModeCheck
+from rig.checks.exchanges import ExchangeCheck
 from rig.checks.gradient import GradientCheck
+from rig.checks.hand_shards import HandShardCheck
 from rig.checks.loads import LoadCheck
 from rig.checks.one_process import OneProcessCheck
 from rig.checks.overflow import OverflowCheck
@@ -67,6 +69,7 @@ _BUILT_IN = (
     OverflowCheck,
     PackingCheck,
     ReductionCheck,
+    ExchangeCheck,
     StepCheck,
     SaveCheck,
     LoadCheck,
@@ -74,6 +77,7 @@ _BUILT_IN = (
     ReplicatedInputCheck,
     AgreementCheck,
     ShardCheck,
+    HandShardCheck,
     EvalModeCheck,
     DataCheck,
     ResumeCheck,

@@ -146,6 +146,64 @@ class ReplicatedInput(Event, kw_only=True):
     where: str | None = None
 
 
+class HandShards(Record, kw_only=True):
+    """Every path from the loss to these parameters goes through a collective of the script's own among these ranks."""
+
+    how: Literal["all-to-all", "tensor"]
+    ranks: tuple[int, ...]
+    names: list[str]
+    doubtful: bool = False  # data-parallel code can have the same graph, as when it gathers negatives
+    deep: bool = False  # they come before the region's layers, and nothing marks where the region begins
+    closed: bool = False  # these ranks sum the gradient of their input
+    same_input: bool = False  # they are column-parallel layers, and these ranks must have the same batch
+
+
+class Shared(Record, kw_only=True):
+    """The script itself all-reduced or broadcast this of these parameters among these ranks."""
+
+    what: Literal["gradient", "weights"]
+    ranks: tuple[int, ...]
+    names: list[str]
+
+
+class Followed(Event, kw_only=True):
+    """What the script's own collectives show about its parameters. Written before an update, when it has changed."""
+
+    shards: list[HandShards] = []
+    copies: list[str] = []  # some path from the loss reaches them outside every region
+    shared: list[Shared] = []
+    tables: list[str] = []  # those of the copies that are the weight of an Embedding or EmbeddingBag
+
+
+class ExchangedTensor(Record, kw_only=True):
+    size: int
+    dtype: str
+    checksum: int  # a sum over its values' hashes
+    gradient: Sketch = []  # each entry is weighted by the hash of the value that it belongs to
+    parameters: list[str] = []  # the nearest ones that an input depends on
+
+
+class Exchanged(Event, kw_only=True):
+    """A backward pass has gone through an autograd Function that makes an all-to-all."""
+
+    ranks: tuple[int, ...]
+    index: int  # the same on all these ranks for the same exchange
+    inputs: list[ExchangedTensor]
+    outputs: list[ExchangedTensor]
+    dtypes: list[str] = []  # of all that was sent, in either direction
+    where: str | None = None
+
+
+class SumGradient(Event, kw_only=True):
+    """The gradient of an activation that these ranks all-reduced, which none of them sends to the others."""
+
+    ranks: tuple[int, ...]
+    dtype: str
+    sketch: Sketch
+    parameters: list[str] = []  # the nearest ones that the activation depends on
+    where: str | None = None
+
+
 class Wrapping(Event, kw_only=True):
     """A wrapper is about to be built."""
 
