@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
+from rig.report.wording import numbered
 from rig.store import events
 from rig.store.events import Event, TensorInfo
 
@@ -96,6 +97,10 @@ class RankState:
         """Whether the rank has any value of a sharded tensor."""
         return name in self.shardings and all(self.shardings[name].boxes[name])
 
+    def stages_of(self, name: str) -> tuple[int, ...]:
+        """With the name, this identifies a parameter across the ranks of torch's pipeline."""
+        return self.stages if name in self.staged else ()
+
     def _note_shardings(self, inventory: events.Inventory) -> None:
         for name in self.shardings.keys() & self.tensors.keys():
             del self.shardings[name]
@@ -103,6 +108,10 @@ class RankState:
         for sharding in inventory.shardings:
             self.shardings.update(dict.fromkeys(sharding.boxes, sharding))
             self.groups.update(dict.fromkeys(sharding.boxes, sharding.replicas))
+
+
+def in_stages(name: str, stages: tuple[int, ...]) -> str:
+    return f"{name} of {numbered('pipeline stage', stages)}" if stages else name
 
 
 def split_by_majority(values: Mapping[int, Hashable]) -> tuple[list[int], list[int]]:

@@ -18,6 +18,7 @@ from rig.checks.own import loading
 from rig.checks.own.adapter import OwnCheck
 from rig.checks.packing import PackingCheck
 from rig.checks.parity import ParityCheck
+from rig.checks.pipelines import StageFactorCheck, StageGradientCheck, StageSampleCheck
 from rig.checks.placement import PlacementCheck
 from rig.checks.reduction import ReductionCheck
 from rig.checks.reference_run import ReferenceRunCheck
@@ -66,6 +67,7 @@ class Checks:
 _BUILT_IN = (
     PlacementCheck,
     GradientCheck,
+    StageGradientCheck,
     OverflowCheck,
     PackingCheck,
     ReductionCheck,
@@ -77,9 +79,11 @@ _BUILT_IN = (
     ReplicatedInputCheck,
     AgreementCheck,
     ShardCheck,
+    StageFactorCheck,
     HandShardCheck,
     EvalModeCheck,
     DataCheck,
+    StageSampleCheck,
     ResumeCheck,
     ParityCheck,
     OneProcessCheck,

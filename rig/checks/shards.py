@@ -84,14 +84,28 @@ class ShardCheck(JournalCheck):
         events, tolerance = dict(step.of(Rescaled)), _LEAST_TOLERANCE
         for rank, event in step.of(Rescaled):
             for gradient in event.gradients:
-                before, sharding = Vector.of(gradient.local), self.ranks[rank].shardings.get(gradient.name)
-                # Any change of a single value is a factor.
-                if sharding and before and before.norm and gradient.size > 1 and Vector.of(gradient.reduced):
+                if (sharding := self.ranks[rank].shardings.get(gradient.name)) and _shows_factor(gradient):
                     groups[sharding.ranks[:1]][rank].setdefault(gradient.name, _factor(gradient))
                     tolerance = max(tolerance, _tolerance(gradient))
         for factors in groups.values():
             for raw in _unequal_factors(factors, 4 * tolerance):
                 yield self.at(raw.ranks[0], event := events[raw.ranks[0]], replace(raw, where=event.where))
+
+
+def common_factor(gradients: list[Reduction]) -> tuple[float, float] | None:
+    """The one factor by which all these gradients were multiplied, if there is one, with its relative tolerance."""
+    telling = [each for each in gradients if _shows_factor(each)]
+    factors = [factor for each in telling if (factor := _factor(each)) is not None]
+    if not factors or len(factors) < len(telling):
+        return None
+    tolerance = 4 * max(map(_tolerance, telling))
+    return (factors[0], tolerance) if math.isclose(min(factors), max(factors), rel_tol=tolerance) else None
+
+
+def _shows_factor(gradient: Reduction) -> bool:
+    """Any change of a single value is a factor."""
+    before = Vector.of(gradient.local)
+    return bool(before and before.norm and gradient.size > 1 and Vector.of(gradient.reduced))
 
 
 def _tolerance(gradient: Reduction) -> float:
@@ -112,7 +126,10 @@ def _unequal_factors(factors: _Factors, tolerance: float) -> Iterator[RawFinding
         known = [each for each in values if each is not None]
         return len(known) == len(values) and math.isclose(min(known), max(known), rel_tol=tolerance)
 
-    certain = all(len(own) > 1 and are_equal(list(own.values())) for own in factors.values())
+    # Under FSDP1 a rank may hold only a part of one table. Another rank must then show that it scaled all it has.
+    several = [own for own in factors.values() if len(own) > 1]
+    shown = len(several) == len(factors) or any(not are_equal([*own.values(), 1.0]) for own in several)
+    certain = shown and all(are_equal(list(own.values())) for own in factors.values())
     compared = [
         (name, {rank: own[name] for rank, own in factors.items() if name in own})
         for name in dict.fromkeys(name for own in factors.values() for name in own)

@@ -25,6 +25,8 @@ class ReductionHooks:
         self._local: dict[str, tuple[Sketch, int, str]] = {}  # with the most repeats of a row, and the part it covers
         self._reached: set[str] = set()
         self._followed: set[str] = set()  # their DDP was seen to reduce since their last update
+        for adapter in adapters:
+            adapter.on_gradients.append(self._read_again)
 
     def before_clipping(self) -> None:
         """Clipping comes after a manual reduction, and must not be measured as a part of it."""
@@ -99,6 +101,20 @@ class ReductionHooks:
                 elif not _can_sketch(gradient):
                     self._recorder.unchecked("reduction", name, "the rig cannot add up gradients of its layout")
         self._followed.difference_update(parameters)
+
+    def _read_again(self, names: list[str]) -> None:
+        """These are now as the script gets them from backward."""
+        trainables = self._models.trainables()
+        for name in (name for name in names if name in trainables and trainables[name].grad is not None):
+            history, parameter = self._models.history[name], trainables[name]
+            history.reached = history.added_to = True
+            if is_only_rank() or not self._wanted() or (found := self._read(name, parameter)) is None:
+                continue
+            if history.synced or parameter._post_accumulate_grad_hooks:
+                history.reduced = self._recorder.meter.sketch(found[0].tensors[0], found[0].box)
+            else:
+                self._sketch_local(name, parameter)
+                history.reduced = self._local[name][0]
 
     def _journal_manual(self, parameters: dict[str, Tensor]) -> None:
         """Without DDP, whatever reduces the gradients has done so by now."""

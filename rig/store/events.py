@@ -450,6 +450,14 @@ class StillScaled(Event, kw_only=True):
     where: str | None = None
 
 
+class DividedAgain(Event, kw_only=True):
+    """A pipeline's schedule is about to divide gradients that an earlier call has left, and has divided already."""
+
+    name: str
+    divisor: int
+    where: str | None = None
+
+
 class Buffers(Event, kw_only=True):
     """Fingerprints of the buffers that DDP overwrites with rank 0's, other than normalisation statistics."""
 

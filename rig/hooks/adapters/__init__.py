@@ -7,6 +7,7 @@ from rig.hooks.adapters.ddp import DDPAdapter
 from rig.hooks.adapters.dtensor import DTensorAdapter
 from rig.hooks.adapters.fsdp1 import FSDP1Adapter
 from rig.hooks.adapters.fsdp2 import FSDP2Adapter
+from rig.hooks.adapters.pipelining import PipeliningAdapter
 from rig.hooks.adapters.torchrec import TorchRecAdapter
 from rig.hooks.adapters.zero import ZeroAdapter
 
@@ -15,6 +16,7 @@ ADAPTERS: tuple[type[Adapter], ...] = (
     DDPAdapter,
     DataParallelAdapter,
     ZeroAdapter,
+    PipeliningAdapter,
     FSDP1Adapter,
     FSDP2Adapter,
     DTensorAdapter,

@@ -1,6 +1,6 @@
 """The interface between the general hooks and those for one wrapper."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec import Struct
 from torch import nn
@@ -27,6 +27,8 @@ class Reducer(Struct):
 class Adapter:
     def __init__(self, recorder: Recorder, models: Models, clock: Clock) -> None:
         self._recorder, self._models, self._clock = recorder, models, clock
+        self.on_gradients: list[Callable[[list[str]], None]] = []
+        """For a wrapper that changes gradients after backward. It calls these with their names once it has done so."""
 
     @staticmethod
     def claims(module: nn.Module) -> Iterable[Claim]:

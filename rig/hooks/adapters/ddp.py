@@ -41,6 +41,10 @@ class DDPAdapter(Adapter):
         uncompiled(DistributedDataParallel._post_forward)  # under `torch.compile`, DDP's forward runs between graphs
         around(patches, Join, "__enter__", self._enter_join)
         around(patches, Join, "__exit__", self._leave_join)
+        patches.after_import(
+            "torch.distributed.pipelining.stage",
+            lambda module: around(patches, module._PipelineStageBase, "backward_maybe_with_nosync", self._in_stage),
+        )
 
     def before_forward(self, module: nn.Module) -> None:
         activities.begin(ENTERING_DDP)
@@ -136,6 +140,14 @@ class DDPAdapter(Adapter):
             with self._recorder.observing("DDP's forward pass", "reduction", "step"):
                 self._arm(ddp)
         return original(ddp, output)
+
+    def _in_stage(self, original: Function, stage: Any, kind: str, given: Any, last_backward: bool = False) -> Any:
+        """A pipeline stage makes all forward passes under `no_sync`, and arms the reducer itself."""
+        if last_backward and self.matches(stage.submod):
+            self._recorder.reductions += 1
+            with self._recorder.observing("DDP's forward pass", "reduction", "step"):
+                self._arm(stage.submod)
+        return original(stage, kind, given, last_backward)
 
     def _arm(self, ddp: DistributedDataParallel) -> None:
         if ddp not in self._wrappers:  # built before the hooks were

@@ -1,0 +1,96 @@
+"""Checks what must hold between the stages of torch's pipeline, and between the calls of its schedule."""
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+
+from rig.checks.check import Context, JournalCheck, Outputs
+from rig.checks.findings import Count, RawFinding, Skip
+from rig.checks.shards import common_factor
+from rig.checks.updates import PairedStep
+from rig.store.events import DividedAgain, Rescaled, Shuffled
+
+
+class StageGradientCheck(JournalCheck):
+    family = "gradient"
+
+    def see(self, step: PairedStep) -> Outputs:
+        for rank, event in step.of(DividedAgain):
+            if rank in step.updates.get(event.name, ()):
+                message = (
+                    f"The schedule ran again before the update, and divided the earlier gradient of {event.name} by "
+                    f"{event.divisor} once more."
+                )
+                raw = RawFinding("gradient.divided-again", message, event.name, where=event.where, subject="schedule")
+                yield self.at(rank, event, raw)
+
+
+class StageFactorCheck(JournalCheck):
+    """A stage that clips by the norm of its own gradients does not train as the whole model would."""
+
+    family = "step"
+
+    def see(self, step: PairedStep) -> Outputs:
+        pipelines: dict[tuple[int, ...], dict[int, tuple[Rescaled, float, float]]] = defaultdict(dict)
+        for rank, event in step.of(Rescaled):
+            state = self.ranks[rank]
+            if found := common_factor([each for each in event.gradients if each.name in state.staged]):
+                pipelines[state.model_parallel.get("pipeline", (rank,))].setdefault(rank, (event, *found))
+        for stages in (each for each in pipelines.values() if len(each) > 1):
+            yield Count()
+            low, *_, high = sorted(stages, key=lambda rank: stages[rank][1])
+            (event, least, tolerance), most = stages[low], stages[high][1]
+            if not math.isclose(least, most, rel_tol=max(tolerance, stages[high][2])):
+                message = (
+                    f"Between backward and the update, the stages' gradients were multiplied by different factors: "
+                    f"{least:.4g} on rank {low}, and {most:.4g} on rank {high}."
+                )
+                raw = RawFinding(
+                    "step.shards-scaled-unequally",
+                    message,
+                    ranks=sorted({low, high}),
+                    where=event.where,
+                    severity="warning",
+                    case="Between pipeline stages",
+                    subject="stages",
+                )
+                yield self.at(low, event, raw)
+
+
+class StageSampleCheck(JournalCheck):
+    """The first stage gets the inputs and the last one the targets, each from its own loader."""
+
+    family = "data"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._compared = False
+
+    def see(self, step: PairedStep) -> Outputs:
+        passes = {(rank, (each.where, each.size)): each for rank, each in step.of(Shuffled)}
+        for (first, sampler), ours in passes.items():
+            if (last := self._last_of(first)) is None or (theirs := passes.get((last, sampler))) is None:
+                continue
+            self._compared = True
+            yield Count()
+            same_head = all(one == other for one, other in zip(ours.head, theirs.head, strict=False))
+            if not same_head or (ours.shard, ours.seed) != (theirs.shard, theirs.seed):
+                message = (
+                    f"Rank {first} gives the pipeline its inputs, and rank {last} the targets, "
+                    "but their samplers draw different samples."
+                )
+                # Without a DistributedSampler, the last stage may only count the batches.
+                raw = RawFinding("data.inputs-differ", message, where=theirs.where, case="In a pipeline")
+                yield self.at(last, theirs, raw if ours.shard else replace(raw, severity="warning"))
+
+    def finish(self) -> Outputs:
+        if not self._compared and any(self._last_of(rank) is not None for rank in self.ranks):
+            yield Skip("whether the last stage's targets belong to the inputs", "no sampler shuffles on both stages")
+
+    def _last_of(self, first: int) -> int | None:
+        """The rank with the last stage, if this one has only the first."""
+        if 0 not in self.ranks[first].stages:
+            return None
+        pipeline = (rank for rank in self.ranks[first].model_parallel.get("pipeline", ()) if rank in self.ranks)
+        last = max(pipeline, key=lambda rank: max(self.ranks[rank].stages, default=-1), default=first)
+        return None if last == first else last
