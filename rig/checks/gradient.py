@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import Count, Inconclusive, RawFinding, Skip
-from rig.checks.ranks import RankState
+from rig.checks.ranks import RankState, in_stages
 from rig.checks.updates import PairedStep
 from rig.report.wording import listed, numbered
 from rig.store import events
@@ -28,10 +28,10 @@ class GradientCheck(JournalCheck):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._ever_nonzero: dict[str, bool] = {}
+        self._ever_nonzero: dict[tuple[str, tuple[int, ...]], bool] = {}  # by name and pipeline stages
         self._any_entries = False
         self._last: dict[tuple[int, str], tuple[int, str]] = {}  # by rank and name: the step and gradient last applied
-        self._uses: dict[tuple[str, int], _Use] = {}  # by name and generation
+        self._uses: dict[tuple[str, int, tuple[int, ...]], _Use] = {}  # by name, generation and pipeline stages
         self._explained: set[str | None] = set()  # parameters that lack gradients for a known reason
 
     def see(self, step: PairedStep) -> Outputs:
@@ -70,15 +70,18 @@ class GradientCheck(JournalCheck):
             yield from self._idle_parameters()
 
     def _idle_parameters(self) -> Outputs:
-        for (name, _), use in self._uses.items():
-            if not use.reached and name not in self._explained:
-                yield RawFinding("gradient.unreached", f"{name} is trainable, and never got a gradient.", name)
-        for name in (name for name, nonzero in self._ever_nonzero.items() if not nonzero):
+        staged = {name for name, _, stages in self._uses if stages}  # a rank may keep the layers of other stages
+        for (name, _, stages), use in self._uses.items():
+            if not use.reached and name not in self._explained and (stages or name not in staged):
+                message = f"{in_stages(name, stages)} is trainable, and never got a gradient."
+                yield RawFinding("gradient.unreached", message, name)
+        for name, stages in (key for key, nonzero in self._ever_nonzero.items() if not nonzero):
             if self.plan.every > 1:
                 reason = "some were zero at the checked steps, and may not be at others"
                 yield Skip("gradients that are always zero", reason)
             elif name not in self._explained:
-                yield RawFinding("gradient.all-zero", f"The gradient of {name} was zero at every step.", name)
+                message = f"The gradient of {in_stages(name, stages)} was zero at every step."
+                yield RawFinding("gradient.all-zero", message, name)
 
     def _note_uses(self, state: RankState, final: Final) -> None:
         """A model with no parameter in any optimizer, such as a teacher, is not meant to be trained."""
@@ -88,7 +91,7 @@ class GradientCheck(JournalCheck):
             if each.trainable and models.get(each.name) in trained:
                 prefix = each.name.partition(".")[0] if "#" in each.name else ""
                 model = each.generation, prefix, models.get(each.name)
-                use = self._uses.setdefault((each.name, each.generation), _Use(model))
+                use = self._uses.setdefault((each.name, each.generation, state.stages_of(each.name)), _Use(model))
                 use.reached |= each.reached
                 use.optimized |= each.optimized
                 use.applied |= each.applied
@@ -101,7 +104,8 @@ class GradientCheck(JournalCheck):
 
     def _check_gradient(self, rank: int, step: int, before: BeforeUpdate, gradient: Gradient) -> Iterator[RawFinding]:
         name = before.name
-        self._ever_nonzero[name] = self._ever_nonzero.get(name, False) or gradient.peak != 0
+        key = name, self.ranks[rank].stages_of(name)
+        self._ever_nonzero[key] = self._ever_nonzero.get(key, False) or gradient.peak != 0
         self._any_entries = self._any_entries or not gradient.empty
         last_step, last = self._last.get((rank, name), (None, None))
         self._last[rank, name] = (step, gradient.fingerprint)

@@ -82,6 +82,6 @@ def _compare(updates: Sequence[Update]) -> str:
         return marks.WEIGHTS
     if differ([update.before.gradient and update.before.gradient.fingerprint for update in updates]):
         return marks.GRADIENT
-    if differ([update.settings for update in updates]) or differ([after.state for after in afters]):
+    if differ([update.settings for update in updates]) or differ([e.state for e in afters if e.owner is None]):
         return marks.STATE
     return marks.AGREE

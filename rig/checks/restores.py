@@ -83,8 +83,9 @@ class RestoreCheck(JournalCheck):
         for (what, _), events in alike.items():
             (first, event), *rest = events.items()
             if others := [rank for rank, each in rest if self._hold_different_parts(first, event, rank, each)]:
+                kind = "weights" if what == "weights" else "optimizer state"
                 message = (
-                    f"{numbered('Rank', others)} loaded the very {'weights' if what == 'weights' else 'optimizer state'} "
+                    f"{numbered('Rank', others)} loaded the very {kind} "
                     f"that rank {first} loaded, for another part of the model: {listed(events[others[0]].names)}."
                 )
                 raw = RawFinding(

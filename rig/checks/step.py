@@ -62,9 +62,14 @@ class StepCheck(JournalCheck):
             yield from self._caught_exceptions()
 
     def _idle_parts(self, name: str, reached: set[int], optimized: set[int]) -> list[int]:
-        """One rank may update a copy for the others, but not their shards."""
-        regions = {rank: self.context.copies.regions(name, rank) for rank in sorted(reached - optimized)}
-        return [rank for rank, own in regions.items() if any(optimized.intersection(each.ranks) for each in own)]
+        """One rank may update a copy for the others, but not their shards or their pipeline stages."""
+        copies = self.context.copies
+        return [
+            rank
+            for rank in sorted(reached - optimized)
+            if any(optimized.intersection(each.ranks) for each in copies.regions(name, rank))
+            or (self.ranks[rank].stages_of(name) and optimized.intersection(copies.pipeline(rank)))
+        ]
 
     def _caught_exceptions(self) -> Outputs:
         """If the run finished, an optimizer step that did not return raised an exception that the script caught."""

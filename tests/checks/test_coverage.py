@@ -11,7 +11,20 @@ from tests.checks.pairs import PAIRED, expect
 from tests.checks.stored import ddp, dp, single, unwrapped
 
 SAMPLES = Path(__file__).parents[1] / "samples"
-FILES = ["placement", "gradient", "reduction", "step", "data", "parity", "one_process", "run", "crashes"]
+FILES = [
+    "placement",
+    "gradient",
+    "reduction",
+    "step",
+    "data",
+    "parity",
+    "one_process",
+    "run",
+    "crashes",
+    "shards",
+    "checkpoints",
+    "pipelines",
+]
 WITHOUT_A_PAIR = {
     **dict.fromkeys(
         ["parity.runs-differ", "parity.setup-differs"], "`rig diff` reads no journal: see cli/test_diff.py"

@@ -6,6 +6,7 @@ KINDS = """
     approximated buffers caught compared connected crashed fed final finished inspected invalidsparse inventory loss
     outofrange overflowed parted phase reduced rejoined replicated resized restored resumed rewritten shuffled started
     stillscaled unchecked unwatched updated updating wrapping
+    checkpoint dividedagain held staged unconsolidated
     modelparallel packed replicatedinput rescaled
 """
 

@@ -114,11 +114,11 @@ CODES = {
             sparse-parameter sparse-input shapes-differ""",
         "gradient": """activation-resized mismatch invalid-sparse id-out-of-range non-finite stale sparse-unused
             sparse-unsupported dense-unsupported sparse-clipping half-sparse join-sparse undeclared-sparse
-            sparse-operation ready-twice""",
+            sparse-operation ready-twice divided-again""",
         "reduction": "not-the-mean different-parameters",
         "data": "inputs-differ",
         "step": """gradients-differ hyperparameters-differ weights-differ state-differs skipped replaced-parameter
-            untouched-rows non-finite lost-on-resume shards-scaled-unequally shapes-differ""",
+            untouched-rows non-finite lost-on-save lost-on-resume shards-scaled-unequally shapes-differ""",
         "parity": """replay-differs global-batch-differs wrong-shards wrong-kernel saturated-sum update-differs
             one-rank-differs runs-differ setup-differs""",
         "run": "crash raised died stall peer-lost collective-mismatch",
