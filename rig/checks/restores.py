@@ -85,8 +85,8 @@ class RestoreCheck(JournalCheck):
             if others := [rank for rank, each in rest if self._hold_different_parts(first, event, rank, each)]:
                 kind = "weights" if what == "weights" else "optimizer state"
                 message = (
-                    f"{numbered('Rank', others)} loaded the very {kind} "
-                    f"that rank {first} loaded, for another part of the model: {listed(events[others[0]].names)}."
+                    f"{numbered('Rank', others)} loaded the same {kind} "
+                    f"as rank {first}, for another part of the model: {listed(events[others[0]].names)}."
                 )
                 raw = RawFinding(
                     _CODE, message, events[others[0]].names[0], others, where=event.where, severity="error"

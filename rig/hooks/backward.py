@@ -107,6 +107,10 @@ class BackwardHooks:
         if wanted and isinstance(root, torch.Tensor) and is_readable(root) and root.numel() == 1:
             self._recorder.emit(Loss(value=self._recorder.meter.number(root.reshape(())), accumulated=accumulated))
 
+    def note_leftovers(self, names: list[str]) -> None:
+        trainables = self._models.trainables()
+        self._find_leftovers({name: trainables[name] for name in names if name in trainables})
+
     def _find_leftovers(self, trainables: dict[str, torch.Tensor]) -> dict[str, tuple[torch.Tensor, int]]:
         """The gradients that were applied and are still there, with their versions.
 

@@ -49,6 +49,9 @@ class Observer:
         self._optimizers = optimizers = OptimizerHooks(recorder, models, clock, reader)
         self._caught, scaling = CaughtHooks(recorder), ScalingHooks(recorder, models, optimizers)
         self._backward = BackwardHooks(recorder, models, clock, inputs, reductions, optimizers, scaling, self._caught)
+        for adapter in adapters:
+            adapter.before_gradients.append(self._backward.note_leftovers)
+            adapter.after_gradients.append(reductions.read_again)
         forward = ForwardHooks(recorder, models, clock, inputs, adapters)
         self._hooks: list[Any] = [models, forward, self._backward, *adapters, inputs, self._caught, optimizers, scaling]
         self._hooks += [TensorHooks(recorder, models), GraphHooks(recorder, clock)]

@@ -25,8 +25,6 @@ class ReductionHooks:
         self._local: dict[str, tuple[Sketch, int, str]] = {}  # with the most repeats of a row, and the part it covers
         self._reached: set[str] = set()
         self._followed: set[str] = set()  # their DDP was seen to reduce since their last update
-        for adapter in adapters:
-            adapter.on_gradients.append(self._read_again)
 
     def before_clipping(self) -> None:
         """Clipping comes after a manual reduction, and must not be measured as a part of it."""
@@ -102,7 +100,7 @@ class ReductionHooks:
                     self._recorder.unchecked("reduction", name, "the rig cannot add up gradients of its layout")
         self._followed.difference_update(parameters)
 
-    def _read_again(self, names: list[str]) -> None:
+    def read_again(self, names: list[str]) -> None:
         """These are now as the script gets them from backward."""
         trainables = self._models.trainables()
         for name in (name for name in names if name in trainables and trainables[name].grad is not None):

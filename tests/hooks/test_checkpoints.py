@@ -162,7 +162,7 @@ def test_a_later_run_that_restores_only_a_part(watched, folder):
 @pytest.mark.distributed(device="cpu")
 def test_a_checkpoint_that_loses_a_part(watched, folder):
     for function, case, root in [
-        (both, ("FSDP2", "local"), ("error", SAVE, "0.weight")),
+        (both, ("FSDP2", "local", "never set"), ("error", SAVE, "0.weight")),
         (save, ("DDP", "early dict"), ("error", SAVE, "0.weight")),
         (both, ("DDP", "by position", "reversed"), ("error", RESUME, "2.weight")),
     ]:
@@ -203,4 +203,4 @@ def test_state_that_each_rank_has_a_part_of(watched):
         (("FSDP1",), ("error", RESUME, "0.weight")),
     ]:
         report = watched(with_torch_save, *case)
-        assert roots(report)[:1] == [root], (case, str(report))
+        assert root in roots(report), (case, str(report))

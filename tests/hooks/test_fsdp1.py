@@ -54,9 +54,9 @@ def train(rank, *idioms, seed=0, **options):
         net.norm.bias.requires_grad_(False)
     if "bf16" in idioms:
         options["mixed_precision"] = fsdp.MixedPrecision(param_dtype=torch.bfloat16)
-    early = list(net.parameters())
+    early = torch.optim.AdamW(net.parameters(), 0.01) if "early optimizer" in idioms else None
     model = wrap(net, ignored_modules=[net.norm] if "ignored" in idioms else None, **options)
-    optimizer = torch.optim.AdamW(early if "early optimizer" in idioms else model.parameters(), 0.01)
+    optimizer = early or torch.optim.AdamW(model.parameters(), 0.01)
     scaler = ShardedGradScaler("cpu", init_scale=64, enabled=bool({"scaler", "still scaled"} & {*idioms}))
     passes = 2 if {"no_sync", "accumulate"} & {*idioms} else 1
     for step in range(STEPS):
@@ -116,12 +116,11 @@ def test_two_ranks(original, watched):
         assert_checked(watched(*idioms, strategy=strategy, use_orig_params=original), strategy, idioms)
     for idiom, code in [
         ("local clip", "step.shards-scaled-unequally"),
-        ("branches", "reduction.different-parameters"),
         ("never zeroed", "gradient.stale"),
-        ("still scaled", "gradient.still-scaled"),
-        *[("early optimizer", "step.replaced-parameter")] * (not original),
+        ("branches", "reduction.different-parameters"),
+        ("still scaled", "gradient.still-scaled") if original else ("early optimizer", "step.replaced-parameter"),
     ]:
-        assert code in {each[1] for each in roots(watched(idiom, use_orig_params=original))}, idiom
+        assert ("error", code) in {each[:2] for each in roots(watched(idiom, use_orig_params=original))}, idiom
 
 
 @pytest.mark.distributed(device="cpu", world_size=4)

@@ -24,11 +24,16 @@ def stage_of(mesh, index, stages, idioms):
     net.register_parameter("gain", nn.Parameter(torch.ones(4)))
     if not ("unused" in idioms and index):
         net.register_forward_hook(lambda module, _, output: output * module.gain)
-    if "DDP" in idioms:
+    shapes = {}
+    if "DDP" in idioms:  # torch's own inference of the shapes breaks DDP's reducer
+        shapes = {
+            "input_args": torch.ones(2, 4, requires_grad=index > 0),
+            "output_args": torch.ones(2, 4, requires_grad=True),
+        }
         net = nn.parallel.DistributedDataParallel(net, process_group=mesh.get_group("dp"))
     elif "FSDP" in idioms:
         fully_shard(net, mesh=mesh["dp"])
-    return PipelineStage(net, index, stages, torch.device("cpu"), group=mesh.get_group("pp"))
+    return PipelineStage(net, index, stages, torch.device("cpu"), group=mesh.get_group("pp"), **shapes)
 
 
 def train(mesh, name, *idioms):
@@ -97,7 +102,8 @@ def test_two_stages(watched):
         ("by global rank", ("error", "data.inputs-differ", None)),
     ]:
         assert roots(watched(mesh, "1F1B", idiom)) == [root], idiom
-    assert {each[1] for each in roots(watched(mesh, "GPipe", "never zeroed"))} == {"gradient.stale"}
+    stale = watched(mesh, "InterleavedZeroBubble", "never zeroed").findings
+    assert {(each.code, *each.ranks) for each in stale} == {("gradient.stale", 0, 1)}
 
 
 @pytest.mark.distributed(device="cpu", world_size=4)

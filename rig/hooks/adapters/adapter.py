@@ -27,8 +27,9 @@ class Reducer(Struct):
 class Adapter:
     def __init__(self, recorder: Recorder, models: Models, clock: Clock) -> None:
         self._recorder, self._models, self._clock = recorder, models, clock
-        self.on_gradients: list[Callable[[list[str]], None]] = []
-        """For a wrapper that changes gradients after backward. It calls these with their names once it has done so."""
+        # A wrapper that writes gradients outside `backward` calls these before and after, with the parameters' names.
+        self.before_gradients: list[Callable[[list[str]], None]] = []
+        self.after_gradients: list[Callable[[list[str]], None]] = []
 
     @staticmethod
     def claims(module: nn.Module) -> Iterable[Claim]:

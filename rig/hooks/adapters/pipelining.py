@@ -33,22 +33,24 @@ class PipeliningAdapter(Adapter):
             schedules, stage = sys.modules[f"{_PACKAGE}.schedules"], sys.modules[f"{_PACKAGE}.stage"]
             around(patches, schedules.PipelineScheduleSingle, "step", self._step)
             around(patches, schedules.PipelineScheduleMulti, "step", self._step)
-            around(patches, stage, "stage_backward_weight", self._split_backward)
             for name in {"_prepare_forward_infra", "_prepare_backward_infra"} & vars(stage.PipelineStage).keys():
                 around(patches, stage.PipelineStage, name, _infer_shapes)
 
     def _step(self, original: Function, schedule: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A zero-bubble schedule adds to gradients without `backward`, and every schedule divides them afterwards."""
         if not schedule._has_backward:
             return original(schedule, *args, **kwargs)
         self._clock.training_continues()
         names: list[str] = []
         with self._recorder.observing(_WHAT, "step", "gradient", "reduction"):
             names = self._describe(schedule)
+            for listener in self.before_gradients:
+                listener(names)
             if schedule.scale_grads and schedule._n_microbatches > 1:
                 self._find_accumulated(names, schedule._n_microbatches)
         result = original(schedule, *args, **kwargs)
         with self._recorder.observing(_WHAT, "step", "gradient", "reduction"):
-            for listener in self.on_gradients:
+            for listener in self.after_gradients:
                 listener(names)
         return result
 
@@ -79,11 +81,6 @@ class PipeliningAdapter(Adapter):
                 peak = meter.measure_one("peak", gradient)
                 self._recorder.emit(meter.derive(lambda peak, event: event if peak else None, peak, event))
                 return
-
-    def _split_backward(self, original: Function, *args: Any, **kwargs: Any) -> Any:
-        why = "the schedule computes the weights' gradients without `backward`"
-        self._recorder.unchecked("gradient", "whether some stages' gradients are cleared", why)
-        return original(*args, **kwargs)
 
 
 def _infer_shapes(original: Function, *args: Any, **kwargs: Any) -> Any:
