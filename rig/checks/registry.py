@@ -11,12 +11,14 @@ from rig.checks.eval_mode import EvalModeCheck
 from rig.checks.exchanges import ExchangeCheck
 from rig.checks.gradient import GradientCheck
 from rig.checks.hand_shards import HandShardCheck
+from rig.checks.loads import LoadCheck
 from rig.checks.one_process import OneProcessCheck
 from rig.checks.overflow import OverflowCheck
 from rig.checks.own import loading
 from rig.checks.own.adapter import OwnCheck
 from rig.checks.packing import PackingCheck
 from rig.checks.parity import ParityCheck
+from rig.checks.pipelines import StageFactorCheck, StageGradientCheck, StageSampleCheck
 from rig.checks.placement import PlacementCheck
 from rig.checks.reduction import ReductionCheck
 from rig.checks.reference_run import ReferenceRunCheck
@@ -24,6 +26,7 @@ from rig.checks.replicated_inputs import ReplicatedInputCheck
 from rig.checks.restores import RestoreCheck
 from rig.checks.resumes import ResumeCheck
 from rig.checks.run import RunCheck
+from rig.checks.saves import SaveCheck
 from rig.checks.shards import ShardCheck
 from rig.checks.step import StepCheck
 from rig.config.spelling import nearest, unknown
@@ -64,18 +67,23 @@ class Checks:
 _BUILT_IN = (
     PlacementCheck,
     GradientCheck,
+    StageGradientCheck,
     OverflowCheck,
     PackingCheck,
     ReductionCheck,
     ExchangeCheck,
     StepCheck,
+    SaveCheck,
+    LoadCheck,
     RestoreCheck,
     ReplicatedInputCheck,
     AgreementCheck,
     ShardCheck,
+    StageFactorCheck,
     HandShardCheck,
     EvalModeCheck,
     DataCheck,
+    StageSampleCheck,
     ResumeCheck,
     ParityCheck,
     OneProcessCheck,

@@ -42,6 +42,10 @@ class BackwardHooks:
         uncompiled(torch.autograd.backward)
         for name in ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"):  # the first calls the second
             around(patches, torch.nn.utils, name, self._clip)
+        patches.after_import(
+            "torch.distributed.fsdp.fully_sharded_data_parallel",
+            lambda module: around(patches, module.FullyShardedDataParallel, "clip_grad_norm_", self._clip),
+        )
 
     def _clip(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         self._scaling.before_clipping(args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value")))
@@ -102,6 +106,10 @@ class BackwardHooks:
         wanted = self._clock.running and self._recorder.sampled
         if wanted and isinstance(root, torch.Tensor) and is_readable(root) and root.numel() == 1:
             self._recorder.emit(Loss(value=self._recorder.meter.number(root.reshape(())), accumulated=accumulated))
+
+    def note_leftovers(self, names: list[str]) -> None:
+        trainables = self._models.trainables()
+        self._find_leftovers({name: trainables[name] for name in names if name in trainables})
 
     def _find_leftovers(self, trainables: dict[str, torch.Tensor]) -> dict[str, tuple[torch.Tensor, int]]:
         """The gradients that were applied and are still there, with their versions.

@@ -100,6 +100,20 @@ class ReductionHooks:
                     self._recorder.unchecked("reduction", name, "the rig cannot add up gradients of its layout")
         self._followed.difference_update(parameters)
 
+    def read_again(self, names: list[str]) -> None:
+        """These are now as the script gets them from backward."""
+        trainables = self._models.trainables()
+        for name in (name for name in names if name in trainables and trainables[name].grad is not None):
+            history, parameter = self._models.history[name], trainables[name]
+            history.reached = history.added_to = True
+            if is_only_rank() or not self._wanted() or (found := self._read(name, parameter)) is None:
+                continue
+            if history.synced or parameter._post_accumulate_grad_hooks:
+                history.reduced = self._recorder.meter.sketch(found[0].tensors[0], found[0].box)
+            else:
+                self._sketch_local(name, parameter)
+                history.reduced = self._local[name][0]
+
     def _journal_manual(self, parameters: dict[str, Tensor]) -> None:
         """Without DDP, whatever reduces the gradients has done so by now."""
         if self._local:

@@ -1,6 +1,6 @@
 """The interface between the general hooks and those for one wrapper."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec import Struct
 from torch import nn
@@ -27,6 +27,9 @@ class Reducer(Struct):
 class Adapter:
     def __init__(self, recorder: Recorder, models: Models, clock: Clock) -> None:
         self._recorder, self._models, self._clock = recorder, models, clock
+        # A wrapper that writes gradients outside `backward` calls these before and after, with the parameters' names.
+        self.before_gradients: list[Callable[[list[str]], None]] = []
+        self.after_gradients: list[Callable[[list[str]], None]] = []
 
     @staticmethod
     def claims(module: nn.Module) -> Iterable[Claim]:
