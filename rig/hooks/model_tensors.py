@@ -44,7 +44,7 @@ class NamedTensor(Struct):
 
     @property
     def trainable(self) -> bool:
-        return self.tensor.requires_grad and _is_leaf(self.tensor)
+        return self.tensor.requires_grad and (self.shard is not None or _is_leaf(self.tensor))
 
     def describe(self, where: str | None = None) -> TensorInfo:
         lazy = nn.parameter.is_lazy(self.tensor) or self.tensor.is_nested
@@ -101,6 +101,7 @@ class ModelTensors:
         if torchrec_kind(module) is not None:
             for path, each in submodules(module, prefix):
                 self.modules.setdefault(id(each), (path, each))
+                self._add_claimed(each, f"{path}.", registered)
             return
         if (inner := wrapped_by(module)) is not None:
             self._add_module(inner, prefix, registered)
@@ -108,10 +109,7 @@ class ModelTensors:
         # A DataParallel replica keeps its parameters apart.
         parameters = vars(module).get("_former_parameters", module._parameters)
         stores: tuple[tuple[Role, dict[str, Any]], ...] = (("parameter", parameters), ("buffer", module._buffers))
-        claimed = self._claimed.get(id(module), {})
-        for name, shard in claimed.items():
-            if shard is not None:
-                self._add_shard(prefix + name, shard, "parameter" if registered else "attribute", module)
+        claimed = self._add_claimed(module, prefix, registered)
         for role, store in stores:
             for name, tensor in store.items():
                 if tensor is not None and name not in claimed and self._accepts(prefix + name, tensor):
@@ -124,6 +122,13 @@ class ModelTensors:
         for name, value in vars(module).items():
             if name not in _MODULE_INTERNALS and not isinstance(value, _SCALARS) and name not in claimed:
                 self._attributes.append((prefix + name, module, value))
+
+    def _add_claimed(self, module: nn.Module, prefix: str, registered: bool) -> dict[str, Shard | None]:
+        claimed = self._claimed.get(id(module), {})
+        for name, shard in claimed.items():
+            if shard is not None:
+                self._add_shard(prefix + name, shard, "parameter" if registered else "attribute", module)
+        return claimed
 
     def _accepts(self, name: str, tensor: Tensor) -> bool:
         if unsupported := _is_unsupported(tensor):
@@ -194,7 +199,7 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
 
 
 def torchrec_kind(module: object) -> TorchRecKind | None:
-    """Why the tensors under such a module are not followed: they are shards, kernels' buffers and routing tables."""
+    """Under such a module only claimed tensors are followed. The others are kernels' buffers and routing tables."""
     module_class: type = type(module)
     return _kind_of_class(module_class)
 

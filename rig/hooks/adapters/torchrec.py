@@ -1,12 +1,15 @@
 """TorchRec: reports the sharded and fused embedding tables that are in use as not checked."""
 
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from rig.hooks.adapters.adapter import Adapter
+from rig.hooks.adapters.torchrec_tables import tables_of
 from rig.hooks.model_tensors import submodules, torchrec_kind
+from rig.hooks.shards import Claim
 
 _FUSED = "FBGEMM's fused kernel updates it during backward, where the rig cannot read it"
 _REPLICATED = "TorchRec keeps this data-parallel table in a batched kernel, which the rig does not read yet"
@@ -16,6 +19,11 @@ class TorchRecAdapter(Adapter):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+    @staticmethod
+    def claims(module: nn.Module) -> Iterator[Claim]:
+        if torchrec_kind(module) == "sharded":
+            yield from (Claim(table.holder, "weight", table.shard) for table in tables_of(module)[0].values())
 
     def matches(self, module: nn.Module) -> bool:
         return torchrec_kind(module) in ("sharded", "fused")
