@@ -39,8 +39,10 @@ class GradientCheck(JournalCheck):
             yield self.at(rank, event, raw)
         for rank, scaled in step.of(events.StillScaled):
             what = f"The gradient of {scaled.name} was" if scaled.name else "The gradients were"
-            message = f"{what} {scaled.how} while still scaled by GradScaler's factor of {scaled.scale:g}."
-            yield self.at(rank, scaled, RawFinding("gradient.still-scaled", message, scaled.name, where=scaled.where))
+            how, case = ("applied in backward", "If fused") if scaled.how == "fused" else (scaled.how, None)
+            message = f"{what} {how} while still scaled by GradScaler's factor of {scaled.scale:g}."
+            raw = RawFinding("gradient.still-scaled", message, scaled.name, where=scaled.where, case=case)
+            yield self.at(rank, scaled, raw)
         for rank, updating in step.of(Updating):
             yield Count(sum(each.gradient is not None for each in updating.parameters))
             self._explained.update(each.name for each in updating.parameters if each.replaced)

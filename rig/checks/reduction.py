@@ -73,7 +73,7 @@ class ReductionCheck(JournalCheck):
         reduced = _by_part((gradient.reduced_part, gradient.reduced) for gradient in gradients)
         if len(gradients) == 1 or local is None or reduced is None:
             return  # the gradient check, or GradScaler, handles a gradient that is not finite
-        first, ranks = gradients[0], max(map(len, local))
+        first, ranks = max(gradients, key=lambda each: sketches.roundoff(each.dtype)), max(map(len, local))
         wanted = sketches.whole([sketches.mean(part) for part in local]).times(first.factor)
         got = sketches.whole([part[0] for part in reduced])
         if first.factor != 1:
@@ -121,7 +121,9 @@ class ReductionCheck(JournalCheck):
             what = f"off the mean of the ranks' local gradients by {error:.3g}; rounding explains {tolerance:.3g}"
             if scale is not None:
                 what = f"{scale:.3g} x the mean of the ranks' local gradients{meaning(scale, ranks)}"
-            yield self._report(event, records, what)
+            raw = self._report(event, records, what)
+            summed = event.by == "TorchRec" and scale is not None and math.isclose(scale, ranks, rel_tol=0.01)
+            yield replace(raw, severity="warning", case="If TorchRec sums") if summed else raw
 
     def _sums_parts_of_layer(self, rank: int, local: list[list[Vector]], scale: float, tolerance: float) -> bool:
         """The ranks of a tensor-parallel group each have a term of the gradient, unless they all have the same."""
@@ -151,6 +153,8 @@ class ReductionCheck(JournalCheck):
         raw = RawFinding("reduction.not-the-mean", message, gradient.name, sorted(records))
         if event.by in ("hand", "a communication hook"):
             raw = replace(raw, severity="warning", case="By hand or in a communication hook", independent=True)
+        elif event.by == "TorchRec":
+            raw = replace(raw, case="With TorchRec")
         return self.at(min(records), first, raw)
 
 

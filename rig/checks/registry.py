@@ -8,6 +8,8 @@ from rig.checks.agreement import AgreementCheck
 from rig.checks.check import Context, JournalCheck
 from rig.checks.data import DataCheck
 from rig.checks.eval_mode import EvalModeCheck
+from rig.checks.features import FeatureCheck
+from rig.checks.fused import FusedCheck
 from rig.checks.gradient import GradientCheck
 from rig.checks.one_process import OneProcessCheck
 from rig.checks.overflow import OverflowCheck
@@ -70,8 +72,10 @@ _BUILT_IN = (
     ReplicatedInputCheck,
     AgreementCheck,
     ShardCheck,
+    FusedCheck,
     EvalModeCheck,
     DataCheck,
+    FeatureCheck,
     ResumeCheck,
     ParityCheck,
     OneProcessCheck,

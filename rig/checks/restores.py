@@ -32,8 +32,15 @@ class RestoreCheck(JournalCheck):
                     restored = self._weights.pop((rank, name), None)
                     if restored and (rank in self._with_state or key in self._trained):
                         update = next(each for each in step.updates[name][rank] if each.event is event)
-                        yield from self._check_state(rank, update, restored)
+                        if not self._was_never_used(rank, update, step):
+                            yield from self._check_state(rank, update, restored)
                     self._trained.add(key)
+
+    def _was_never_used(self, rank: int, update: Update, step: PairedStep) -> bool:
+        """A fused shard whose rows no batch has used has only zeros to restore, unlike the others that were loaded."""
+        full = [other for other, made in step.updates[update.before.name].items() if not made[0].before.fresh]
+        loaded_alike = rank in self._with_state or self._with_state.isdisjoint(full)
+        return update.before.fused is not None and bool(full) and loaded_alike
 
     def _check_state(self, rank: int, update: Update, restored: Restored) -> Outputs:
         if update.before.fresh and update.after and update.after.state:

@@ -61,6 +61,7 @@ class BackwardHooks:
         self._clock.before_backward()
         self._inputs.before_backward()
         self._recorder.phase("backward")
+        self._models.updated_in_backward.clear()
         before: dict[str, tuple[torch.Tensor, int]] = {}
         with self._recorder.observing("gradients before backward", "gradient", "reduction"):
             trainables = self._models.trainables()

@@ -40,6 +40,14 @@ class Clock:
     def expect(self, optimizer: Optimizer) -> None:
         self._awaited.add(optimizer)
 
+    def forget(self, optimizer: Optimizer) -> None:
+        self._awaited.discard(optimizer)
+
+    def after_fused_update(self) -> None:
+        """A backward pass has updated tables. If the model has no other optimizer, that is the step."""
+        if self.running and not self._awaited and not self._stepped:
+            self._due = True
+
     def training_continues(self) -> None:
         """At a forward pass that records gradients."""
         self._before_training(self._recorder.step + self._due)

@@ -120,7 +120,8 @@ class FinalWeights:
         if parameter is None:
             final.trainable = history.reached
             return final
-        final.trainable = parameter.requires_grad and (history.shard is not None or not may_be_sharded(parameter))
+        plain = parameter.requires_grad and not may_be_sharded(parameter)
+        final.trainable = history.shard.is_trainable(parameter) if history.shard else plain
         parameter, state = history.local(parameter), history.local_state(state)
         final.gradient_pending = history.added_to
         whole, trained = meter.fingerprint(meter.canonical(parameter)), self._trained.get(name)

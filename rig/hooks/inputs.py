@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from rig.hooks import frames
-from rig.hooks.model_tensors import is_readable, tensors_in, wrapped_by
+from rig.hooks.model_tensors import is_readable, jagged_in, tensors_in, wrapped_by
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around
 from rig.patching import Patches
@@ -139,6 +139,7 @@ def _samples_in(inputs: tuple[Any, ...]) -> Iterator[Tensor]:
     for _, tensor in tensors_in(inputs, ""):
         if tensor.grad_fn is None and is_readable(tensor):
             yield tensor
+    yield from filter(is_readable, jagged_in(inputs))
 
 
 def _random_state() -> bytes:

@@ -1,5 +1,6 @@
 """Walks a model for every tensor that it holds, under the names that its author would use."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, Literal
@@ -44,7 +45,9 @@ class NamedTensor(Struct):
 
     @property
     def trainable(self) -> bool:
-        return self.tensor.requires_grad and (self.shard is not None or _is_leaf(self.tensor))
+        if self.shard is not None:
+            return self.shard.is_trainable(self.tensor)
+        return self.tensor.requires_grad and _is_leaf(self.tensor)
 
     def describe(self, where: str | None = None) -> TensorInfo:
         lazy = nn.parameter.is_lazy(self.tensor) or self.tensor.is_nested
@@ -192,7 +195,9 @@ def _is_leaf(tensor: Tensor) -> bool:
 def wrapped_by(module: nn.Module) -> nn.Module | None:
     """The module inside DataParallel, DDP, FSDP, `torch.compile` or TorchRec's wrapper; `None` if this is no wrapper."""
     children = module._modules  # a TorchScript module's has no `get`
-    for name in ("module",) if isinstance(module, _WRAPPERS) else ("_orig_mod", "_dmp_wrapped_module", "_fsdp_wrapped_module"):
+    for name in (
+        ("module",) if isinstance(module, _WRAPPERS) else ("_orig_mod", "_dmp_wrapped_module", "_fsdp_wrapped_module")
+    ):
         if name in children:
             return children[name]
     return None
@@ -214,6 +219,15 @@ def _kind_of_class(module_class: type) -> TorchRecKind | None:
 
 def tensors_in(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     return ((path, item) for path, item in find(value, (Tensor,), name) if not _is_unsupported(item))
+
+
+def jagged_in(value: Any) -> Iterator[Tensor]:
+    """The ids and lengths in TorchRec's batches, unless a pipeline has freed them."""
+    kind = getattr(sys.modules.get("torchrec.sparse.jagged_tensor"), "KeyedJaggedTensor", None)
+    for _, batch in find(value, (kind,), "") if kind else ():
+        for each in (batch._values, batch._offsets if batch._lengths is None else batch._lengths):
+            if type(each) is Tensor and each.untyped_storage().nbytes():
+                yield each
 
 
 def dtype_name(tensor: Tensor) -> str:

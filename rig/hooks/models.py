@@ -66,6 +66,7 @@ class Models:
         self._trains_attributes = False  # some trainable tensors are not registered as parameters
         self.inventories = 0
         self.tables_called: set[int] = set()  # ids of this step's lookup modules, replicas included
+        self.updated_in_backward: dict[str, None] = {}  # the fused tables, in the latest pass
         self.replicas: list[ModelTensors] = []  # during a forward pass of DataParallel
         # By module, the ids of the parameters that an adapter has reported as not checked.
         self.skipped: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()
@@ -133,7 +134,16 @@ class Models:
         return [(name, module) for name, owner, _ in self._slots if (module := owner()) is not None]
 
     def trainables(self) -> dict[str, Tensor]:
-        return {name: each for name, each in self.parameters().items() if each.requires_grad and each.is_leaf}
+        """Those that get a `.grad`. A shard may be a view of the tensor that autograd knows."""
+        return {
+            name: each
+            for name, each in self.parameters().items()
+            if each.requires_grad
+            and (not (shard.fused or shard.frozen) if (shard := self._shards.get(name)) else each.is_leaf)
+        }
+
+    def is_fused(self, name: str) -> bool:
+        return name in self._shards and self._shards[name].fused
 
     def discover(self) -> None:
         """Find the modules that were built before the hooks were installed."""
@@ -212,6 +222,12 @@ class Models:
             for name in names:
                 del self.history[name]
             self.adopt(module)
+
+    def forget(self, module: nn.Module) -> None:
+        """A sharded module takes this one's place, and its names. It is followed anew if it is used again."""
+        if self.is_root(module):
+            self._roots = [each for each in self._roots if each[0]() is not module]
+            self._members.clear()
 
     def adopt_owners(self, parameters: Iterable[Tensor]) -> None:
         wanted = {id(parameter) for parameter in parameters}

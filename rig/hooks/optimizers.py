@@ -102,7 +102,7 @@ class OptimizerHooks:
             elif key not in given:  # in no module
                 given[key] = [f"tensor#{self._unnamed}"]
                 self._unnamed += 1
-            for name in given[key]:
+            for name in (name for name in given[key] if not self._models.is_fused(name)):
                 entries.append(Entry(name, group, parameter, replaced=key not in current and name in in_use))
         return entries
 

@@ -57,8 +57,10 @@ class ScalingHooks:
         return latest[1] if latest and latest[0] == id(root) else root
 
     def after_backward(self, roots: Sequence[Any]) -> None:
-        self._scaled = {}
+        self._scaled, fused = {}, next(iter(self._models.updated_in_backward), None)
         if any(root is self._loss() for root in roots):
+            if fused is not None:
+                self._journal("fused", fused, 1)
             with self._recorder.observing("scaled gradients", "gradient"):
                 trainables, history = self._models.trainables(), self._models.history
                 self._scaled = {id(each): name for name, each in trainables.items() if history[name].added_to}
@@ -89,7 +91,7 @@ class ScalingHooks:
         if name := next((self._scaled[id(each)] for each in scaled if each.grad is not None), None):
             self._journal("applied", name, 1)
 
-    def _journal(self, how: Literal["clipped", "applied"], name: str | None, harmless: float) -> None:
+    def _journal(self, how: Literal["clipped", "applied", "fused"], name: str | None, harmless: float) -> None:
         """Once, since reading the scale waits for the GPU."""
         if how not in self._reported and (scaler := self._scaler()) is not None:
             with self._recorder.observing("scaled gradients", "gradient"):

@@ -23,6 +23,8 @@ class _Open(Struct):
     factor: float = 1.0
     complete: bool = False
     readable: bool = True  # every pass was sketched
+    delivered: list[Sketch] = []  # of what the shard has received outside `.grad`
+    repeats: int | None = None  # the most terms of one value, if that is not the number of passes
 
 
 class ShardReductions:
@@ -58,6 +60,14 @@ class ShardReductions:
         if opened.readable:
             opened.sent.append(self._recorder.meter.sketch(gradient, box))
 
+    def complete(
+        self, name: str, sent: list[Sketch], delivered: list[Sketch], dtype: torch.dtype, repeats: int
+    ) -> None:
+        """In place of `send`, for a gradient that is never formed whole: the sketches of its terms, after `begin`."""
+        if (opened := self._open.get(name)) is not None and (shard := self._models.history[name].shard) is not None:
+            opened.sent, opened.delivered, opened.repeats = sent, delivered, repeats
+            opened.box, opened.dtype, opened.complete = Box.whole(shard.box.shape), dtype, True
+
     def skip(self, name: str, reason: str) -> None:
         self._open.pop(name, None)
         self._recorder.unchecked("reduction", f"some of {self._by}'s gradients", reason)
@@ -74,10 +84,10 @@ class ShardReductions:
             record = Reduction(
                 name=name,
                 local=meter.derive(_total, opened.sent, []),
-                reduced=meter.derive(_total, [after], [opened.before]),
+                reduced=meter.derive(_total, [after, *opened.delivered], [opened.before]),
                 dtype=str(coarsest).removeprefix("torch."),
                 size=max(1, history.shard.box.numel),
-                repeats=len(opened.sent),
+                repeats=len(opened.sent) if opened.repeats is None else opened.repeats,
                 local_part=opened.box.key,
                 reduced_part=history.shard.box.key,
                 factor=opened.factor,

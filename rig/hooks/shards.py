@@ -40,6 +40,13 @@ class Shard(Struct, kw_only=True):
     """What the rank has of such a tensor, if it is not laid out as the parameter is."""
     reduced: bool = True
     """Whether the wrapper reduces its gradient across data-parallel ranks."""
+    fused: bool = False
+    """A kernel updates it during backward, so it has no gradient, and any optimizer that holds it does nothing."""
+    frozen: bool = False
+    """The script froze it before sharding, which the wrapper has not kept."""
+
+    def is_trainable(self, parameter: Tensor) -> bool:
+        return (self.fused or parameter.requires_grad) and not self.frozen
 
 
 class Claim(Struct):

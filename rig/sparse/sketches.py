@@ -80,6 +80,11 @@ def project(tensor: Tensor) -> Tensor:
     return values
 
 
+def index_weights(indices: Tensor, axis: int) -> Tensor:
+    """What each row (`axis` 0) or column (1) is multiplied by in each projection."""
+    return _weights(indices, axis)
+
+
 def _block_sums(values: Tensor, rows: Tensor | None, columns: Tensor | None, dtype: torch.dtype) -> Iterator[Tensor]:
     """`rows` and `columns` are the values' indices. A block is whole rows or a part of one row, so it is contiguous."""
     dtype = dtype if values.dtype != torch.float64 and _is_exact(values.device) else torch.float64

@@ -171,11 +171,36 @@ class InvalidSparse(Event, kw_only=True):
 
 
 class OutOfRange(Event, kw_only=True):
-    """A lookup was given this id before the device failed."""
+    """A lookup was given this id: before the device failed, or in a kernel that goes on with another row."""
 
     name: str
     id: int
     rows: int
+    where: str | None = None
+
+
+class KeysReordered(Event, kw_only=True):
+    """A sharded collection took the ids of `key` for those of `feature`, which belongs to the table `name`."""
+
+    name: str
+    feature: str
+    key: str
+    where: str | None = None
+
+
+class ColumnsReordered(Event, kw_only=True):
+    """The script takes a sharded collection's output by position, and its keys are not in the tables' order."""
+
+    name: str
+    keys: list[str]
+    declared: list[str]
+    where: str | None = None
+
+
+class Redrawn(Event, kw_only=True):
+    """Sharding replaced weights that the script had set, and the first lookup used the new ones."""
+
+    name: str
     where: str | None = None
 
 
@@ -282,6 +307,14 @@ class Gradient(Record, kw_only=True):
     sketch: Sketch | None = None  # only earlier releases wrote it, for a comparison with a one-rank run
 
 
+class Fused(Record, kw_only=True):
+    """An update that a table's kernel makes during backward."""
+
+    given: dict[str, str] = {}  # the optimizer and its settings, as the script gave them before sharding
+    rates: list[float] = []  # the learning rates in the `param_groups` of the optimizers that stand for the kernel
+    lookups: int = 1  # in this backward pass. The kernel makes an update for each
+
+
 class BeforeUpdate(Record, kw_only=True):
     name: str
     group: int
@@ -295,6 +328,7 @@ class BeforeUpdate(Record, kw_only=True):
     again: bool = False  # no backward pass has added to its gradient since it was last applied
     finite: bool = True  # read at its first update only
     fresh: bool = False  # the optimizer has no history of it
+    fused: Fused | None = None
     sketch: Sketch | None = None  # of the swept rows; only earlier releases wrote it
 
 
@@ -317,6 +351,7 @@ class AfterUpdate(Record, kw_only=True):
     finite: bool = True
     touched: str = ""  # as in BeforeUpdate, at updates 1, 2, 4, 8 and so on
     strayed: list[int] | None = None  # rows without a gradient that changed; None: the optimizer promises nothing
+    wrong: list[int] | None = None  # rows that did not move as their gradient implies; None: that was not computed
 
 
 class Updated(Event, kw_only=True):
@@ -331,7 +366,7 @@ class Overflowed(Event):
 class StillScaled(Event, kw_only=True):
     """Gradients were used while they held GradScaler's factor."""
 
-    how: Literal["clipped", "applied"]
+    how: Literal["clipped", "applied", "fused"]
     name: str | None
     scale: float
     where: str | None = None

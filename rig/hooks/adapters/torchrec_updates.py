@@ -1,0 +1,146 @@
+"""Reads a rank's shards of a fused table around the update that FBGEMM's kernel makes during backward."""
+
+import math
+from collections.abc import Iterator
+from enum import Enum
+from typing import Any
+
+import torch
+from msgspec import structs
+from torch import Tensor
+
+from rig.hooks.adapters.torchrec_tables import Table
+from rig.hooks.meter import Meter, Read
+from rig.hooks.models import History
+from rig.hooks.readings import SWEEP_BYTES, Rows
+from rig.sparse import bags
+from rig.store.events import AfterUpdate, BeforeUpdate, Fused, Gradient
+
+# The optimizers that move a row by lr * gradient / divisor, where the state after the update gives the divisor.
+_PREDICTABLE = {"EXACT_SGD": "SGD", "EXACT_ADAGRAD": "Adagrad", "EXACT_ROWWISE_ADAGRAD": "row-wise Adagrad"}
+_LARGEST_WEIGHT = 1.25**2  # in a projection
+_KERNEL_ERROR = 1e-3  # of the sum of the terms' magnitudes
+
+
+class FusedUpdate:
+    """Of one table in one backward pass. It is built before the kernel's first update, and read after its last."""
+
+    def __init__(self, name: str, table: Table, history: History, meter: Meter, rows: Tensor, rate: float) -> None:
+        """`rows` and `rate` are the first lookup's. The rank's shards count as lying one below the other."""
+        self._meter, self._box, self._kernel = meter, table.shard.box, table.kernel.emb_module
+        self._weights: Tensor = table.holder.get_parameter("weight").detach()
+        self._state = _state(table, len(self._weights))
+        self._rate = rate
+        self._lookups: list[tuple[Tensor, Tensor]] = []
+        stride = max(1, math.ceil(len(rows) * self._weights[0].nbytes / SWEEP_BYTES))
+        self._sample, self._sweep = rows[::stride].sort().values, Rows.of(self._weights, None, history.sweep)
+        self._swept, self._sampled = self._sweep.swept(self._weights).clone(), self._weights[self._sample]
+        self.optimizer = f"fused {_PREDICTABLE.get(kind := self._kernel.optimizer.name, kind)}"
+        self.settings = {"lr": f"{self._rate:.7g}"} | _settings(self._kernel)
+        self._fused = Fused(given=_given(table), rates=_rates(table))
+        self.before = BeforeUpdate(name=name, group=0, period=self._sweep.period, fused=self._fused)
+        self.after = AfterUpdate(name=name, weights="", state=dict.fromkeys(self._state, "#"))
+        if "ADAM" in kind and "row_counter" not in self._state:  # with that, each row has its own count
+            self.after.state["step"] = str(self._kernel.iter_cpu.item())
+        if not history.updates:
+            self.before.finite = meter.measure_one("finite", self._weights)
+        history.sweep, history.read = history.sweep + 1, True
+
+    def read_whether_fresh(self) -> None:
+        """This reads the whole state, which the kernel has from the start, filled with zeros."""
+        used = [self._meter.read(each.any().int()) for each in self._state.values() if each.is_floating_point()]
+        self.before.fresh = self._meter.derive(lambda used: not any(used), used)
+
+    def add(self, rows: Tensor, terms: Tensor) -> None:
+        self._lookups.append((rows, terms))
+
+    def reads(self) -> Iterator[Read]:
+        """Completes `before` and `after`."""
+        meter, before, after = self._meter, self.before, self.after
+        rows, terms = (torch.cat(each) for each in zip(*self._lookups, strict=True))
+        swept, sampled = self._sweep.swept(self._weights), self._weights[self._sample]
+        self._fused.lookups, before.gradient = len(self._lookups), Gradient(layout="COO", peak=0, empty=not len(rows))
+        yield Read("fingerprint", [self._swept], before, "swept")
+        yield Read("fingerprint", [swept], after, "weights")
+        state = [each[self._sample] for each in self._state.values() if each.shape[:1] == self._weights.shape[:1]]
+        yield Read("finite", [swept, sampled, *state], after, "finite")
+        sweep = structs.replace(self._sweep, touched=rows)
+        after.strayed = meter.derive(
+            self._global, sweep.first_changed_without_gradient(self._swept, self._weights, meter)
+        )
+        if len(rows):
+            yield Read("peak", [terms[:, -1]], before.gradient, "peak")
+        if len(self._sample):
+            yield Read("fingerprint", [self._sampled], before, "touched")
+            yield Read("fingerprint", [sampled], after, "touched")
+            if not self.unpredictable:
+                after.wrong = meter.derive(self._global, self._first_wrong(sampled, rows, terms))
+
+    @property
+    def unpredictable(self) -> str | None:
+        """Why the rig cannot tell how far the rows must move."""
+        kernel, arguments = self._kernel, self._kernel.optimizer_args
+        if kernel.optimizer.name not in _PREDICTABLE:
+            return f"the rig does not repeat the arithmetic of {self.optimizer}"
+        if arguments.gradient_clipping or arguments.max_norm or arguments.regularization_mode:
+            return "the kernel clips, renormalises or decays them"
+        if kernel._backward_pre_hooks or kernel._forward_hooks:
+            return "a hook on the kernel may change their gradient"
+        if any(each.dtype != torch.float32 for each in self._state.values()):
+            return "the optimizer's state is rounded"
+        return "one backward pass updated them several times" if len(self._lookups) > 1 else None
+
+    def _first_wrong(self, after: Tensor, rows: Tensor, terms: Tensor) -> list[int]:
+        """The first sampled row that did not move as its gradient implies. The bounds hold for any rounding."""
+        sample, before, width = self._sample, self._sampled.double(), after.shape[1]
+        divisor = torch.ones_like(before)
+        if self._state:
+            divisor *= (
+                self._state["sum"][sample].view(len(sample), -1).double().sqrt() + self._kernel.optimizer_args.eps
+            )
+        moved, wanted = (before - after) * divisor, bags.sums(sample, rows, terms) * self._rate
+        got, shards = torch.zeros_like(wanted[:, :-1]), sample[:, None] // self._box.sizes[0]
+        for shard, (first_column, _) in enumerate(self._box.ranges[1]):
+            got = bags.project_rows(moved, first_column).where(shards == shard, got)
+        limits = torch.finfo(after.dtype)
+        rounding = 2 * limits.eps * ((before.abs() + after.abs() + limits.tiny) * divisor).sum(1)
+        bound = _LARGEST_WEIGHT * (rounding + _KERNEL_ERROR * math.sqrt(width) * wanted[:, -1].abs())
+        wrong = (got - wanted[:, :-1]).abs().amax(1) > bound
+        none = len(self._weights)
+        return self._meter.derive(lambda row: [row] * (row < none), self._meter.read(sample.where(wrong, none).min()))
+
+    @property
+    def _global(self) -> Any:
+        """From a list of the rank's rows to the table's. It keeps no tensor alive until a GPU's values arrive."""
+        [(start, stop)] = self._box.ranges[0]
+        return lambda rows: [start + row % (stop - start) for row in rows]
+
+
+def _state(table: Table, rows: int) -> dict[str, Tensor]:
+    """Like the weights, the states of the rank's shards follow each other in memory."""
+    states = table.kernel.emb_module.get_optimizer_state()
+    own, height = states[table.places[0]] if states else {}, rows // len(table.places)
+    return {
+        key: each.detach().as_strided((rows, *each.shape[1:]), each.stride()) if len(each) == height else each.detach()
+        for key, each in own.items()
+        if key != "iter"
+    }
+
+
+def _settings(kernel: Any) -> dict[str, str]:
+    kind = kernel.optimizer.name
+    keys = ["eps"] * ("SGD" not in kind) + ["beta1", "beta2"] * ("ADAM" in kind or "LAMB" in kind)
+    return {key: f"{getattr(kernel.optimizer_args, key):.7g}" for key in (*keys, "weight_decay")}
+
+
+def _given(table: Table) -> dict[str, str]:
+    given = table.kernel.config.fused_params or {}
+    keys = given.keys() & {"optimizer", "learning_rate", "momentum", "weight_decay", "weight_decay_mode"}
+    return {key: given[key].name if isinstance(given[key], Enum) else f"{given[key]:.7g}" for key in sorted(keys)}
+
+
+def _rates(table: Table) -> list[float]:
+    """The kernel has one optimizer in `fused_optimizer`, and each of its tables has another."""
+    optimizers = [table.kernel.fused_optimizer, *getattr(table.holder.weight, "_in_backward_optimizers", ())]
+    rates = (group["lr"] for optimizer in optimizers for group in optimizer.param_groups)
+    return [float(rate) for rate in rates if not isinstance(rate, Tensor) or rate.is_cpu]
