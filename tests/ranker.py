@@ -65,7 +65,9 @@ class Job:
         torch.manual_seed(0)
         self.net.head.reset_parameters()
         if self.fused:
-            apply_optimizer_in_backward(self.fused, self.net.tables.parameters(), self.settings)
+            apply_optimizer_in_backward(
+                self.fused, [each for each in self.net.tables.parameters() if each.requires_grad], self.settings
+            )
         world = dist.get_world_size()
         plan = sharding_plan.construct_module_sharding_plan(
             self.net.tables, self.layout, self.sharder, local_size=world, world_size=world, device_type=self.device.type

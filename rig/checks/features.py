@@ -19,7 +19,7 @@ class FeatureCheck(JournalCheck):
             yield self.at(rank, moved, RawFinding("data.keys-reordered", message, moved.name, where=moved.where))
         for rank, output in step.of(ColumnsReordered):
             message = (
-                f"The script takes the output of {output.name} by position. Its columns are {listed(output.keys)} "
-                f"under this plan, and {listed(output.declared)} in one process."
+                f"The script takes the output of {output.name} by position. Its columns are {listed(output.keys, 8)} "
+                f"under this plan, and {listed(output.declared, 8)} in one process."
             )
             yield self.at(rank, output, RawFinding("data.columns-reordered", message, output.name, where=output.where))

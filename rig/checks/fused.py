@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rig.checks.check import JournalCheck, Outputs
+from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import RawFinding
 from rig.checks.ranks import RankState
 from rig.checks.updates import PairedStep, Update
@@ -21,6 +21,10 @@ _UNUSED = {_SGD: ("momentum", "weight_decay"), "fused Adagrad": ("weight_decay",
 class FusedCheck(JournalCheck):
     family = "step"
 
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._trained: dict[tuple[int, str], str] = {}  # by rank and name: the weights that the last update left
+
     def see(self, step: PairedStep) -> Outputs:
         first: dict[tuple[str, str | None], RawFinding] = {}
         for raw in self._findings(step):  # one mistake shows in every table
@@ -33,10 +37,22 @@ class FusedCheck(JournalCheck):
             raw = RawFinding(_IGNORED, message, redrawn.name, where=redrawn.where, case="For initial weights")
             yield self.at(rank, redrawn, replace(raw, subject=f"the weights of {redrawn.name}"))
         for rank, update in step.each_update():
-            for raw in _check_update(update, self.ranks[rank]):
+            for raw in (*_check_update(update, self.ranks[rank]), *self._check_state(rank, update)):
                 yield self.at(rank, update.event, replace(raw, where=update.event.where))
         for rank, events in step.events.items():
             yield from (self.at(rank, event, raw) for event, raw in _repeated_updates(events))
+
+    def _check_state(self, rank: int, update: Update) -> Iterator[RawFinding]:
+        """Weights can be copied into a new model without `load_state_dict`. Only a small table is read whole."""
+        before, after = update.before, update.after
+        if before.fused is None or after is None or not after.state or before.period > 1:
+            return
+        key = rank, before.name.partition(".")[2] if "#" in before.name else before.name
+        if before.fresh and self._trained.pop(key, None) == before.swept:
+            message = f"{before.name} has its trained weights, but {update.event.optimizer}'s state for it is empty."
+            yield RawFinding("step.lost-on-resume", message, before.name, severity="warning")
+        if after.weights != before.swept:
+            self._trained[key] = after.weights
 
 
 def _repeated_updates(events: list[Event]) -> Iterator[tuple[Updating, RawFinding]]:
@@ -89,10 +105,15 @@ def _check_update(update: Update, state: RankState) -> Iterator[RawFinding]:
 
 def _ignored_settings(update: Update, fused: Fused) -> Iterator[RawFinding]:
     name, optimizer, given, rate = update.before.name, update.event.optimizer, fused.given, float(update.settings["lr"])
-    # A group that still has the first rate says nothing: the script may set the kernel's rate directly.
-    changed = [each for each in fused.rates if not _equal(each, float(given.get("learning_rate", _DEFAULT_RATE)))]
+    changed = _changed_rates(fused)
+    # The tables of one kernel share its rate.
+    others = [new for each in update.event.parameters if each.fused for new in _changed_rates(each.fused)]
+    first = float(given.get("learning_rate", _DEFAULT_RATE))
     if changed and not any(_equal(each, rate) for each in changed):
         message = f"The optimizer of {name} has the learning rate {changed[0]:.4g}, and its kernel used {rate:.4g}."
+        yield RawFinding(_IGNORED, message, name, case="For a learning rate", subject=f"the rate of {name}")
+    elif not changed and not _equal(first, rate) and any(_equal(each, rate) for each in others):
+        message = f"{name} has the learning rate {first:.4g}, and trains at {rate:.4g}, that of a table in its kernel."
         yield RawFinding(_IGNORED, message, name, case="For a learning rate", subject=f"the rate of {name}")
     elif not given.keys() & {"optimizer", "learning_rate"} and not changed and _equal(rate, _DEFAULT_RATE):
         message = (
@@ -103,6 +124,11 @@ def _ignored_settings(update: Update, fused: Fused) -> Iterator[RawFinding]:
     for key in (key for key in _UNUSED.get(optimizer, ()) if given.get(key, "0") != "0" and not decays):
         message = f"{name} was given {key}={given[key]}, which {optimizer} ignores."
         yield RawFinding(_IGNORED, message, name, subject=f"the {key} of {name}")
+
+
+def _changed_rates(fused: Fused) -> list[float]:
+    """A group that still has the first rate says nothing: the script may set the kernel's rate directly."""
+    return [each for each in fused.rates if not _equal(each, float(fused.given.get("learning_rate", _DEFAULT_RATE)))]
 
 
 def _equal(one: float, other: float) -> bool:

@@ -122,7 +122,9 @@ class FinalWeights:
             return final
         plain = parameter.requires_grad and not may_be_sharded(parameter)
         final.trainable = history.shard.is_trainable(parameter) if history.shard else plain
-        parameter, state = history.local(parameter), history.local_state(state)
+        # A fused table has no replica to be compared with, and reordering its shards would copy them.
+        parameter = parameter.detach() if history.shard and history.shard.fused else history.local(parameter)
+        state = history.local_state(state)
         final.gradient_pending = history.added_to
         whole, trained = meter.fingerprint(meter.canonical(parameter)), self._trained.get(name)
         if not self._in_script:

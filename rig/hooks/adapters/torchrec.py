@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from rig.hooks import frames
 from rig.hooks.adapters.adapter import Adapter
 from rig.hooks.adapters.torchrec_columns import ColumnHooks
-from rig.hooks.adapters.torchrec_lookups import FAMILIES, Batch, Lookup, LookupHooks, Route
+from rig.hooks.adapters.torchrec_lookups import FAMILIES, UNSEEN, Batch, Lookup, LookupHooks, Route
 from rig.hooks.adapters.torchrec_sharding import ShardingHooks
 from rig.hooks.adapters.torchrec_tables import COLLECTIONS, Table, tables_of, unknown_version
 from rig.hooks.model_tensors import submodules, torchrec_kind
-from rig.hooks.recorder import around
+from rig.hooks.recorder import around, is_off
 from rig.hooks.shards import Claim
 from rig.patching import Function, Patches
 from rig.store.events import KeysReordered, Restored
@@ -32,7 +32,7 @@ class _Call(Struct):
 
     batch: Batch | None = None
     keys: list[str] = []
-    unchecked: str | None = "the rig did not see its input"
+    unchecked: str | None = UNSEEN
     lookup: Lookup | None = None
 
 
@@ -81,10 +81,8 @@ class TorchRecAdapter(Adapter):
             if torchrec_kind(module) == "sharded" and module not in self._paths:
                 if id(module) not in self._seen:
                     self._report_unread(module, path)
-                for name in self._tables(module, path) if getattr(module, "_input_dists", None) else ():
-                    self._recorder.unchecked(FAMILIES, f"the lookups in {name}", "they ran where no hook can run")
-                    if (history := self._models.history[name]).shard is not None and history.shard.fused:
-                        history.updates, history.reached, history.ever_applied = history.updates or 1, True, True
+                if getattr(module, "_input_dists", None):  # its first call builds them
+                    self._lookups.give_up(self._tables(module, path), UNSEEN)
 
     def _patch_collection(self, kind: str, patches: Patches, module: ModuleType) -> None:
         """Pipelines call these themselves, and not `forward`."""
@@ -106,11 +104,11 @@ class TorchRecAdapter(Adapter):
         with self._recorder.observing(_WHAT, *FAMILIES):
             context._rig_call = call = _Call()
             if not hasattr(features, "variable_stride_per_key"):
-                call.unchecked = f"its input is a {type(features).__name__}"
+                call.unchecked = f"their input is a {type(features).__name__}"
             else:
                 call.batch, call.keys, call.unchecked = Batch.of(features), list(features.keys()), None
                 if features.variable_stride_per_key():
-                    call.unchecked = "its features have different batch sizes"
+                    call.unchecked = "their features have different batch sizes"
         return awaitable
 
     def _compute_and_output_dist(self, original: Function, module: Any, context: Any, inputs: Any) -> Any:
@@ -141,8 +139,8 @@ class TorchRecAdapter(Adapter):
             self._route(module, lookup, call.batch, call.keys)
         if self._recorder.sampled:
             self._lookups.check_ids(lookup)
-        for name in tables if call.unchecked else ():
-            self._recorder.unchecked(FAMILIES, f"the lookups in {name}", call.unchecked or "")
+        if call.unchecked:
+            self._lookups.give_up(tables, call.unchecked)
         return lookup
 
     def _route(self, module: Any, lookup: Lookup, batch: Batch, keys: list[str]) -> None:
@@ -165,8 +163,9 @@ class TorchRecAdapter(Adapter):
         call, collection = vars(context).pop("_rig_call", None), weakref.ref(module)
 
         def arrived(output: Any) -> Any:
-            with self._recorder.observing(_WHAT, *FAMILIES):
-                self._arrived(collection(), call.lookup, output)
+            if not is_off():
+                with self._recorder.observing(_WHAT, *FAMILIES):
+                    self._arrived(collection(), call.lookup, output)
             return output
 
         if call is not None and call.lookup is not None:
@@ -212,13 +211,14 @@ class TorchRecAdapter(Adapter):
         return result
 
     def _load_state(self, original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        """A keyed optimizer loads in place, and goes by the names in the model's `state_dict`."""
+        """A keyed optimizer loads in place. It has other objects for the fused tables, under the tables' names."""
         result = original(optimizer, *args, **kwargs)
         with self._recorder.observing("a restored optimizer", "step"):
             self._lookups.state_read.clear()
             state = optimizer.state
-            keys = {key for key, parameter in optimizer.params.items() if state.get(parameter)}
-            names = [name for name in self._models.parameters() if name in keys or name.partition(".")[2] in keys]
+            loaded = {mark for key, each in optimizer.params.items() if state.get(each) for mark in (key, id(each))}
+            parameters = self._models.parameters().items()
+            names = [name for name, each in parameters if loaded & {id(each), name, name.partition(".")[2]}]
             self._recorder.emit(Restored(what="state", names=names, where=frames.caller()))
         return result
 

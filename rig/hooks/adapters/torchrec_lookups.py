@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import accumulate, chain
@@ -24,6 +24,7 @@ from rig.sparse.bags import Bags
 from rig.store.events import OutOfRange, Sketch, Updated, Updating
 
 FAMILIES = ("step", "gradient", "reduction")
+UNSEEN = "they ran where no hook can run"
 _WHAT = "TorchRec's lookups"
 
 
@@ -119,6 +120,17 @@ class LookupHooks:
             for kernel in kernels.values():
                 handles.enter_context(kernel.register_forward_hook(partial(self._after_kernel, lookup)))
             yield
+        if len(lookup.received) < len(kernels):
+            lookup.uncompared = lookup.uncompared or UNSEEN
+            self.give_up(lookup.tables, lookup.uncompared)
+
+    def give_up(self, names: Iterable[str], reason: str) -> None:
+        """A fused table is then taken to be trained, since nothing else would show that."""
+        for name in names:
+            self._recorder.unchecked(FAMILIES, f"the lookups in {name}", reason)
+            if self._models.is_fused(name):
+                history = self._models.history[name]
+                history.updates, history.reached, history.ever_applied = history.updates or 1, True, True
 
     def follow_output(self, lookup: Lookup, outputs: list[tuple[Tensor, dict[str, slice]]]) -> None:
         """Each tensor comes with the columns of each key in it."""
@@ -126,8 +138,10 @@ class LookupHooks:
             self._on_gradient(values, lookup, partial(self._send, columns))
 
     def _after_kernel(self, lookup: Lookup, kernel: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        if is_off():
+            return
         with self._recorder.observing(_WHAT, *FAMILIES):
-            if output.requires_grad and not inputs[0].variable_stride_per_key():
+            if not inputs[0].variable_stride_per_key():
                 lookup.received[id(kernel)] = Batch.of(inputs[0]), kernel.emb_module.get_learning_rate()
                 self._on_gradient(output, lookup, partial(self._receive, id(kernel)))
 
@@ -186,7 +200,7 @@ class LookupHooks:
             current.delivered[name].append(self._sketch(rows % (bottom - top) + top, terms))
             if name not in current.updates:
                 current.updates[name] = FusedUpdate(name, table, self._models.history[name], self._meter, rows, rate)
-                if table.holder not in self.state_read:
+                if table.holder not in self.state_read or current.updates[name].before.period == 1:
                     self.state_read.add(table.holder)
                     current.updates[name].read_whether_fresh()
             current.updates[name].add(rows, terms)

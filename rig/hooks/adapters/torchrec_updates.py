@@ -48,8 +48,8 @@ class FusedUpdate:
 
     def read_whether_fresh(self) -> None:
         """This reads the whole state, which the kernel has from the start, filled with zeros."""
-        used = [self._meter.read(each.any().int()) for each in self._state.values() if each.is_floating_point()]
-        self.before.fresh = self._meter.derive(lambda used: not any(used), used)
+        peaks = self._meter.measure(Read("peak", [each]) for each in self._state.values())
+        self.before.fresh = self._meter.derive(lambda peaks: all(each == 0 for each in peaks), peaks)
 
     def add(self, rows: Tensor, terms: Tensor) -> None:
         self._lookups.append((rows, terms))
