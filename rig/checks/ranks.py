@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
+from rig.report.wording import numbered
 from rig.store import events
 from rig.store.events import Event, TensorInfo
 
@@ -26,6 +27,9 @@ class RankState:
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by name: the ranks that hold replicas
     shardings: dict[str, events.Sharding] = field(default_factory=dict)  # by name. They stay when the model is freed
     model_parallel: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the ranks that share its samples, by how
+    stages: tuple[int, ...] = ()  # those that it runs of torch's pipeline
+    staged: frozenset[str] = frozenset()  # their parameters
+    followed: events.Followed = field(default_factory=events.Followed)  # the latest
     frozen: set[str] = field(default_factory=set)  # in DDP, and not reduced by it
     wrapping: events.Wrapping | None = None  # the latest
     replicated: events.Replicated | None = None  # the latest
@@ -56,6 +60,10 @@ class RankState:
                 self._note_shardings(event)
             case events.ModelParallel():
                 self.model_parallel[event.how] = event.ranks
+            case events.Staged():
+                self.stages, self.staged = event.stages, frozenset(event.names)
+            case events.Followed():
+                self.followed = event
             case events.Wrapping():
                 self.wrapping, self.backend = event, event.backend or self.backend
                 self.frozen = (self.frozen - set(event.carried)) | set(event.frozen)
@@ -89,6 +97,10 @@ class RankState:
         """Whether the rank has any value of a sharded tensor."""
         return name in self.shardings and all(self.shardings[name].boxes[name])
 
+    def stages_of(self, name: str) -> tuple[int, ...]:
+        """With the name, this identifies a parameter across the ranks of torch's pipeline."""
+        return self.stages if name in self.staged else ()
+
     def _note_shardings(self, inventory: events.Inventory) -> None:
         for name in self.shardings.keys() & self.tensors.keys():
             del self.shardings[name]
@@ -96,6 +108,10 @@ class RankState:
         for sharding in inventory.shardings:
             self.shardings.update(dict.fromkeys(sharding.boxes, sharding))
             self.groups.update(dict.fromkeys(sharding.boxes, sharding.replicas))
+
+
+def in_stages(name: str, stages: tuple[int, ...]) -> str:
+    return f"{name} of {numbered('pipeline stage', stages)}" if stages else name
 
 
 def split_by_majority(values: Mapping[int, Hashable]) -> tuple[list[int], list[int]]:
