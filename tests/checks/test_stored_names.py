@@ -7,6 +7,7 @@ KINDS = """
     outofrange overflowed parted phase reduced rejoined replicated resized restored resumed rewritten shuffled started
     stillscaled unchecked unwatched updated updating wrapping
     checkpoint dividedagain held staged unconsolidated
+    columnsreordered keysreordered redrawn
     modelparallel packed replicatedinput rescaled
 """
 

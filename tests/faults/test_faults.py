@@ -12,6 +12,8 @@ from tests.toys import roots
 NOT_A_CHANGE_TO_THE_MODEL = {
     "parity.runs-differ",  # this and the next compare two recordings: tests/cli/test_diff.py
     "parity.setup-differs",
+    "step.state-split",  # this and the next need TorchRec: tests/hooks/test_torchrec.py
+    "step.wrong-update",
     "run.collective-mismatch",
     "run.aborted-at-exit",
     "run.crash",

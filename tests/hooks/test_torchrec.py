@@ -1,102 +1,153 @@
-"""TorchRec: the dense part is checked, and each table is named as not checked."""
+"""TorchRec, with the real package. tests/watch/test_corpus.py runs the faults that have a script in the corpus."""
 
+import gc
 import importlib.util
+import itertools
+import weakref
 
 import pytest
 import torch
-from torch import nn
+import torch.distributed.checkpoint as dcp
 
 import rig
+from rig.hooks.meter import DeviceMeter
+from rig.rank import session
+from tests.checks.pairs import skipped
 from tests.toys import roots
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torchrec"), reason="TorchRec is not installed")
 
-SHARDINGS = {"user": "table-wise", "item": "row-wise", "query": "column-wise", "country": "data-parallel"}
-STEPS = 4
+USER, ITEM, QUERY = (f"tables.embedding_bags.{name}.weight" for name in ("user", "item", "query"))
 
 
-class Ranker(nn.Module):
-    def __init__(self, device="meta"):
-        from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+@pytest.fixture
+def watched(tmp_path):
+    numbers = itertools.count()
 
-        super().__init__()
-        tables = [EmbeddingBagConfig(20, 8, name, feature_names=[name]) for name in SHARDINGS]
-        self.bags, self.head = EmbeddingBagCollection(tables, device=torch.device(device)), nn.Linear(32, 1)
+    def watched(train):
+        with rig.watch(out=tmp_path / str(next(numbers))) as watch:
+            train()
+        return watch.report
 
-    def forward(self, ids):
-        loss = self.head(self.bags(ids).values()).square().mean()
-        return loss, loss.detach()
-
-
-def batches(rank):
-    from torchrec import KeyedJaggedTensor
-
-    for step in range(STEPS):
-        ids = torch.randint(20, (24,), generator=torch.Generator().manual_seed(2 * step + rank))
-        yield KeyedJaggedTensor(list(SHARDINGS), ids, lengths=torch.full((12,), 2))
-
-
-def train(rank, pipelined, lr=0.1):
-    from torch.distributed.optim import _apply_optimizer_in_backward
-    from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist, sharding_plan
-    from torchrec.distributed.types import ShardingPlan
-    from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
-    from torchrec.optim.optimizers import in_backward_optimizer_filter
-
-    torch.manual_seed(0)
-    net, cpu = Ranker(), torch.device("cpu")
-    _apply_optimizer_in_backward(torch.optim.SGD, net.bags.parameters(), {"lr": 0.1})
-    layout = {
-        "user": sharding_plan.table_wise(rank=1),
-        "item": sharding_plan.row_wise(),
-        "query": sharding_plan.column_wise(ranks=[0, 1]),
-        "country": sharding_plan.data_parallel(),
-    }
-    plan = sharding_plan.construct_module_sharding_plan(net.bags, layout, local_size=2, world_size=2, device_type="cpu")
-    model = DistributedModelParallel(net, device=cpu, plan=ShardingPlan({"bags": plan}))
-    unfused = dict(in_backward_optimizer_filter(model.named_parameters()))
-    dense = KeyedOptimizerWrapper(unfused, lambda parameters: torch.optim.Adam(parameters, lr))
-    optimizer = CombinedOptimizer([model.fused_optimizer, dense])
-    if pipelined:
-        pipeline, data = TrainPipelineSparseDist(model, optimizer, cpu), batches(rank)
-        return [pipeline.progress(data).item() for _ in range(STEPS)]
-    losses = []
-    for batch in batches(rank):
-        optimizer.zero_grad()
-        (loss := model(batch)[0]).backward()
-        optimizer.step()
-        losses.append(loss.item())
-    return losses
+    return watched
 
 
 @pytest.mark.distributed(device="cpu")
-def test_sharded_tables(rank, tmp_path):
-    for pipelined in (False, True):
-        plain = train(rank, pipelined)
-        with rig.watch(out=tmp_path / f"pipelined-{pipelined}") as watch:
-            assert train(rank, pipelined) == plain
-        report = watch.report
+def test_sharded_collections(watched, monkeypatch, tmp_path):
+    """In one launch, since importing TorchRec takes longer than any of these."""
+    from tests import ranker
+
+    healthy_jobs_pass_unchanged(ranker, watched)
+    a_resume_needs_the_fused_state(ranker, watched, tmp_path)
+    what_is_not_covered_is_named(ranker, watched, monkeypatch)
+    monkeypatch.setattr(session, "Meter", DeviceMeter)  # as on a GPU
+    faults_of_the_kernel_are_named(ranker, watched)
+
+
+def healthy_jobs_pass_unchanged(r, watched):
+    plan = r.sharding_plan
+    by_rows = {name: plan.row_wise() for name in r.FEATURES}
+    unfused = {"item": plan.table_wise(rank=0, compute_kernel="dense")}
+    sequences = {"country": plan.table_wise(rank=0)}  # on a CPU, the dense kernel pools them
+    for train in (
+        lambda: r.Job(r.Ranker(weighted=True), torch.optim.SGD).pipeline(),
+        lambda: r.Job(r.Ranker(pooling="MEAN"), layout=r.four_shardings() | unfused).train(),
+        lambda: r.Job(r.Ranker(100_000, "MEAN"), r.RowWiseAdagrad, layout=by_rows, ids=100_000).train(),
+        lambda: r.Job(r.Ranker(pooling=None), layout=r.four_shardings() | sequences).train(),
+    ):
+        seen = []
+
+        def finish(train=train, seen=seen):
+            job = train()
+            seen.append((job.weights(), torch.get_rng_state(), weakref.ref(job.net.tables)))
+            del job
+            gc.collect()
+            assert seen[-1][2]() is None
+
+        finish()
+        report = watched(finish)
         assert (report.verdict, report.findings) == ("pass", [])
-        assert (report.checks["reduction"].compared, report.checks["step"].compared) == (2 * STEPS, 2 * 2 * STEPS)
-        reasons = {each.what: each.reason for each in report.checks["step"].skipped}
-        assert all(how in reasons.pop(f"bags.embedding_bags.{name}.weight") for name, how in SHARDINGS.items())
-        assert not reasons
-    with rig.watch(out=tmp_path / "faulty") as watch:
-        train(rank, pipelined=True, lr=0.1 + rank)
-    assert roots(watch.report)[0] == ("error", "step.hyperparameters-differ", "head.weight")
+        assert report.checks["reduction"].compared == r.STEPS * (len(r.FEATURES) + 2)
+        assert "tables." not in skipped(report, "step")
+        torch.testing.assert_close(seen[0][:2], seen[1][:2], rtol=0, atol=0)
+
+
+def a_resume_needs_the_fused_state(r, watched, folder):
+    def resume(with_state):
+        first = r.Job(r.Ranker(), ids=8).train()  # no id reaches rank 1's rows of the item table
+        dcp.save({"model": first.model.state_dict(), "fused": first.optimizer.state_dict()}, checkpoint_id=folder / "c")
+        del first
+        job = r.Job(r.Ranker(), ids=8)
+        state = {"model": job.model.state_dict()} | ({"fused": job.optimizer.state_dict()} if with_state else {})
+        dcp.load(state, checkpoint_id=folder / "c")
+        job.model.load_state_dict(state["model"])
+        job.train(first=r.STEPS)
+
+    assert roots(watched(lambda: resume(True))) == []
+    lost = {("warning", "step.lost-on-resume", name) for name in (USER, ITEM, QUERY)}
+    assert set(roots(watched(lambda: resume(False)))) == lost
+
+
+def what_is_not_covered_is_named(r, watched, monkeypatch):
+    from torchrec import version
+    from torchrec.distributed import fbgemm_qcomm_codec as codecs
+    from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+
+    half = codecs.QCommsConfig(codecs.CommType.FP16, codecs.CommType.FP16)
+    registry = codecs.get_qcomm_codecs_registry(half, device=torch.device("cpu"))
+    sharder = EmbeddingBagCollectionSharder(qcomm_codecs_registry=registry)
+    report = watched(lambda: r.Job(r.Ranker(), sharder=sharder).train())
+    assert report.findings == []
+    assert f"{USER}: quantised collectives" in skipped(report, "reduction")
+    with monkeypatch.context() as patch:
+        patch.setattr(version, "__version__", "9.0.0")
+        report = watched(lambda: r.Job(r.Ranker()).train())
+    assert report.findings == []
+    assert all(f"{USER}: the rig reads the tables of TorchRec 1.8" in skipped(report, f) for f in ("step", "reduction"))
+
+
+def faults_of_the_kernel_are_named(r, watched):
+    def train():
+        job = r.Job(r.Ranker(), r.RowWiseAdagrad, ids=8)
+        weights = job.net.tables.embedding_bags["item"].weight.detach()
+
+        def spoil(*_):
+            weights[:] *= 0.99
+
+        # The kernel of the row-wise table decays all its rows, right after its update.
+        [kernel] = job.net.tables._lookups[1]._emb_modules
+        kernel.register_forward_hook(lambda _, __, output: (output.grad_fn.register_hook(spoil), None)[1])
+        job.train()
+
+    report = watched(train)
+    assert set(roots(report)) == {
+        ("error", "step.untouched-rows", ITEM),
+        ("error", "step.wrong-update", ITEM),
+        ("note", "step.state-split", QUERY),
+    }
 
 
 @pytest.mark.distributed(world_size=1, device="cpu")
-def test_fused_tables_without_sharding(tmp_path):
+def test_one_rank(watched):
     from torchrec.modules.fused_embedding_modules import fuse_embedding_optimizer
 
-    with rig.watch(out=tmp_path) as watch:
-        net = fuse_embedding_optimizer(Ranker("cpu"), torch.optim.SGD, {"lr": 0.1}, torch.device("cpu"))
+    from tests import ranker as r
+
+    def tables_alone():
+        net = r.Ranker()
+        net.head = torch.nn.AdaptiveAvgPool1d(1)
+        r.Job(net, layout={name: r.sharding_plan.table_wise(rank=0) for name in r.FEATURES}).train()
+
+    def unsharded():
+        net = fuse_embedding_optimizer(r.Ranker(device="cpu"), torch.optim.SGD, {"lr": 0.1}, torch.device("cpu"))
         optimizer = torch.optim.SGD(net.head.parameters(), 0.1)
-        for batch in batches(0):
+        for step in range(r.STEPS):
             optimizer.zero_grad()
-            net(batch)[0].backward()
+            net(r.batch(step))[0].backward()
             optimizer.step()
-    fused = [each.what for each in watch.report.checks["step"].skipped if "fused" in each.reason]
-    assert (watch.report.verdict, watch.report.findings) == ("pass", [])
-    assert fused == [f"bags.embedding_bags.{name}.weight" for name in SHARDINGS]
+
+    report = watched(tables_alone)  # without an optimizer of torch's, each backward pass is a step
+    assert (report.verdict, report.findings, report.checks["step"].compared) == ("pass", [], r.STEPS * len(r.FEATURES))
+    report = watched(unsharded)
+    assert (report.verdict, report.findings) == ("pass", [])
+    assert f"{USER}: FBGEMM's fused kernel" in skipped(report, "step")

@@ -116,9 +116,10 @@ CODES = {
             sparse-unsupported dense-unsupported sparse-clipping half-sparse join-sparse undeclared-sparse
             sparse-operation ready-twice divided-again""",
         "reduction": "not-the-mean different-parameters",
-        "data": "inputs-differ",
+        "data": "inputs-differ keys-reordered",
         "step": """gradients-differ hyperparameters-differ weights-differ state-differs skipped replaced-parameter
-            untouched-rows non-finite lost-on-save lost-on-resume shards-scaled-unequally shapes-differ""",
+            untouched-rows non-finite lost-on-save lost-on-resume shards-scaled-unequally shapes-differ
+            wrong-update frozen-updated""",
         "parity": """replay-differs global-batch-differs wrong-shards wrong-kernel saturated-sum update-differs
             one-rank-differs runs-differ setup-differs""",
         "run": "crash raised died stall peer-lost collective-mismatch",
@@ -126,12 +127,12 @@ CODES = {
     "warning": {
         "placement": "needs-gloo operands-differ update-lost unsplit-input",
         "gradient": "still-scaled unreached turned-dense all-zero discarded",
-        "step": "unsynchronised not-optimized updated-twice eval-mode",
-        "data": "same-samples repeated-shuffle overlapping-shards repeated-batches",
+        "step": "unsynchronised not-optimized updated-twice eval-mode setting-ignored",
+        "data": "same-samples repeated-shuffle overlapping-shards repeated-batches columns-reordered",
         "parity": "none-gradient schedule-differs",
         "run": "killed evidence-missing nothing-compared not-checked ended-early not-emulated rig-failed check-failed",
     },
-    "note": {"run": "approximated aborted-at-exit"},
+    "note": {"step": "state-split", "run": "approximated aborted-at-exit"},
 }
 
 MARKERS = ("distributed", "rig_distributed")

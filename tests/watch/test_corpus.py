@@ -1,5 +1,6 @@
 """`make corpus` gives every script to the command. Here a few go that way, and most silent ones to `rig.watch`."""
 
+import importlib.util
 import runpy
 import sys
 
@@ -37,7 +38,7 @@ def watched(tmp_path, monkeypatch):
 
     def watched(path, *arguments):
         monkeypatch.setattr(sys, "argv", ["train.py", *arguments])
-        with rig.watch(out=tmp_path / f"out{len(arguments)}") as watch:
+        with rig.watch(out=tmp_path / f"{path.replace('/', '-')}{len(arguments)}") as watch:
             _kept = runpy.run_path(str(score.HERE / path), run_name="__main__")
         findings = [each for each in watch.report.findings if each.severity != "note"]
         return score.Outcome(watch.report.exit_code, findings, weights_differ=False)
@@ -46,8 +47,23 @@ def watched(tmp_path, monkeypatch):
 
 
 @pytest.mark.distributed(device="cpu")
-@pytest.mark.parametrize("name", PLAIN)
+@pytest.mark.parametrize("name", [name for name in PLAIN if not name.startswith("rec_")])
 def test_a_silent_fault_is_named_and_its_twin_passes(name, watched):
+    assert_named(name, watched)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torchrec"), reason="TorchRec is not installed")
+@pytest.mark.distributed(device="cpu")
+def test_the_torchrec_scripts(watched):
+    """In one launch, since importing TorchRec takes longer than any of them."""
+    for name in (name for name in PLAIN if name.startswith("rec_")):
+        assert_named(name, watched)
+    for name in (name for name in PLAIN_HEALTHY if name.startswith("rec_")):
+        outcome = watched(f"healthy/{name}.py")
+        assert (outcome.status, outcome.findings) == (0, []), name
+
+
+def assert_named(name, watched):
     broken, fixed = watched(f"faults/{name}.py"), watched(f"faults/{name}.py", "--fixed")
     assert (fixed.status, fixed.findings) == (0, [])
     assert score.diagnosis(name, broken, fixed), broken
@@ -55,7 +71,7 @@ def test_a_silent_fault_is_named_and_its_twin_passes(name, watched):
 
 
 @pytest.mark.distributed(device="cpu")
-@pytest.mark.parametrize("name", PLAIN_HEALTHY)
+@pytest.mark.parametrize("name", [name for name in PLAIN_HEALTHY if not name.startswith("rec_")])
 def test_a_tricky_healthy_script_passes(name, watched):
     outcome = watched(f"healthy/{name}.py")
     assert outcome.status == 0
