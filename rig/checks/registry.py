@@ -9,6 +9,8 @@ from rig.checks.check import Context, JournalCheck
 from rig.checks.data import DataCheck
 from rig.checks.eval_mode import EvalModeCheck
 from rig.checks.exchanges import ExchangeCheck
+from rig.checks.features import FeatureCheck
+from rig.checks.fused import FusedCheck
 from rig.checks.gradient import GradientCheck
 from rig.checks.hand_shards import HandShardCheck
 from rig.checks.loads import LoadCheck
@@ -79,10 +81,12 @@ _BUILT_IN = (
     ReplicatedInputCheck,
     AgreementCheck,
     ShardCheck,
+    FusedCheck,
     StageFactorCheck,
     HandShardCheck,
     EvalModeCheck,
     DataCheck,
+    FeatureCheck,
     StageSampleCheck,
     ResumeCheck,
     ParityCheck,

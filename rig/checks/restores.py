@@ -41,7 +41,7 @@ class RestoreCheck(JournalCheck):
             elif isinstance(event, Updating):
                 for name in (each.name for each in event.parameters):
                     update = next(each for each in step.updates[name][rank] if each.event is event)
-                    yield from self._check_update(rank, update)
+                    yield from self._check_update(rank, update, step)
                 self._placeholders.pop(rank, None)
         yield from self._compare_parts(step)
 
@@ -52,7 +52,7 @@ class RestoreCheck(JournalCheck):
         if rank in self._unread or any(map(is_optimizer_state, event.absent)):
             self._with_state.add(rank)
 
-    def _check_update(self, rank: int, update: Update) -> Outputs:
+    def _check_update(self, rank: int, update: Update, step: PairedStep) -> Outputs:
         name, after = update.before.name, update.after
         # A second model's names have a prefix, and it may be the first model built again.
         key = (rank, name.partition(".")[2] if "#" in name else name)
@@ -63,7 +63,7 @@ class RestoreCheck(JournalCheck):
         elif after is None or after.owner is None:
             self._anywhere.pop(name, None)
         fresh = update.before.fresh or name in self._placeholders.get(rank, ())
-        if restored and resumed and fresh and after and after.state:
+        if restored and resumed and fresh and after and after.state and not self._is_unused(rank, update, step):
             message = (
                 f"{name} was restored from a checkpoint, but {update.event.optimizer}'s state for it "
                 f"({', '.join(after.state)}) starts empty."
@@ -73,6 +73,12 @@ class RestoreCheck(JournalCheck):
                 message += "\nThe checkpoint has optimizer state, but dcp.load reads only the keys that it is given."
                 raw = replace(raw, message=message, case="With dcp.load")
             yield self.at(rank, update.event, raw)
+
+    def _is_unused(self, rank: int, update: Update, step: PairedStep) -> bool:
+        """A fused shard whose rows no batch has used has only zeros to restore, unlike the others that were loaded."""
+        full = [other for other, made in step.updates[update.before.name].items() if not made[0].before.fresh]
+        loaded_alike = rank in self._with_state or self._with_state.isdisjoint(full)
+        return update.before.fused is not None and bool(full) and loaded_alike
 
     def _compare_parts(self, step: PairedStep) -> Outputs:
         alike: dict[tuple[str, str], dict[int, Restored]] = defaultdict(dict)

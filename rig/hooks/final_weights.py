@@ -121,8 +121,11 @@ class FinalWeights:
         if parameter is None:
             final.trainable = history.reached
             return final
-        final.trainable = parameter.requires_grad and (history.shard is not None or not may_be_sharded(parameter))
-        parameter, state = history.local(parameter), history.local_state(state)
+        plain = parameter.requires_grad and not may_be_sharded(parameter)
+        final.trainable = history.shard.is_trainable(parameter) if history.shard else plain
+        # A fused table has no replica to be compared with, and reordering its shards would copy them.
+        parameter = parameter.detach() if history.shard and history.shard.fused else history.local(parameter)
+        state = history.local_state(state)
         final.gradient_pending = history.added_to
         whole, trained = meter.fingerprint(meter.canonical(parameter)), self._trained.get(name)
         if not self._in_script:
