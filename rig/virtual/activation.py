@@ -13,6 +13,7 @@ from rig.patching import Patches
 from rig.virtual import (
     backward,
     data_parallel,
+    dtensor,
     functions,
     generators,
     inheritance,
@@ -29,7 +30,7 @@ from rig.virtual.tags import device_of, stamp, tag_of
 
 MAX_GPUS = 127  # torch.device keeps its index in a signed byte
 
-_PARTS = (runtime, streams, generators, legacy, storages, functions, backward, data_parallel, process_groups)
+_PARTS = (runtime, streams, generators, legacy, storages, functions, backward, data_parallel, process_groups, dtensor)
 _entering = threading.RLock()
 _current: list[Patches] = []
 
@@ -84,7 +85,8 @@ def self_test() -> None:
 
 
 def _activate(count: int, on_note: OnNote | None) -> Patches:
-    with Patches() as patches:
+    with contextlib.ExitStack() as undo:
+        patches = undo.enter_context(Patches())  # it outlives this call, and a later import adds to it
         patches.callback(_current.clear)
         process.begin(count, on_note)
         patches.callback(process.end)
@@ -99,8 +101,9 @@ def _activate(count: int, on_note: OnNote | None) -> Patches:
             missing = f"{getattr(error.obj, '__name__', error.obj)}.{error.name}"
             raise UnsupportedTorch(f"virtual GPUs need {missing}, which torch {torch.__version__} lacks") from None
         patches.enter_context(covered())
-        _current.append(patches.pop_all())
-        return _current[0]
+        undo.pop_all()
+        _current.append(patches)
+        return patches
 
 
 def _inherit(count: int) -> None:

@@ -68,6 +68,8 @@ def _group_in(args: Any) -> Group | None:
     for value in args:
         if isinstance(value, str) and value in groups:
             return groups[value]
+        if isinstance(value, dist.ProcessGroup):
+            return groups.get(value.group_name)
         if nccl.is_boxed(value, "ProcessGroup"):
             return groups.get(dist.ProcessGroup.unbox(value).group_name)
     return None

@@ -34,7 +34,7 @@ def _describe(op: OpOverload) -> Operator:
         rule=rules.rule_for(op),
         cpu_only=kernels.cpu_only_families(op),
         foreach=op.name().startswith("aten::_foreach_"),
-        collective=op.namespace in ("c10d", "_c10d_functional"),
+        collective=op.namespace in ("c10d", "_c10d_functional", "_dtensor"),
         random=torch.Tag.nondeterministic_seeded in op.tags,
         composite=kernels.is_composite(op),
     )
@@ -54,8 +54,6 @@ class DeviceChecks(TorchDispatchMode):
         if not isinstance(func, OpOverload):
             raise NotEmulated(f"virtual GPUs cannot follow tensors through the higher-order operator {func.name()}")
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
-            if any(kind.__name__ == "DTensor" for kind in types):
-                raise NotEmulated("virtual GPUs cannot run DTensor, nor FSDP2 and tensor parallelism, which use it")
             return NotImplemented  # a subclass unwraps itself, and the operator comes back with plain tensors
         with torch._C.DisableTorchFunction():
             if _describe(func).composite:
@@ -88,8 +86,8 @@ def _run(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     else:
         if operator.cpu_only:
             kernels.refuse_cpu_only(op, operator.cpu_only, tensors_in(arguments.values()))
-        if operator.random and arguments.get("generator") is None:
-            with generators.drawing_on(runs_on):
+        if operator.random:
+            with generators.drawing_on(runs_on, arguments.get("generator")):
                 result = _run_on_gpu(op, args, kwargs)
         else:
             result = _run_on_gpu(op, args, kwargs)

@@ -1,16 +1,18 @@
 """Above autograd: handles the devices that Python code asks for, and reports them back."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 
 from rig.patching import Function, Patches
 from rig.virtual import attributes, autocast, generators, legacy, moves
 from rig.virtual.state import process
-from rig.virtual.tags import CPU, adopt, called_from_cpp, device_of, location, parse_device, tag_of, tensors_in
+from rig.virtual.tags import CPU, adopt, called_from_cpp, device_of, location, on_gpu, parse_device, tag_of, tensors_in
 
 _HANDLERS = {**moves.HANDLERS, **attributes.HANDLERS, **legacy.HANDLERS}
 
@@ -20,6 +22,9 @@ class DeviceNames(TorchFunctionMode):
         kwargs = kwargs or {}
         if not process.count:  # a thread that outlived the emulation
             return func(*args, **kwargs)
+        if isinstance(func, OpOverload) and called_from_cpp() and not _asks_for_gpu(kwargs):
+            # A subclass passes an operator on. C++ has filled in its device, and says "cpu" for every GPU.
+            return func(*args, **kwargs)
         if func is Tensor.__repr__ and type(args[0]) in (Tensor, torch.nn.Parameter):
             with self:  # torch takes a mode off while it handles a call, and the printer has to see the device
                 return torch._tensor_str._str(*args, **kwargs)
@@ -27,6 +32,10 @@ class DeviceNames(TorchFunctionMode):
             with self:
                 return object.__format__(*args)
         return call(_unwrap_property(func), args, kwargs)
+
+
+def _asks_for_gpu(kwargs: dict[str, Any]) -> bool:
+    return kwargs.get("device") is not None and on_gpu(parse_device(kwargs["device"]))
 
 
 def _unwrap_property(function: Any) -> Any:
@@ -123,7 +132,13 @@ def _group_by_device(original: Function, lists: Any, with_indices: bool = False)
     return groups
 
 
+def _make_wrapper(original: Function, *args: Any, **kwargs: Any) -> Any:
+    """No mode is asked about this call. The wrapper gets its device from the tensors inside it."""
+    return original(*args, **({**kwargs, "device": "cpu"} if _asks_for_gpu(kwargs) else kwargs))
+
+
 def install(patches: Patches) -> None:
+    patches.set(Tensor, "_make_wrapper_subclass", staticmethod(partial(_make_wrapper, Tensor._make_wrapper_subclass)))
     patches.replace(DeviceContext, "__torch_function__", _on_default_device)
     patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _group_by_device)
     before = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)

@@ -4,6 +4,7 @@ import datetime
 import inspect
 import types
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,9 +45,23 @@ def _create_group(original: Function, *args: Any, **kwargs: Any) -> Any:
     return group, store
 
 
-def _object_device(original: Callable[..., str], group: Any = None) -> str:
-    known = groups.get(getattr(group or c10d._get_default_group(), "group_name", ""))
-    return "cuda" if known is not None and "cpu" not in known.backends else original(group)
+def _split_group(original: Function, parent_pg: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """A DeviceMesh makes its groups in this way if the default group is bound to a device."""
+    if (parent := groups.get((parent_pg or c10d._get_default_group()).group_name)) is None:
+        return original(parent_pg, *args, **kwargs)
+    arguments = inspect.signature(original).bind(parent_pg, *args, **kwargs).arguments
+    asked = arguments.pop("backend", None)
+    group = original(**{**arguments, "pg_options": None})
+    if isinstance(group, dist.ProcessGroup):
+        backends = parent.backends if asked is None else _backends(str(asked).lower())
+        groups[group.group_name] = Group(backends, c10d._world.pg_map[group][1], group.rank())
+    return group
+
+
+def _device_types(original: Any, group: Any) -> Any:
+    """Object collectives and distributed checkpoints choose their device by this."""
+    known = groups.get(group.group_name) if groups else None
+    return original.__get__(group) if known is None else [torch.device(kind) for kind in known.backends]
 
 
 def _barrier(original: Function, group: Any, *args: Any, **kwargs: Any) -> Any:
@@ -81,6 +96,8 @@ def _check_hook(original: Function, *args: Any) -> None:
 class _NcclOptions:
     """They tune speed alone, and are dropped as the group is made."""
 
+    _timeout = None
+
     def __init__(self, is_high_priority_stream: bool = False) -> None:
         self.is_high_priority_stream, self.config = is_high_priority_stream, types.SimpleNamespace()
 
@@ -97,7 +114,8 @@ def _free_group_last(original: Function, ddp: Any, *args: Any, **kwargs: Any) ->
 def install(patches: Patches) -> None:
     patches.callback(groups.clear)
     patches.wrap(c10d, "_new_process_group_helper", _create_group)
-    patches.wrap(c10d, "_get_object_coll_device", _object_device)
+    patches.wrap(c10d, "split_group", _split_group)
+    patches.set(dist.ProcessGroup, "_device_types", property(partial(_device_types, dist.ProcessGroup._device_types)))
     patches.wrap(dist.ProcessGroup, "barrier", _barrier)
     patches.wrap(dist.ProcessGroup, "monitored_barrier", _monitored_barrier)
     patches.wrap(torch._C._distributed_c10d.GradBucket, "buffer", _bucket_buffer)

@@ -51,7 +51,8 @@ def _exchange_device(index: int) -> int:
 
 
 def _set_device(device: Any) -> None:
-    _exchange_device(device if isinstance(device, int) else _index(device))
+    if _exchange_device(device if isinstance(device, int) else _index(device)) >= 0:
+        process.use_gpu()  # a DeviceMesh chooses the device unless CUDA is initialised
 
 
 def _synchronize(device: Any = None) -> None:

@@ -11,7 +11,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import rig
-from rig.virtual import NotEmulated, device_of, suspended
+from rig.virtual import device_of, suspended
 
 NO_SPARSE = "NCCL does not support all_reduce with sparse tensors"
 NO_CPU = "No backend type associated with device type cpu"
@@ -84,14 +84,6 @@ def test_an_nccl_group_beside_a_gloo_world(start):
     assert str(group.bound_device_id) == "cuda:1"
     assert (dist.get_backend(group), refusals(group)) == ("nccl", [NO_CPU, None, NO_SPARSE])
     assert (dist.get_backend(), refusals()) == ("gloo", [None, None, None])
-
-
-def test_fsdp_is_refused_by_name(start):
-    from torch.distributed.fsdp import fully_shard
-
-    start("nccl")
-    with pytest.raises(NotEmulated, match="FSDP"):
-        fully_shard(torch.nn.Linear(2, 2).cuda())
 
 
 @pytest.mark.slow
