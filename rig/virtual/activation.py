@@ -14,6 +14,7 @@ from rig.virtual import (
     backward,
     data_parallel,
     dtensor,
+    fbgemm,
     functions,
     generators,
     inheritance,
@@ -30,7 +31,10 @@ from rig.virtual.tags import device_of, stamp, tag_of
 
 MAX_GPUS = 127  # torch.device keeps its index in a signed byte
 
-_PARTS = (runtime, streams, generators, legacy, storages, functions, backward, data_parallel, process_groups, dtensor)
+_PARTS = (
+    *(runtime, streams, generators, legacy, storages, functions, backward),
+    *(data_parallel, process_groups, dtensor, fbgemm),
+)
 _entering = threading.RLock()
 _current: list[Patches] = []
 

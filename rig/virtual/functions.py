@@ -1,6 +1,6 @@
 """Above autograd: handles the devices that Python code asks for, and reports them back."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ class DeviceNames(TorchFunctionMode):
         kwargs = kwargs or {}
         if not process.count:  # a thread that outlived the emulation
             return func(*args, **kwargs)
+        if types and any(map(_is_stand_in, types)) and torch._C._is_torch_function_enabled():
+            return NotImplemented  # its own handler then runs with this mode on, and calls again with plain tensors
         if isinstance(func, OpOverload) and called_from_cpp() and not _asks_for_gpu(kwargs):
             # A subclass passes an operator on. C++ has filled in its device, and says "cpu" for every GPU.
             return func(*args, **kwargs)
@@ -32,6 +34,12 @@ class DeviceNames(TorchFunctionMode):
             with self:
                 return object.__format__(*args)
         return call(_unwrap_property(func), args, kwargs)
+
+
+@cache
+def _is_stand_in(kind: type) -> bool:
+    """Whether it has no values of its own, as a ShardedTensor or one of TorchRec's awaitables."""
+    return not issubclass(kind, Tensor) or any(base.__name__ == "ShardedTensorBase" for base in kind.__mro__)
 
 
 def _asks_for_gpu(kwargs: dict[str, Any]) -> bool:

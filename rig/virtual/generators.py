@@ -44,7 +44,8 @@ class GpuGenerator(CpuGenerator):
         return torch.device("cuda", self.index)
 
     def manual_seed(self, seed: int) -> Self:
-        self._seed, self._offset = super().manual_seed(seed).initial_seed(), 0
+        super().manual_seed(seed)
+        self._seed, self._offset = super().initial_seed(), 0
         return self
 
     def seed(self) -> int:
@@ -123,9 +124,8 @@ def drawing_on(index: int, given: CpuGenerator | None) -> Iterator[None]:
     used = torch.default_generator if given is None else gpu
     with _swap:
         saved = CpuGenerator.get_state(used)
-        CpuGenerator.manual_seed(
-            used, int.from_bytes(hashlib.sha256(gpu.packed()).digest()[:4])
-        )  # the CPU's engine takes 32 bits
+        seed = int.from_bytes(hashlib.sha256(gpu.packed()).digest()[:4])  # the CPU's engine takes 32 bits
+        CpuGenerator.manual_seed(used, seed)
         before = CpuGenerator.get_state(used)
         try:
             yield

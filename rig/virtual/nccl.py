@@ -11,6 +11,7 @@ from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[
 from torch.utils._pytree import tree_map
 
 from rig.patching import Function
+from rig.virtual.state import NotEmulated, thread
 from rig.virtual.tags import tensors_in
 
 _MISSING_DTYPES = {torch.int16: "Short", torch.uint16: "UInt16", torch.uint32: "UInt32", torch.uint64: "UInt64"}
@@ -60,8 +61,9 @@ def _reduction(args: Any) -> str | None:
 def _multiply_and_sum(name: str, *args: Any) -> Any:
     """Each of these operators takes its inputs, the group and the reduction, in this order."""
     at = next(position for position, value in enumerate(args) if is_boxed(value, "ReduceOp"))
-    *outputs, inputs, group, reduction = args[: at + 1]
-    factor = dist.ReduceOp.unbox(reduction).__getstate__()[1]  # type: ignore[attr-defined]
+    *outputs, inputs, group = args[:at]
+    if (factor := thread.premultiplier) is None:
+        raise NotEmulated("virtual GPUs cannot read the factor of a PREMUL_SUM that C++ started")
     if outputs or (name == "reduce_" and args[at + 1] != dist.ProcessGroup.unbox(group).rank()):
         inputs = tree_map(torch.clone, inputs)  # NCCL only reads these
     for tensor in tensors_in([inputs]):

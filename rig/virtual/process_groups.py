@@ -14,7 +14,10 @@ from torch.distributed import distributed_c10d as c10d
 
 from rig.patching import Function, Patches
 from rig.virtual.collectives import Group, groups
+from rig.virtual.state import thread
 from rig.virtual.tags import adopt, location, parse_device
+
+_REDUCE_OPTIONS = (c10d.AllreduceOptions, c10d.ReduceOptions, c10d.ReduceScatterOptions)
 
 
 def _backends(backend: str) -> dict[str, str]:
@@ -45,17 +48,34 @@ def _create_group(original: Function, *args: Any, **kwargs: Any) -> Any:
     return group, store
 
 
-def _split_group(original: Function, parent_pg: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """A DeviceMesh makes its groups in this way if the default group is bound to a device."""
-    if (parent := groups.get((parent_pg or c10d._get_default_group()).group_name)) is None:
-        return original(parent_pg, *args, **kwargs)
-    arguments = inspect.signature(original).bind(parent_pg, *args, **kwargs).arguments
-    asked = arguments.pop("backend", None)
-    group = original(**{**arguments, "pg_options": None})
-    if isinstance(group, dist.ProcessGroup):
-        backends = parent.backends if asked is None else _backends(str(asked).lower())
-        groups[group.group_name] = Group(backends, c10d._world.pg_map[group][1], group.rank())
-    return group
+def _split_group(original: Function, *args: Any, **kwargs: Any) -> Any:
+    """A DeviceMesh splits the default group if that is bound to a device. Gloo's groups are made anew instead."""
+    given, world = inspect.signature(original).bind(*args, **kwargs).arguments, c10d._get_default_group()
+    parent = given.get("parent_pg") or world
+    if parent.group_name not in groups or not world.bound_device_id or not given.get("split_ranks"):
+        return original(*args, **kwargs)
+    members = dist.get_process_group_ranks(parent)
+    made = [
+        dist.new_group(
+            [members[rank] for rank in split],
+            given.get("timeout"),
+            given.get("backend") or dist.get_backend(parent),
+            use_local_synchronization=len(members) < world.size(),
+            group_desc=given.get("group_desc"),
+        )
+        for split in given["split_ranks"]
+    ]
+    return next((group for group in made if isinstance(group, dist.ProcessGroup)), None)
+
+
+def _reduce(original: Function, *args: Any, **kwargs: Any) -> Any:
+    """Below this call, Python cannot read the factor of a PREMUL_SUM."""
+    reductions = [each.reduceOp for each in (*args, *kwargs.values()) if isinstance(each, _REDUCE_OPTIONS)]
+    thread.premultiplier = reductions[0].__getstate__()[1] if reductions else None
+    try:
+        return original(*args, **kwargs)
+    finally:
+        thread.premultiplier = None
 
 
 def _device_types(original: Any, group: Any) -> Any:
@@ -115,6 +135,9 @@ def install(patches: Patches) -> None:
     patches.callback(groups.clear)
     patches.wrap(c10d, "_new_process_group_helper", _create_group)
     patches.wrap(c10d, "split_group", _split_group)
+    patches.replace(c10d, "_get_split_source", lambda group: None)
+    for name in [name for name in vars(dist.ProcessGroup) if name.lstrip("_").startswith(("allreduce", "reduce"))]:
+        patches.wrap(dist.ProcessGroup, name, _reduce)
     patches.set(dist.ProcessGroup, "_device_types", property(partial(_device_types, dist.ProcessGroup._device_types)))
     patches.wrap(dist.ProcessGroup, "barrier", _barrier)
     patches.wrap(dist.ProcessGroup, "monitored_barrier", _monitored_barrier)

@@ -67,7 +67,7 @@ def _unmeasured(answer: Callable[[], Any]) -> Function:
     return measure
 
 
-def _not_emulated(what: str) -> Callable[..., NoReturn]:
+def not_emulated(what: str) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise NotEmulated(f"virtual GPUs cannot imitate {what}")
 
@@ -105,7 +105,7 @@ _CUDA: dict[str, Function] = {
     "_maybe_exchange_device": _exchange_device,
     "_lazy_call": lambda callable, **kwargs: callable(),
     # Everything that would reach the driver, from Python or C++, comes through here first.
-    "_lazy_init": _not_emulated("this call, which needs the CUDA driver"),
+    "_lazy_init": not_emulated("this call, which needs the CUDA driver"),
 }
 
 
@@ -158,7 +158,7 @@ def install(patches: Patches) -> None:
     patches.replace(torch._C, "_accelerator_exchangeDevice", _exchange_device)
     patches.replace(torch._C, "_accelerator_maybeExchangeDevice", _exchange_device)
     _replace_present(patches, torch.cuda.nvtx, dict.fromkeys(["range_push", "range_pop", "mark"], do_nothing))
-    patches.replace(torch.cuda.CUDAGraph, "__new__", _not_emulated("CUDA graphs"))
+    patches.replace(torch.cuda.CUDAGraph, "__new__", not_emulated("CUDA graphs"))
     patches.wrap(torch._C, "_set_sdp_use_math", _keep_plain_attention)
     # RNNs would hand their weights to cuDNN to be flattened.
     patches.replace(torch.backends.cudnn, "is_acceptable", lambda tensor: False)

@@ -7,10 +7,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed import fsdp, pipelining
 from torch.distributed import tensor as dtensor
 from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, parallel
 from torch.nn.functional import cross_entropy
 
@@ -19,7 +21,7 @@ import rig
 DEVICES = ["virtual", pytest.param("cuda", marks=pytest.mark.gpu)]
 MIXED = "Expected all tensors to be on the same device"
 
-pytestmark = pytest.mark.distributed(world_size=2, device=DEVICES, backend="nccl")
+pytestmark = pytest.mark.distributed(world_size=2, device=DEVICES, backend="nccl", timeout=60)
 
 
 def network():
@@ -80,6 +82,7 @@ def test_fsdp2(rank, world_size, device, options):
 def test_fsdp2_in_mixed_precision(rank, world_size, device):
     model = sharded(network(), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     assert model(torch.zeros(1, dtype=torch.int64)).dtype == torch.bfloat16  # FSDP moves the input
+    model.reshard()
     assert_trained_as_on_cpu(train(model, device, slice(rank, None, world_size)), atol=0.01)
 
 
@@ -150,7 +153,7 @@ def test_hsdp(rank, device):
 @pytest.mark.distributed(world_size=4)
 def test_fsdp2_over_tensor_parallelism(rank, device):
     dist.group.WORLD.bound_device_id = device  # as `device_id=` does; the mesh then splits the default group
-    dist.barrier()
+    dist.new_group([0])
     mesh = init_device_mesh("cuda", (2, 2), mesh_dim_names=("dp", "tp"))
     model = sharded(split(network(), mesh["tp"]), mesh=mesh["dp"])
     with parallel.loss_parallel():
@@ -193,7 +196,6 @@ def test_device_mistakes_raise(world_size, device):
 
 @pytest.mark.parametrize("how", ["sharded", "asynchronous", "full"])
 def test_a_checkpoint_resumes(rank, world_size, device, tmp_path, how):
-    dist.broadcast_object_list(folders := [tmp_path])
     saved, resumed, share = sharded(network()), sharded(network()), slice(rank, None, world_size)
     first, second = (torch.optim.AdamW(each.parameters(), 0.05, eps=1e-3) for each in (saved, resumed))
     train(saved, device, share, first, range(2))
@@ -203,12 +205,49 @@ def test_a_checkpoint_resumes(rank, world_size, device, tmp_path, how):
     else:
         options, state = None, dict(enumerate(states.get_state_dict(saved, first)))
         if how == "sharded":
-            dcp.save(state, checkpoint_id=folders[0])
+            dcp.save(state, checkpoint_id=tmp_path)
         else:
             with pytest.raises(AssertionError, match="A CPU backend must be enabled"):
-                dcp.async_save(state, checkpoint_id=folders[0])
-            dcp.async_save(state, checkpoint_id=folders[0], process_group=dist.new_group(backend="gloo")).result()
+                dcp.async_save(state, checkpoint_id=tmp_path)
+            dcp.async_save(state, checkpoint_id=tmp_path, process_group=dist.new_group(backend="gloo")).result()
         model, optimizer = states.get_state_dict(resumed, second)
-        dcp.load({"0": model, "1": optimizer}, checkpoint_id=folders[0])
-    states.set_state_dict(resumed, second, model_state_dict=model, optim_state_dict=optimizer, options=options)
+        dcp.load({"0": model, "1": optimizer}, checkpoint_id=tmp_path)
+    states.set_model_state_dict(resumed, model, options=options)
+    states.set_optimizer_state_dict(resumed, second, optimizer, options=options)
     assert_trained_as_on_cpu(train(resumed, device, share, second, range(2, 3)))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("original", [False, True], ids=["flat-offloaded", "original-parameters"])
+def test_fsdp1_trains_and_resumes(rank, world_size, device, tmp_path, original):
+    def wrapped():
+        return fsdp.FullyShardedDataParallel(
+            network(),
+            auto_wrap_policy=ModuleWrapPolicy([nn.Linear]),
+            cpu_offload=fsdp.CPUOffload(not original),
+            device_id=device,
+            sync_module_states=True,
+            use_orig_params=original,
+        )
+
+    saved, resumed = train(wrapped(), device, slice(rank, None, world_size), clip=0), wrapped()
+    dcp.save(states.get_model_state_dict(saved), checkpoint_id=tmp_path)
+    dcp.load(state := states.get_model_state_dict(resumed), checkpoint_id=tmp_path)
+    states.set_model_state_dict(resumed, state)
+    with resumed.summon_full_params(resumed):
+        rig.assert_placement(list(resumed.parameters()), device)
+        assert_trained_as_on_cpu(resumed, clip=0)
+
+
+def test_pipeline_stages(rank, device):
+    def loss(output, target):
+        return cross_entropy(output.flatten(0, 1), target.flatten())
+
+    own, plain, ids = slice(3 * rank, 3 * rank + 3), network(), torch.arange(16).view(4, 4) % 6
+    stage = pipelining.PipelineStage(network()[own].to(device), rank, 2, device)
+    schedule = pipelining.Schedule1F1B(stage, 2, loss)
+    schedule.step(target=ids.to(device)) if rank else schedule.step(ids.to(device))
+    loss(plain(ids), ids).backward()
+    gradients = [each.grad for each in stage.submod.parameters()]
+    rig.assert_placement(gradients, device)
+    rig.assert_close(gradients, [each.grad for each in plain[own].parameters()], rtol=1e-4)
