@@ -1,6 +1,5 @@
 """Where NCCL differs from gloo, on which it runs here. The errors are those of torch's ProcessGroupNCCL.cpp."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +10,8 @@ from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[
 from torch.utils._pytree import tree_map
 
 from rig.patching import Function
-from rig.virtual.state import NotEmulated, thread
-from rig.virtual.tags import tensors_in
+from rig.virtual.state import NotEmulated
+from rig.virtual.tags import on_gpu, tag_of, tensors_in
 
 _MISSING_DTYPES = {torch.int16: "Short", torch.uint16: "UInt16", torch.uint32: "UInt32", torch.uint64: "UInt64"}
 _NEED_CONTIGUOUS = ("allreduce_", "broadcast_", "reduce_", "_allgather_base_")
@@ -36,40 +35,44 @@ def check(name: str, args: Any, tensors: list[Tensor]) -> None:
     dtypes = {tensor.dtype for tensor in tensors}
     for dtype in dtypes & _MISSING_DTYPES.keys():
         raise TypeError(f"Input tensor data type is not supported for NCCL process group: {_MISSING_DTYPES[dtype]}")
-    reduction = _reduction(args)
+    reduction = next((_REDUCTIONS[value.op()] for value in args if is_boxed(value, "ReduceOp")), None)
     if reduction in ("BAND", "BOR", "BXOR"):
         raise ValueError(f"Cannot use ReduceOp.{reduction} with NCCL")
     if reduction == "AVG" and torch.bool in dtypes:
         raise TypeError("Cannot use ReduceOp.AVG with boolean inputs")
-    if reduction == "PREMUL_SUM" and not all(dtype.is_floating_point for dtype in dtypes):
+    if reduction == "PREMUL_SUM":
+        raise NotEmulated("virtual GPUs run NCCL on gloo, which has no ReduceOp.PREMUL_SUM for this call")
+
+
+def premultiplies(args: Any) -> bool:
+    """Whether these arguments of a process group's method ask for a PREMUL_SUM on a GPU."""
+    reduction = getattr(args[-1], "reduceOp", None) if args else None
+    if reduction is None or reduction.__getstate__()[1] is None:
+        return False
+    return all(on_gpu(tag_of(tensor)) for tensor in tensors_in(args))
+
+
+def multiply_and_sum(name: str, reduce: Function, rank: int, *args: Any) -> Any:
+    *outputs, inputs, options = args
+    factor = options.reduceOp.__getstate__()[1]
+    if not all(tensor.is_floating_point() for tensor in tensors_in([inputs])):
         raise TypeError("PreMulSum Data type must be half, float, bfloat16 or double")
+    if outputs or (name == "reduce" and options.rootRank != rank):
+        inputs = tree_map(torch.clone, inputs)  # NCCL only reads these
+    for tensor in tensors_in([inputs]):
+        tensor.detach().mul_(factor.reshape(()) if isinstance(factor, Tensor) else factor)
+    options.reduceOp = dist.ReduceOp.SUM
+    try:
+        return reduce(*outputs, inputs, options)
+    finally:
+        options.reduceOp = dist._make_nccl_premul_sum(factor)
 
 
 def replacement(name: str, args: Any) -> Function | None:
     """What runs in place of a c10d operator that NCCL takes and gloo may not."""
-    if _reduction(args) == "PREMUL_SUM":
-        return functools.partial(_multiply_and_sum, name)
     if name == "allgather_" and len({tensor.shape for tensor in args[0][0]}) > 1:
         return _gather_unevenly
     return _exchange_lists if name == "alltoall_" else None
-
-
-def _reduction(args: Any) -> str | None:
-    return next((_REDUCTIONS[value.op()] for value in args if is_boxed(value, "ReduceOp")), None)
-
-
-def _multiply_and_sum(name: str, *args: Any) -> Any:
-    """Each of these operators takes its inputs, the group and the reduction, in this order."""
-    at = next(position for position, value in enumerate(args) if is_boxed(value, "ReduceOp"))
-    *outputs, inputs, group = args[:at]
-    if (factor := thread.premultiplier) is None:
-        raise NotEmulated("virtual GPUs cannot read the factor of a PREMUL_SUM that C++ started")
-    if outputs or (name == "reduce_" and args[at + 1] != dist.ProcessGroup.unbox(group).rank()):
-        inputs = tree_map(torch.clone, inputs)  # NCCL only reads these
-    for tensor in tensors_in([inputs]):
-        tensor.detach().mul_(factor.reshape(()) if isinstance(factor, Tensor) else factor)
-    plain = dist.ReduceOp(dist.ReduceOp.SUM).boxed()  # type: ignore[attr-defined]
-    return getattr(torch.ops.c10d, name)(*outputs, inputs, group, plain, *args[at + 1 :])
 
 
 def _exchange_lists(outputs: list[Tensor], inputs: list[Tensor], group: Any, *_: Any) -> Any:

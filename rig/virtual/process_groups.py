@@ -13,11 +13,9 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from rig.patching import Function, Patches
+from rig.virtual import nccl
 from rig.virtual.collectives import Group, groups
-from rig.virtual.state import thread
 from rig.virtual.tags import adopt, location, parse_device
-
-_REDUCE_OPTIONS = (c10d.AllreduceOptions, c10d.ReduceOptions, c10d.ReduceScatterOptions)
 
 
 def _backends(backend: str) -> dict[str, str]:
@@ -68,14 +66,12 @@ def _split_group(original: Function, *args: Any, **kwargs: Any) -> Any:
     return next((group for group in made if isinstance(group, dist.ProcessGroup)), None)
 
 
-def _reduce(original: Function, *args: Any, **kwargs: Any) -> Any:
+def _reduce(name: str, original: Function, group: Any, *args: Any, **kwargs: Any) -> Any:
     """Below this call, Python cannot read the factor of a PREMUL_SUM."""
-    reductions = [each.reduceOp for each in (*args, *kwargs.values()) if isinstance(each, _REDUCE_OPTIONS)]
-    thread.premultiplier = reductions[0].__getstate__()[1] if reductions else None
-    try:
-        return original(*args, **kwargs)
-    finally:
-        thread.premultiplier = None
+    known = groups.get(group.group_name) if groups else None
+    if known is not None and known.backends.get("cuda") == "nccl" and nccl.premultiplies(args):
+        return nccl.multiply_and_sum(name, partial(original, group, **kwargs), group.rank(), *args)
+    return original(group, *args, **kwargs)
 
 
 def _device_types(original: Any, group: Any) -> Any:
@@ -137,7 +133,7 @@ def install(patches: Patches) -> None:
     patches.wrap(c10d, "split_group", _split_group)
     patches.replace(c10d, "_get_split_source", lambda group: None)
     for name in [name for name in vars(dist.ProcessGroup) if name.lstrip("_").startswith(("allreduce", "reduce"))]:
-        patches.wrap(dist.ProcessGroup, name, _reduce)
+        patches.wrap(dist.ProcessGroup, name, partial(_reduce, name))
     patches.set(dist.ProcessGroup, "_device_types", property(partial(_device_types, dist.ProcessGroup._device_types)))
     patches.wrap(dist.ProcessGroup, "barrier", _barrier)
     patches.wrap(dist.ProcessGroup, "monitored_barrier", _monitored_barrier)

@@ -4,7 +4,6 @@ import os
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 from rig.devices import EmulationError
 
@@ -64,9 +63,6 @@ class ThreadState(threading.local):
 
     callers_autocast_dtype: object = None
     """In a DataParallel replica: the dtype of the autocast that the wrapper was called under."""
-
-    premultiplier: Any = None
-    """The factor of the PREMUL_SUM in progress: a number or a tensor."""
 
     in_callback = False
     """Whether C++ called the Python code that is running, and so may have handed it tensors without a tag."""

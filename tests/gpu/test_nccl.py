@@ -77,6 +77,14 @@ def test_what_it_takes(rank, world_size, device):
     assert [each.tolist() for each in results] == [[total / world_size], everyone, [total], everyone, ragged, ragged]
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_premultiplied_sum_leaves_its_input_alone(rank, world_size, device):
+    halved, own = dist._make_nccl_premul_sum(0.5), torch.full((world_size,), rank + 1.0, device=device)
+    dist.reduce_scatter_tensor(share := own.new_empty(1), own, halved)
+    dist.all_reduce(own, halved)
+    assert [*share.tolist(), *own.tolist()] == [sum(range(world_size + 1)) / 2] * (world_size + 1)
+
+
 @pytest.mark.parametrize("collective", ["all_to_all", "all_gather"])
 def test_an_asynchronous_collective_does_not_wait(collective, rank, world_size, device):
     aside, own = dist.new_group(backend="gloo"), torch.full((rank + 1,), float(rank), device=device)

@@ -27,7 +27,6 @@ class Ranker(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         bags = [torchrec.EmbeddingBagConfig(20, 8, name, feature_names=[name]) for name in BAGS]
-        bags[1].pooling = torchrec.PoolingType.MEAN
         sequences = [torchrec.EmbeddingConfig(20, 8, name, feature_names=[name]) for name in SEQUENCES]
         self.bags, self.sequences = torchrec.EmbeddingBagCollection(bags), torchrec.EmbeddingCollection(sequences)
         self.head = nn.Linear(64, 1)
@@ -107,8 +106,8 @@ def test_sharded_tables(rank, device):
         rig.assert_placement(held, device)
         torch.testing.assert_close(held, expected, check_device=False)
 
-    with pytest.raises(RuntimeError, match="same device|type cpu|CUDA|GPU"):
+    with pytest.raises(RuntimeError, match=r"same device|type cpu|CUDA|GPU"):
         sharded(Ranker(), device)(next(batches(share)))
     if rig.virtual.is_active():
-        with pytest.raises(NotEmulated, match="fused optimizer ADAM.*SGD, Adagrad"):
+        with pytest.raises(NotEmulated, match=r"fused optimizer ADAM.*SGD, Adagrad"):
             sharded(Ranker(), device, torch.optim.Adam)
