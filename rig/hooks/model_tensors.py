@@ -192,7 +192,9 @@ def _is_leaf(tensor: Tensor) -> bool:
 def wrapped_by(module: nn.Module) -> nn.Module | None:
     """The module inside DataParallel, DDP, FSDP, `torch.compile` or TorchRec's wrapper; `None` if this is no wrapper."""
     children = module._modules  # a TorchScript module's has no `get`
-    for name in ("module",) if isinstance(module, _WRAPPERS) else ("_orig_mod", "_dmp_wrapped_module", "_fsdp_wrapped_module"):
+    for name in (
+        ("module",) if isinstance(module, _WRAPPERS) else ("_orig_mod", "_dmp_wrapped_module", "_fsdp_wrapped_module")
+    ):
         if name in children:
             return children[name]
     return None

@@ -1,4 +1,4 @@
-"""FSDP2 and DTensor as they are written for CUDA. They must train as one process does on the CPU."""
+"""FSDP, DTensor and pipelines as they are written for CUDA. They must train as one process does on the CPU."""
 
 import copy
 
@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.nn.functional import cross_entropy
 
 import rig
+from rig.virtual import NotEmulated
 
 DEVICES = ["virtual", pytest.param("cuda", marks=pytest.mark.gpu)]
 MIXED = "Expected all tensors to be on the same device"
@@ -72,11 +73,13 @@ def split(model, mesh):
     return parallel.parallelize_module(model, mesh, plan)
 
 
-@pytest.mark.parametrize("options", [{}, {"foreach": False}, {"fused": True}], ids=["foreach", "loop", "fused"])
-def test_fsdp2(rank, world_size, device, options):
-    model = train(sharded(network()), device, slice(rank, None, world_size), **options)
-    assert {(each.device, each.grad.device, each.to_local().device) for each in model.parameters()} == {(device,) * 3}
-    assert_trained_as_on_cpu(model)
+def test_fsdp2(rank, world_size, device):
+    for options in ({}, {"foreach": False}, {"fused": True}):
+        model = train(sharded(network()), device, slice(rank, None, world_size), **options)
+        assert {(each.device, each.grad.device, each.to_local().device) for each in model.parameters()} == {
+            (device,) * 3
+        }
+        assert_trained_as_on_cpu(model)
 
 
 def test_fsdp2_in_mixed_precision(rank, world_size, device):
@@ -145,13 +148,10 @@ def test_tensor_sequence_and_loss_parallelism(world_size, device):
 
 
 @pytest.mark.distributed(world_size=4)
-def test_hsdp(rank, device):
+def test_hsdp_and_fsdp2_over_tensor_parallelism(rank, device):
     mesh = init_device_mesh("cuda", (2, 2), mesh_dim_names=("replicate", "shard"))
     assert_trained_as_on_cpu(train(sharded(network(), mesh=mesh), device, slice(rank, None, 4)))
 
-
-@pytest.mark.distributed(world_size=4)
-def test_fsdp2_over_tensor_parallelism(rank, device):
     dist.group.WORLD.bound_device_id = device  # as `device_id=` does; the mesh then splits the default group
     dist.new_group([0])
     mesh = init_device_mesh("cuda", (2, 2), mesh_dim_names=("dp", "tp"))
@@ -163,6 +163,14 @@ def test_fsdp2_over_tensor_parallelism(rank, device):
         dist.all_reduce(torch.ones(1), group=mesh.get_group("tp"))
 
 
+@pytest.mark.distributed(device="virtual", world_size=1)
+def test_context_parallelism_is_refused(device):
+    from torch.distributed.tensor.experimental import context_parallel
+
+    with pytest.raises(NotEmulated, match="context parallelism"), context_parallel(init_device_mesh("cuda", (1,))):
+        pass
+
+
 def test_redistribution(world_size, device):
     mesh, values = init_device_mesh("cuda", (world_size,)), torch.arange(16.0).view(4, 4)
     rows = distribute_tensor(values, mesh, [Shard(0)])
@@ -171,6 +179,8 @@ def test_redistribution(world_size, device):
     assert [each.device for each in (columns, rows.cpu(), rows, *results)] == [device, values.device, *[device] * 4]
     assert [each.tolist() for each in results] == [values.tolist(), 7.5, values.tolist()]
     assert torch.equal(rows, rows.clone())
+    assert rows.argmax().full_tensor().item() == 15
+    assert f"device='{device}'" in repr(rows)
 
 
 def test_device_mistakes_raise(world_size, device):
@@ -194,49 +204,43 @@ def test_device_mistakes_raise(world_size, device):
         model(torch.ones(4))
 
 
-@pytest.mark.parametrize("how", ["sharded", "asynchronous", "full"])
-def test_a_checkpoint_resumes(rank, world_size, device, tmp_path, how):
-    saved, resumed, share = sharded(network()), sharded(network()), slice(rank, None, world_size)
-    first, second = (torch.optim.AdamW(each.parameters(), 0.05, eps=1e-3) for each in (saved, resumed))
-    train(saved, device, share, first, range(2))
-    if how == "full":
-        options = states.StateDictOptions(full_state_dict=True, cpu_offload=True, broadcast_from_rank0=True)
-        model, optimizer = states.get_state_dict(saved, first, options=options)
-    else:
-        options, state = None, dict(enumerate(states.get_state_dict(saved, first)))
-        if how == "sharded":
-            dcp.save(state, checkpoint_id=tmp_path)
+def test_a_checkpoint_resumes(rank, world_size, device, tmp_path):
+    for how in ("sharded", "asynchronous", "full"):
+        saved, resumed, share = sharded(network()), sharded(network()), slice(rank, None, world_size)
+        first, second = (torch.optim.AdamW(each.parameters(), 0.05, eps=1e-3) for each in (saved, resumed))
+        train(saved, device, share, first, range(2))
+        if how == "full":
+            options = states.StateDictOptions(full_state_dict=True, cpu_offload=True, broadcast_from_rank0=True)
+            model, optimizer = states.get_state_dict(saved, first, options=options)
         else:
-            with pytest.raises(AssertionError, match="A CPU backend must be enabled"):
-                dcp.async_save(state, checkpoint_id=tmp_path)
-            dcp.async_save(state, checkpoint_id=tmp_path, process_group=dist.new_group(backend="gloo")).result()
-        model, optimizer = states.get_state_dict(resumed, second)
-        dcp.load({"0": model, "1": optimizer}, checkpoint_id=tmp_path)
-    states.set_model_state_dict(resumed, model, options=options)
-    states.set_optimizer_state_dict(resumed, second, optimizer, options=options)
-    assert_trained_as_on_cpu(train(resumed, device, share, second, range(2, 3)))
+            options, state = None, dict(enumerate(states.get_state_dict(saved, first)))
+            if how == "sharded":
+                dcp.save(state, checkpoint_id=tmp_path / how)
+            else:
+                with pytest.raises(AssertionError, match="A CPU backend must be enabled"):
+                    dcp.async_save(state, checkpoint_id=tmp_path / how)
+                dcp.async_save(
+                    state, checkpoint_id=tmp_path / how, process_group=dist.new_group(backend="gloo")
+                ).result()
+            model, optimizer = states.get_state_dict(resumed, second)
+            dcp.load({"0": model, "1": optimizer}, checkpoint_id=tmp_path / how)
+        states.set_model_state_dict(resumed, model, options=options)
+        states.set_optimizer_state_dict(resumed, second, optimizer, options=options)
+        assert_trained_as_on_cpu(train(resumed, device, share, second, range(2, 3)))
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("original", [False, True], ids=["flat-offloaded", "original-parameters"])
-def test_fsdp1_trains_and_resumes(rank, world_size, device, tmp_path, original):
-    def wrapped():
-        return fsdp.FullyShardedDataParallel(
-            network(),
-            auto_wrap_policy=ModuleWrapPolicy([nn.Linear]),
-            cpu_offload=fsdp.CPUOffload(not original),
-            device_id=device,
-            sync_module_states=True,
-            use_orig_params=original,
-        )
-
-    saved, resumed = train(wrapped(), device, slice(rank, None, world_size), clip=0), wrapped()
-    dcp.save(states.get_model_state_dict(saved), checkpoint_id=tmp_path)
-    dcp.load(state := states.get_model_state_dict(resumed), checkpoint_id=tmp_path)
-    states.set_model_state_dict(resumed, state)
-    with resumed.summon_full_params(resumed):
-        rig.assert_placement(list(resumed.parameters()), device)
-        assert_trained_as_on_cpu(resumed, clip=0)
+def test_fsdp1_trains_and_resumes(rank, world_size, device, tmp_path):
+    for name, option in {"cpu_offload": fsdp.CPUOffload(True), "use_orig_params": True}.items():
+        options = {"auto_wrap_policy": ModuleWrapPolicy([nn.Linear]), "sync_module_states": True, name: option}
+        saved, resumed = (fsdp.FullyShardedDataParallel(network(), device_id=device, **options) for _ in range(2))
+        train(saved, device, slice(rank, None, world_size), clip=0)
+        dcp.save(states.get_model_state_dict(saved), checkpoint_id=tmp_path / name)
+        dcp.load(state := states.get_model_state_dict(resumed), checkpoint_id=tmp_path / name)
+        states.set_model_state_dict(resumed, state)
+        with resumed.summon_full_params(resumed):
+            rig.assert_placement(list(resumed.parameters()), device)
+            assert_trained_as_on_cpu(resumed, clip=0)
 
 
 def test_pipeline_stages(rank, device):

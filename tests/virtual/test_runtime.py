@@ -177,3 +177,17 @@ def test_profilers_record_the_cpu_alone(gpus, capfd):
     assert "aten::cos" in profile.key_averages().table(sort_by="cuda_time_total", row_limit=-1)
     assert "Failed to record" not in capfd.readouterr().err
     assert "profiling" in gpus
+
+
+def test_a_generators_state_is_a_seed_and_an_offset(gpus):
+    generator = torch.Generator("cuda").manual_seed(5)
+    first, state = torch.rand(3, device="cuda", generator=generator), generator.get_state()
+    second = torch.rand(3, device="cuda", generator=generator)
+    assert state.view(torch.int64).tolist() == [5, 4]
+    assert not torch.equal(first, second)
+    torch.cuda.set_rng_state(state)
+    assert torch.equal(torch.rand(3, device="cuda"), second)
+    assert torch.equal(torch.rand(3, device="cuda", generator=generator.set_offset(0)), first)
+    assert not torch.equal(torch.rand(3, device="cuda", generator=generator.manual_seed(6)), first)
+    with pytest.raises(RuntimeError, match="RNG state is wrong size"):
+        torch.cuda.set_rng_state(torch.get_rng_state())

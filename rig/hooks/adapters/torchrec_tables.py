@@ -100,7 +100,9 @@ def _tables_of(module: Any) -> tuple[dict[str, Table], dict[str, str]]:
 def _are_stacked(held: list[tuple[Any, int]], shards: list[Any]) -> bool:
     """Whether the shards are the same rows of equally many columns, and follow each other in one kernel."""
     adjacent = all(kernel is held[0][0] and place == held[0][1] + at for at, (kernel, place) in enumerate(held))
-    alike = len(shards) < 2 or len({(s.local_rows, s.local_cols, s.local_metadata.shard_offsets[0]) for s in shards}) == 1
+    alike = (
+        len(shards) < 2 or len({(s.local_rows, s.local_cols, s.local_metadata.shard_offsets[0]) for s in shards}) == 1
+    )
     return adjacent and alike
 
 
