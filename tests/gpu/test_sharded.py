@@ -167,7 +167,8 @@ def test_hsdp_and_fsdp2_over_tensor_parallelism(rank, device):
 def test_context_parallelism_is_refused(device):
     from torch.distributed.tensor.experimental import context_parallel
 
-    with pytest.raises(NotEmulated, match="context parallelism"), context_parallel(init_device_mesh("cuda", (1,))):
+    context = context_parallel(init_device_mesh("cuda", (1,)), buffers=[torch.ones(2, 4).cuda()], buffer_seq_dims=[1])
+    with pytest.raises(NotEmulated, match="context parallelism"), context:
         pass
 
 
