@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 
 from rig.patching import Function, Patches
-from rig.virtual import attributes, autocast, generators, legacy, moves
+from rig.virtual import attention, attributes, autocast, generators, legacy, moves
 from rig.virtual.state import process
 from rig.virtual.tags import CPU, adopt, called_from_cpp, device_of, location, on_gpu, parse_device, tag_of, tensors_in
 
@@ -27,6 +27,9 @@ class DeviceNames(TorchFunctionMode):
         if isinstance(func, OpOverload) and called_from_cpp() and not _asks_for_gpu(kwargs):
             # A subclass passes an operator on. C++ has filled in its device, and says "cpu" for every GPU.
             return func(*args, **kwargs)
+        if func is attention.attend and attention.is_sharded(args, kwargs):
+            with self:
+                return attention.attend_locally(*args, **kwargs)
         if func is Tensor.__repr__ and type(args[0]) in (Tensor, torch.nn.Parameter):
             with self:  # torch takes a mode off while it handles a call, and the printer has to see the device
                 return torch._tensor_str._str(*args, **kwargs)

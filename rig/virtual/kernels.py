@@ -23,6 +23,7 @@ _CPU_LIMIT = re.compile(
 )
 _HALF_SPARSE_ADDITION = re.compile(r"(add_out_sparse_cpu|cadd_sparse). not implemented for '(Half|BFloat16)'")
 _MISSING_KERNEL = re.compile(r"Could not run '(?:aten::)?([^']+)' with arguments from the '(\w*)CPU' backend")
+_TORCHREC_ON_CPU = 'TorchRec avoids most such operators on a CPU: run without virtual GPUs, with the device "cpu" and the back end "gloo".'
 
 
 def _read_backends() -> dict[str, frozenset[str]]:
@@ -91,7 +92,8 @@ def explain_failure(op: OpOverload, error: RuntimeError) -> Exception | None:
         name, family = missing.groups()
         if name in BACKENDS and f"{family}CUDA" not in BACKENDS[name]:
             return NotImplementedError(f"Could not run 'aten::{name}' with arguments from the '{family}CUDA' backend.")
-        return NotEmulated(f"virtual GPUs cannot run {name} because it has no CPU kernel. It needs a real GPU.")
+        advice = _TORCHREC_ON_CPU if name.startswith("fbgemm::") else "It needs a real GPU."
+        return NotEmulated(f"virtual GPUs cannot run {name} because it has no CPU kernel. {advice}")
     if _CPU_LIMIT.search(message):
         return NotEmulated(f"virtual GPUs cannot run {op.name()}: the CPU's kernel refuses, CUDA's may not: {message}")
     return None

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, parallel
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, dropout, scaled_dot_product_attention
 
 import rig
 from rig.virtual import NotEmulated
@@ -182,6 +182,24 @@ def test_redistribution(world_size, device):
     assert torch.equal(rows, rows.clone())
     assert rows.argmax().full_tensor().item() == 15
     assert f"device='{device}'" in repr(rows)
+
+
+def test_attention(world_size, device):
+    mesh = init_device_mesh("cuda", (world_size,))
+    torch.manual_seed(0)
+    values, mask = torch.randn(2, 4, 8, 16, requires_grad=True), torch.randn(2, 1, 8, 8)
+    expected = scaled_dot_product_attention(values, values, values, mask)
+    expected.square().sum().backward()
+    for dim in (0, 1):
+        own, bias = (
+            distribute_tensor(values.detach(), mesh, [Shard(dim)]).requires_grad_(),
+            distribute_tensor(mask, mesh),
+        )
+        output = scaled_dot_product_attention(own, own, own, bias)
+        output.square().sum().backward()
+        rig.assert_close([output.full_tensor(), own.grad.full_tensor()], [expected, values.grad], rtol=1e-3, atol=1e-3)
+    assert scaled_dot_product_attention(own, own, own, is_causal=True).placements == (Shard(1),)
+    assert dropout(output).device == device
 
 
 def test_device_mistakes_raise(world_size, device):

@@ -78,6 +78,12 @@ def pieces(model, whole):
             yield shard.tensor, whole.get_parameter(name).detach()[row : row + rows, column : column + columns]
 
 
+def unfused(model):
+    from torchrec.optim.optimizers import in_backward_optimizer_filter
+
+    return torch.optim.SGD(dict(in_backward_optimizer_filter(model.named_parameters())).values(), 0.1)
+
+
 def train(model, optimizer, data):
     for ids in data:
         optimizer.zero_grad()
@@ -85,9 +91,8 @@ def train(model, optimizer, data):
         optimizer.step()
 
 
-def test_sharded_tables(rank, device):
+def test_sharded_tables(rank, device, tmp_path):
     from torchrec.distributed import TrainPipelineSparseDist
-    from torchrec.optim.optimizers import in_backward_optimizer_filter
 
     start, share = Ranker(), slice(rank, None, 2)
     end = copy.deepcopy(start)
@@ -96,7 +101,7 @@ def test_sharded_tables(rank, device):
         model = sharded(Ranker(), device)
         for own, given in pieces(model, start):
             own.detach().copy_(given)
-        optimizer = torch.optim.SGD(dict(in_backward_optimizer_filter(model.named_parameters())).values(), 0.1)
+        optimizer = unfused(model)
         if pipelined:
             pipeline, data = TrainPipelineSparseDist(model, optimizer, device), batches(share)
             rig.assert_placement([pipeline.progress(data) for _ in range(3)], device)
@@ -106,8 +111,17 @@ def test_sharded_tables(rank, device):
         rig.assert_placement(held, device)
         torch.testing.assert_close(held, expected, check_device=False)
 
+    with rig.watch(out=tmp_path / "out") as watch:
+        model = sharded(Ranker(), device)
+        train(model, unfused(model), (ids.to(device) for ids in batches(share)))
+    assert watch.report.verdict == "pass", str(watch.report)
+    assert watch.report.checks["reduction"].skipped == []
+
     with pytest.raises(RuntimeError, match=r"same device|type cpu|CUDA|GPU"):
         sharded(Ranker(), device)(next(batches(share)))
     if rig.virtual.is_active():
         with pytest.raises(NotEmulated, match=r"fused optimizer ADAM.*SGD, Adagrad"):
             sharded(Ranker(), device, torch.optim.Adam)
+        with pytest.raises(NotEmulated, match=r"no CPU kernel.*gloo"):  # variable batch sizes need it
+            ones = torch.ones(1, dtype=torch.int64, device=device)
+            torch.ops.fbgemm.keyed_jagged_index_select_dim1(ones, ones, ones, ones, 1)
