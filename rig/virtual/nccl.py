@@ -7,9 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
+from torch.utils._pytree import tree_map
 
 from rig.patching import Function
 from rig.virtual.state import NotEmulated
+from rig.virtual.tags import on_gpu, tag_of, tensors_in
 
 _MISSING_DTYPES = {torch.int16: "Short", torch.uint16: "UInt16", torch.uint32: "UInt32", torch.uint64: "UInt64"}
 _NEED_CONTIGUOUS = ("allreduce_", "broadcast_", "reduce_", "_allgather_base_")
@@ -39,7 +41,31 @@ def check(name: str, args: Any, tensors: list[Tensor]) -> None:
     if reduction == "AVG" and torch.bool in dtypes:
         raise TypeError("Cannot use ReduceOp.AVG with boolean inputs")
     if reduction == "PREMUL_SUM":
-        raise NotEmulated("virtual GPUs run NCCL on gloo, which has no ReduceOp.PREMUL_SUM")
+        raise NotEmulated("virtual GPUs run NCCL on gloo, which has no ReduceOp.PREMUL_SUM for this call")
+
+
+def premultiplies(args: Any) -> bool:
+    """Whether these arguments of a process group's method ask for a PREMUL_SUM on a GPU."""
+    reduction = getattr(args[-1], "reduceOp", None) if args else None
+    if reduction is None or reduction.__getstate__()[1] is None:
+        return False
+    return all(on_gpu(tag_of(tensor)) for tensor in tensors_in(args))
+
+
+def multiply_and_sum(name: str, reduce: Function, rank: int, *args: Any) -> Any:
+    *outputs, inputs, options = args
+    factor = options.reduceOp.__getstate__()[1]
+    if not all(tensor.is_floating_point() for tensor in tensors_in([inputs])):
+        raise TypeError("PreMulSum Data type must be half, float, bfloat16 or double")
+    if outputs or (name == "reduce" and options.rootRank != rank):
+        inputs = tree_map(torch.clone, inputs)  # NCCL only reads these
+    for tensor in tensors_in([inputs]):
+        tensor.detach().mul_(factor.reshape(()) if isinstance(factor, Tensor) else factor)
+    options.reduceOp = dist.ReduceOp.SUM
+    try:
+        return reduce(*outputs, inputs, options)
+    finally:
+        options.reduceOp = dist._make_nccl_premul_sum(factor)
 
 
 def replacement(name: str, args: Any) -> Function | None:

@@ -4,6 +4,7 @@ import datetime
 import inspect
 import types
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from rig.patching import Function, Patches
+from rig.virtual import nccl
 from rig.virtual.collectives import Group, groups
 from rig.virtual.tags import adopt, location, parse_device
 
@@ -44,9 +46,38 @@ def _create_group(original: Function, *args: Any, **kwargs: Any) -> Any:
     return group, store
 
 
-def _object_device(original: Callable[..., str], group: Any = None) -> str:
-    known = groups.get(getattr(group or c10d._get_default_group(), "group_name", ""))
-    return "cuda" if known is not None and "cpu" not in known.backends else original(group)
+def _split_group(original: Function, *args: Any, **kwargs: Any) -> Any:
+    """A DeviceMesh splits the default group if that is bound to a device. Gloo's groups are made anew instead."""
+    given, world = inspect.signature(original).bind(*args, **kwargs).arguments, c10d._get_default_group()
+    parent = given.get("parent_pg") or world
+    if parent.group_name not in groups or not world.bound_device_id or not given.get("split_ranks"):
+        return original(*args, **kwargs)
+    members = dist.get_process_group_ranks(parent)
+    made = [
+        dist.new_group(
+            [members[rank] for rank in split],
+            given.get("timeout"),
+            given.get("backend") or dist.get_backend(parent),
+            use_local_synchronization=len(members) < world.size(),
+            group_desc=given.get("group_desc"),
+        )
+        for split in given["split_ranks"]
+    ]
+    return next((group for group in made if isinstance(group, dist.ProcessGroup)), None)
+
+
+def _reduce(name: str, original: Function, group: Any, *args: Any, **kwargs: Any) -> Any:
+    """Below this call, Python cannot read the factor of a PREMUL_SUM."""
+    known = groups.get(group.group_name) if groups else None
+    if known is not None and known.backends.get("cuda") == "nccl" and nccl.premultiplies(args):
+        return nccl.multiply_and_sum(name, partial(original, group, **kwargs), group.rank(), *args)
+    return original(group, *args, **kwargs)
+
+
+def _device_types(original: Any, group: Any) -> Any:
+    """Object collectives and distributed checkpoints choose their device by this."""
+    known = groups.get(group.group_name) if groups else None
+    return original.__get__(group) if known is None else [torch.device(kind) for kind in known.backends]
 
 
 def _barrier(original: Function, group: Any, *args: Any, **kwargs: Any) -> Any:
@@ -81,6 +112,8 @@ def _check_hook(original: Function, *args: Any) -> None:
 class _NcclOptions:
     """They tune speed alone, and are dropped as the group is made."""
 
+    _timeout = None
+
     def __init__(self, is_high_priority_stream: bool = False) -> None:
         self.is_high_priority_stream, self.config = is_high_priority_stream, types.SimpleNamespace()
 
@@ -97,7 +130,11 @@ def _free_group_last(original: Function, ddp: Any, *args: Any, **kwargs: Any) ->
 def install(patches: Patches) -> None:
     patches.callback(groups.clear)
     patches.wrap(c10d, "_new_process_group_helper", _create_group)
-    patches.wrap(c10d, "_get_object_coll_device", _object_device)
+    patches.wrap(c10d, "split_group", _split_group)
+    patches.replace(c10d, "_get_split_source", lambda group: None)
+    for name in [name for name in vars(dist.ProcessGroup) if name.lstrip("_").startswith(("allreduce", "reduce"))]:
+        patches.wrap(dist.ProcessGroup, name, partial(_reduce, name))
+    patches.set(dist.ProcessGroup, "_device_types", property(partial(_device_types, dist.ProcessGroup._device_types)))
     patches.wrap(dist.ProcessGroup, "barrier", _barrier)
     patches.wrap(dist.ProcessGroup, "monitored_barrier", _monitored_barrier)
     patches.wrap(torch._C._distributed_c10d.GradBucket, "buffer", _bucket_buffer)

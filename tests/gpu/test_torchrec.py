@@ -1,80 +1,127 @@
-"""What only real GPUs can confirm of TorchRec: fused Adam, the CUDA kernels' arithmetic, side streams and UVM."""
+"""TorchRec as it is written for CUDA. Its sharded tables must train as plain ones do in one process on the CPU."""
 
+import copy
 import importlib.util
 
 import pytest
 import torch
+from torch import nn
 
 import rig
-from tests.checks.pairs import skipped
-from tests.toys import roots
+from rig.virtual import NotEmulated
 
 pytestmark = [
-    pytest.mark.gpu,
     pytest.mark.skipif(not importlib.util.find_spec("torchrec"), reason="TorchRec is not installed"),
-    pytest.mark.distributed(world_size=[1, 2], device="cuda", backend="nccl"),
+    pytest.mark.distributed(
+        device=["virtual", pytest.param("cuda", marks=pytest.mark.gpu)], backend="nccl", timeout=90
+    ),
 ]
 
-
-@pytest.fixture
-def r():
-    from tests import ranker
-
-    if not torch._C._dispatch_has_kernel_for_dispatch_key("fbgemm::bounds_check_indices", "CUDA"):
-        pytest.skip("needs FBGEMM's CUDA build, fbgemm-gpu")
-    return ranker
+BAGS, SEQUENCES = ["user", "item", "query", "country"], ["history", "basket"]
 
 
-@pytest.mark.parametrize("pooling", ["SUM", None])
-@pytest.mark.parametrize("optimizer", ["SGD", "Adagrad", "Adam"])
-def test_a_pipeline_on_side_streams_passes_unchanged(r, device, tmp_path, optimizer, pooling):
-    def train():
-        job = r.Job(r.Ranker(pooling=pooling), getattr(torch.optim, optimizer), device=torch.device(device))
+class Ranker(nn.Module):
+    def __init__(self):
+        import torchrec
 
-        def delay(*_):  # a read that does not wait for the stream of the ids would come too early
-            torch.cuda._sleep(50_000_000)
+        super().__init__()
+        torch.manual_seed(0)
+        bags = [torchrec.EmbeddingBagConfig(20, 8, name, feature_names=[name]) for name in BAGS]
+        sequences = [torchrec.EmbeddingConfig(20, 8, name, feature_names=[name]) for name in SEQUENCES]
+        self.bags, self.sequences = torchrec.EmbeddingBagCollection(bags), torchrec.EmbeddingCollection(sequences)
+        self.head = nn.Linear(64, 1)
 
-        send = job.net.tables.input_dist
-        job.net.tables.input_dist = lambda *arguments: delay() or send(*arguments)
-        return job.pipeline().weights()
-
-    plain = train()
-    with rig.watch(out=tmp_path) as watch:
-        weights = train()
-    torch.testing.assert_close(weights, plain, rtol=0, atol=0)
-    assert (watch.report.verdict, watch.report.findings) == ("pass", [])
-    assert ("how far the rows" in skipped(watch.report, "step")) == (optimizer == "Adam")
+    def forward(self, ids):
+        pooled, rows = self.bags(ids), self.sequences(ids)
+        parts = [*(pooled[name] for name in BAGS), *(rows[name].values().view(-1, 16) for name in SEQUENCES)]
+        loss = (self.head(torch.cat(parts, 1)) - 1).square().mean()
+        return loss, loss.detach()
 
 
-@pytest.mark.parametrize("counted", [True, False])
-def test_fused_adam_needs_its_step_count_back(r, device, tmp_path, counted):
-    with rig.watch(out=tmp_path) as watch:
-        first = r.Job(r.Ranker(), torch.optim.Adam, device=torch.device(device)).train()
-        job = r.Job(r.Ranker(), torch.optim.Adam, device=torch.device(device))
-        job.model.load_state_dict(first.model.state_dict())
-        job.model.fused_optimizer.load_state_dict(first.model.fused_optimizer.state_dict())
-        if counted:
-            job.model.fused_optimizer.set_optimizer_step(r.STEPS)
-        job.train(first=r.STEPS)
-    assert {code for _, code, _ in roots(watch.report)} == (set() if counted else {"step.lost-on-resume"})
+def batches(share=slice(None)):
+    from torchrec import KeyedJaggedTensor
+
+    for step in range(3):
+        ids = torch.randint(20, (6, 4, 2), generator=torch.Generator().manual_seed(step))[:, share]
+        yield KeyedJaggedTensor([*BAGS, *SEQUENCES], ids.flatten(), lengths=torch.full((ids.numel() // 2,), 2))
 
 
-def test_the_kernel_uses_the_rate_that_forward_had(r, device, tmp_path):
-    with rig.watch(out=tmp_path) as watch:
-        job = r.Job(r.Ranker(), torch.optim.SGD, device=torch.device(device))
-        for step in range(r.STEPS):
-            loss = job.model(job.batch(step).to(job.device))[0]
-            job.optimizer.zero_grad()
-            loss.backward()
-            job.optimizer.step()
-            for group in job.optimizer.param_groups:
-                group["lr"] /= 2
-    assert {each.code for each in watch.report.findings} == {"step.setting-ignored"}
+def sharded(net, device, fused=torch.optim.SGD):
+    from torch.distributed.optim import _apply_optimizer_in_backward
+    from torchrec.distributed import DistributedModelParallel, sharding_plan
+    from torchrec.distributed.types import ShardingPlan
+
+    layouts = {
+        "bags": {
+            "user": sharding_plan.table_wise(rank=1),
+            "item": sharding_plan.row_wise(),
+            "query": sharding_plan.column_wise(ranks=[0, 1]),
+            "country": sharding_plan.data_parallel(),
+        },
+        "sequences": {"history": sharding_plan.row_wise(), "basket": sharding_plan.table_wise(rank=0)},
+    }
+    plan = {}
+    for name, layout in layouts.items():
+        _apply_optimizer_in_backward(fused, getattr(net, name).parameters(), {"lr": 0.1})
+        plan[name] = sharding_plan.construct_module_sharding_plan(getattr(net, name), layout, device_type="cuda")
+    return DistributedModelParallel(net, device=device, plan=ShardingPlan(plan))
 
 
-def test_a_cached_table_is_not_checked(r, device, tmp_path):
-    cached = {"user": r.sharding_plan.table_wise(rank=0, compute_kernel="fused_uvm_caching")}
-    with rig.watch(out=tmp_path) as watch:
-        r.Job(r.Ranker(), layout=r.four_shardings() | cached, device=torch.device(device)).train()
-    assert (watch.report.verdict, watch.report.findings) == ("pass", [])
-    assert "user.weight: the fused_uvm_caching kernel" in skipped(watch.report, "step")
+def pieces(model, whole):
+    """Each tensor that the rank holds, and the same rows and columns of the unsharded model."""
+    for name, tensor in model.state_dict().items():
+        if not hasattr(tensor, "local_shards"):
+            yield tensor, whole.get_parameter(name).detach()
+            continue
+        for shard in tensor.local_shards():
+            (row, column), (rows, columns) = shard.metadata.shard_offsets, shard.metadata.shard_sizes
+            yield shard.tensor, whole.get_parameter(name).detach()[row : row + rows, column : column + columns]
+
+
+def unfused(model):
+    from torchrec.optim.optimizers import in_backward_optimizer_filter
+
+    return torch.optim.SGD(dict(in_backward_optimizer_filter(model.named_parameters())).values(), 0.1)
+
+
+def train(model, optimizer, data):
+    for ids in data:
+        optimizer.zero_grad()
+        model(ids)[0].backward()
+        optimizer.step()
+
+
+def test_sharded_tables(rank, device, tmp_path):
+    from torchrec.distributed import TrainPipelineSparseDist
+
+    start, share = Ranker(), slice(rank, None, 2)
+    end = copy.deepcopy(start)
+    train(end, torch.optim.SGD(end.parameters(), 0.1), batches())
+    for pipelined in (False, True):
+        model = sharded(Ranker(), device)
+        for own, given in pieces(model, start):
+            own.detach().copy_(given)
+        optimizer = unfused(model)
+        if pipelined:
+            pipeline, data = TrainPipelineSparseDist(model, optimizer, device), batches(share)
+            rig.assert_placement([pipeline.progress(data) for _ in range(3)], device)
+        else:
+            train(model, optimizer, (ids.to(device) for ids in batches(share)))
+        held, expected = zip(*pieces(model, end), strict=True)
+        rig.assert_placement(held, device)
+        torch.testing.assert_close(held, expected, check_device=False)
+
+    with rig.watch(out=tmp_path / "out") as watch:
+        model = sharded(Ranker(), device)
+        train(model, unfused(model), (ids.to(device) for ids in batches(share)))
+    assert watch.report.verdict == "pass", str(watch.report)
+    assert watch.report.checks["reduction"].skipped == []
+
+    with pytest.raises(RuntimeError, match=r"same device|type cpu|CUDA|GPU"):
+        sharded(Ranker(), device)(next(batches(share)))
+    if rig.virtual.is_active():
+        with pytest.raises(NotEmulated, match=r"fused optimizer ADAM.*SGD, Adagrad"):
+            sharded(Ranker(), device, torch.optim.Adam)
+        with pytest.raises(NotEmulated, match=r"no CPU kernel.*gloo"):  # variable batch sizes need it
+            ones = torch.ones(1, dtype=torch.int64, device=device)
+            torch.ops.fbgemm.keyed_jagged_index_select_dim1(ones, ones, ones, ones, 1)
