@@ -1,7 +1,7 @@
 # The keys and their defaults. A scenario overrides these, and the command line overrides both.
 workload: {}      # _target_ (the dotted name of a rig.Workload) and its constructor's arguments
-strategy: ddp     # single, dp or ddp
-world_size: 2     # ranks under ddp, replicas under dp; always 1 under single
+strategy: ddp     # single, dp, ddp, fsdp or torchrec
+world_size: 2     # ranks, or replicas under dp; always 1 under single
 device: auto      # auto, cuda, virtual or cpu
 backend: auto     # auto, gloo or nccl
 dtype: fp32       # fp32, bf16 or fp16
@@ -22,7 +22,7 @@ slurm:            # for launcher=slurm; null leaves the choice to the cluster
   account: null
   qos: null
   time: null      # minutes, or [DAYS-]HOURS:MINUTES:SECONDS
-  nodes: null     # how many nodes a ddp run uses
+  nodes: null     # how many nodes a run with several ranks uses
   gpus: null      # COUNT, TYPE or TYPE:COUNT for one run; the count defaults to world_size
   cpus_per_task: null
   mem: null       # for each node, such as 16G

@@ -11,6 +11,7 @@ from rig.checks.findings import Inconclusive, RawFinding, Skip
 from rig.checks.ranks import split_by_majority
 from rig.checks.updates import Finals, PairedStep, Update
 from rig.patterns import matches_any
+from rig.config.schema import DISTRIBUTED
 from rig.report.wording import count, numbered
 from rig.store.events import Event, Parted
 
@@ -76,7 +77,7 @@ class AgreementCheck(JournalCheck):
         if self._shared and self._compared <= self._unsynchronised and self.context.finished:
             yield Inconclusive("step")
             message = "No parameter is synchronised across ranks, so each rank trains its own model."
-            if self.plan.strategy == "ddp":
+            if self.plan.strategy in DISTRIBUTED:
                 yield RawFinding("run.nothing-compared", message, case="With strategy dp or ddp")
             elif not self._unsynchronised:
                 yield RawFinding("step.unsynchronised", message)

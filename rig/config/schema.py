@@ -6,11 +6,12 @@ from typing import Annotated, Any, Literal
 
 from rig.config.settings import Device, Policy, Seconds, as_list, rule, whole
 
-Strategy = Literal["single", "dp", "ddp"]
+Strategy = Literal["single", "dp", "ddp", "fsdp", "torchrec"]
 Backend = Literal["auto", "gloo", "nccl"]
 Dtype = Literal["fp32", "bf16", "fp16"]
 Launcher = Literal["local", "torchrun", "slurm"]
 
+DISTRIBUTED = ("ddp", "fsdp", "torchrec")  # the strategies with one process for each rank
 MAX_WORLD_SIZE = 1024
 MAX_SEED = 2**32 - 1  # The largest that numpy.random.seed takes.
 
@@ -106,9 +107,13 @@ class Config(Policy):
     """`out` refers to the clock, so its value differs between the processes of a launch."""
 
     @property
+    def distributed(self) -> bool:
+        return self.strategy in DISTRIBUTED
+
+    @property
     def ranks(self) -> int:
         """The number of processes."""
-        return self.world_size if self.strategy == "ddp" else 1
+        return self.world_size if self.distributed else 1
 
     def values(self) -> dict[str, Any]:
         """The keys that users can set, with their values."""

@@ -36,6 +36,8 @@ def validate(values: Mapping[str, Any], explicit: Collection[str]) -> Config:
             "strategy=dp on device=cpu would test nothing: on a CPU, DataParallel only calls the module. "
             "Set device=virtual, device=cuda or device=auto."
         )
+    if config.strategy == "torchrec":
+        _check_torchrec(config)
     if config.backend == "nccl" and config.device == "cpu":
         raise UsageError("backend=nccl cannot run on device=cpu. Set backend=gloo, or device=cuda or device=virtual.")
     if config.autocast and config.dtype == "fp32":
@@ -52,6 +54,21 @@ def validate(values: Mapping[str, Any], explicit: Collection[str]) -> Config:
         if (rank := Case.parse(config.hunt_case).rank) is not None and rank >= config.world_size:
             raise UsageError(f"hunt_case names rank {rank}, which world_size={config.world_size} does not have.")
     return config
+
+
+def _check_torchrec(config: Config) -> None:
+    if config.device == "virtual":
+        raise UsageError("strategy=torchrec cannot run on virtual GPUs. Set device=cpu, device=cuda or device=auto.")
+    if config.dtype != "fp32" and not config.autocast:
+        raise UsageError(
+            f"dtype={config.dtype} cannot cast the tables of strategy=torchrec, whose own configs set their type. "
+            "Set autocast=true, or dtype=fp32."
+        )
+    if config.hunt or config.hunt_case is not None:
+        raise UsageError(
+            "The hunt rewrites the ids of Embedding and EmbeddingBag modules, which strategy=torchrec replaces. "
+            "Hunt with strategy=ddp."
+        )
 
 
 def plain(key: str, value: object) -> Any:

@@ -67,7 +67,7 @@ class _WorkloadBackend(Backend):
     def __init__(self, config: Config, instance: Instance | None, caller: Caller, launch: LaunchInfo | None) -> None:
         self._config, self._workload = config, instance.pickled if instance else config.workload
         self._argv = sys.argv if caller.embedded else ["rig"]  # a module may parse the command line as it is imported
-        gpus, result = launch.gpus_needed if launch and config.strategy == "ddp" else config.world_size, None
+        gpus, result = launch.gpus_needed if launch and config.distributed else config.world_size, None
         try:
             result = trial.load(config, self._workload, self._argv, gpus)
         except (UsageError, CannotStart) as error:
@@ -126,7 +126,7 @@ def _fitted(config: Config, launch: LaunchInfo) -> Config:
     started = f"{launch.launcher} started {launch.ranks}"
     if config.hunt:
         raise UsageError(f"hunt=true starts ranks of its own. Run it without {launch.launcher}.")
-    if config.strategy != "ddp":
+    if not config.distributed:
         if launch.ranks > 1:
             raise UsageError(f"strategy={config.strategy} takes one process, and {started}. Start one, or use ddp.")
         return config

@@ -8,14 +8,31 @@ import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
+from rig.config.schema import Config
 from rig.errors import CannotStart, UsageError
 from rig.rank.workload_spec import WorkloadSpec
+from rig.training import torchrec
 from rig.training.strategies import RankInfo
 
 _SLURM_GPU_GRANTS = ("SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
 
 
-def choose(device: str, needed: int) -> str:
+def choose_for(config: Config, needed: int) -> str:
+    """`choose`, for a strategy. TorchRec does not run on virtual GPUs."""
+    if config.strategy != "torchrec":
+        return choose(config.device, needed)
+    torchrec.require()
+    device = choose(config.device, needed, without_gpus="cpu")
+    if device == "cuda" and not torchrec.has_gpu_kernels():
+        if config.device == "cuda" or any(map(_granted, _SLURM_GPU_GRANTS)):
+            raise UsageError("The installed FBGEMM has no GPU kernels. Install fbgemm-gpu, or set device=cpu.")
+        device = "cpu"
+    if device == "cpu" and config.backend == "nccl":
+        raise UsageError("backend=nccl needs GPUs, and here strategy=torchrec can run only on the CPU. Drop backend.")
+    return device
+
+
+def choose(device: str, needed: int, without_gpus: str = "virtual") -> str:
     """Resolve `device=auto`. This touches CUDA, so only a process that forks no ranks may call it."""
     if device in ("cpu", "virtual"):
         return device
@@ -26,12 +43,13 @@ def choose(device: str, needed: int) -> str:
     if grant and not found:
         raise CannotStart(
             f"Slurm gave this job GPUs ({grant}), and torch {torch.__version__} finds none on {socket.gethostname()}. "
-            "Check the driver and the build of torch, or ask for emulation with device=virtual."
+            f"Check the driver and the build of torch, or set device={without_gpus}."
         )
     if device == "auto" and not grant:
-        return "virtual"
+        return without_gpus
     fewer = f"world_size={found}, " if found else ""
-    raise UsageError(f"device={device}: this run needs {needed} GPU(s) and finds {found}. Use {fewer}device=virtual.")
+    advice = f"Use {fewer}device={without_gpus}."
+    raise UsageError(f"device={device}: this run needs {needed} GPU(s) and finds {found}. {advice}")
 
 
 def _granted(name: str) -> str | None:

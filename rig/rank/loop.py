@@ -41,17 +41,19 @@ class Loop:
         self._observer.models.adopt(model)
         setup.initialise_lazy_layers(self._workload, model)
         watchers = self._rewriting(model)
-        self._recorder.phase("building the optimizers")
-        training = setup.optimizers(self._workload, model)
-        self._recorder.phase("wrapping the model")
-        own_hooks = gradient_hooks(model.parameters())
-        if not setup.wrap(training) and rank_info.strategy == "dp":
+        training, added = Training(self._workload, model, model), set[int]()
+        for phase, stage in setup.stages():
+            self._recorder.phase(phase)
+            earlier = gradient_hooks(model.parameters())
+            stage(training)
+            if stage == setup.wrap:
+                added = gradient_hooks(model.parameters()).keys() - earlier.keys()
+        if rank_info.strategy == "dp" and not training.data_parallel():
             self._recorder.unchecked("placement", "tensors on replicas", "`wrap` returned no DataParallel")
         global_state = GlobalState(rank_info.gpus, dict.fromkeys(map(type, (self._workload, *model.modules()))))
         resume = Resume(setup, training, self._observer, global_state, self._own_group, self._step_unwatched)
         with ExitStack() as stack:
             if config.parity:
-                added = gradient_hooks(model.parameters()).keys() - own_hooks.keys()
                 parity_runner = ParityRunner(setup, training, self._observer, global_state, self._own_group, added)
                 watchers.append(stack.enter_context(closing(parity_runner)))
             seed_everything((config.seed + 1 + rank_info.rank) % (MAX_SEED + 1))  # so that dropout differs by rank

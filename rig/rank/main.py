@@ -1,11 +1,13 @@
 """A rank's process from start to end, and the trial that comes before any rank."""
 
 import pickle
-from contextlib import nullcontext
+import traceback
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from rig import virtual
 from rig.config.schema import Config
@@ -15,16 +17,20 @@ from rig.rank.loop import Loop
 from rig.rank.session import RankSession, prepare_fork
 from rig.rank.workload_spec import TrialResult, WorkloadSpec
 from rig.training import loading
-from rig.training.strategies import RankInfo, running_as
+from rig.training.strategies import SHARDING, RankInfo, Validated, running_as
+from rig.training.workload import Workload
 
 
 def load_once(config: Config, workload: dict[str, Any] | bytes, gpus: int, answer: Path) -> int:
     """Load the workload as a rank would, and store the result or the error."""
     result: TrialResult | UsageError | CannotStart
     try:
-        device = devices.choose(config.device, gpus)
+        device = devices.choose_for(config, gpus)
         with virtual.virtual_gpus(config.world_size) if device == "virtual" else nullcontext():
-            rank_local = loading.load(workload).rank_local
+            loaded = loading.load(workload)
+            rank_local = loaded.rank_local
+            if config.strategy in SHARDING:
+                _validate_model(config, loaded)
         result = TrialResult(device, [rank_local] if isinstance(rank_local, str) else list(map(str, rank_local)))
     except UsageError as error:
         result = UsageError(str(error))
@@ -34,6 +40,18 @@ def load_once(config: Config, workload: dict[str, Any] | bytes, gpus: int, answe
         result = UsageError(f"device={config.device}: {error} Use device=cuda or device=cpu, or another torch.")
     answer.write_bytes(pickle.dumps(result))
     return 0
+
+
+def _validate_model(config: Config, workload: Workload) -> None:
+    """Refuse a model that the strategy cannot shard. Any other failure is left for the ranks to report."""
+    try:
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
+        with running_as(RankInfo(config.strategy, 1, 0, torch.device("cpu"), trial=True)), suppress(Validated):
+            workload.wrap(workload.model())
+    except UsageError:
+        raise
+    except (Exception, SystemExit):
+        traceback.print_exc()
 
 
 def train(spec: WorkloadSpec) -> int:
@@ -46,6 +64,5 @@ def train(spec: WorkloadSpec) -> int:
             torch.cuda.set_device(rank_info.device)
         session.observer.recorder.phase("loading the workload")
         loop = Loop(loading.load(spec.workload), config, rank_info, session.observer)
-        ddp = config.strategy == "ddp"
-        loop.run(rendezvous.open_store(spec, config.timeout, one_node=spec.nodes == 1) if ddp else None)
+        loop.run(rendezvous.open_store(spec, config.timeout, one_node=spec.nodes == 1) if config.distributed else None)
     return 0

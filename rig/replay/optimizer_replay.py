@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rig import devices
+from rig.hooks.adapters.dtensor import is_dtensor, local
 from rig.replay.snapshot import duplicate
 from rig.replay.tolerance import Tolerance, double, measure, norm
 from rig.replay.trace import Listener, Trace
@@ -25,7 +26,8 @@ class OptimizerReplay(Listener):
     def before_step(self, trace: Trace) -> None:
         with devices.current.suspended():
             for name, gradient in self._run.applied.items():
-                if gradient is not None and not is_sparse(weight := torch.atleast_1d(trace.trained[name].detach())):
+                weight = local(trace.trained[name]).detach()
+                if gradient is not None and not is_sparse(weight := torch.atleast_1d(weight)):
                     size, device = len(weight), weight.device
                     rows = parts(gradient)[0][0].unique() if gradient.is_sparse else torch.arange(size, device=device)
                     self._before[name] = rows, weight[rows]
@@ -34,14 +36,14 @@ class OptimizerReplay(Listener):
         turn, updates = len(trace.updates) - 1, self._run.updates
         if turn < len(updates) and updates[turn].gradients.keys() == trace.updates[turn].gradients.keys():
             for name, gradient in updates[turn].gradients.items():
-                trace.trained[name].grad = None if gradient is None else duplicate(gradient)
+                trace.trained[name].grad = None if gradient is None else _as_gradient_of(trace.trained[name], gradient)
             for group, settings in zip(optimizer.param_groups, updates[turn].settings, strict=False):
                 group.update(settings if self._copies_settings else {})
 
     def compare(self, run: Training, copy: Training) -> list[Difference]:
         differences = []
         with devices.current.suspended():
-            for name in self._run.applied:
+            for name in (name for name in self._run.applied if name not in run.fused):
                 difference = self._measure(name, run.trained[name], copy.trained[name], self._before.get(name))
                 difference.what = "update"
                 for key, actual, expected in () if difference.exceeds else _states(name, run, copy):
@@ -51,6 +53,7 @@ class OptimizerReplay(Listener):
         return differences
 
     def _measure(self, name: str, actual: Tensor, expected: Tensor, before: tuple[Tensor, Tensor] | None) -> Difference:
+        actual, expected = local(actual), local(expected)
         if is_sparse(actual) or is_sparse(expected):
             return measure(name, double(actual), double(expected), self._tolerance * norm(double(expected)))
         actual, expected = torch.atleast_1d(actual.detach(), expected.detach())
@@ -70,6 +73,14 @@ class OptimizerReplay(Listener):
         difference = measure(name, found, wanted, self._tolerance * norm(wanted) + rounding)
         difference.rows = rows[difference.rows].tolist()
         return difference
+
+
+def _as_gradient_of(parameter: Tensor, values: Tensor) -> Tensor:
+    if not is_dtensor(parameter):
+        return duplicate(values)
+    gradient = torch.empty_like(parameter)
+    local(gradient).copy_(values)
+    return gradient
 
 
 def _states(name: str, run: Training, copy: Training) -> Iterator[tuple[str, Tensor, Tensor]]:

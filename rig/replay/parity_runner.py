@@ -17,6 +17,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from rig import devices
 from rig.hooks.observer import Observer
 from rig.hooks.recorder import paused
+from rig.replay import unsharded_fsdp, unsharded_torchrec, wrapper_stubs
+from rig.replay.pieces import CannotJoin
+from rig.replay.sharded_step import JoinedStep, RankShards
+from rig.replay.unsharded import UnshardedSnapshot
 from rig.replay.deadline import Deadline, DeadlineExceeded
 from rig.replay.rank_summary import RankSummary, SummaryChannel, gradient_digests
 from rig.replay.replay import SMALL, NotApplicable, Replay
@@ -56,22 +60,30 @@ class ParityRunner(Listener):
         snapshot, trace = None, Trace({})
         with self._catching_failures(0.0):
             snapshot = None if self._timed_out else self._take_snapshot()
-            trace = Trace(self._training.trained, self, copying=snapshot is not None)
+            copying = snapshot is not None or self._summary.shards is not None
+            trace = Trace(self._training.trained, self, copying=copying)
         began = time.monotonic()
         with trace.recording():
             yield
         expected_seconds = (time.monotonic() - began) * self._setup.rank_info.world_size
         self._summary.losses = trace.losses
+        after = None
+        with self._catching_failures(0.0):
+            after = self._record_shards(trace)
         summaries = self._gather_summaries()
         if summaries is not None and snapshot is not None:
             self._recorder.phase(_PHASE)
             with self._catching_failures(expected_seconds), self._global_state.preserved(), self._protecting_the_run():
-                self._compare(step, snapshot, trace, summaries)
-            large, snapshot.tensors = snapshot.nbytes > SMALL, []
+                self._compare(step, snapshot, after, trace, summaries)
+            large, snapshot.tensors, self._summary.shards = snapshot.nbytes > SMALL, [], None
+            del after, summaries
             if large:
                 gc.collect()  # a copy in a reference cycle would still be alive when the next one is made
 
     def after_backward(self, trace: Trace) -> None:
+        if self._summary.shards is not None and self._training.fused:
+            with self._catching_failures(0.0):
+                self._summary.shards.settings.append(unsharded_torchrec.fused_settings(self._training.model))
         if self._channel and not trace.updates:
             self._summary.backward = gradient_digests(trace.trained, trace.trained)
 
@@ -89,10 +101,11 @@ class ParityRunner(Listener):
         """Every rank needs one for its summary. Only rank 0 keeps it."""
         training = self._training
         training.name_tensors(self._observer.models.model_tensors())
-        try:
-            snapshot = Snapshot(training, self._wrapping_hooks)
-        except Exception as error:
-            raise NotApplicable(f"the workload, the model or an optimizer cannot be copied: {error}") from None
+        snapshot = self._snapshot()
+        if isinstance(snapshot, UnshardedSnapshot):
+            if unsharded_fsdp.holds_gradients(training.model):
+                raise NotApplicable("FSDP holds gradients of an earlier step that it has not reduced")
+            self._summary.shards = RankShards(snapshot.pieces)
         if self._channel:
             self._summary.describe_start(training, snapshot)
         if not self._compares:
@@ -101,6 +114,23 @@ class ParityRunner(Listener):
         of_optimizers = (value for state in states if isinstance(state, dict) for value in state.values())
         snapshot.copy_tensors({id(each) for each in (*training.trained.values(), *of_optimizers)})
         return snapshot
+
+    def _snapshot(self) -> Snapshot:
+        try:
+            if self._setup.rank_info.shards:
+                return UnshardedSnapshot(self._training, self._wrapping_hooks, self._setup.rank_info)
+            return Snapshot(self._training, self._wrapping_hooks)
+        except Exception as error:
+            raise NotApplicable(f"the workload, the model or an optimizer cannot be copied: {error}") from None
+
+    def _record_shards(self, trace: Trace) -> Snapshot | None:
+        """Under a strategy that shards, add the rank's results to its summary, and return the state after the step."""
+        if (shards := self._summary.shards) is None:
+            return None
+        shards.add_gradients(trace, self._training.trained)
+        if isinstance(after := self._snapshot(), UnshardedSnapshot):
+            shards.after = after.pieces
+        return after
 
     def _gather_summaries(self) -> list[RankSummary] | None:
         if self._channel is None:
@@ -116,7 +146,7 @@ class ParityRunner(Listener):
         self._recorder.phase("waiting for the other ranks to end the step")
         return [self._summary, *self._channel.receive()]
 
-    def _compare(self, step: int, snapshot: Snapshot, trace: Trace, summaries: list[RankSummary]) -> None:
+    def _compare(self, step: int, snapshot: Snapshot, after: Snapshot | None, trace: Trace, summaries: list[RankSummary]) -> None:
         setup, workload = self._setup, self._training.workload
         if any(summary.joined for summary in summaries):
             raise NotApplicable("under Join the ranks make different numbers of updates")
@@ -127,9 +157,23 @@ class ParityRunner(Listener):
             raise NotApplicable("DDP runs on only some of the ranks")
         custom_step = type(workload).train_step is not Workload.train_step
         recorded = RecordedStep(self._training, snapshot, trace, summaries, workload.rank_local, custom_step)
+        if isinstance(snapshot, UnshardedSnapshot):
+            if not isinstance(after, UnshardedSnapshot):
+                return  # the reason has been recorded
+            self._join(recorded, snapshot, after)
         states = [summary.global_state for summary in summaries]
         replay = Replay(setup, step, snapshot, self._global_state, states, self._solo_group)
         StepComparison(setup.config, setup.rank_info, self._recorder, recorded, replay).compare(step, self._explained)
+
+    def _join(self, recorded: RecordedStep, before: UnshardedSnapshot, after: UnshardedSnapshot) -> None:
+        joined = JoinedStep([summary.shards for summary in recorded.summaries])
+        joined.complete(recorded.trace, self._setup.rank_info.device)
+        after.copy_tensors(set(map(id, after.tensors)))
+        before.fill(joined.before)
+        after.fill(joined.after)
+        recorded.training = after.restore(wrapper_stubs.unwrapped, self._solo_group, last=True)
+        recorded.fused = joined.fused_updates(self._training.fused)
+        recorded.mixed_precision = unsharded_fsdp.mixed_precision(self._training.model)
 
     @contextmanager
     def _protecting_the_run(self) -> Iterator[None]:
@@ -155,7 +199,7 @@ class ParityRunner(Listener):
         try:
             with paused(), self._deadline.limit(expected_seconds) if self._deadline else nullcontext():
                 yield
-        except NotApplicable as reason:
+        except (NotApplicable, CannotJoin) as reason:
             self._recorder.unchecked("parity", "the references", str(reason))
         except DeadlineExceeded:
             self._timed_out = True

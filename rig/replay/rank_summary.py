@@ -1,4 +1,4 @@
-"""The summary of a step that each rank sends to rank 0. It has digests, and no tensors."""
+"""The summary of a step that each rank sends to rank 0. It has digests, and no tensors but the rank's shards."""
 
 import pickle
 from collections.abc import Iterable
@@ -12,6 +12,7 @@ from torch import Tensor
 from rig import devices
 from rig.hooks.model_tensors import ModelTensors, is_readable, keeps_statistics
 from rig.hooks.recorder import paused
+from rig.replay.sharded_step import RankShards
 from rig.replay.snapshot import Snapshot
 from rig.sparse.fingerprints import fingerprint
 from rig.sparse.layouts import coalesced, parts
@@ -31,14 +32,15 @@ class RankSummary:
     backward: dict[str, str] = field(default_factory=dict)
     applied: dict[str, str] = field(default_factory=dict)
     joined: bool = False
+    shards: RankShards | None = None
 
     def describe_start(self, training: Training, snapshot: Snapshot) -> None:
         with devices.current.suspended():
             digests = {id(tensor): _sampled_digest(tensor) for tensor in snapshot.tensors}
             self.state = xxhash.xxh3_64_hexdigest(snapshot.structure + "".join(digests.values()).encode())
             for named in ModelTensors().add(training.model):
-                if not keeps_statistics(named.module, named.name):
-                    self.model_tensors[named.name] = digests.get(id(named.tensor), "")
+                if id(named.tensor) in digests and not keeps_statistics(named.module, named.name):
+                    self.model_tensors[named.name] = digests[id(named.tensor)]
             self.accumulated = {name: digests.get(id(tensor.grad), "") for name, tensor in training.trained.items()}
 
 

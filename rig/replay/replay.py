@@ -54,6 +54,17 @@ class GradientsOnly(Listener):
 
 
 @dataclass(frozen=True)
+class _Fused(Listener):
+    """The rest of the step must not see the gradients of tables that the run updates during backward."""
+
+    names: list[str]
+
+    def after_backward(self, trace: Trace) -> None:
+        for name in self.names:
+            trace.trained[name].grad = None
+
+
+@dataclass(frozen=True)
 class Conditions:
     """How a rerun differs from the run."""
 
@@ -104,7 +115,7 @@ class Replay:
             check = None
             if exact_checks is not None:
                 exact_checks.append(check := ExactCheck(copy.model, self._setup.config.tolerance))
-            trace = Trace(copy.trained, *filter(None, (check, activations, listener)))
+            trace = Trace(copy.trained, *filter(None, (check, activations, _Fused(copy.fused), listener)))
             intercepting = check.intercepting() if check else nullcontext()
             recording = activations.recording(copy.model, trace) if activations else nullcontext()
             with (
@@ -144,7 +155,8 @@ class Replay:
                 state = world_size.reset_variables(copy, state, self._setup.rank_info.world_size)
             self._global_state.write(state)
             precision = _full_precision() if conditions.ieee else nullcontext()
-            with isolation.isolated(group, may_communicate), _silenced(), precision:
+            methods = _dtensor_methods() if self._setup.rank_info.shards else nullcontext()
+            with isolation.isolated(group, may_communicate), _silenced(), precision, methods:
                 yield copy
         except isolation.NeedsPeers:
             raise NotApplicable("the step communicates with other ranks") from None
@@ -182,6 +194,15 @@ def _full_precision() -> Iterator[None]:
             if kernels.fp32_precision not in ("none", "ieee"):
                 patches.callback(setattr, kernels, "fp32_precision", kernels.fp32_precision)
                 kernels.fp32_precision = "ieee"
+        yield
+
+
+@contextmanager
+def _dtensor_methods() -> Iterator[None]:
+    """A step that was written for shards calls these, as on the result of `clip_grad_norm_`."""
+    with Patches() as patches:
+        for name in ("full_tensor", "to_local"):
+            patches.set(torch.Tensor, name, lambda tensor, **options: tensor, create=True)
         yield
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from rig.hooks.adapters import CLAIMS
 from rig.hooks.model_tensors import ModelTensors
 from rig.hooks.observer import Observer
 from rig.hooks.recorder import paused
@@ -76,8 +77,8 @@ class Resume:
             self._recorder.unchecked("step", "the resume", str(reason))
             yield
             return
-        self._run.name_tensors(ModelTensors().add(self._run.model))
-        fresh.name_tensors(ModelTensors().add(fresh.model))
+        self._run.name_tensors(ModelTensors(CLAIMS).add(self._run.model))
+        fresh.name_tensors(ModelTensors(CLAIMS).add(fresh.model))
         with Trace(self._run.trained).recording() as trace:
             yield
         self._recorder.phase("making the resumed step")
@@ -100,7 +101,9 @@ class Resume:
         if not {id(each) for each in model.parameters()}.isdisjoint(map(id, run.model.parameters())):
             raise NotApplicable("`model()` returns the run's own parameters again")
         setup.initialise_lazy_layers(workload, model)
-        setup.wrap(fresh := setup.optimizers(workload, model))
+        fresh = Training(workload, model, model)
+        for _, stage in setup.stages():
+            stage(fresh)
         self._recorder.phase("loading the checkpoint")
         workload.load(fresh.model, fresh.optimizers, fresh.schedulers, folder)
         return fresh

@@ -9,11 +9,13 @@ from torch.optim import Optimizer
 
 from rig import devices
 from rig.containers import members
+from rig.hooks.adapters import CLAIMS, dtensor
+from rig.replay import unsharded_torchrec
 from rig.hooks.model_tensors import ModelTensors, is_readable, keeps_statistics
 from rig.sparse.fingerprints import fingerprint
 from rig.sparse.layouts import coalesced
 from rig.store.measurements import Lost
-from rig.training import randomness
+from rig.training import randomness, sharded_tables
 from rig.training.setup import Training
 
 _MAX_DEPTH = 5
@@ -31,10 +33,12 @@ def lost_state(run: Training, fresh: Training, rank: int) -> tuple[dict[str, Los
 
 
 def _state(training: Training, rank: int) -> Iterator[tuple[Lost, Hashable]]:
-    model_tensors = ModelTensors().add(training.model)
+    model_tensors = ModelTensors(CLAIMS).add(training.model)
     training.name_tensors(model_tensors)
     names = {id(tensor): name for name, tensor in training.trained.items()}
-    for named in model_tensors:
+    collections = tuple(prefix for prefix, _ in sharded_tables.collections(training.model))
+    yield from _of_tables(training.model)
+    for named in (each for each in model_tensors if not each.name.startswith(collections)):
         if rank and keeps_statistics(named.module, named.name):  # a checkpoint usually has only rank 0's
             continue
         unsaved = named.module is not None and named.name.rpartition(".")[2] in named.module._non_persistent_buffers_set
@@ -44,7 +48,7 @@ def _state(training: Training, rank: int) -> Iterator[tuple[Lost, Hashable]]:
             lost = Lost(name=named.name, kind="weights", what="its values", trained=True)
         yield lost, _digest(named.tensor)
     for name, tensor in training.trained.items():
-        if id(tensor) not in model_tensors.tensors:
+        if id(tensor) not in model_tensors.tensors and not name.startswith(collections):
             yield Lost(name=name, kind="weights", what="its values", trained=True), _digest(tensor)
         if tensor.grad is not None:
             yield Lost(name=name, kind="gradient", what="its gradient"), _digest(tensor.grad)
@@ -57,9 +61,23 @@ def _state(training: Training, rank: int) -> Iterator[tuple[Lost, Hashable]]:
     covered = {*model_tensors.tensors, *model_tensors.modules, id(training.wrapped)}
     covered.update(map(id, (*training.optimizers, *training.schedulers)))
     for path, owner in (("workload", training.workload), *model_tensors.modules.values()):
-        for key, value in vars(owner).items():
+        for key, value in () if f"{path}.".startswith(collections) else vars(owner).items():
             if id(value) not in covered:
                 yield from _of_attribute(f"{path}.{key}".removeprefix("."), value, isinstance(owner, nn.Module))
+
+
+def _of_tables(model: nn.Module) -> Iterator[tuple[Lost, Hashable]]:
+    """TorchRec's tables and fused optimizers. The rest of its modules' state only routes the ids."""
+    shards = unsharded_torchrec.weights(model)
+    for name, table in sharded_tables.parameters(model).items():
+        values = [each.values for each in shards[name]] if name in shards else table
+        yield Lost(name=name, kind="weights", what="its values", trained=True), _digest(values)
+    for key, pieces in unsharded_torchrec.fused_states(model).items():
+        name, _, state = key.rpartition(" ")
+        lost = Lost(name=name, kind="optimizer", what=f"the fused optimizer's {state}", trained=True)
+        yield lost, _digest([each.values for each in pieces])
+    for name, settings in unsharded_torchrec.fused_settings(model).items():
+        yield Lost(name=name, kind="setting", what="the fused optimizer's lr", trained=True), settings.lr
 
 
 def _of_optimizer(optimizer: Optimizer, names: dict[int, str]) -> Iterator[tuple[Lost, Hashable]]:
@@ -67,7 +85,7 @@ def _of_optimizer(optimizer: Optimizer, names: dict[int, str]) -> Iterator[tuple
     inner = getattr(optimizer, "optim", optimizer)  # ZeroRedundancyOptimizer keeps its shard of the state there
     for group in getattr(optimizer, "param_groups", ()):
         settings = {key: value for key, value in group.items() if key not in ("params", "initial_lr")}
-        for position, tensor in enumerate(group["params"]):
+        for position, tensor in enumerate(each for each in group["params"] if id(each) in names):
             name = names[id(tensor)]
             if state := getattr(inner, "state", {}).get(tensor):
                 yield Lost(name=name, kind="optimizer", what=f"{kind}'s state", trained=True), _digest(state)
@@ -88,6 +106,7 @@ def _of_attribute(name: str, value: Any, of_module: bool) -> Iterator[tuple[Lost
 
 def _digest(value: Any, depth: int = _MAX_DEPTH) -> Hashable:
     if isinstance(value, Tensor):
+        value = dtensor.local(value)
         return fingerprint(coalesced(value)) if is_readable(value) else type(value).__name__
     if isinstance(value, _PLAIN):
         return pickle.dumps(value) if isinstance(value, float) and value != value else value

@@ -120,9 +120,9 @@ class Snapshot:
         if isinstance(item, nn.Module) and (inner := wrapped_by(item)) is not None:
             self.wrappers.append(item)
             state = vars(item) if isinstance(item, nn.DataParallel) else {"_modules": {"module": inner}}
-            return _fetch, ("wrapper", type(item)), state, None, None, _set_attributes
+            return _fetch, ("wrapper", type(item)), state, None, None, set_attributes
         if isinstance(item, nn.Module | Optimizer):
-            return object.__new__, (type(item),), vars(item), None, None, _set_attributes
+            return object.__new__, (type(item),), vars(item), None, None, set_attributes
         if isinstance(item, dist.ProcessGroup):
             return _fetch, ("group", None)
         if isinstance(item, numpy.ndarray) and item.nbytes >= _LARGE:  # a data set; writing to it raises
@@ -140,12 +140,15 @@ class Snapshot:
     def _reduce_tensor(self, tensor: Tensor) -> Any:
         if not is_readable(tensor):
             raise TypeError(f"cannot copy a {type(tensor).__name__}")
+        return self._reduce_as(tensor, tensor, type(tensor), vars(tensor), tensor.is_leaf and tensor.requires_grad)
+
+    def _reduce_as(self, tensor: Tensor, values: Tensor, kind: type, attributes: dict[str, Any], trained: bool) -> Any:
+        """The copy has the gradient and the hooks of `tensor`."""
         data = _Reference(("tensor", len(self.tensors)))
-        self.tensors.append(tensor)
-        trained = tensor.is_leaf and tensor.requires_grad
+        self.tensors.append(values)
         hooks = [hook for handle, hook in gradient_hooks([tensor]).items() if handle not in self._without_hooks]
-        state = (vars(tensor), tensor.grad if trained else None, hooks if trained else [])
-        return _tensor, (data, type(tensor), trained), state, None, None, _finish_tensor
+        state = (attributes, tensor.grad if trained else None, hooks if trained else [])
+        return _tensor, (data, kind, trained), state, None, None, _finish_tensor
 
 
 class _Reference(tuple[str, int]):
@@ -204,7 +207,7 @@ def _has_state(function: types.FunctionType) -> bool:
     return bool(function.__closure__) or any(isinstance(value, Tensor | nn.Module | Optimizer) for value in defaults)
 
 
-def _set_attributes(item: Any, state: dict[str, Any]) -> None:
+def set_attributes(item: Any, state: dict[str, Any]) -> None:
     vars(item).update(state)
 
 

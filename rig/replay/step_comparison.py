@@ -6,7 +6,7 @@ A difference is reported only after the reasons for which a healthy step can dif
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from rig.patterns import matches_any
 from rig.replay import module_errors, world_size
 from rig.replay.batch_split import BatchSplit, classify_split
 from rig.replay.exact_check import ExactCheck
+from rig.replay.fused_update import FusedUpdate
 from rig.replay.optimizer_replay import OptimizerReplay
 from rig.replay.rank_average import Average, average_ranks
 from rig.replay.rank_summary import RankSummary, differing_by_rank
@@ -41,6 +42,8 @@ class RecordedStep:
     summaries: list[RankSummary]
     rank_local: Sequence[str]  # patterns of the tensors that differ by rank on purpose
     custom_step: bool  # the user wrote the step, so it may change weights outside the optimizers
+    fused: dict[str, FusedUpdate] = field(default_factory=dict)
+    mixed_precision: torch.dtype | None = None  # FSDP computes in this dtype, and the reruns in that of the weights
 
 
 @dataclass
@@ -70,6 +73,9 @@ class StepComparison:
         self._names = [name for name in run.trace.applied if not (name in local or matches_any(name, run.rank_local))]
         for name in run.trace.applied.keys() - set(self._names) if self._names else ():
             self._skip(f"the gradient of {name}", "it differs by rank")
+        self._names += [name for name in run.fused if self._names and name not in self._names]
+        # The run has no gradients of these that a rerun could match. Shard replay's stand for them.
+        self._replayed = [name for name in self._names if run.mixed_precision or name in run.fused]
         self._dtypes = {name: run.training.trained[name].dtype for name in self._names}
         self._applied = doubles(run.trace.applied, self._names)
         self._backward = doubles(run.trace.backward, self._names)
@@ -95,6 +101,9 @@ class StepComparison:
         except BaseException:
             self._emit()  # a difference still counts without its explanation
             raise
+        for name, update in self._run.fused.items():
+            with self._attempt(f"the update of {name}"):
+                self._compare_fused(update)
         with self._attempt("optimizer replay"):
             self._compare_updates(updates, rerun or replay.run(None, updates, last=not replay.small))
         self._emit()
@@ -104,6 +113,8 @@ class StepComparison:
             raise NotApplicable("the ranks disagree")
         if not all_finite(self._applied):
             raise NotApplicable("a gradient is not finite")
+        if any(update.passes > 1 for update in self._run.fused.values()):
+            raise NotApplicable("TorchRec updates its tables in each of the step's backward passes")
         for hook in self._comm_hooks:
             name = getattr(hook, "__name__", "")
             if getattr(hook, "__module__", "").startswith("torch.distributed.algorithms") and name != "allreduce_hook":
@@ -121,12 +132,16 @@ class StepComparison:
         if differing := differing_by_rank(each.model_tensors for each in summaries):
             self._state_differs = f"{differing[0]} differs by rank"
         self._mean = mean = average_ranks(self._replay, summaries, self._names, exact_checks=self._exact_checks)
+        for name in self._replayed:
+            self._applied[name] = self._backward[name] = mean.gradients[name]
         if mean.same_losses:
             self._state_differs = None
         elif len({each.state for each in summaries}) > 1:
             self._state_differs = self._state_differs or "the workload's own state differs by rank"
         self._require_comparable()
-        unreduced = differing_by_rank(each.backward for each in summaries)
+        if dtype := self._run.mixed_precision:
+            raise NotApplicable(f"FSDP's mixed precision uses {dtype}, and a rerun uses the dtype of the weights")
+        unreduced = [*differing_by_rank(each.backward for each in summaries), *self._replayed]
         if not (names := [name for name in self._names if name not in unreduced]):
             raise NotApplicable("backward does not reduce the gradients")
         differences = self._compare_allowing_noise(
@@ -143,11 +158,13 @@ class StepComparison:
         replicas = self._rank_info.strategy == "dp" and self._rank_info.world_size > 1
         real_gpu = self._rank_info.device.type == "cuda" and not devices.current.emulated
         accumulates = self._ranks > 1 and (len(self._run.trace.losses) > 1 or self._run.trace.accumulates)
-        return replicas or real_gpu or (accumulates and not self._config.autocast)
+        return replicas or bool(self._run.fused) or real_gpu or (accumulates and not self._config.autocast)
 
     def _compare_global_batch(self, rerun: Rerun) -> None:
         self._global_exempt = True
-        applied = rerun.trace.applied
+        if self._run.mixed_precision and self._mean is None:
+            raise NotApplicable("under FSDP's mixed precision it needs the ranks' batches rerun in one process")
+        applied = self._comparable(rerun.trace)
         if not (reference := doubles(applied, [name for name in self._names if name in applied])):
             raise NotApplicable("one process makes no update at this step")
         tolerance = Tolerance()
@@ -157,7 +174,8 @@ class StepComparison:
 
         def again() -> Gradients:
             # Without the ranks' average there is no precise comparison later, so TF32's rounding counts as noise.
-            second = self._replay.run(None, self._gradients_only, Conditions(ieee=self._mean is None)).trace.applied
+            trace = self._replay.run(None, self._gradients_only, Conditions(ieee=self._mean is None)).trace
+            second = self._comparable(trace)
             return doubles(second, [name for name in reference if name in second])
 
         differences = self._compare_allowing_noise(self._applied, reference, tolerance, again)
@@ -176,6 +194,11 @@ class StepComparison:
             self._skip("the global batch in training mode", _describe(training_effects))
         self._global_exempt &= not exceeds(differences)
         self._record("global batch", differences, sharding=split)
+
+    def _comparable(self, trace: Trace) -> Gradients:
+        """The gradients of a rerun that correspond to `_applied`."""
+        applied = {name: each for name, each in trace.applied.items() if name not in self._replayed}
+        return applied | {name: trace.backward.get(name) for name in self._replayed if trace.updates and self._mean}
 
     def _compare_precisely(self, eval_mode: bool) -> tuple[list[Difference], set[str], Conditions] | None:
         """Compare the ranks' average with the global batch in higher precision, and in eval mode if asked."""
@@ -272,7 +295,16 @@ class StepComparison:
                 raise NotApplicable("one process makes a different number of updates")
             if rerun.trace.updates_twice or (unsure and run.custom_step):
                 raise NotApplicable("`train_step` may change weights with values from its own batch")
-        self._record("optimizer replay", differences)
+        self._record("optimizer replay", [*self._differences.get("optimizer replay", ()), *differences])
+
+    def _compare_fused(self, update: FusedUpdate) -> None:
+        if self._mean is None or "shard replay" not in self._results:
+            raise NotApplicable("its gradient comes from shard replay, which does not apply")
+        default = Tolerance(4 * torch.finfo(self._half).eps) if self._half else Tolerance()
+        difference = update.compare(self._mean.gradients[update.name], self._configured(default).relative)
+        if difference.exceeds:
+            self._require_same_state()
+        self._record("optimizer replay", [*self._differences.get("optimizer replay", ()), difference])
 
     def _compare_allowing_noise(
         self, actual: Gradients, reference: Gradients, tolerance: Tolerance, again: Callable[[], Gradients]
@@ -322,11 +354,11 @@ class StepComparison:
             self._recorder.emit(result)
 
     @contextmanager
-    def _attempt(self, reference: Reference) -> Iterator[None]:
+    def _attempt(self, what: str) -> Iterator[None]:
         try:
             yield
         except NotApplicable as reason:
-            self._skip(reference, str(reason))
+            self._skip(what, str(reason))
 
     def _skip(self, what: str, reason: str) -> None:
         self._recorder.unchecked("parity", what, reason)

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from rig import devices
 from rig.hooks import capture
+from rig.hooks.adapters import dtensor
 from rig.hooks.model_tensors import is_readable
 from rig.patching import Patches
 from rig.replay.optimizer_steps import OptimizerSteps
@@ -82,7 +83,7 @@ class Trace:
 
     def _has_gradients(self) -> bool:
         with devices.current.suspended():
-            gradients = (tensor.grad for tensor in self.trained.values())
+            gradients = (_local_gradient(tensor) for tensor in self.trained.values())
             return any(each is not None and is_readable(each) and peak(each) != 0 for each in gradients)
 
     def _record_backward(self, roots: Sequence[Any]) -> None:
@@ -103,8 +104,13 @@ class Trace:
 
     def _copy_gradients(self, names: Iterable[str]) -> Gradients:
         with devices.current.suspended():
-            found = {name: self.trained[name].grad if self._copying else None for name in names}
+            found = {name: _local_gradient(self.trained[name]) if self._copying else None for name in names}
             return {name: duplicate(g) if g is not None and is_readable(g) else None for name, g in found.items()}
+
+
+def _local_gradient(tensor: Tensor) -> Tensor | None:
+    """Of a sharded parameter, this rank's shard."""
+    return None if (gradient := tensor.grad) is None else dtensor.local(gradient)
 
 
 def _builds_a_graph() -> bool:

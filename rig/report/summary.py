@@ -13,7 +13,7 @@ from rig.store.report import Finding, Verdict
 
 FORMAT = 1
 
-_STRATEGIES = ("single", "dp", "ddp")
+_STRATEGIES = ("single", "dp", "ddp", "fsdp", "torchrec")
 
 
 @dataclass(frozen=True)

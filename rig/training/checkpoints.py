@@ -11,23 +11,27 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from rig import devices
+from rig.training import sharded_tables
 
 _CHUNK = 64 << 20
 
 
 def save(model: nn.Module, optimizers: Sequence[Optimizer], schedulers: Sequence[LRScheduler], folder: Path) -> None:
-    owners: list[Any] = [model, *map(_shard, optimizers), *schedulers]
+    owners = _owners(model, optimizers, schedulers)
     settings = [[{**group, "params": None} for group in getattr(each, "param_groups", ())] for each in optimizers]
     torch.save(([owner.state_dict() for owner in owners], settings), folder / _own_file())
 
 
 def load(model: nn.Module, optimizers: Sequence[Optimizer], schedulers: Sequence[LRScheduler], folder: Path) -> None:
-    owners: list[Any] = [model, *map(_shard, optimizers), *schedulers]
+    owners = _owners(model, optimizers, schedulers)
+    for optimizer in filter(_is_keyed, optimizers):  # it loads only into state that exists
+        optimizer.init_state()  # type: ignore[attr-defined]
+        optimizer.zero_grad(set_to_none=True)
     states, settings = torch.load(folder / _own_file(), weights_only=False)  # this process has just written it
     for owner, state in zip(owners, states, strict=True):
         owner.load_state_dict(state)
     for optimizer, saved in zip(optimizers, settings, strict=True):
-        if _shard(optimizer) is not optimizer:
+        if _shard(optimizer) is not optimizer or _is_keyed(optimizer):
             for group, values in zip(optimizer.param_groups, saved, strict=True):
                 group.update({**values, "params": group["params"]})
 
@@ -52,6 +56,15 @@ def _broadcast(path: Path, size: int, source: int, group: dist.ProcessGroup) -> 
             dist.broadcast(torch.frombuffer(chunk, dtype=torch.uint8), source, group)
             if not sending:
                 file.write(chunk)
+
+
+def _owners(model: nn.Module, optimizers: Sequence[Optimizer], schedulers: Sequence[LRScheduler]) -> list[Any]:
+    return [model, *sharded_tables.fused_optimizers(model).values(), *map(_shard, optimizers), *schedulers]
+
+
+def _is_keyed(optimizer: Optimizer) -> bool:
+    """TorchRec's optimizers leave their settings out of `state_dict`."""
+    return sharded_tables.is_instance(optimizer, "torchrec.optim.keyed.KeyedOptimizer")
 
 
 def _shard(optimizer: Optimizer) -> Any:

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from rig.config.schema import Config
 from rig.hooks.model_tensors import ModelTensors
-from rig.training import strategies
+from rig.training import sharded_tables, strategies
 from rig.training.batches import moved
 from rig.training.randomness import seed_everything
 from rig.training.strategies import RankInfo
@@ -29,17 +29,25 @@ class Training:
     workload: Workload
     model: nn.Module
     wrapped: nn.Module
-    optimizers: list[Optimizer]
-    schedulers: list[LRScheduler]
+    optimizers: list[Optimizer] = field(default_factory=list)
+    schedulers: list[LRScheduler] = field(default_factory=list)
     trained: dict[str, Tensor] = field(default_factory=dict)
+    fused: list[str] = field(default_factory=list)  # those of `trained` that TorchRec updates during backward
 
     def name_tensors(self, known: ModelTensors) -> None:
         """Find what the optimizers train, under the names that findings use."""
         groups = [group for optimizer in self.optimizers for group in getattr(optimizer, "param_groups", ())]
-        tensors = {id(tensor): tensor for group in groups for tensor in group["params"]}
+        held = (tensor for group in groups for tensor in group["params"])
+        tensors = {id(each): each for each in held if not sharded_tables.is_sharded_tensor(each)}
+        tables = sharded_tables.parameters(self.model)
+        self.fused = [name for name, each in tables.items() if sharded_tables.is_fused(each)]
+        tables = {name: each for name, each in tables.items() if tensors.pop(id(each), None) is each or name in self.fused}
         fallbacks = (f"tensor#{number}" for number in range(len(tensors)))
         names = [known.tensors[key].name if key in known.tensors else next(fallbacks) for key in tensors]
-        self.trained = dict(zip(names, tensors.values(), strict=True))
+        self.trained = dict(zip(names, tensors.values(), strict=True)) | tables
+
+    def data_parallel(self) -> list[nn.DataParallel[Any]]:
+        return [module for module in self.wrapped.modules() if isinstance(module, nn.DataParallel)]
 
     def step(self, batch: Any) -> Any:
         return self.workload.train_step(self.wrapped, self.optimizers, batch)
@@ -69,13 +77,22 @@ class Setup:
 
     def model(self, workload: Workload) -> nn.Module:
         seed_everything(self.config.seed)
-        model = _require(workload.model(), nn.Module, "model").to(self.rank_info.device)
+        model, device = _require(workload.model(), nn.Module, "model"), self.rank_info.device
+        if self.rank_info.shards and any(each.is_meta for each in model.parameters()):  # allocated once sharded
+            model._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(device))
+        else:
+            model = model.to(device)
         return model if self._cast is None else model.to(self._cast)
 
-    def optimizers(self, workload: Workload, model: nn.Module) -> Training:
-        optimizers = _as_list(workload.optimizers(model), Optimizer, "optimizers")
-        schedulers = _as_list(workload.schedulers(optimizers) or (), LRScheduler, "schedulers")
-        return Training(workload, model, model, optimizers, schedulers)
+    def stages(self) -> list[tuple[str, Callable[[Training], None]]]:
+        """What remains once the model is built, with a name for each part. Optimizers must hold the shards."""
+        stages = [("building the optimizers", self.add_optimizers), ("wrapping the model", self.wrap)]
+        return stages[::-1] if self.rank_info.shards else stages
+
+    def add_optimizers(self, training: Training) -> None:
+        workload = training.workload
+        training.optimizers = _as_list(workload.optimizers(training.model), Optimizer, "optimizers")
+        training.schedulers = _as_list(workload.schedulers(training.optimizers) or (), LRScheduler, "schedulers")
 
     def initialise_lazy_layers(self, workload: Workload, model: nn.Module) -> None:
         """DataParallel and DDP refuse a lazy layer before its first forward pass."""
@@ -86,15 +103,12 @@ class Setup:
             for module, training in modes:
                 module.training = training
 
-    def wrap(self, training: Training) -> list[nn.DataParallel[Any]]:
-        """Returns the DataParallel wrappers that the workload created."""
+    def wrap(self, training: Training) -> None:
         training.wrapped = _require(training.workload.wrap(training.model), nn.Module, "wrap")
-        replicated = [module for module in training.wrapped.modules() if isinstance(module, nn.DataParallel)]
-        for wrapper in replicated:
+        for wrapper in training.data_parallel():
             strategies.use_scatter(wrapper, training.workload.scatter)
             if self.config.autocast:
                 strategies.use_autocast_dtype(wrapper, DTYPES[self.config.dtype])
-        return replicated
 
     def batch(self, workload: Workload, step: int, rank: int, ranks: int, dtype: torch.dtype | None = None) -> Any:
         return moved(workload.batch(step, rank, ranks), self.rank_info.device, dtype or self._cast)

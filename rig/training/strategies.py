@@ -1,5 +1,6 @@
-"""How each strategy wraps a model: with torch's own DataParallel and DistributedDataParallel."""
+"""How each strategy wraps a model: with torch's and TorchRec's own wrappers."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,8 +10,19 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from rig.config.schema import DISTRIBUTED
+from rig.config.spelling import unknown
+from rig.errors import UsageError
 from rig.patterns import matches_any
+from rig.training import fsdp, torchrec
 from rig.training.batches import moved
+
+SHARDING = {"fsdp": fsdp, "torchrec": torchrec}
+_SHARDING_OPTIONS = fsdp.OPTIONS | torchrec.OPTIONS
+
+
+class Validated(BaseException):
+    """Ends `wrap` in a trial, before anything is sharded. The user's `except Exception` cannot catch it."""
 
 
 @dataclass(frozen=True)
@@ -21,10 +33,16 @@ class RankInfo:
     world_size: int
     rank: int
     device: torch.device
+    trial: bool = False  # `wrap` only validates the model
+
+    @property
+    def shards(self) -> bool:
+        """Whether the wrapper replaces parameters by their shards."""
+        return self.strategy in SHARDING
 
     @property
     def ranks(self) -> int:
-        return self.world_size if self.strategy == "ddp" else 1
+        return self.world_size if self.strategy in DISTRIBUTED else 1
 
     @property
     def gpus(self) -> list[int]:
@@ -46,11 +64,14 @@ def running_as(rank_info: RankInfo) -> Iterator[None]:
         _rank_infos.pop()
 
 
-def wrap(model: nn.Module, batch_dim: int, rank_local: Sequence[str], ddp_options: dict[str, Any]) -> nn.Module:
+def wrap(model: nn.Module, batch_dim: int, rank_local: Sequence[str], options: dict[str, Any]) -> nn.Module:
     if not _rank_infos or (rank_info := _rank_infos[-1]).strategy == "single":
         return model
     if rank_info.strategy == "dp":
         return nn.DataParallel(model, device_ids=list(range(rank_info.world_size)), dim=batch_dim)
+    if rank_info.shards:
+        return _shard(model, rank_info, rank_local, options)
+    ddp_options = {key: value for key, value in options.items() if key not in _SHARDING_OPTIONS}
     names = [name for name, _ in (*model.named_parameters(), *model.named_buffers())]
     if local := [name for name in names if matches_any(name, rank_local)]:
         # DDP's broadcast knows a top-level parameter as "name", and its reducer as ".name".
@@ -59,6 +80,21 @@ def wrap(model: nn.Module, batch_dim: int, rank_local: Sequence[str], ddp_option
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
     device_ids = None if rank_info.device.type == "cpu" else [rank_info.device.index]
     return DistributedDataParallel(model, **{"device_ids": device_ids, "dim": batch_dim, **ddp_options})
+
+
+def _shard(model: nn.Module, rank_info: RankInfo, rank_local: Sequence[str], options: dict[str, Any]) -> nn.Module:
+    known = sorted({*_SHARDING_OPTIONS, *inspect.signature(DistributedDataParallel).parameters} - {"module"})
+    if wrong := [key for key in options if key not in known]:
+        raise UsageError(f"wrap: {unknown('option', wrong[0], known)}")
+    if rank_info.strategy == "fsdp":
+        options = {key: value for key, value in options.items() if key in fsdp.OPTIONS}
+        options["units"] = list(options.get("units", ()))  # it may be a generator
+    strategy = SHARDING[rank_info.strategy]
+    strategy.validate(model, rank_local, options)
+    if rank_info.trial:
+        raise Validated
+    wrapped: nn.Module = strategy.shard(model, rank_info.device, rank_local, options)
+    return wrapped
 
 
 def use_scatter(wrapper: nn.DataParallel[Any], split: Callable[[tuple[Any, ...], int], Any]) -> None:

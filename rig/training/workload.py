@@ -28,7 +28,7 @@ class Workload(ABC):
 
     @abstractmethod
     def optimizers(self, model: Any) -> Optimizer | Sequence[Optimizer]:
-        """Build the optimizers of the unwrapped model."""
+        """Build the optimizers of the unwrapped model. Under `fsdp` and `torchrec`, it has been sharded in place."""
 
     @abstractmethod
     def batch(self, step: int, rank: int, world_size: int) -> Any:
@@ -42,7 +42,11 @@ class Workload(ABC):
         """The scalar loss. `model` is wrapped as the strategy wraps it; under `dp`, `batch` is the global batch."""
 
     def wrap(self, model: nn.Module, **ddp_options: Any) -> nn.Module:
-        """Wrap the model for the strategy. An override can call `super().wrap(model, find_unused_parameters=True)`."""
+        """Wrap the model for the strategy. An override can call `super().wrap(model, find_unused_parameters=True)`.
+
+        The options are those of DDP, `fully_shard` and `DistributedModelParallel`, and each strategy takes its own.
+        `units` lists the modules that `fsdp` shards separately. `sharding` says how `torchrec` shards each table.
+        """
         return wrap(model, self.batch_dim, self.rank_local, ddp_options)
 
     def train_step(self, model: Any, optimizers: Sequence[Optimizer], batch: Any) -> Tensor | None:

@@ -29,11 +29,13 @@ class DlrmNet(nn.Module):
 
     def forward(self, dense: Tensor, *sparse: Bags) -> Tensor:
         projected = self.bottom(dense)
-        pooled = [table(bags.ids, bags.offsets) for table, bags in zip(self.tables, sparse, strict=True)]
-        vectors = torch.stack([projected, *pooled], dim=1)
+        vectors = torch.stack([projected, *self.pool(sparse)], dim=1)
         dots = (vectors @ vectors.mT)[:, self.pairs[0], self.pairs[1]]
         logits: Tensor = self.top(torch.cat([projected, dots], dim=1))
         return logits.squeeze(1)
+
+    def pool(self, sparse: Sequence[Bags]) -> list[Tensor]:
+        return [table(bags.ids, bags.offsets) for table, bags in zip(self.tables, sparse, strict=True)]
 
 
 class Dlrm(Jagged):

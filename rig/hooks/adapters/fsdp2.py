@@ -78,17 +78,17 @@ class FSDP2Adapter(Adapter):
                 self._reductions.receive()
 
 
-def _members(module: nn.Module) -> list[Any]:
+def groups_of(module: nn.Module) -> list[Any]:
+    """The groups of parameters that FSDP gathers for this module."""
     if not hasattr(type(module), "_get_fsdp_state"):
         return []
     state = module._get_fsdp_state()  # type: ignore[operator]
     groups = getattr(state, "_fsdp_param_groups", None)  # older versions of torch have at most one
-    return [
-        each
-        for group in ([state._fsdp_param_group] if groups is None else groups)
-        if group
-        for each in group.fsdp_params
-    ]
+    return [group for group in ([state._fsdp_param_group] if groups is None else groups) if group]
+
+
+def _members(module: nn.Module) -> list[Any]:
+    return [each for group in groups_of(module) for each in group.fsdp_params]
 
 
 def _sharded(member: weakref.ref[Any]) -> Tensor | None:

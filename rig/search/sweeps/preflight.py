@@ -38,7 +38,8 @@ def _validate_cells(variants: Sequence[Variant], progress: bool) -> None:
     for variant in variants:
         with in_cell(variant.settings):
             if (config := _config_for_trial(variant.config)) is not None:
-                trials.setdefault(repr((config.workload, config.device, config.world_size)), (variant, config))
+                key = repr((config.workload, config.strategy, config.device, config.backend, config.world_size))
+                trials.setdefault(key, (variant, config))
     done = 0
     with bar("checking cells", len(trials), lambda: done, wanted=progress) as update:
         for variant, config in trials.values():
@@ -58,4 +59,5 @@ def _config_for_trial(config: Config) -> Config | None:
         require_one_machine(config)
     if config.slurm["setup"]:  # the workload may be importable only after these lines
         return None
-    return config if config.device == "cpu" else replace(config, device="virtual")  # a login node has no GPU
+    on_cpu = config.device == "cpu" or config.strategy == "torchrec"
+    return replace(config, device="cpu" if on_cpu else "virtual", backend="auto")  # a login node has no GPU
