@@ -10,8 +10,8 @@ from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import Inconclusive, RawFinding, Skip
 from rig.checks.ranks import split_by_majority
 from rig.checks.updates import Finals, PairedStep, Update
-from rig.patterns import matches_any
 from rig.config.schema import DISTRIBUTED
+from rig.patterns import matches_any
 from rig.report.wording import count, numbered
 from rig.store.events import Event, Parted
 

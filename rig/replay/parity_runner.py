@@ -18,15 +18,15 @@ from rig import devices
 from rig.hooks.observer import Observer
 from rig.hooks.recorder import paused
 from rig.replay import unsharded_fsdp, unsharded_torchrec, wrapper_stubs
-from rig.replay.pieces import CannotJoin
-from rig.replay.sharded_step import JoinedStep, RankShards
-from rig.replay.unsharded import UnshardedSnapshot
 from rig.replay.deadline import Deadline, DeadlineExceeded
+from rig.replay.pieces import CannotJoin
 from rig.replay.rank_summary import RankSummary, SummaryChannel, gradient_digests
 from rig.replay.replay import SMALL, NotApplicable, Replay
+from rig.replay.sharded_step import JoinedStep, RankShards
 from rig.replay.snapshot import Snapshot
 from rig.replay.step_comparison import Explained, RecordedStep, StepComparison
 from rig.replay.trace import Listener, Trace
+from rig.replay.unsharded import UnshardedSnapshot
 from rig.training.randomness import GlobalState
 from rig.training.setup import Setup, Training
 from rig.training.workload import Workload
@@ -146,7 +146,9 @@ class ParityRunner(Listener):
         self._recorder.phase("waiting for the other ranks to end the step")
         return [self._summary, *self._channel.receive()]
 
-    def _compare(self, step: int, snapshot: Snapshot, after: Snapshot | None, trace: Trace, summaries: list[RankSummary]) -> None:
+    def _compare(
+        self, step: int, snapshot: Snapshot, after: Snapshot | None, trace: Trace, summaries: list[RankSummary]
+    ) -> None:
         setup, workload = self._setup, self._training.workload
         if any(summary.joined for summary in summaries):
             raise NotApplicable("under Join the ranks make different numbers of updates")

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from rig import devices
 from rig.containers import members
 from rig.hooks.adapters import CLAIMS, dtensor
-from rig.replay import unsharded_torchrec
 from rig.hooks.model_tensors import ModelTensors, is_readable, keeps_statistics
+from rig.replay import unsharded_torchrec
 from rig.sparse.fingerprints import fingerprint
 from rig.sparse.layouts import coalesced
 from rig.store.measurements import Lost

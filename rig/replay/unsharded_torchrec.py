@@ -11,7 +11,13 @@ from rig.replay.pieces import CannotJoin, Pieces, pieces_of
 from rig.training import sharded_tables
 from rig.training.sharded_tables import is_fused, is_instance, is_sharded_tensor
 
-_KEPT = ("training", "_forward_hooks", "_forward_hooks_with_kwargs", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
+_KEPT = (
+    "training",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+)
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,9 @@ def weights(model: nn.Module) -> Pieces:
     """Of the tables that are not data-parallel."""
     states = ((prefix, module.state_dict()) for prefix, module in sharded_tables.collections(model))
     found = {prefix + name: each for prefix, state in states for name, each in state.items()}
-    return {name: pieces_of(each) for name, each in found.items() if hasattr(each, "placements") or is_sharded_tensor(each)}
+    return {
+        name: pieces_of(each) for name, each in found.items() if hasattr(each, "placements") or is_sharded_tensor(each)
+    }
 
 
 def fused_states(model: nn.Module) -> Pieces:

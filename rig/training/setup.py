@@ -41,7 +41,9 @@ class Training:
         tensors = {id(each): each for each in held if not sharded_tables.is_sharded_tensor(each)}
         tables = sharded_tables.parameters(self.model)
         self.fused = [name for name, each in tables.items() if sharded_tables.is_fused(each)]
-        tables = {name: each for name, each in tables.items() if tensors.pop(id(each), None) is each or name in self.fused}
+        tables = {
+            name: each for name, each in tables.items() if tensors.pop(id(each), None) is each or name in self.fused
+        }
         fallbacks = (f"tensor#{number}" for number in range(len(tensors)))
         names = [known.tensors[key].name if key in known.tensors else next(fallbacks) for key in tensors]
         self.trained = dict(zip(names, tensors.values(), strict=True)) | tables
