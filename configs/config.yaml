@@ -14,6 +14,7 @@ out: null         # the run's folder; null is a fresh one
 parity: true      # compare each step with references that one process computes
 tolerance: null   # the relative error that parity allows; null derives it from the dtype
 resume: null      # save and restore before this step, and require that the step gives the same result
+resume_world_size: null  # under fsdp and torchrec, also load that checkpoint with this smaller number of ranks
 hunt: false       # look for ids that break the model's lookups
 hunt_case: null   # replay one case that a hunt found
 description: ""   # a scenario's line in `rig list`

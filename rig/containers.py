@@ -4,6 +4,7 @@ torch's pytree does not fit: it treats dataclasses, plain objects and subclasses
 """
 
 import copy
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import fields, is_dataclass
 from itertools import islice
@@ -64,3 +65,9 @@ def map_members(value: Any, function: Callable[[Any], Any]) -> Any:
     for name, item in changed.items():
         object.__setattr__(clone, name, item)  # a dataclass may be frozen
     return clone
+
+
+def is_instance(item: object, path: str) -> bool:
+    """`path` is the dotted name of a class. Its module is not imported for this."""
+    module, _, name = path.rpartition(".")
+    return isinstance(item, getattr(sys.modules.get(module), name, ()))

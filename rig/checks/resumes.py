@@ -6,7 +6,7 @@ from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import Count, RawFinding
 from rig.checks.updates import PairedStep
 from rig.store.events import Unchecked
-from rig.store.measurements import Lost, Resumed
+from rig.store.measurements import RESHARDING, Lost, Resumed
 
 _CODE = "step.lost-on-resume"
 
@@ -20,6 +20,8 @@ class ResumeCheck(JournalCheck):
 
     def see(self, step: PairedStep) -> Outputs:
         self._obstacles |= {each.reason: None for _, each in step.of(Unchecked) if each.what == "the resume"}
+        for reason in dict.fromkeys(each.reason for _, each in step.of(Unchecked) if each.what == RESHARDING):
+            yield RawFinding("run.not-checked", f"The resume at another world size was not compared.\n{reason}")
         for rank, resumed in step.of(Resumed):
             self._resumed = True
             yield Count(resumed.compared)
@@ -33,6 +35,8 @@ class ResumeCheck(JournalCheck):
 def _findings(resumed: Resumed) -> Iterator[RawFinding]:
     """State that training does not read may be a statistic for the log: losing it is a warning."""
     effect = "The resumed step was the same, but later steps may differ."
+    if resumed.world_sizes is not None:
+        effect = "It was saved at world size {}, and loaded at {}.".format(*resumed.world_sizes)
     if (difference := resumed.difference) is not None:
         effect = (
             f"In the resumed step, the {difference.what} of {difference.tensor} differs from the uninterrupted run's: "
@@ -49,6 +53,7 @@ def _findings(resumed: Resumed) -> Iterator[RawFinding]:
             matters = lost.trained or (difference is not None and not explained)
             message = f"{_subject(lost)} after the checkpoint is loaded.\n{effect}"
             case = "For a tensor attribute" if lost.kind == "attribute" else None
+            case = "At another world size" if resumed.world_sizes else case
             yield RawFinding(_CODE, message, lost.name, severity=None if matters else "warning", case=case)
 
 

@@ -11,7 +11,8 @@ Backend = Literal["auto", "gloo", "nccl"]
 Dtype = Literal["fp32", "bf16", "fp16"]
 Launcher = Literal["local", "torchrun", "slurm"]
 
-DISTRIBUTED = ("ddp", "fsdp", "torchrec")  # the strategies with one process for each rank
+SHARDED = ("fsdp", "torchrec")
+DISTRIBUTED = ("ddp", *SHARDED)  # the strategies with one process for each rank
 MAX_WORLD_SIZE = 1024
 MAX_SEED = 2**32 - 1  # The largest that numpy.random.seed takes.
 
@@ -86,6 +87,7 @@ class Config(Policy):
     parity: bool = True
     tolerance: Annotated[float, rule("a relative error from 0 to below 1", ge=0, lt=1)] | None = None
     resume: _Count | None = None
+    resume_world_size: _Count | None = None
     hunt: bool = False
     hunt_case: Annotated[str, rule("a case that a hunt found", str)] | None = None
     description: Annotated[str, rule("one line of text (in quotes, if it holds a colon or brackets)", _one_line)] = ""

@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from rig.config.hunt_case import Case
-from rig.config.schema import SLURM_KEYS, Config, Slurm, Text
+from rig.config.schema import SHARDED, SLURM_KEYS, Config, Slurm, Text
 from rig.config.settings import convert, convert_value, wrong
 from rig.config.spelling import unknown
 from rig.errors import UsageError
@@ -44,6 +44,8 @@ def validate(values: Mapping[str, Any], explicit: Collection[str]) -> Config:
         raise UsageError("autocast=true does nothing with dtype=fp32. Set dtype=bf16 or dtype=fp16, or autocast=false.")
     if config.resume is not None and config.resume >= config.steps:
         raise UsageError(f"resume={config.resume} names a step that steps={config.steps} does not reach.")
+    if config.resume_world_size is not None:
+        _check_resharding(config, config.resume_world_size)
     if "parity" in config.require and not config.parity:
         raise UsageError("require names parity, which parity=false switches off. Drop either.")
     if config.slurm["dry_run"] and config.launcher != "slurm":
@@ -54,6 +56,20 @@ def validate(values: Mapping[str, Any], explicit: Collection[str]) -> Config:
         if (rank := Case.parse(config.hunt_case).rank) is not None and rank >= config.world_size:
             raise UsageError(f"hunt_case names rank {rank}, which world_size={config.world_size} does not have.")
     return config
+
+
+def _check_resharding(config: Config, size: int) -> None:
+    if config.resume is None:
+        raise UsageError(f"resume_world_size={size} needs the step to resume at, as in resume=1.")
+    if config.strategy not in SHARDED:
+        raise UsageError(
+            f"resume_world_size needs strategy=fsdp or torchrec: strategy={config.strategy} has no shards."
+        )
+    if size >= config.world_size:
+        raise UsageError(
+            f"resume_world_size={size} must be below world_size={config.world_size}. "
+            "Each of the two sizes loads a checkpoint of the other, so make world_size the larger one."
+        )
 
 
 def _check_torchrec(config: Config) -> None:

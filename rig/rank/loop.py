@@ -18,7 +18,8 @@ from rig.patterns import matches_any
 from rig.rank import devices
 from rig.rank.edge_cases import Rewriting
 from rig.replay.parity_runner import ParityRunner
-from rig.replay.resume import InitialWorkload, Resume
+from rig.replay.restart import InitialWorkload
+from rig.replay.resume import Resume
 from rig.replay.snapshot import gradient_hooks
 from rig.store.events import MAKING_THE_BATCH, Connected, Loss
 from rig.training.randomness import GlobalState, seed_everything

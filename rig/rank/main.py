@@ -31,6 +31,11 @@ def load_once(config: Config, workload: dict[str, Any] | bytes, gpus: int, answe
             rank_local = loaded.rank_local
             if config.strategy in SHARDING:
                 _validate_model(config, loaded)
+            if config.resume_world_size is not None and type(loaded).load is Workload.load:
+                raise UsageError(
+                    "resume_world_size tests the workload's own `save` and `load`, and it has none. The default "
+                    "checkpoint is one file for each rank. docs/workloads.md shows one that any world size can load."
+                )
         result = TrialResult(device, [rank_local] if isinstance(rank_local, str) else list(map(str, rank_local)))
     except UsageError as error:
         result = UsageError(str(error))

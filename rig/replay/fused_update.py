@@ -36,7 +36,7 @@ class FusedUpdate:
             values = torch.zeros(len(rows), old.shape[1], dtype=torch.float64)
             if gradient is not None:
                 values[torch.searchsorted(rows, used)] = gradient.values()
-            sums = None if old_sums is None else old_sums[rows].double().reshape(len(rows), old_sums[0].numel())
+            sums = None if old_sums is None else old_sums[rows].double()
             wanted, added = _update(settings, values, sums)
             # Adagrad divides by the gradient's size, and so amplifies the rounding error of one that is nearly zero.
             noise = relative / 10 * norm(values) / math.sqrt(max(1, values.numel()))
@@ -47,7 +47,7 @@ class FusedUpdate:
             difference = measure(self.name, found, wanted, relative * norm(wanted) + amplified + eps * norm(old[rows]))
             difference.what = "update"
             if sums is not None and new_sums is not None and not difference.exceeds:
-                found = new_sums[rows].double().reshape(sums.shape) - sums
+                found = new_sums[rows].double() - sums
                 of_state = measure(self.name, found, added, 2 * relative * norm(added) + eps * norm(sums + added))
                 if of_state.exceeds:
                     difference, of_state.what = of_state, "optimizer state momentum1"
@@ -62,13 +62,15 @@ class FusedUpdate:
             raise NotApplicable("the reference has only SGD, Adagrad and row-wise Adagrad, without decay or clipping")
         if self.weights[0].dtype != torch.float32:
             raise NotApplicable("FBGEMM rounds the update of a half-precision table at random")
-        if self.sums[0] is not None and len(self.sums[0]) != len(self.weights[0]):
+        if settings.optimizer == _ROW_WISE and not settings.whole_rows:
             raise NotApplicable("row-wise Adagrad has a sum for each column-wise shard, where one process has one")
         return settings
 
 
 def _update(settings: FusedSettings, gradient: Tensor, sums: Tensor | None) -> tuple[Tensor, Tensor]:
     """What is added to the weights, and to the sums of squares."""
-    squares = gradient.square().mean(1, keepdim=True) if settings.optimizer == _ROW_WISE else gradient.square()
+    squares = gradient.square()
+    if settings.optimizer == _ROW_WISE:
+        squares = squares.mean(1, keepdim=True).expand_as(gradient)
     divisor = 1.0 if sums is None else ((sums + squares).sqrt() + settings.eps).clamp(min=1e-300)
     return -settings.lr * gradient / divisor, squares

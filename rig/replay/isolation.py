@@ -43,15 +43,21 @@ def isolated(group: dist.ProcessGroup | None, allowed: Callable[[], bool]) -> It
             patches.wrap(dist.ProcessGroup, name, collective)
         patches.set(DistributedDataParallel, "forward", refuse)  # its reducer does not go through Python
         patches.rebind(c10d, _new_process_group_helper=refuse)
-        patches.callback(setattr, c10d._world, "default_pg", c10d._world.default_pg)
-        c10d._world.default_pg = group
+        make_default(patches, group)
         if group.size() == 1:
             patches.rebind(dist, is_initialized=lambda: False)
         else:
             c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(group.size())}
             patches.callback(c10d._world.pg_group_ranks.pop, group)
-        for name, value in (("RANK", group.rank()), ("WORLD_SIZE", group.size())):
-            if name in os.environ:
-                patches.callback(os.environ.__setitem__, name, os.environ[name])
-                os.environ[name] = str(value)
         yield
+
+
+def make_default(patches: Patches, group: dist.ProcessGroup) -> None:
+    """Let the process appear to have been launched as a rank of `group`."""
+    patches.callback(setattr, c10d._world, "default_pg", c10d._world.default_pg)
+    c10d._world.default_pg = group
+    local = min(group.size(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    for name, value in (("RANK", group.rank()), ("WORLD_SIZE", group.size()), ("LOCAL_WORLD_SIZE", local)):
+        if name in os.environ:
+            patches.callback(os.environ.__setitem__, name, os.environ[name])
+            os.environ[name] = str(value)

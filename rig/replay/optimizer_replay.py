@@ -1,7 +1,7 @@
 """The reference "optimizer replay": applies the run's gradients and settings to a copy, and compares the results."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -18,13 +18,17 @@ from rig.training.setup import Training
 
 
 class OptimizerReplay(Listener):
-    def __init__(self, run: Trace, tolerance: float | None, settings: bool = True) -> None:
-        self._run, self._copies_settings = run, settings
+    def __init__(self, run: Trace, tolerance: float | None, settings: bool = True, fused: Sequence[str] = ()) -> None:
+        """`fused` are tables that the copy updates during backward, as the run does."""
+        self._run, self._copies_settings, self._fused = run, settings, fused
         self._tolerance = Tolerance.relative if tolerance is None else tolerance
         self._before: dict[str, tuple[Tensor, Tensor]] = {}  # the rows that have a gradient, and their old values
 
     def before_step(self, trace: Trace) -> None:
         with devices.current.suspended():
+            for name in self._fused:
+                weight = trace.trained[name].detach()
+                self._before[name] = torch.arange(len(weight), device=weight.device), weight.clone()
             for name, gradient in self._run.applied.items():
                 weight = local(trace.trained[name]).detach()
                 if gradient is not None and not is_sparse(weight := torch.atleast_1d(weight)):
@@ -43,7 +47,7 @@ class OptimizerReplay(Listener):
     def compare(self, run: Training, copy: Training) -> list[Difference]:
         differences = []
         with devices.current.suspended():
-            for name in (name for name in self._run.applied if name not in run.fused):
+            for name in (*(name for name in self._run.applied if name not in run.fused), *self._fused):
                 difference = self._measure(name, run.trained[name], copy.trained[name], self._before.get(name))
                 difference.what = "update"
                 for key, actual, expected in () if difference.exceeds else _states(name, run, copy):

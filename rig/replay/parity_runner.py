@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from rig import devices
 from rig.hooks.observer import Observer
 from rig.hooks.recorder import paused
-from rig.replay import unsharded_fsdp, unsharded_torchrec, wrapper_stubs
+from rig.replay import unsharded_fsdp, unsharded_torchrec
 from rig.replay.deadline import Deadline, DeadlineExceeded
 from rig.replay.pieces import CannotJoin
 from rig.replay.rank_summary import RankSummary, SummaryChannel, gradient_digests
@@ -120,6 +120,8 @@ class ParityRunner(Listener):
             if self._setup.rank_info.shards:
                 return UnshardedSnapshot(self._training, self._wrapping_hooks, self._setup.rank_info)
             return Snapshot(self._training, self._wrapping_hooks)
+        except CannotJoin:
+            raise
         except Exception as error:
             raise NotApplicable(f"the workload, the model or an optimizer cannot be copied: {error}") from None
 
@@ -170,10 +172,8 @@ class ParityRunner(Listener):
     def _join(self, recorded: RecordedStep, before: UnshardedSnapshot, after: UnshardedSnapshot) -> None:
         joined = JoinedStep([summary.shards for summary in recorded.summaries])
         joined.complete(recorded.trace, self._setup.rank_info.device)
-        after.copy_tensors(set(map(id, after.tensors)))
         before.fill(joined.before)
-        after.fill(joined.after)
-        recorded.training = after.restore(wrapper_stubs.unwrapped, self._solo_group, last=True)
+        recorded.training = after.unsharded(joined.after)
         recorded.fused = joined.fused_updates(self._training.fused)
         recorded.mixed_precision = unsharded_fsdp.mixed_precision(self._training.model)
 

@@ -10,7 +10,6 @@ from torch import Tensor
 from rig import devices
 from rig.hooks.adapters import dtensor
 from rig.sparse.boxes import Box
-from rig.training.sharded_tables import is_sharded_tensor
 
 
 class CannotJoin(Exception):
@@ -28,26 +27,21 @@ class Piece:
             return Piece(self.box, self.values.detach().to("cpu", copy=True))
 
 
-Pieces = dict[str, list[Piece]]
+Pieces = dict[str, Piece]
 
 
-def pieces_of(tensor: Any) -> list[Piece]:
-    """This rank's, of a DTensor or a ShardedTensor."""
-    if is_sharded_tensor(tensor):
-        places = ((each.metadata, each.tensor) for each in tensor.local_shards())
-        return [Piece(Box.at(tensor.size(), at.shard_offsets, at.shard_sizes), values) for at, values in places]
+def piece_of(tensor: Any) -> Piece:
+    """Of a DTensor. It may be a gradient or an optimizer's state, which no adapter claims."""
     if any(each.is_partial() for each in tensor.placements):
         raise CannotJoin("it keeps a DTensor that is a partial result on each rank")
-    if type(values := dtensor.local(tensor)).__name__ == "LocalShardsWrapper":
-        raise CannotJoin("TorchRec gives its tables as DTensors")
-    return [Piece(dtensor.box_of(tensor), values)]
+    return Piece(dtensor.box_of(tensor), dtensor.local(tensor))
 
 
 def join(by_rank: Sequence[Pieces]) -> dict[str, Tensor]:
     """The whole tensors, on the CPU."""
     with devices.current.suspended():
         keys = dict.fromkeys(key for pieces in by_rank for key in pieces)
-        return {key: _whole(key, [each for pieces in by_rank for each in pieces.get(key, ())]) for key in keys}
+        return {key: _whole(key, [pieces[key] for pieces in by_rank if key in pieces]) for key in keys}
 
 
 def _whole(key: str, pieces: list[Piece]) -> Tensor:
@@ -58,7 +52,8 @@ def _whole(key: str, pieces: list[Piece]) -> Tensor:
     for each in pieces:
         if each is not (other := distinct[each.box]) and not each.values.allclose(other.values, 0, 0, equal_nan=True):
             raise CannotJoin(f"the ranks disagree on {key}")
-    whole = pieces[0].values.new_empty(*shapes)
-    for box, each in distinct.items():
-        box.put(each.values, whole)
+    filled = [each for each in distinct.values() if each.box.numel]  # an empty table has torch's default dtype
+    whole = (filled or pieces)[0].values.new_empty(*shapes)
+    for each in filled:
+        each.box.put(each.values.reshape(each.box.sizes), whole)
     return whole

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,39 +15,18 @@ from rig.hooks.adapters import CLAIMS
 from rig.hooks.model_tensors import ModelTensors
 from rig.hooks.observer import Observer
 from rig.hooks.recorder import paused
-from rig.replay import wrapper_stubs
 from rig.replay.optimizer_replay import OptimizerReplay
+from rig.replay.pieces import CannotJoin
 from rig.replay.replay import NotApplicable
+from rig.replay.resharding import Resharding
+from rig.replay.restart import InitialWorkload, Restarter
 from rig.replay.saved_state import lost_state
-from rig.replay.snapshot import Snapshot
 from rig.replay.tolerance import HALF, Tolerance, all_finite, compare, doubles
 from rig.replay.trace import Listener, Trace
 from rig.store.measurements import Difference, Lost, Resumed
-from rig.training import checkpoints, loading
+from rig.training import checkpoints
 from rig.training.randomness import GlobalState
 from rig.training.setup import DTYPES, Setup, Training
-from rig.training.workload import Workload
-
-
-class InitialWorkload:
-    """The workload before it has built anything, which is the state that a restarted job begins with."""
-
-    def __init__(self, workload: Workload, target: dict[str, Any]) -> None:
-        self._target, self._snapshot, self._problem = target, None, ""
-        try:
-            if not target:
-                self._snapshot = Snapshot(workload)
-                self._snapshot.copy_tensors(())
-        except Exception as error:
-            self._snapshot, self._problem = None, f"the workload cannot be copied: {error}"
-
-    def take(self) -> Workload:
-        if self._problem:
-            raise NotApplicable(self._problem)
-        if self._snapshot is None:
-            return loading.load(self._target)
-        workload: Workload = self._snapshot.restore(wrapper_stubs.unwrapped, last=True)
-        return workload
 
 
 class Resume:
@@ -71,9 +49,8 @@ class Resume:
         state = self._global_state.read()
         try:
             with paused(), self._global_state.preserved(), TemporaryDirectory(prefix="rig-checkpoint-") as folder:
-                fresh = self._restarted(initial.take(), Path(folder))
-                before, compared = lost_state(self._run, fresh, self._setup.rank_info.rank)
-        except NotApplicable as reason:
+                fresh, before, compared, resharded = self._restart(initial, Path(folder))
+        except (NotApplicable, CannotJoin) as reason:
             self._recorder.unchecked("step", "the resume", str(reason))
             yield
             return
@@ -88,30 +65,27 @@ class Resume:
             after, _ = lost_state(self._run, fresh, self._setup.rank_info.rank)
         before = {key: each for key, each in before.items() if trace.accumulates or each.kind != "gradient"}
         self._recorder.emit(Resumed(compared=compared, lost=_lost(before, after, difference), difference=difference))
+        for result in resharded:
+            self._recorder.emit(result)
 
-    def _restarted(self, workload: Workload, folder: Path) -> Training:
-        setup, run = self._setup, self._run
-        self._recorder.phase("saving the checkpoint")
+    def _restart(self, initial: InitialWorkload, folder: Path) -> tuple[Training, dict[str, Lost], int, list[Resumed]]:
+        """The fresh objects, what they lack, the number of items compared, and the results at another world size."""
+        setup, run, recorder = self._setup, self._run, self._recorder
+        restarter = Restarter(run, initial, self._group, recorder.phase)
+        recorder.phase("saving the checkpoint")
         run.workload.save(run.model, run.optimizers, run.schedulers, folder)
         if self._group is not None:
             checkpoints.share(folder, self._group)
-        self._recorder.phase("building a model to resume with")
-        setup.prepare(workload)
-        model = setup.model(workload)
-        if not {id(each) for each in model.parameters()}.isdisjoint(map(id, run.model.parameters())):
-            raise NotApplicable("`model()` returns the run's own parameters again")
-        setup.initialise_lazy_layers(workload, model)
-        fresh = Training(workload, model, model)
-        for _, stage in setup.stages():
-            stage(fresh)
-        self._recorder.phase("loading the checkpoint")
-        workload.load(fresh.model, fresh.optimizers, fresh.schedulers, folder)
-        return fresh
+        fresh = restarter.restarted(setup, folder)
+        lost, compared = restarter.lost(run, fresh, setup.rank_info.rank)
+        if self._group is None or setup.config.resume_world_size is None:
+            return fresh, lost, compared, []
+        return fresh, lost, compared, Resharding(setup, run, restarter, self._group, recorder).compare(folder)
 
     def _compare_step(self, step: int, fresh: Training, run: Trace) -> Difference | None:
         """The update uses the run's gradient, since Adam would amplify rounding errors in the recomputed one."""
         config = self._setup.config
-        updates = OptimizerReplay(run, config.tolerance, settings=False)
+        updates = OptimizerReplay(run, config.tolerance, settings=False, fused=fresh.fused)
         same_tensors = fresh.trained.keys() == self._run.trained.keys()
         with Trace(fresh.trained, updates if same_tensors else Listener()).recording() as resumed:
             self._make_step(step, fresh)

@@ -10,12 +10,12 @@ from torch.optim import Optimizer
 from rig import devices
 from rig.containers import members
 from rig.hooks.adapters import CLAIMS, dtensor
-from rig.hooks.model_tensors import ModelTensors, is_readable, keeps_statistics
+from rig.hooks.model_tensors import ModelTensors, is_readable, keeps_statistics, torchrec_kind
 from rig.replay import unsharded_torchrec
 from rig.sparse.fingerprints import fingerprint
 from rig.sparse.layouts import coalesced
 from rig.store.measurements import Lost
-from rig.training import randomness, sharded_tables
+from rig.training import randomness
 from rig.training.setup import Training
 
 _MAX_DEPTH = 5
@@ -32,13 +32,27 @@ def lost_state(run: Training, fresh: Training, rank: int) -> tuple[dict[str, Los
     return {key: lost for key, (lost, value) in wanted.items() if found.get(key, (lost, None))[1] != value}, len(wanted)
 
 
+def statistics(training: Training) -> set[tuple[str, Hashable]]:
+    """The names and digests of the running estimates, which may differ by rank."""
+    with devices.current.suspended():
+        found = ModelTensors(CLAIMS).add(training.model)
+        return {(each.name, _digest(each.tensor)) for each in found if keeps_statistics(each.module, each.name)}
+
+
+def lost_fused_state(key: str) -> Lost:
+    """`key` is one of `unsharded_torchrec.fused_states`."""
+    name, _, state = key.rpartition(" ")
+    return Lost(name=name, kind="optimizer", what=f"the fused optimizer's {state}", trained=True)
+
+
 def _state(training: Training, rank: int) -> Iterator[tuple[Lost, Hashable]]:
     model_tensors = ModelTensors(CLAIMS).add(training.model)
     training.name_tensors(model_tensors)
     names = {id(tensor): name for name, tensor in training.trained.items()}
-    collections = tuple(prefix for prefix, _ in sharded_tables.collections(training.model))
-    yield from _of_tables(training.model)
-    for named in (each for each in model_tensors if not each.name.startswith(collections)):
+    # Beside the tables, TorchRec's modules hold only what routes the ids.
+    collections = tuple(f"{path}." for path, each in model_tensors.modules.values() if torchrec_kind(each) == "sharded")
+    yield from _of_fused_optimizers(training.model)
+    for named in model_tensors:
         if rank and keeps_statistics(named.module, named.name):  # a checkpoint usually has only rank 0's
             continue
         unsaved = named.module is not None and named.name.rpartition(".")[2] in named.module._non_persistent_buffers_set
@@ -48,7 +62,7 @@ def _state(training: Training, rank: int) -> Iterator[tuple[Lost, Hashable]]:
             lost = Lost(name=named.name, kind="weights", what="its values", trained=True)
         yield lost, _digest(named.tensor)
     for name, tensor in training.trained.items():
-        if id(tensor) not in model_tensors.tensors and not name.startswith(collections):
+        if id(tensor) not in model_tensors.tensors:
             yield Lost(name=name, kind="weights", what="its values", trained=True), _digest(tensor)
         if tensor.grad is not None:
             yield Lost(name=name, kind="gradient", what="its gradient"), _digest(tensor.grad)
@@ -66,16 +80,10 @@ def _state(training: Training, rank: int) -> Iterator[tuple[Lost, Hashable]]:
                 yield from _of_attribute(f"{path}.{key}".removeprefix("."), value, isinstance(owner, nn.Module))
 
 
-def _of_tables(model: nn.Module) -> Iterator[tuple[Lost, Hashable]]:
-    """TorchRec's tables and fused optimizers. The rest of its modules' state only routes the ids."""
-    shards = unsharded_torchrec.weights(model)
-    for name, table in sharded_tables.parameters(model).items():
-        values = [each.values for each in shards[name]] if name in shards else table
-        yield Lost(name=name, kind="weights", what="its values", trained=True), _digest(values)
-    for key, pieces in unsharded_torchrec.fused_states(model).items():
-        name, _, state = key.rpartition(" ")
-        lost = Lost(name=name, kind="optimizer", what=f"the fused optimizer's {state}", trained=True)
-        yield lost, _digest([each.values for each in pieces])
+def _of_fused_optimizers(model: nn.Module) -> Iterator[tuple[Lost, Hashable]]:
+    for name, table in unsharded_torchrec.tables(model).items():
+        for key, piece in unsharded_torchrec.fused_states(name, table).items():
+            yield lost_fused_state(key), _digest(piece.values)
     for name, settings in unsharded_torchrec.fused_settings(model).items():
         yield Lost(name=name, kind="setting", what="the fused optimizer's lr", trained=True), settings.lr
 

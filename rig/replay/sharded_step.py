@@ -24,7 +24,7 @@ class RankShards:
         boxes = {name: dtensor.box_of(each) for name, each in trained.items() if dtensor.is_dtensor(each)}
         for gradients in _recorded(trace):
             own = ((name, each) for name, each in gradients.items() if name in boxes and each is not None)
-            self.gradients.append({name: [Piece(boxes[name], each).copied()] for name, each in own})
+            self.gradients.append({name: Piece(boxes[name], each).copied() for name, each in own})
 
 
 class JoinedStep:

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from rig import devices
 from rig.hooks.adapters import dtensor
-from rig.replay import unsharded_fsdp, unsharded_torchrec
-from rig.replay.pieces import CannotJoin, Piece, Pieces, pieces_of
+from rig.hooks.adapters.torchrec_tables import Table
+from rig.replay import unsharded_fsdp, unsharded_torchrec, wrapper_stubs
+from rig.replay.pieces import CannotJoin, Piece, Pieces, piece_of
 from rig.replay.snapshot import Snapshot, set_attributes
-from rig.training import sharded_tables
 from rig.training.setup import Training
 from rig.training.strategies import RankInfo
 
@@ -28,17 +28,26 @@ class UnshardedSnapshot(Snapshot):
         self._places: dict[str, int] = {}  # in `tensors`
         with devices.current.suspended():
             self._sharded = unsharded_fsdp.sharded_parameters(model, rank_info.ranks)
-            self._tables = {id(each): name for name, each in sharded_tables.parameters(model).items()}
-            self._weights, self._names = unsharded_torchrec.weights(model), _names(training)
-            self.pieces: Pieces = unsharded_torchrec.fused_states(model)
+            tables, self._names = unsharded_torchrec.tables(model), _names(training)
+            self._tables = {id(table.holder.weight): (name, table) for name, table in tables.items()}
+            self.pieces: Pieces = {}
+            for name, table in tables.items():
+                self.pieces |= unsharded_torchrec.fused_states(name, table)
         super().__init__(training, without_hooks)
-        self.pieces = {key: [each.copied() for each in pieces] for key, pieces in self.pieces.items()}
-        del self._sharded, self._weights
+        self.pieces = {key: each.copied() for key, each in self.pieces.items()}
+        del self._sharded, self._tables
 
     def fill(self, whole: dict[str, Tensor]) -> None:
         """`whole` has the joined pieces of all ranks."""
         for key, place in self._places.items():
             self.tensors[place] = whole[key].to(self._device)
+
+    def unsharded(self, whole: dict[str, Tensor]) -> Training:
+        """The one copy that is only read. It must be made before the training goes on."""
+        self.copy_tensors(set(map(id, self.tensors)))
+        self.fill(whole)
+        training: Training = self.restore(wrapper_stubs.unwrapped, last=True)
+        return training
 
     def _reduce(self, item: Any) -> Any:
         if id(item) in self._sharded:
@@ -55,25 +64,25 @@ class UnshardedSnapshot(Snapshot):
 
     def _reduce_tensor(self, tensor: Tensor) -> Any:
         if (table := self._tables.get(id(tensor))) is not None:
-            return self._reduce_table(table, tensor)
+            return self._reduce_table(*table, tensor)
         if not dtensor.is_dtensor(tensor):
             return super()._reduce_tensor(tensor)
         key = self._names.get(id(tensor), f"DTensor number {len(self._places)}")
         kind = nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor
         attributes = {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
         trained = tensor.is_leaf and tensor.requires_grad
-        return self._reduce_as(tensor, self._placeholder(key, pieces_of(tensor)), kind, attributes, trained)
+        return self._reduce_as(tensor, self._placeholder(key, piece_of(tensor)), kind, attributes, trained)
 
-    def _reduce_table(self, name: str, table: Tensor) -> Any:
-        fused = sharded_tables.is_fused(table)
-        if name in self._weights and not fused:
+    def _reduce_table(self, name: str, table: Table, weight: Tensor) -> Any:
+        if table.fused:
+            values = self._placeholder(name, Piece(table.shard.box, table.shard.local(weight)))
+            return self._reduce_as(weight, values, nn.Parameter, {"_in_backward_optimizers": []}, True)
+        if table.shard.replicas != table.shard.ranks:  # rank 0 may have no optimizer state for it
             raise CannotJoin(f"{name} is sharded, and has no fused optimizer")
-        values = self._placeholder(name, self._weights[name]) if fused else table
-        attributes: dict[str, Any] = {"_in_backward_optimizers": []} if fused else {}
-        return self._reduce_as(table, values, nn.Parameter, attributes, fused or table.requires_grad)
+        return self._reduce_as(weight, weight, nn.Parameter, {}, weight.requires_grad)
 
-    def _placeholder(self, key: str, pieces: list[Piece]) -> Tensor:
-        self.pieces[key], self._places[key] = pieces, len(self.tensors)
+    def _placeholder(self, key: str, piece: Piece) -> Tensor:
+        self.pieces[key], self._places[key] = piece, len(self.tensors)
         return torch.empty(0, device="cpu")
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from rig.containers import is_instance
 from rig.hooks.adapters import fsdp2
 from rig.replay.pieces import CannotJoin
-from rig.training.sharded_tables import is_instance
 
 _PACKAGE = "torch.distributed.fsdp"
 

@@ -1,23 +1,19 @@
 """Turns TorchRec's sharded collections back into plain ones, in a reference's copy, and reads their state."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rig.replay.pieces import CannotJoin, Pieces, pieces_of
-from rig.training import sharded_tables
-from rig.training.sharded_tables import is_fused, is_instance, is_sharded_tensor
+from rig.containers import is_instance
+from rig.hooks.adapters import CLAIMS
+from rig.hooks.adapters.torchrec_tables import Table, tables_of
+from rig.hooks.model_tensors import ModelTensors, torchrec_kind
+from rig.replay.pieces import CannotJoin, Piece, Pieces
+from rig.training.torchrec import is_fused
 
-_KEPT = (
-    "training",
-    "_forward_hooks",
-    "_forward_hooks_with_kwargs",
-    "_forward_pre_hooks",
-    "_forward_pre_hooks_with_kwargs",
-)
+_KEPT = ("training", *(f"_forward{when}_hooks{kind}" for when in ("", "_pre") for kind in ("", "_with_kwargs")))
 
 
 @dataclass(frozen=True)
@@ -26,33 +22,43 @@ class FusedSettings:
     lr: float
     eps: float
     plain: bool  # it neither decays the weights nor limits them or their gradients
+    whole_rows: bool
 
 
-def weights(model: nn.Module) -> Pieces:
-    """Of the tables that are not data-parallel."""
-    states = ((prefix, module.state_dict()) for prefix, module in sharded_tables.collections(model))
-    found = {prefix + name: each for prefix, state in states for name, each in state.items()}
-    return {
-        name: pieces_of(each) for name, each in found.items() if hasattr(each, "placements") or is_sharded_tensor(each)
-    }
+def tables(model: nn.Module) -> dict[str, Table]:
+    """By the name of the parameter."""
+    modules, found = ModelTensors(CLAIMS).add(model).modules, {}
+    for path, module in modules.values():
+        if torchrec_kind(module) == "sharded":
+            readable, reasons = tables_of(module)
+            for name, reason in reasons.items():
+                raise CannotJoin(f"{name or path}: {reason}")
+            found |= {f"{modules[id(each.holder)][0]}.weight": each for each in readable.values()}
+    return found
 
 
-def fused_states(model: nn.Module) -> Pieces:
-    """Under the table's name, a space, and FBGEMM's name of the state."""
-    found: Pieces = {}
-    for name, optimizer, weight in _fused(model):
-        for key, state in optimizer.state[weight].items():
-            found[f"{name} {key.rpartition('.')[2]}"] = pieces_of(state)
+def fused_states(name: str, table: Table) -> Pieces:
+    """Under the table's name, a space, and the state's name. A row's one value is repeated for its columns."""
+    if not table.fused or not (box := table.shard.box).numel:
+        return {}
+    of_kernel, rows = table.kernel.emb_module.split_optimizer_states(), box.sizes[0]
+    found = {}
+    for number, shards in enumerate(zip(*(of_kernel[place] for place in table.places), strict=True), start=1):
+        columns = [each.view(rows, -1).expand(rows, box.sizes[1] // len(shards)) for each in shards]
+        found[f"{name} momentum{number}"] = Piece(box, columns[0] if len(columns) == 1 else torch.cat(columns, 1))
     return found
 
 
 def fused_settings(model: nn.Module) -> dict[str, FusedSettings]:
     """Of the tables of which this rank has a shard, as the kernel has them now."""
     found = {}
-    for name, optimizer, _ in _fused(model):
-        kernel, given = optimizer._emb_module, optimizer._emb_module.optimizer_args
-        plain = not (given.weight_decay or given.gradient_clipping or given.max_norm)
-        found[name] = FusedSettings(kernel.optimizer.value, float(kernel.get_learning_rate()), given.eps, plain)
+    for name, table in tables(model).items():
+        if table.fused and table.kernel is not None:
+            kernel, box = table.kernel.emb_module, table.shard.box
+            given, lr = kernel.optimizer_args, float(kernel.get_learning_rate())
+            plain = not (given.weight_decay or given.gradient_clipping or given.max_norm)
+            whole_rows = not box.numel or box.ranges[1] == ((0, box.shape[1]),)
+            found[name] = FusedSettings(kernel.optimizer.value, lr, given.eps, plain, whole_rows)
     return found
 
 
@@ -60,30 +66,19 @@ def reduce(item: Any) -> Any:
     """What `Snapshot` pickles in place of one of TorchRec's objects, or `None`."""
     if is_instance(item, "torchrec.optim.fused.FusedOptimizer"):
         return _idle_optimizer, ([{**group, "params": []} for group in item.param_groups],)
-    if not is_instance(item, "torchrec.distributed.types.ShardedModule"):
+    if torchrec_kind(item) != "sharded":
         return None
     if "forward" in vars(item):
         raise CannotJoin("a training pipeline has replaced the forward method of TorchRec's collections")
     if item.qcomm_codecs_registry:
         raise CannotJoin("TorchRec quantises the embeddings that it sends")
-    match type(item).__name__:
-        case "ShardedEmbeddingBagCollection":
-            arguments = "EmbeddingBagCollection", item._embedding_bag_configs, {"is_weighted": item._is_weighted}
-        case "ShardedEmbeddingCollection":
-            arguments = "EmbeddingCollection", item._embedding_configs, {"need_indices": item._need_indices}
-        case other:
-            raise CannotJoin(f"the rig cannot make an unsharded copy of a {other}")
+    if hasattr(item, "embedding_bags"):
+        arguments = "EmbeddingBagCollection", item._embedding_bag_configs, {"is_weighted": item._is_weighted}
+    else:
+        arguments = "EmbeddingCollection", item._embedding_configs, {"need_indices": item._need_indices}
     state = dict(item.named_parameters()), {key: vars(item)[key] for key in _KEPT}
     fused = [name for name, each in item.named_parameters() if is_fused(each)]
     return _collection, (*arguments, fused), state, None, None, _fill
-
-
-def _fused(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:
-    """Each table's name, its kernel's optimizer, and its key in that optimizer's state."""
-    for prefix, combined in sharded_tables.fused_optimizers(model).items():
-        for path, optimizer in combined.optimizers:
-            for name, weight in optimizer.params.items():
-                yield prefix + combined.prepend_opt_key(name, path), optimizer, weight
 
 
 def _idle_optimizer(groups: list[dict[str, Any]]) -> Any:

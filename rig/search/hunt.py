@@ -116,7 +116,7 @@ class _Hunt:
 
     def _try(self, case: Case, steps: int) -> _Outcome:
         if (case, steps) not in self._tried:
-            own = replace(self._config, hunt_case=str(case), steps=steps, resume=None)
+            own = replace(self._config, hunt_case=str(case), steps=steps, resume=None, resume_world_size=None)
             self._tried[case, steps] = self._run(own, f"case-{len(self._tried)}")
         return self._tried[case, steps]
 
@@ -126,7 +126,9 @@ class _Hunt:
         if steps <= self._config.steps:
             return False
         if steps not in self._longer:
-            self._longer[steps] = self._run(replace(self._config, steps=steps, resume=None), f"ordinary-{steps}").fault
+            self._longer[steps] = self._run(
+                replace(self._config, steps=steps, resume=None, resume_world_size=None), f"ordinary-{steps}"
+            ).fault
         if (usual := self._longer[steps]) is None or usual.code != fault.code:
             return False
         reason = f"within {steps} steps, ordinary batches end in {fault.code} too"
@@ -180,6 +182,8 @@ class _Hunt:
             own["hunt"] = False
         if config.resume is not None:
             own["resume"] = None
+        if config.resume_world_size is not None:
+            own["resume_world_size"] = None
         dropped = ("hunt", "resume", "out", *own)
         if self._has_instance:
             keys = {key: value for key, value in config.values().items() if key in config.explicit}

@@ -52,12 +52,16 @@ class Lost(Record, kw_only=True):
     trained: bool = False  # training is sure to depend on it
 
 
+RESHARDING = "the resume at another world size"  # what an `Unchecked` event calls it
+
+
 class Resumed(Event, kw_only=True):
     """New objects loaded a checkpoint and repeated this step."""
 
     compared: int
     lost: list[Lost] = field(default_factory=list)
     difference: Difference | None = None
+    world_sizes: tuple[int, int] | None = None  # that saved and that loaded, if they differ; no step was repeated then
 
 
 class Rewritten(Event, kw_only=True):

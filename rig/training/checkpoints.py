@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from rig import devices
-from rig.training import sharded_tables
+from rig.containers import is_instance
+from rig.training import torchrec
 
 _CHUNK = 64 << 20
 
@@ -59,12 +60,12 @@ def _broadcast(path: Path, size: int, source: int, group: dist.ProcessGroup) -> 
 
 
 def _owners(model: nn.Module, optimizers: Sequence[Optimizer], schedulers: Sequence[LRScheduler]) -> list[Any]:
-    return [model, *sharded_tables.fused_optimizers(model).values(), *map(_shard, optimizers), *schedulers]
+    return [model, *torchrec.fused_optimizers(model).values(), *map(_shard, optimizers), *schedulers]
 
 
 def _is_keyed(optimizer: Optimizer) -> bool:
     """TorchRec's optimizers leave their settings out of `state_dict`."""
-    return sharded_tables.is_instance(optimizer, "torchrec.optim.keyed.KeyedOptimizer")
+    return is_instance(optimizer, "torchrec.optim.keyed.KeyedOptimizer")
 
 
 def _shard(optimizer: Optimizer) -> Any:

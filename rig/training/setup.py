@@ -10,8 +10,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from rig.config.schema import Config
+from rig.containers import is_instance
 from rig.hooks.model_tensors import ModelTensors
-from rig.training import sharded_tables, strategies
+from rig.training import strategies, torchrec
 from rig.training.batches import moved
 from rig.training.randomness import seed_everything
 from rig.training.strategies import RankInfo
@@ -19,6 +20,7 @@ from rig.training.workload import Workload
 
 T = TypeVar("T")
 
+_SHARDED_TENSOR = "torch.distributed._shard.sharded_tensor.ShardedTensor"  # what a fused optimizer holds
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -37,16 +39,14 @@ class Training:
     def name_tensors(self, known: ModelTensors) -> None:
         """Find what the optimizers train, under the names that findings use."""
         groups = [group for optimizer in self.optimizers for group in getattr(optimizer, "param_groups", ())]
-        held = (tensor for group in groups for tensor in group["params"])
-        tensors = {id(each): each for each in held if not sharded_tables.is_sharded_tensor(each)}
-        tables = sharded_tables.parameters(self.model)
-        self.fused = [name for name, each in tables.items() if sharded_tables.is_fused(each)]
-        tables = {
-            name: each for name, each in tables.items() if tensors.pop(id(each), None) is each or name in self.fused
-        }
+        held = (each for group in groups for each in group["params"] if not is_instance(each, _SHARDED_TENSOR))
+        fused = [
+            each for each in known if each.shard and each.shard.by == "TorchRec" and torchrec.is_fused(each.tensor)
+        ]
+        tensors = {id(each): each for each in (*held, *(each.tensor for each in fused))}
         fallbacks = (f"tensor#{number}" for number in range(len(tensors)))
         names = [known.tensors[key].name if key in known.tensors else next(fallbacks) for key in tensors]
-        self.trained = dict(zip(names, tensors.values(), strict=True)) | tables
+        self.trained, self.fused = dict(zip(names, tensors.values(), strict=True)), [each.name for each in fused]
 
     def data_parallel(self) -> list[nn.DataParallel[Any]]:
         return [module for module in self.wrapped.modules() if isinstance(module, nn.DataParallel)]

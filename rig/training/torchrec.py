@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from rig.config.spelling import unknown
 from rig.errors import UsageError
+from rig.hooks.model_tensors import torchrec_kind
 from rig.patterns import matches_any
 
 OPTIONS = frozenset({"sharding", "plan", "sharders", "env", "data_parallel_wrapper"})
@@ -36,6 +37,17 @@ def has_gpu_kernels() -> bool:
     return getattr(fbgemm_gpu, "__variant__", None) != "cpu"
 
 
+def is_fused(table: Tensor) -> bool:
+    """Whether FBGEMM updates this parameter of a sharded collection during backward."""
+    return hasattr(table, "_in_backward_optimizers")
+
+
+def fused_optimizers(model: nn.Module) -> dict[str, Any]:
+    """By the path of the sharded collection."""
+    sharded = ((path, each) for path, each in model.named_modules() if torchrec_kind(each) == "sharded")
+    return {path: each.fused_optimizer for path, each in sharded if hasattr(each, "fused_optimizer")}
+
+
 def validate(model: nn.Module, rank_local: Sequence[str], options: dict[str, Any]) -> None:
     collections = _collections(model, options)
     if not collections or "" in collections:
@@ -43,8 +55,8 @@ def validate(model: nn.Module, rank_local: Sequence[str], options: dict[str, Any
             "strategy=torchrec: the model has no submodule that TorchRec shards. Keep its tables in an "
             "EmbeddingBagCollection or an EmbeddingCollection, or use strategy=ddp."
         )
-    tables = [item for module, sharder in collections.values() for item in sharder.shardable_parameters(module).items()]
-    names, sharding = [name for name, _ in tables], options.get("sharding", {})
+    names = [name for module, sharder in collections.values() for name in sharder.shardable_parameters(module)]
+    sharding = options.get("sharding", {})
     if not isinstance(sharding, Mapping):
         raise UsageError(f"wrap: `sharding` takes a dict, as in {{'{names[0]}': 'row_wise'}}, not {sharding!r}.")
     if sharding and "plan" in options:
@@ -54,8 +66,14 @@ def validate(model: nn.Module, rank_local: Sequence[str], options: dict[str, Any
             raise UsageError(f"wrap: {unknown('table', name, names)}")
         if kind not in SHARDINGS:
             raise UsageError(f"wrap: {unknown('sharding', kind, SHARDINGS)}")
-    for name, weight in () if "sharders" in options or "plan" in options else tables:
-        if sharding.get(name) != "data_parallel" and not hasattr(weight, "_optimizer_classes"):
+    unset = (
+        name
+        for module, sharder in collections.values()
+        for name, weight in sharder.shardable_parameters(module).items()
+        if not (hasattr(weight, "_optimizer_classes") or getattr(sharder, "fused_params", None))
+    )
+    for name in () if "plan" in options else unset:
+        if sharding.get(name) != "data_parallel":
             raise UsageError(
                 f"strategy=torchrec: the table {name} has no fused optimizer, so TorchRec would train it with SGD at "
                 "0.01, whatever `optimizers` returns. Call `apply_optimizer_in_backward` on it in `model`, or give "
@@ -96,13 +114,15 @@ def _plan(model: nn.Module, device: torch.device, options: dict[str, Any]) -> An
     ranks, turns = options["env"].world_size if options.get("env") else dist.get_world_size(), count()
 
     def placement(name: str, weight: nn.Parameter) -> Any:
-        match kind := options.get("sharding", {}).get(name, "table_wise"):
+        match options.get("sharding", {}).get(name, "table_wise"):
             case "table_wise":
-                return sharding_plan.table_wise(rank=next(turns) % ranks)
+                return sharding_plan.table_wise(rank=next(turns) % ranks, compute_kernel="fused")
+            case "row_wise":
+                return sharding_plan.row_wise(compute_kernel="fused")
             case "column_wise":
                 shards = max((n for n in range(1, ranks + 1) if weight.shape[1] % (n * _COLUMNS) == 0), default=1)
-                return sharding_plan.column_wise(ranks=list(range(shards)))
-        return getattr(sharding_plan, kind)()
+                return sharding_plan.column_wise(ranks=list(range(shards)), compute_kernel="fused")
+        return sharding_plan.data_parallel()
 
     plans = {}
     for path, (module, sharder) in _collections(model, options).items():

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.optim import Adagrad, Optimizer
 
 from rig.training import torchrec
-from rig.training.sharded_tables import is_fused
 from rig.workloads import arguments
 from rig.workloads.batches import Bags
+from rig.workloads.distributed_checkpoint import DistributedCheckpoint
 from rig.workloads.dlrm import Dlrm, DlrmNet
 from rig.workloads.optimizers import adam
 
@@ -37,7 +37,7 @@ class CollectionNet(DlrmNet):
         return [pooled[name] for name in self.features]
 
 
-class DlrmTorchrec(Dlrm):
+class DlrmTorchrec(DistributedCheckpoint, Dlrm):
     """The tables take the kinds of sharding in turn. Adagrad trains them, fused where they are sharded."""
 
     def __init__(
@@ -72,7 +72,7 @@ class DlrmTorchrec(Dlrm):
 
     def optimizers(self, model: DlrmNet) -> Sequence[Optimizer]:
         dense = adam([*model.bottom.parameters(), *model.top.parameters()], self.lr)
-        unfused = [table for table in model.tables.parameters() if not is_fused(table)]
+        unfused = [table for table in model.tables.parameters() if not torchrec.is_fused(table)]
         return [Adagrad(unfused, self.lr, eps=EPSILON), dense] if unfused else [dense]
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from rig.workloads import arguments
 from rig.workloads.base import Supervised
 from rig.workloads.batches import Batch, step_generator
+from rig.workloads.distributed_checkpoint import DistributedCheckpoint
 
 TASKS, WORDS_PER_SAMPLE = 2, 6
 
@@ -36,7 +37,7 @@ class SkippingNet(TwoTaskNet):
         return present
 
 
-class TwoTasks(Supervised):
+class TwoTasks(DistributedCheckpoint, Supervised):
     """The batch is sorted by task. Every rank runs both heads, and masks the other task's samples."""
 
     net = TwoTaskNet

@@ -38,7 +38,9 @@ def _validate_cells(variants: Sequence[Variant], progress: bool) -> None:
     for variant in variants:
         with in_cell(variant.settings):
             if (config := _config_for_trial(variant.config)) is not None:
-                key = repr((config.workload, config.strategy, config.device, config.backend, config.world_size))
+                key = repr(
+                    (config.workload, config.strategy, config.device, config.world_size, config.resume_world_size)
+                )
                 trials.setdefault(key, (variant, config))
     done = 0
     with bar("checking cells", len(trials), lambda: done, wanted=progress) as update:
