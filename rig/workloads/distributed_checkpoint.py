@@ -24,10 +24,13 @@ class DistributedCheckpoint:
     def load(
         self, model: Any, optimizers: Sequence[Optimizer], schedulers: Sequence[LRScheduler], folder: Path
     ) -> None:
+        from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
         from torch.distributed.checkpoint.state_dict import set_optimizer_state_dict
         from torch.distributed.checkpoint.state_dict_loader import load
 
-        load(state := _state(model, optimizers), checkpoint_id=folder)  # it writes into the tensors
+        # Flattening drops a table of which the rank has no shard, and torch then takes the files for an older format.
+        planner = DefaultLoadPlanner(flatten_sharded_tensors=False)
+        load(state := _state(model, optimizers), checkpoint_id=folder, planner=planner)  # it writes into the tensors
         for number, optimizer in enumerate(optimizers):
             set_optimizer_state_dict(model, optimizer, state[f"optimizer {number}"])
 
