@@ -67,7 +67,7 @@ def describe(error: BaseException, model_tensors: ModelTensors) -> Raised:
 
 def _message(error: BaseException) -> str:
     try:
-        text = str(error)
+        text = "\n".join([str(error), *getattr(error, "__notes__", ())])
     except Exception:
         text = "<its __str__ failed>"
     return printable(text[:_MAX_MESSAGE])

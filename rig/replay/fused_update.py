@@ -46,10 +46,11 @@ class FusedUpdate:
                 raise NotApplicable("it is not finite")
             difference = measure(self.name, found, wanted, relative * norm(wanted) + amplified + eps * norm(old[rows]))
             difference.what = "update"
-            if sums is not None and new_sums is not None and not difference.exceeds:
+            if sums is not None and new_sums is not None:
                 found = new_sums[rows].double() - sums
                 of_state = measure(self.name, found, added, 2 * relative * norm(added) + eps * norm(sums + added))
-                if of_state.exceeds:
+                # Adagrad's update hardly shows a gradient of the wrong scale, and its sums do.
+                if of_state.exceeds and (not difference.exceeds or of_state.error > difference.error):
                     difference, of_state.what = of_state, "optimizer state momentum1"
             difference.rows = rows[difference.rows].tolist()
         return difference

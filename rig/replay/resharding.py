@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from rig.patching import Patches
 from rig.patterns import matches_any
 from rig.replay import isolation
 from rig.replay.pieces import CannotJoin, Pieces, join
-from rig.replay.restart import Restarter
+from rig.replay.restart import InitialWorkload, Restarter
 from rig.replay.saved_state import lost_fused_state
 from rig.replay.unsharded import UnshardedSnapshot
 from rig.sparse.fingerprints import fingerprint
@@ -39,29 +39,36 @@ class _Whole:
 
 
 class Resharding:
-    def __init__(
-        self, setup: Setup, run: Training, restarter: Restarter, group: dist.ProcessGroup, recorder: Recorder
-    ) -> None:
-        self._setup, self._run, self._restarter, self._group, self._recorder = setup, run, restarter, group, recorder
+    """Every rank makes the same calls."""
 
-    def compare(self, folder: Path) -> list[Resumed]:
-        """Every rank calls it, with the run's checkpoint in `folder`. Only rank 0 has results."""
-        setup, restarter, ranks = self._setup, self._restarter, self._group.size()
-        fewer = Setup(setup.config, replace(setup.rank_info, world_size=setup.config.resume_world_size or ranks))
-        size, small = fewer.rank_info.world_size, None
+    def __init__(
+        self, setup: Setup, run: Training, initial: InitialWorkload, group: dist.ProcessGroup, recorder: Recorder
+    ) -> None:
+        self._setup, self._run, self._group, self._recorder = setup, run, group, recorder
+        self._restarter = Restarter(run, initial, group, recorder.phase)
+
+    def compare(self, size: int) -> None:
+        setup, ranks, small = self._setup, self._group.size(), None
+        fewer = Setup(setup.config, replace(setup.rank_info, world_size=size))
         wanted = self._joined(self._run, setup)
-        with TemporaryDirectory(prefix="rig-checkpoint-") as second:
+        with TemporaryDirectory(prefix="rig-checkpoint-") as scratch:
+            first, second = Path(mkdtemp(dir=scratch)), Path(mkdtemp(dir=scratch))
+            self._restarter.save(first)
             with self._first_ranks(size) as included:
                 if included:
-                    small = restarter.restarted(fewer, folder, f"the checkpoint of world size {ranks} at {size}")
-                    self._recorder.phase(f"saving the checkpoint at world size {size}")
-                    small.workload.save(small.model, small.optimizers, small.schedulers, Path(second))
-            results = self._compared(wanted, self._joined(small, fewer), (ranks, size))
-            checkpoints.share(Path(second), self._group)
-            large = restarter.restarted(setup, Path(second), f"the checkpoint of world size {size} at {ranks}")
-        grown = self._compared(wanted, self._joined(large, setup), (size, ranks))
-        # What the first load lost is also missing from the second checkpoint.
-        return results if any(each.lost for each in results) else results + grown
+                    small = self._restarted(fewer, first, saved_by=ranks)
+                    small.workload.save(small.model, small.optimizers, small.schedulers, second)
+            # What that load lost is also missing from the second checkpoint.
+            if not self._largest(self._has_lost(wanted, self._joined(small, fewer), (ranks, size))):
+                checkpoints.share(second, self._group)
+                self._has_lost(wanted, self._joined(self._restarted(setup, second, size), setup), (size, ranks))
+
+    def _restarted(self, setup: Setup, folder: Path, saved_by: int) -> Training:
+        try:
+            return self._restarter.restarted(setup, folder)
+        except BaseException as error:  # torch's CheckpointException is no Exception
+            error.add_note(f"The checkpoint was saved at world size {saved_by}, and loaded at {setup.rank_info.ranks}.")
+            raise
 
     @contextmanager
     def _first_ranks(self, size: int) -> Iterator[bool]:
@@ -71,9 +78,13 @@ class Resharding:
                 isolation.make_default(patches, group)
             yield included
         self._recorder.phase(f"waiting for the resume at world size {size}")
-        with devices.current.suspended():  # torch names a group by counting, and those ranks may have made more
-            dist.all_reduce(made := torch.tensor(c10d._world.group_count), dist.ReduceOp.MAX, self._group)
-        c10d._world.group_count = int(made)
+        # torch names a group by counting, and those ranks may have made more.
+        c10d._world.group_count = self._largest(c10d._world.group_count)
+
+    def _largest(self, own: int) -> int:
+        with devices.current.suspended():
+            dist.all_reduce(value := torch.tensor(int(own), device="cpu"), dist.ReduceOp.MAX, self._group)
+            return int(value)
 
     def _joined(self, training: Training | None, setup: Setup) -> _Whole | None:
         """On rank 0, the state as one process would have it. A rank that takes no part gives `None`."""
@@ -101,12 +112,13 @@ class Resharding:
             states = {key: fingerprint(each) for key, each in whole.items() if key.rpartition(" ")[0] in training.fused}
         return _Whole(snapshot.unsharded(whole), states)
 
-    def _compared(self, wanted: _Whole | None, found: _Whole | None, world_sizes: tuple[int, int]) -> list[Resumed]:
+    def _has_lost(self, wanted: _Whole | None, found: _Whole | None, world_sizes: tuple[int, int]) -> bool:
         """Only what training is sure to read counts. The rest may belong to one rank, or depend on their number."""
         if wanted is None or found is None:
-            return []
+            return False
         differing, compared = self._restarter.lost(wanted.training, found.training, 0)
         states = [key for key, digest in wanted.fused_states.items() if found.fused_states.get(key) != digest]
         lost = [*differing.values(), *map(lost_fused_state, states)]
         lost = [each for each in lost if each.trained and not matches_any(each.name, self._run.workload.rank_local)]
-        return [Resumed(compared=compared + len(wanted.fused_states), lost=lost, world_sizes=world_sizes)]
+        self._recorder.emit(Resumed(compared=compared + len(wanted.fused_states), lost=lost, world_sizes=world_sizes))
+        return bool(lost)

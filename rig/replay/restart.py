@@ -12,7 +12,7 @@ from rig.replay.replay import NotApplicable
 from rig.replay.saved_state import lost_state, statistics
 from rig.replay.snapshot import Snapshot
 from rig.store.measurements import Lost
-from rig.training import loading
+from rig.training import checkpoints, loading
 from rig.training.setup import Setup, Training
 from rig.training.strategies import running_as
 from rig.training.workload import Workload
@@ -44,7 +44,7 @@ class Restarter:
         self, run: Training, initial: InitialWorkload, group: dist.ProcessGroup | None, phase: Callable[[str], None]
     ) -> None:
         """Every rank of `group` must build one."""
-        self._run, self._initial, self._phase = run, initial, phase
+        self._run, self._initial, self._group, self._phase = run, initial, group, phase
         gathered: list[Any] = [statistics(run)]
         if group is not None:
             gathered *= group.size()
@@ -52,7 +52,15 @@ class Restarter:
                 dist.all_gather_object(gathered, gathered[0], group)
         self._statistics = set().union(*gathered)
 
-    def restarted(self, setup: Setup, folder: Path, checkpoint: str = "the checkpoint") -> Training:
+    def save(self, folder: Path) -> None:
+        """Afterwards, each rank's folder has the files of all."""
+        self._phase("saving the checkpoint")
+        run = self._run
+        run.workload.save(run.model, run.optimizers, run.schedulers, folder)
+        if self._group is not None:
+            checkpoints.share(folder, self._group)
+
+    def restarted(self, setup: Setup, folder: Path) -> Training:
         workload = self._initial.copy()
         self._phase("building a model to resume with")
         with running_as(setup.rank_info):
@@ -64,7 +72,7 @@ class Restarter:
             fresh = Training(workload, model, model)
             for _, stage in setup.stages():
                 stage(fresh)
-        self._phase(f"loading {checkpoint}")
+        self._phase("loading the checkpoint")
         workload.load(fresh.model, fresh.optimizers, fresh.schedulers, folder)
         return fresh
 

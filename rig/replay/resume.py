@@ -24,7 +24,6 @@ from rig.replay.saved_state import lost_state
 from rig.replay.tolerance import HALF, Tolerance, all_finite, compare, doubles
 from rig.replay.trace import Listener, Trace
 from rig.store.measurements import Difference, Lost, Resumed
-from rig.training import checkpoints
 from rig.training.randomness import GlobalState
 from rig.training.setup import DTYPES, Setup, Training
 
@@ -49,7 +48,10 @@ class Resume:
         state = self._global_state.read()
         try:
             with paused(), self._global_state.preserved(), TemporaryDirectory(prefix="rig-checkpoint-") as folder:
-                fresh, before, compared, resharded = self._restart(initial, Path(folder))
+                restarter = Restarter(self._run, initial, self._group, self._recorder.phase)
+                restarter.save(Path(folder))
+                fresh = restarter.restarted(self._setup, Path(folder))
+                before, compared = restarter.lost(self._run, fresh, self._setup.rank_info.rank)
         except (NotApplicable, CannotJoin) as reason:
             self._recorder.unchecked("step", "the resume", str(reason))
             yield
@@ -65,22 +67,10 @@ class Resume:
             after, _ = lost_state(self._run, fresh, self._setup.rank_info.rank)
         before = {key: each for key, each in before.items() if trace.accumulates or each.kind != "gradient"}
         self._recorder.emit(Resumed(compared=compared, lost=_lost(before, after, difference), difference=difference))
-        for result in resharded:
-            self._recorder.emit(result)
-
-    def _restart(self, initial: InitialWorkload, folder: Path) -> tuple[Training, dict[str, Lost], int, list[Resumed]]:
-        """The fresh objects, what they lack, the number of items compared, and the results at another world size."""
-        setup, run, recorder = self._setup, self._run, self._recorder
-        restarter = Restarter(run, initial, self._group, recorder.phase)
-        recorder.phase("saving the checkpoint")
-        run.workload.save(run.model, run.optimizers, run.schedulers, folder)
-        if self._group is not None:
-            checkpoints.share(folder, self._group)
-        fresh = restarter.restarted(setup, folder)
-        lost, compared = restarter.lost(run, fresh, setup.rank_info.rank)
-        if self._group is None or setup.config.resume_world_size is None:
-            return fresh, lost, compared, []
-        return fresh, lost, compared, Resharding(setup, run, restarter, self._group, recorder).compare(folder)
+        del fresh
+        if self._group is not None and (size := self._setup.config.resume_world_size) is not None:
+            with paused(), self._global_state.preserved():
+                Resharding(self._setup, self._run, initial, self._group, self._recorder).compare(size)
 
     def _compare_step(self, step: int, fresh: Training, run: Trace) -> Difference | None:
         """The update uses the run's gradient, since Adam would amplify rounding errors in the recomputed one."""

@@ -42,8 +42,8 @@ def fused_states(name: str, table: Table) -> Pieces:
     if not table.fused or not (box := table.shard.box).numel:
         return {}
     of_kernel, rows = table.kernel.emb_module.split_optimizer_states(), box.sizes[0]
-    found = {}
-    for number, shards in enumerate(zip(*(of_kernel[place] for place in table.places), strict=True), start=1):
+    by_shard, found = [of_kernel[place] for place in table.places] if of_kernel else [], {}  # SGD has no state
+    for number, shards in enumerate(zip(*by_shard, strict=True), start=1):
         columns = [each.view(rows, -1).expand(rows, box.sizes[1] // len(shards)) for each in shards]
         found[f"{name} momentum{number}"] = Piece(box, columns[0] if len(columns) == 1 else torch.cat(columns, 1))
     return found

@@ -46,7 +46,7 @@ class DlrmTorchrec(DistributedCheckpoint, Dlrm):
         rows: int = 1000,
         dim: int = 16,
         hidden: int = 32,
-        batch_size: int = 64,
+        batch_size: int = 840,  # 1 to 8 ranks get equal shares, which row-wise sharding needs under gloo
         ids_per_bag: int = 8,
         sharding: Sequence[str] = torchrec.SHARDINGS,
         lr: float = 0.01,
