@@ -73,8 +73,6 @@ def _check_resharding(config: Config, size: int) -> None:
 
 
 def _check_torchrec(config: Config) -> None:
-    if config.device == "virtual":
-        raise UsageError("strategy=torchrec cannot run on virtual GPUs. Set device=cpu, device=cuda or device=auto.")
     if config.dtype != "fp32" and not config.autocast:
         raise UsageError(
             f"dtype={config.dtype} cannot cast the tables of strategy=torchrec, whose own configs set their type. "

@@ -18,21 +18,18 @@ _SLURM_GPU_GRANTS = ("SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
 
 
 def choose_for(config: Config, needed: int) -> str:
-    """`choose`, for a strategy. TorchRec does not run on virtual GPUs."""
-    if config.strategy != "torchrec":
-        return choose(config.device, needed)
-    torchrec.require()
-    device = choose(config.device, needed, without_gpus="cpu")
-    if device == "cuda" and not torchrec.has_gpu_kernels():
-        if config.device == "cuda" or any(map(_granted, _SLURM_GPU_GRANTS)):
-            raise UsageError("The installed FBGEMM has no GPU kernels. Install fbgemm-gpu, or set device=cpu.")
-        device = "cpu"
-    if device == "cpu" and config.backend == "nccl":
-        raise UsageError("backend=nccl needs GPUs, and here strategy=torchrec can run only on the CPU. Drop backend.")
+    """`choose`, for a strategy. The CPU build of FBGEMM can use only virtual GPUs."""
+    device = choose(config.device, needed)
+    if config.strategy == "torchrec":
+        torchrec.require()
+        if device == "cuda" and not torchrec.has_gpu_kernels():
+            if config.device == "cuda" or any(map(_granted, _SLURM_GPU_GRANTS)):
+                raise UsageError("The installed FBGEMM has no GPU kernels. Install fbgemm-gpu, or set device=virtual.")
+            return "virtual"
     return device
 
 
-def choose(device: str, needed: int, without_gpus: str = "virtual") -> str:
+def choose(device: str, needed: int) -> str:
     """Resolve `device=auto`. This touches CUDA, so only a process that forks no ranks may call it."""
     if device in ("cpu", "virtual"):
         return device
@@ -43,13 +40,12 @@ def choose(device: str, needed: int, without_gpus: str = "virtual") -> str:
     if grant and not found:
         raise CannotStart(
             f"Slurm gave this job GPUs ({grant}), and torch {torch.__version__} finds none on {socket.gethostname()}. "
-            f"Check the driver and the build of torch, or set device={without_gpus}."
+            "Check the driver and the build of torch, or ask for emulation with device=virtual."
         )
     if device == "auto" and not grant:
-        return without_gpus
+        return "virtual"
     fewer = f"world_size={found}, " if found else ""
-    advice = f"Use {fewer}device={without_gpus}."
-    raise UsageError(f"device={device}: this run needs {needed} GPU(s) and finds {found}. {advice}")
+    raise UsageError(f"device={device}: this run needs {needed} GPU(s) and finds {found}. Use {fewer}device=virtual.")
 
 
 def _granted(name: str) -> str | None:

@@ -16,6 +16,8 @@ from rig.search.manifest import Manifest, SweepFolder, describe
 from rig.search.slurm import resources
 from rig.store.folder import RunFolder
 
+_READ_BY_TRIAL = ("workload", "strategy", "device", "world_size", "resume_world_size")
+
 
 def prepare(variants: Sequence[Variant], *, alone: bool, progress: bool) -> tuple[SweepFolder, Manifest]:
     config = variants[0].config
@@ -38,9 +40,7 @@ def _validate_cells(variants: Sequence[Variant], progress: bool) -> None:
     for variant in variants:
         with in_cell(variant.settings):
             if (config := _config_for_trial(variant.config)) is not None:
-                key = repr(
-                    (config.workload, config.strategy, config.device, config.world_size, config.resume_world_size)
-                )
+                key = repr([getattr(config, name) for name in _READ_BY_TRIAL])
                 trials.setdefault(key, (variant, config))
     done = 0
     with bar("checking cells", len(trials), lambda: done, wanted=progress) as update:
@@ -61,5 +61,4 @@ def _config_for_trial(config: Config) -> Config | None:
         require_one_machine(config)
     if config.slurm["setup"]:  # the workload may be importable only after these lines
         return None
-    on_cpu = config.device == "cpu" or config.strategy == "torchrec"
-    return replace(config, device="cpu" if on_cpu else "virtual", backend="auto")  # a login node has no GPU
+    return config if config.device == "cpu" else replace(config, device="virtual")  # a login node has no GPU
