@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 from rig.cli import output, report
@@ -16,7 +17,7 @@ from rig.text import printable
 
 
 def run(overrides: Sequence[str], config_dirs: Sequence[Path]) -> int:
-    variants = expand(overrides, config_dirs)
+    variants = _runnable(expand(overrides, config_dirs))
     if (launcher := variants[0].config.launcher) == "slurm":
         return submit(variants, alone=False)
     sweep, wanted = preflight.prepare(variants, alone=False, progress=output.wants_progress())
@@ -36,6 +37,22 @@ def run(overrides: Sequence[str], config_dirs: Sequence[Path]) -> int:
                 output.say(f"[{number}/{len(cells)}] {cell.folder}: {outcome(result)}")
         output.say("")
         return report.present(merging.of_sweep(sweep, store_reasons=True), sweep.path)
+
+
+def _runnable(variants: list[Variant]) -> list[Variant]:
+    """TorchRec is optional, so `+scenario=glob(*)` must work without it. `slurm.setup` may provide it."""
+
+    def needs_torchrec(variant: Variant) -> bool:
+        config = variant.config
+        by_scenario = variant.by_glob and config.strategy == "torchrec" and "strategy" not in config.explicit
+        return by_scenario and not (config.launcher == "slurm" and config.slurm["setup"])
+
+    kept = [each for each in variants if not needs_torchrec(each)]
+    if not 0 < len(kept) < len(variants) or find_spec("torchrec"):
+        return variants
+    names = dict.fromkeys(each.settings["scenario"] for each in variants if needs_torchrec(each))
+    output.complain(f"rig: TorchRec is not installed, so the sweep leaves out {', '.join(names)}.")
+    return kept
 
 
 def submit(variants: Sequence[Variant], *, alone: bool) -> int:

@@ -25,6 +25,8 @@ class Variant:
     settings: dict[str, str]
     """The swept keys, with this combination's values."""
     config: Config
+    by_glob: bool = False
+    """A pattern chose its scenario, so the user did not ask for it by name."""
 
 
 def expand(overrides: Sequence[str], config_dirs: Sequence[Path] = ()) -> list[Variant]:
@@ -37,13 +39,14 @@ def expand(overrides: Sequence[str], config_dirs: Sequence[Path] = ()) -> list[V
             raise UsageError(f"{bare[index]} is swept and also given again. Give it once, with all of its values.")
     if (size := math.prod(map(len, axes.values()))) > MAX_CELLS:
         raise UsageError(f"this sweep has {size:,} cells, and the limit is {MAX_CELLS:,}. Split it into several.")
+    by_glob = any(bare[i] == "scenario" and isinstance(read_override(overrides[i])._value, Glob) for i in axes)
     variants = []
     for combination in product(*axes.values()):
         chosen = dict(zip(axes, combination, strict=True))
         settings = {bare[index]: value for index, value in chosen.items()}
         arguments = [f"{keys[i]}={chosen[i]}" if i in chosen else each for i, each in enumerate(overrides)]
         with in_cell(settings):
-            variants.append(Variant(settings, compose_in(library, arguments)))
+            variants.append(Variant(settings, compose_in(library, arguments), by_glob))
     _require_one_launcher(variants)
     return variants
 

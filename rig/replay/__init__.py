@@ -1,4 +1,5 @@
 """Reruns a training step in one process, and records how far the run is from that reference.
 
-`parity_runner`, `replay`, `world_size` and `resume` drive a Workload. The other modules only compare steps.
+`parity_runner`, `replay`, `world_size`, `resume`, `restart` and `resharding` drive a Workload. The other modules only
+join shards and compare steps.
 """

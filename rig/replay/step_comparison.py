@@ -140,7 +140,10 @@ class StepComparison:
             self._state_differs = self._state_differs or "the workload's own state differs by rank"
         self._require_comparable()
         if dtype := self._run.mixed_precision:
-            raise NotApplicable(f"FSDP's mixed precision uses {dtype}, and a rerun uses the dtype of the weights")
+            raise NotApplicable(
+                f"FSDP computes in {dtype} and a rerun does not, so the global batch is compared with reruns of the "
+                "ranks' batches, and not with the run's own gradients"
+            )
         unreduced = [*differing_by_rank(each.backward for each in summaries), *self._replayed]
         if not (names := [name for name in self._names if name not in unreduced]):
             raise NotApplicable("backward does not reduce the gradients")

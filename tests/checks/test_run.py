@@ -27,7 +27,7 @@ from rig.store.events import (
     Updating,
     Wrapping,
 )
-from rig.store.measurements import Resumed
+from rig.store.measurements import RESHARDING, Resumed
 from tests.checks.pairs import Found, expect, pair
 from tests.checks.stored import BIAS, TABLE, ddp, dp, single
 
@@ -259,6 +259,13 @@ def test_a_required_family_missed_much_of_the_training(faulty):
 @pair(Found("run.not-checked", says="resume"))
 def test_the_resume_was_not_compared(faulty):
     return single(resume=2).add(*[Resumed(compared=9)] * (not faulty), step=2, after=Updated)
+
+
+@pair(Found("run.not-checked", says="another world size"))
+def test_the_resume_at_another_world_size_was_not_compared(faulty):
+    skipped = Unchecked(family="step", what=RESHARDING, reason="the ranks disagree on bias")
+    resharded = skipped if faulty else Resumed(compared=9, world_sizes=(2, 1))
+    return single(resume=2).add(Resumed(compared=9), resharded, step=2, after=Updated)
 
 
 @pair(Found("run.not-checked", says="mine"))

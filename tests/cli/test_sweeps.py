@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import rig
+from rig.cli import sweep
 from rig.config.compose import compose, scenarios
 from rig.config.sweep import expand
 from rig.search import manifest
@@ -213,3 +214,21 @@ def test_the_manuals_sweeps_are_valid():
     assert lines
     for line in lines:
         assert expand([word for word in shlex.split(line) if word != "--multirun"])
+
+
+def test_a_sharded_strategy_gets_one_task_and_one_gpu_for_each_rank(command):
+    assert command("-m", "+scenario=dlrm_torchrec", "strategy=fsdp,torchrec", "world_size=2,4", *DRY).code == 0
+    for number, ranks in enumerate((2, 4)):
+        script = Path(f"out/slurm/array-{number}.sbatch").read_text()
+        assert {f"#SBATCH --ntasks={ranks}", "#SBATCH --gpus-per-task=1", "#SBATCH --array=0-1"} <= {*script.split("\n")}
+
+
+def test_a_pattern_leaves_out_the_scenarios_that_need_a_missing_torchrec(monkeypatch, capsys):
+    def kept(*overrides):
+        return [each.config.scenario for each in sweep._runnable(expand(overrides))]
+
+    monkeypatch.setattr(sweep, "find_spec", lambda name: None)
+    assert kept("+scenario=glob(dlrm*)") == ["dlrm_ddp"]
+    assert "leaves out dlrm_torchrec" in capsys.readouterr().err
+    assert len(kept("+scenario=dlrm_ddp,dlrm_torchrec")) == len(kept("+scenario=glob(dlrm*)", *DRY)) == 2
+    assert len(kept("+scenario=glob(dlrm*)", "strategy=ddp,torchrec")) == 4

@@ -189,3 +189,39 @@ class CheckpointWithOneOptimizer(TwoOptimizers):
         optimizers[1].load_state_dict(dense)
         if self.fixed:
             optimizers[0].load_state_dict(sparse)
+
+
+class Rows(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows = nn.Parameter(torch.randn(30, 1))
+
+    def forward(self, ids):
+        return self.rows[ids].sum(1)
+
+
+@fault(
+    "step.lost-on-resume",
+    "rows",
+    remedy="At another world size",
+    says="saved at world size 2, and loaded at 1",
+    strategy="fsdp",
+    device="cpu",
+    steps=2,
+    resume=1,
+    resume_world_size=1,
+)
+class OneFileForEachShard(Toy):
+    """Its loader copies as many rows as fit."""
+
+    def model(self):
+        return Rows()
+
+    def save(self, model, optimizers, schedulers, folder):
+        torch.save(model.rows.to_local().detach(), folder / f"{my_rank()}.pt")
+
+    def load(self, model, optimizers, schedulers, folder):
+        shards = [torch.load(path) for path in sorted(folder.iterdir())]
+        saved = torch.cat(shards).chunk(world_size())[my_rank()] if self.fixed else shards[my_rank() % len(shards)]
+        own = model.rows.to_local().detach()
+        own[: len(saved)] = saved[: len(own)]

@@ -51,7 +51,14 @@ ATTRIBUTES = {
 _DLRM = "tables=4, rows=1000, dim=16, hidden=32, batch_size=64, ids_per_bag=8, sparse_optimizer='sparse_adam', lr=0.01"
 _COUNTS = "(20481, 31, 32, 33, 255, 256, 257, 2047, 2048, 2049, 16383, 16384, 16385)"
 _TREES = "lengths=(85, 57), hidden=512, batch_size=8, lr=0.001"
+_TORCHREC = """tables=4, rows=1000, dim=16, hidden=32, batch_size=840, ids_per_bag=8,
+    sharding=('table_wise', 'row_wise', 'column_wise', 'data_parallel'), lr=0.01"""
+_TWO_TASKS = "rows=101, dim=16, blocks=2, batch_size=32, lr=0.01"
 WORKLOADS = {
+    "dlrm_torchrec": ("dlrm_torchrec.DlrmTorchrec", _TORCHREC),
+    "ids_beyond_table": ("dlrm_torchrec.IdsBeyondTable", _TORCHREC),
+    "two_tasks": ("two_tasks.TwoTasks", _TWO_TASKS),
+    "two_tasks_skipped_head": ("two_tasks.TwoTasksSkippedHead", _TWO_TASKS),
     "dlrm": ("dlrm.Dlrm", _DLRM),
     "duplicate_indices": ("duplicate_indices.DuplicateIndices", f"counts={_COUNTS}, rows=64, dim=4, lr=0.01"),
     "empty_bags": ("empty_bags.EmptyBags", "rows=4, dim=300, batch_size=8, lr=0.001"),
@@ -69,7 +76,8 @@ WORKLOADS = {
 }
 SCENARIOS = """cat_grad_shape cat_grad_shape_fixed dlrm_ddp duplicate_indices duplicate_indices_bf16 empty_bags gcn_ddp
     rank_drift skipgram_empty_bag sparse_grad_summed spmm_ddp spmm_ddp_sparse_buffer spmm_dp spmm_dp_attribute
-    spmm_dp_split_operand spmm_single unequal_label_counts"""
+    spmm_dp_split_operand spmm_single unequal_label_counts dlrm_torchrec ids_beyond_table two_tasks_fsdp
+    two_tasks_skipped_head"""
 
 # Each is parsed together with --help, which an unknown flag turns into exit 2.
 FLAGS = {
@@ -93,7 +101,8 @@ DEFAULTS = yaml.safe_load("""{
     workload: {}, strategy: ddp, world_size: 2, device: auto, backend: auto, dtype: fp32, autocast: false,
     require: [],
     launcher: local, steps: 10, seed: 0, timeout: 60, out: null, expect: [], strict: false, silence: [], promote: [],
-    parity: true, tolerance: null, resume: null, hunt: false, hunt_case: null, description: ''}""")
+    parity: true, tolerance: null, resume: null, resume_world_size: null, hunt: false, hunt_case: null,
+    description: ''}""")
 SLURM_DEFAULTS = yaml.safe_load("""{
     partition: null, account: null, qos: null, constraint: null, time: null, mem: null, cpus_per_task: null,
     nodes: null, gpus: null, throttle: null, setup: [], options: {}, dry_run: false, wait: false}""")
@@ -103,6 +112,7 @@ OVERRIDES = """strategy=single | strategy=dp | world_size=1024 | device=cuda | d
     | silence=[placement.needs-gloo,step.*:items.*] | parity=false | tolerance=0.01 | resume=3 | hunt=true
     | hunt_case=one-id/ids:2/row:1/rank:0/table:t | hunt_case=empty | hunt_case=some-empty | hunt_case=padding
     | hunt_case=ends | hunt_case=disjoint | hunt_case=identical | hunt_case=count | description=x
+    | strategy=torchrec | strategy=fsdp resume=1 resume_world_size=1
     | workload.rows=100 | +workload.extra=1 | ~workload.dim | workload=gcn | workload._target_=mine.X
     | slurm.partition=p slurm.account=a slurm.qos=q slurm.constraint=c slurm.time=15 slurm.mem=16G
     | slurm.cpus_per_task=2 slurm.nodes=2 slurm.gpus=a100:4 slurm.throttle=1 slurm.setup=hostname

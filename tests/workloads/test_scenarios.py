@@ -2,6 +2,7 @@
 
 import linecache
 from importlib.resources import files
+from importlib.util import find_spec
 
 import pytest
 
@@ -9,6 +10,7 @@ import rig
 
 SPARSE_GRADIENTS = ["empty_bags", "skipgram_empty_bag", "duplicate_indices", "dlrm_ddp"]
 HEALTHY = ["spmm_single", "spmm_dp", "spmm_ddp", "cat_grad_shape_fixed", "gcn_ddp", *SPARSE_GRADIENTS]
+SHARDED = ["two_tasks_fsdp", "dlrm_torchrec"]
 FAULTY = {
     "spmm_dp_split_operand": {"placement.split-operand", "placement.unregistered-tensor"},
     "spmm_dp_attribute": {"placement.unregistered-tensor"},
@@ -18,7 +20,10 @@ FAULTY = {
     "duplicate_indices_bf16": {"parity.saturated-sum"},
     "unequal_label_counts": {"parity.global-batch-differs"},
     "sparse_grad_summed": {"parity.replay-differs"},
+    "two_tasks_skipped_head": {"reduction.different-parameters"},
+    "ids_beyond_table": {"gradient.id-out-of-range"},
 }
+needs_torchrec = pytest.mark.skipif(not find_spec("torchrec"), reason="TorchRec is not installed")
 
 
 @pytest.fixture
@@ -37,7 +42,7 @@ def reproduce(tmp_path):
 
 def test_every_scenario_is_tested_and_documented(request):
     names = {file.name.removesuffix(".yaml") for file in (files("rig") / "configs/scenario").iterdir()}
-    assert names == {*HEALTHY, *FAULTY}
+    assert names == {*HEALTHY, *SHARDED, *FAULTY}
     manual = (request.config.rootpath / "docs/scenarios.md").read_text()
     assert {name for name in names if f"`{name}`" not in manual} == set()
 
@@ -51,6 +56,15 @@ def test_a_healthy_scenario_passes(scenario, tmp_path):
     for family in "placement", "gradient", "step", "parity":
         assert report.checks[family].status == "passed"
         assert report.checks[family].compared > 0
+
+
+@pytest.mark.parametrize("scenario", [SHARDED[0], pytest.param(SHARDED[1], marks=needs_torchrec)])
+def test_a_sharded_scenario_passes_and_resumes_at_another_world_size(scenario, run):
+    report = run(scenario=scenario, steps=2, resume=1, resume_world_size=1)
+    assert (report.verdict, {each.severity for each in report.findings} - {"note"}) == ("pass", set()), str(report)
+    for family in "placement", "gradient", "reduction", "step", "parity":
+        assert (report.checks[family].status, report.checks[family].compared > 0) == ("passed", True)
+    assert [each for family in ("step", "parity") for each in report.checks[family].skipped] == []
 
 
 def test_the_gcns_loss_falls_on_every_rank(tmp_path):
@@ -120,3 +134,14 @@ def test_a_summed_sparse_gradient_is_named_with_its_scale(reproduce):
     assert (finding.step, finding.tensor) == (0, "tables.0.weight")
     for part in "2.00 x the reference, the world size: summed, not averaged", "threshold", "Worst rows":
         assert part in finding.message
+
+
+def test_a_skipped_head_is_named_with_the_one_that_took_its_place(reproduce):
+    finding = reproduce("two_tasks_skipped_head", steps=1)["reduction.different-parameters"]
+    assert ("heads.0.weight" in finding.message, "heads.1.weight" in finding.message) == (True, True)
+
+
+@needs_torchrec
+def test_a_table_that_is_too_short_is_named(reproduce):
+    finding = reproduce("ids_beyond_table", steps=1)["gradient.id-out-of-range"]
+    assert (finding.step, finding.tensor) == (0, "tables.embedding_bags.t0.weight")
