@@ -74,7 +74,9 @@ class UnshardedSnapshot(Snapshot):
         return self._reduce_as(tensor, self._placeholder(key, piece_of(tensor)), kind, attributes, trained)
 
     def _reduce_table(self, name: str, table: Table, weight: Tensor) -> Any:
-        if table.fused:
+        if table.shard.frozen:
+            raise CannotJoin(f"{name} was frozen before it was sharded, which TorchRec does not keep")
+        if table.shard.fused:
             values = self._placeholder(name, Piece(table.shard.box, table.shard.local(weight)))
             return self._reduce_as(weight, values, nn.Parameter, {"_in_backward_optimizers": []}, True)
         if table.shard.replicas != table.shard.ranks:  # rank 0 may have no optimizer state for it

@@ -27,7 +27,7 @@ class FusedSettings:
 
 def tables(model: nn.Module) -> dict[str, Table]:
     """By the name of the parameter."""
-    modules, found = ModelTensors(CLAIMS).add(model).modules, {}
+    modules, found = ModelTensors(CLAIMS).add(model).modules, dict[str, Table]()
     for path, module in modules.values():
         if torchrec_kind(module) == "sharded":
             readable, reasons = tables_of(module)
@@ -39,7 +39,7 @@ def tables(model: nn.Module) -> dict[str, Table]:
 
 def fused_states(name: str, table: Table) -> Pieces:
     """Under the table's name, a space, and the state's name. A row's one value is repeated for its columns."""
-    if not table.fused or not (box := table.shard.box).numel:
+    if not table.shard.fused or not (box := table.shard.box).numel:
         return {}
     of_kernel, rows = table.kernel.emb_module.split_optimizer_states(), box.sizes[0]
     by_shard, found = [of_kernel[place] for place in table.places] if of_kernel else [], {}  # SGD has no state
@@ -53,7 +53,7 @@ def fused_settings(model: nn.Module) -> dict[str, FusedSettings]:
     """Of the tables of which this rank has a shard, as the kernel has them now."""
     found = {}
     for name, table in tables(model).items():
-        if table.fused and table.kernel is not None:
+        if table.shard.fused and table.kernel is not None:
             kernel, box = table.kernel.emb_module, table.shard.box
             given, lr = kernel.optimizer_args, float(kernel.get_learning_rate())
             plain = not (given.weight_decay or given.gradient_clipping or given.max_norm)

@@ -1,6 +1,6 @@
 """Builds a Workload's model, optimizers and batches, ready to train."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from rig.config.schema import Config
 from rig.containers import is_instance
 from rig.hooks.model_tensors import ModelTensors
-from rig.training import strategies, torchrec
+from rig.training import strategies
 from rig.training.batches import moved
 from rig.training.randomness import seed_everything
 from rig.training.strategies import RankInfo
@@ -40,9 +40,7 @@ class Training:
         """Find what the optimizers train, under the names that findings use."""
         groups = [group for optimizer in self.optimizers for group in getattr(optimizer, "param_groups", ())]
         held = (each for group in groups for each in group["params"] if not is_instance(each, _SHARDED_TENSOR))
-        fused = [
-            each for each in known if each.shard and each.shard.by == "TorchRec" and torchrec.is_fused(each.tensor)
-        ]
+        fused = [each for each in known if each.shard and each.shard.fused]
         tensors = {id(each): each for each in (*held, *(each.tensor for each in fused))}
         fallbacks = (f"tensor#{number}" for number in range(len(tensors)))
         names = [known.tensors[key].name if key in known.tensors else next(fallbacks) for key in tensors]
@@ -86,7 +84,7 @@ class Setup:
             model = model.to(device)
         return model if self._cast is None else model.to(self._cast)
 
-    def stages(self) -> list[tuple[str, Callable[[Training], None]]]:
+    def stages(self) -> Sequence[tuple[str, Callable[[Training], None]]]:
         """What remains once the model is built, with a name for each part. Optimizers must hold the shards."""
         stages = [("building the optimizers", self.add_optimizers), ("wrapping the model", self.wrap)]
         return stages[::-1] if self.rank_info.shards else stages

@@ -220,7 +220,9 @@ def test_a_sharded_strategy_gets_one_task_and_one_gpu_for_each_rank(command):
     assert command("-m", "+scenario=dlrm_torchrec", "strategy=fsdp,torchrec", "world_size=2,4", *DRY).code == 0
     for number, ranks in enumerate((2, 4)):
         script = Path(f"out/slurm/array-{number}.sbatch").read_text()
-        assert {f"#SBATCH --ntasks={ranks}", "#SBATCH --gpus-per-task=1", "#SBATCH --array=0-1"} <= {*script.split("\n")}
+        assert {f"#SBATCH --ntasks={ranks}", "#SBATCH --gpus-per-task=1", "#SBATCH --array=0-1"} <= {
+            *script.split("\n")
+        }
 
 
 def test_a_pattern_leaves_out_the_scenarios_that_need_a_missing_torchrec(monkeypatch, capsys):
