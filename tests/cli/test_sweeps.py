@@ -36,7 +36,7 @@ def outcomes():
 
 def test_hydras_forms_of_a_sweep():
     assert [each.config.scenario for each in expand(["+scenario=glob(*)"])] == list(scenarios())
-    variants = expand(["+scenario=glob(d*,exclude=dup*)", "seed=shuffle(range(2))", "+workload.x=[1,2],'a, b',null"])
+    variants = expand(["+scenario=glob(d*p,exclude=dup*)", "seed=shuffle(range(2))", "+workload.x=[1,2],'a, b',null"])
     assert [(each.config.seed, each.config.workload["x"]) for each in variants] == [
         (seed, x) for seed in (0, 1) for x in ([1, 2], "a, b", None)
     ]

@@ -51,8 +51,8 @@ ATTRIBUTES = {
 _DLRM = "tables=4, rows=1000, dim=16, hidden=32, batch_size=64, ids_per_bag=8, sparse_optimizer='sparse_adam', lr=0.01"
 _COUNTS = "(20481, 31, 32, 33, 255, 256, 257, 2047, 2048, 2049, 16383, 16384, 16385)"
 _TREES = "lengths=(85, 57), hidden=512, batch_size=8, lr=0.001"
-_TORCHREC = """tables=4, rows=1000, dim=16, hidden=32, batch_size=840, ids_per_bag=8,
-    sharding=('table_wise', 'row_wise', 'column_wise', 'data_parallel'), lr=0.01"""
+_SHARDING = ("table_wise", "row_wise", "column_wise", "data_parallel")
+_TORCHREC = f"tables=4, rows=1000, dim=16, hidden=32, batch_size=840, ids_per_bag=8, sharding={_SHARDING}, lr=0.01"
 _TWO_TASKS = "rows=101, dim=16, blocks=2, batch_size=32, lr=0.01"
 WORKLOADS = {
     "dlrm_torchrec": ("dlrm_torchrec.DlrmTorchrec", _TORCHREC),

@@ -21,6 +21,11 @@ TORCHREC = FSDP | {"strategy": "torchrec"}
 needs_torchrec = pytest.mark.skipif(not find_spec("torchrec"), reason="TorchRec is not installed")
 
 
+def by_name(workload):
+    """An instance would import TorchRec into this process."""
+    return {"_target_": f"{workload.__module__}.{workload.__name__}"}
+
+
 def rows(whole, start, stop):
     return {"table": Piece(Box.at(whole.shape, (start, 0), (stop - start, whole.shape[1])), whole[start:stop])}
 
@@ -110,7 +115,7 @@ class Combined(DlrmTorchrec):
 
 @needs_torchrec
 def test_torchrecs_own_optimizers_pass(run):
-    report = run(Combined(), **TORCHREC, resume=1)
+    report = run(by_name(Combined), **TORCHREC, resume=1)
     assert (report.verdict, roots(report), report.checks["parity"].skipped) == ("pass", [], []), str(report)
 
 
@@ -132,7 +137,7 @@ class SummedAndForgetful(DlrmTorchrec):
 
 @needs_torchrec
 def test_a_fused_tables_wrong_update_and_lost_state_are_named(run):
-    report = run(SummedAndForgetful(), **TORCHREC, resume=1)
+    report = run(by_name(SummedAndForgetful), **TORCHREC, resume=1)
     for code in "parity.update-differs", "step.lost-on-resume":
         named = {each.tensor for each in report.findings if each.code == code and "momentum1" in each.message}
         assert named == {f"tables.embedding_bags.t{number}.weight" for number in range(3)}, str(report)
