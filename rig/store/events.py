@@ -128,6 +128,13 @@ class ModelParallel(Event, kw_only=True):
     ranks: tuple[int, ...]
 
 
+class Staged(Event, kw_only=True):
+    """The rank runs these stages of torch's pipeline. Other stages may use the same names for other parameters."""
+
+    stages: tuple[int, ...]
+    names: list[str]
+
+
 class ReplicatedInput(Event, kw_only=True):
     """A tensor-parallel layer takes this value to be the same on these ranks."""
 
@@ -136,6 +143,64 @@ class ReplicatedInput(Event, kw_only=True):
     dtype: str
     sketch: Sketch | None = None  # of floating-point values
     fingerprint: str = ""  # of any others
+    where: str | None = None
+
+
+class HandShards(Record, kw_only=True):
+    """Every path from the loss to these parameters goes through a collective of the script's own among these ranks."""
+
+    how: Literal["all-to-all", "tensor"]
+    ranks: tuple[int, ...]
+    names: list[str]
+    doubtful: bool = False  # data-parallel code can have the same graph, as when it gathers negatives
+    deep: bool = False  # they come before the region's layers, and nothing marks where the region begins
+    closed: bool = False  # these ranks sum the gradient of their input
+    same_input: bool = False  # they are column-parallel layers, and these ranks must have the same batch
+
+
+class Shared(Record, kw_only=True):
+    """The script itself all-reduced or broadcast this of these parameters among these ranks."""
+
+    what: Literal["gradient", "weights"]
+    ranks: tuple[int, ...]
+    names: list[str]
+
+
+class Followed(Event, kw_only=True):
+    """What the script's own collectives show about its parameters. Written before an update, when it has changed."""
+
+    shards: list[HandShards] = []
+    copies: list[str] = []  # some path from the loss reaches them outside every region
+    shared: list[Shared] = []
+    tables: list[str] = []  # those of the copies that are the weight of an Embedding or EmbeddingBag
+
+
+class ExchangedTensor(Record, kw_only=True):
+    size: int
+    dtype: str
+    checksum: int  # a sum over its values' hashes
+    gradient: Sketch = []  # each entry is weighted by the hash of the value that it belongs to
+    parameters: list[str] = []  # the nearest ones that an input depends on
+
+
+class Exchanged(Event, kw_only=True):
+    """A backward pass has gone through an autograd Function that makes an all-to-all."""
+
+    ranks: tuple[int, ...]
+    index: int  # the same on all these ranks for the same exchange
+    inputs: list[ExchangedTensor]
+    outputs: list[ExchangedTensor]
+    dtypes: list[str] = []  # of all that was sent, in either direction
+    where: str | None = None
+
+
+class SumGradient(Event, kw_only=True):
+    """The gradient of an activation that these ranks all-reduced, which none of them sends to the others."""
+
+    ranks: tuple[int, ...]
+    dtype: str
+    sketch: Sketch
+    parameters: list[str] = []  # the nearest ones that the activation depends on
     where: str | None = None
 
 
@@ -258,6 +323,53 @@ class Restored(Event, kw_only=True):
 
     what: Literal["weights", "state"]
     names: list[str]
+    missing: dict[str, tuple[int, ...]] = {}  # the parameters that got no weights, with their shapes
+    unused: dict[str, tuple[int, ...]] = {}  # if there are any: the keys that the module did not take
+    fingerprint: str = ""  # of the rank's state or sharded weights; empty if every tensor is constant
+    where: str | None = None
+
+
+class Value(Record, kw_only=True):
+    """A rank's part of a tensor in a checkpoint, a model or an optimizer."""
+
+    key: str = ""  # in the checkpoint
+    name: str | None = None  # of the parameter, if this is the very memory of its weights or its optimizer state
+    state: str = ""  # the key in that state
+    shape: tuple[int, ...]
+    part: str = ""  # as in Reduction
+    size: int
+    dtype: str = "float32"
+    sketch: Sketch
+
+
+class Checkpoint(Event, kw_only=True):
+    """A distributed checkpoint is about to be written, or has been read."""
+
+    how: Literal["saved", "loaded"]
+    path: str | None = None
+    ranks: tuple[int, ...] = ()  # those that plan it together
+    values: list[Value] = []
+    optimizer: bool = False  # an optimizer's settings are among the keys
+    with_state: str | None = None  # at a save: a parameter with optimizer state, if every optimizer has some
+    absent: dict[str, tuple[int, ...]] = {}  # keys that were asked for and are not in it, with their shapes
+    unread: dict[str, tuple[int, ...]] = {}  # its tensors that this rank did not ask for
+    rates: list[tuple[float, float]] = []  # learning rates that the load changed in its dict: before and after
+    where: str | None = None
+
+
+class Held(Event, kw_only=True):
+    """What the rank has at its first update after a load."""
+
+    values: list[Value] = []  # all weights and optimizer state, if a distributed checkpoint was read
+    placeholders: list[str] = []  # their state is still what torch made up, to have tensors to load into
+    rates: list[float] = []
+
+
+class Unconsolidated(Event, kw_only=True):
+    """ZeroRedundancyOptimizer's `state_dict` has returned the state as it was some updates ago."""
+
+    updates: int
+    name: str | None  # a parameter whose state another rank holds
     where: str | None = None
 
 
@@ -352,6 +464,7 @@ class AfterUpdate(Record, kw_only=True):
     touched: str = ""  # as in BeforeUpdate, at updates 1, 2, 4, 8 and so on
     strayed: list[int] | None = None  # rows without a gradient that changed; None: the optimizer promises nothing
     wrong: list[int] | None = None  # rows that did not move as their gradient implies; None: that was not computed
+    owner: int | None = None  # under ZeroRedundancyOptimizer, the one rank that holds its state
 
 
 class Updated(Event, kw_only=True):
@@ -369,6 +482,14 @@ class StillScaled(Event, kw_only=True):
     how: Literal["clipped", "applied", "fused"]
     name: str | None
     scale: float
+    where: str | None = None
+
+
+class DividedAgain(Event, kw_only=True):
+    """A pipeline's schedule is about to divide gradients that an earlier call has left, and has divided already."""
+
+    name: str
+    divisor: int
     where: str | None = None
 
 
