@@ -51,6 +51,9 @@ class TorchRecAdapter(Adapter):
             yield from (Claim(table.holder, "weight", table.shard) for table in tables_of(module)[0].values())
 
     def install(self, patches: Patches) -> None:
+        patches.after_import("torchrec", lambda _: self._patch(patches))  # it sets its version last
+
+    def _patch(self, patches: Patches) -> None:
         def patch_once_loaded(name: str, patch: Any) -> None:
             patches.after_import(f"torchrec.{name}", lambda module: unknown_version() or patch(patches, module))
 
