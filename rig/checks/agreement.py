@@ -11,6 +11,7 @@ from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import Inconclusive, RawFinding, Skip
 from rig.checks.ranks import RankState, split_by_majority
 from rig.checks.updates import Finals, PairedStep, Update
+from rig.config.schema import DISTRIBUTED
 from rig.patterns import matches_any
 from rig.report.wording import count, listed, numbered
 from rig.store.events import Event, Parted
@@ -85,7 +86,7 @@ class AgreementCheck(JournalCheck):
         if self._shared and self._compared <= self._unsynchronised and self.context.finished:
             yield Inconclusive("step")
             message = "No parameter is synchronised across ranks, so each rank trains its own model."
-            if self.plan.strategy == "ddp":
+            if self.plan.strategy in DISTRIBUTED:
                 yield RawFinding("run.nothing-compared", message, case="With strategy dp or ddp")
             elif not self._unsynchronised and not any(map(_may_synchronise, self.ranks.values())):
                 yield RawFinding("step.unsynchronised", message, case=None if self.ranks[0].wrapping else _BY_HAND)

@@ -8,11 +8,25 @@ import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
+from rig.config.schema import Config
 from rig.errors import CannotStart, UsageError
 from rig.rank.workload_spec import WorkloadSpec
+from rig.training import torchrec
 from rig.training.strategies import RankInfo
 
 _SLURM_GPU_GRANTS = ("SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
+
+
+def choose_for(config: Config, needed: int) -> str:
+    """`choose`, for a strategy. The CPU build of FBGEMM can use only virtual GPUs."""
+    device = choose(config.device, needed)
+    if config.strategy == "torchrec":
+        torchrec.require()
+        if device == "cuda" and not torchrec.has_gpu_kernels():
+            if config.device == "cuda" or any(map(_granted, _SLURM_GPU_GRANTS)):
+                raise UsageError("The installed FBGEMM has no GPU kernels. Install fbgemm-gpu, or set device=virtual.")
+            return "virtual"
+    return device
 
 
 def choose(device: str, needed: int) -> str:

@@ -7,47 +7,25 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from rig.hooks.adapters import CLAIMS
 from rig.hooks.model_tensors import ModelTensors
 from rig.hooks.observer import Observer
 from rig.hooks.recorder import paused
-from rig.replay import wrapper_stubs
 from rig.replay.optimizer_replay import OptimizerReplay
+from rig.replay.pieces import CannotJoin
 from rig.replay.replay import NotApplicable
+from rig.replay.resharding import Resharding
+from rig.replay.restart import InitialWorkload, Restarter
 from rig.replay.saved_state import lost_state
-from rig.replay.snapshot import Snapshot
 from rig.replay.tolerance import HALF, Tolerance, all_finite, compare, doubles
 from rig.replay.trace import Listener, Trace
 from rig.store.measurements import Difference, Lost, Resumed
-from rig.training import checkpoints, loading
 from rig.training.randomness import GlobalState
 from rig.training.setup import DTYPES, Setup, Training
-from rig.training.workload import Workload
-
-
-class InitialWorkload:
-    """The workload before it has built anything, which is the state that a restarted job begins with."""
-
-    def __init__(self, workload: Workload, target: dict[str, Any]) -> None:
-        self._target, self._snapshot, self._problem = target, None, ""
-        try:
-            if not target:
-                self._snapshot = Snapshot(workload)
-                self._snapshot.copy_tensors(())
-        except Exception as error:
-            self._snapshot, self._problem = None, f"the workload cannot be copied: {error}"
-
-    def take(self) -> Workload:
-        if self._problem:
-            raise NotApplicable(self._problem)
-        if self._snapshot is None:
-            return loading.load(self._target)
-        workload: Workload = self._snapshot.restore(wrapper_stubs.unwrapped, last=True)
-        return workload
 
 
 class Resume:
@@ -70,14 +48,16 @@ class Resume:
         state = self._global_state.read()
         try:
             with paused(), self._global_state.preserved(), TemporaryDirectory(prefix="rig-checkpoint-") as folder:
-                fresh = self._restarted(initial.take(), Path(folder))
-                before, compared = lost_state(self._run, fresh, self._setup.rank_info.rank)
-        except NotApplicable as reason:
+                restarter = Restarter(self._run, initial, self._group, self._recorder.phase)
+                restarter.save(Path(folder))
+                fresh = restarter.restarted(self._setup, Path(folder))
+                before, compared = restarter.lost(self._run, fresh, self._setup.rank_info.rank)
+        except (NotApplicable, CannotJoin) as reason:
             self._recorder.unchecked("step", "the resume", str(reason))
             yield
             return
-        self._run.name_tensors(ModelTensors().add(self._run.model))
-        fresh.name_tensors(ModelTensors().add(fresh.model))
+        self._run.name_tensors(ModelTensors(CLAIMS).add(self._run.model))
+        fresh.name_tensors(ModelTensors(CLAIMS).add(fresh.model))
         with Trace(self._run.trained).recording() as trace:
             yield
         self._recorder.phase("making the resumed step")
@@ -87,28 +67,15 @@ class Resume:
             after, _ = lost_state(self._run, fresh, self._setup.rank_info.rank)
         before = {key: each for key, each in before.items() if trace.accumulates or each.kind != "gradient"}
         self._recorder.emit(Resumed(compared=compared, lost=_lost(before, after, difference), difference=difference))
-
-    def _restarted(self, workload: Workload, folder: Path) -> Training:
-        setup, run = self._setup, self._run
-        self._recorder.phase("saving the checkpoint")
-        run.workload.save(run.model, run.optimizers, run.schedulers, folder)
-        if self._group is not None:
-            checkpoints.share(folder, self._group)
-        self._recorder.phase("building a model to resume with")
-        setup.prepare(workload)
-        model = setup.model(workload)
-        if not {id(each) for each in model.parameters()}.isdisjoint(map(id, run.model.parameters())):
-            raise NotApplicable("`model()` returns the run's own parameters again")
-        setup.initialise_lazy_layers(workload, model)
-        setup.wrap(fresh := setup.optimizers(workload, model))
-        self._recorder.phase("loading the checkpoint")
-        workload.load(fresh.model, fresh.optimizers, fresh.schedulers, folder)
-        return fresh
+        del fresh
+        if self._group is not None and (size := self._setup.config.resume_world_size) is not None:
+            with paused(), self._global_state.preserved():
+                Resharding(self._setup, self._run, initial, self._group, self._recorder).compare(size)
 
     def _compare_step(self, step: int, fresh: Training, run: Trace) -> Difference | None:
         """The update uses the run's gradient, since Adam would amplify rounding errors in the recomputed one."""
         config = self._setup.config
-        updates = OptimizerReplay(run, config.tolerance, settings=False)
+        updates = OptimizerReplay(run, config.tolerance, settings=False, fused=fresh.fused)
         same_tensors = fresh.trained.keys() == self._run.trained.keys()
         with Trace(fresh.trained, updates if same_tensors else Listener()).recording() as resumed:
             self._make_step(step, fresh)

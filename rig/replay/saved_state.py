@@ -9,7 +9,9 @@ from torch.optim import Optimizer
 
 from rig import devices
 from rig.containers import members
-from rig.hooks.model_tensors import ModelTensors, is_readable, keeps_statistics
+from rig.hooks.adapters import CLAIMS, dtensor
+from rig.hooks.model_tensors import ModelTensors, is_readable, keeps_statistics, torchrec_kind
+from rig.replay import unsharded_torchrec
 from rig.sparse.fingerprints import fingerprint
 from rig.sparse.layouts import coalesced
 from rig.store.measurements import Lost
@@ -30,10 +32,26 @@ def lost_state(run: Training, fresh: Training, rank: int) -> tuple[dict[str, Los
     return {key: lost for key, (lost, value) in wanted.items() if found.get(key, (lost, None))[1] != value}, len(wanted)
 
 
+def statistics(training: Training) -> set[tuple[str, Hashable]]:
+    """The names and digests of the running estimates, which may differ by rank."""
+    with devices.current.suspended():
+        found = ModelTensors(CLAIMS).add(training.model)
+        return {(each.name, _digest(each.tensor)) for each in found if keeps_statistics(each.module, each.name)}
+
+
+def lost_fused_state(key: str) -> Lost:
+    """`key` is one of `unsharded_torchrec.fused_states`."""
+    name, _, state = key.rpartition(" ")
+    return Lost(name=name, kind="optimizer", what=f"the fused optimizer's {state}", trained=True)
+
+
 def _state(training: Training, rank: int) -> Iterator[tuple[Lost, Hashable]]:
-    model_tensors = ModelTensors().add(training.model)
+    model_tensors = ModelTensors(CLAIMS).add(training.model)
     training.name_tensors(model_tensors)
     names = {id(tensor): name for name, tensor in training.trained.items()}
+    # Beside the tables, TorchRec's modules hold only what routes the ids.
+    collections = tuple(f"{path}." for path, each in model_tensors.modules.values() if torchrec_kind(each) == "sharded")
+    yield from _of_fused_optimizers(training.model)
     for named in model_tensors:
         if rank and keeps_statistics(named.module, named.name):  # a checkpoint usually has only rank 0's
             continue
@@ -57,9 +75,17 @@ def _state(training: Training, rank: int) -> Iterator[tuple[Lost, Hashable]]:
     covered = {*model_tensors.tensors, *model_tensors.modules, id(training.wrapped)}
     covered.update(map(id, (*training.optimizers, *training.schedulers)))
     for path, owner in (("workload", training.workload), *model_tensors.modules.values()):
-        for key, value in vars(owner).items():
+        for key, value in () if f"{path}.".startswith(collections) else vars(owner).items():
             if id(value) not in covered:
                 yield from _of_attribute(f"{path}.{key}".removeprefix("."), value, isinstance(owner, nn.Module))
+
+
+def _of_fused_optimizers(model: nn.Module) -> Iterator[tuple[Lost, Hashable]]:
+    for name, table in unsharded_torchrec.tables(model).items():
+        for key, piece in unsharded_torchrec.fused_states(name, table).items():
+            yield lost_fused_state(key), _digest(piece.values)
+    for name, settings in unsharded_torchrec.fused_settings(model).items():
+        yield Lost(name=name, kind="setting", what="the fused optimizer's lr", trained=True), settings.lr
 
 
 def _of_optimizer(optimizer: Optimizer, names: dict[int, str]) -> Iterator[tuple[Lost, Hashable]]:
@@ -67,7 +93,7 @@ def _of_optimizer(optimizer: Optimizer, names: dict[int, str]) -> Iterator[tuple
     inner = getattr(optimizer, "optim", optimizer)  # ZeroRedundancyOptimizer keeps its shard of the state there
     for group in getattr(optimizer, "param_groups", ()):
         settings = {key: value for key, value in group.items() if key not in ("params", "initial_lr")}
-        for position, tensor in enumerate(group["params"]):
+        for position, tensor in enumerate(each for each in group["params"] if id(each) in names):
             name = names[id(tensor)]
             if state := getattr(inner, "state", {}).get(tensor):
                 yield Lost(name=name, kind="optimizer", what=f"{kind}'s state", trained=True), _digest(state)
@@ -88,6 +114,7 @@ def _of_attribute(name: str, value: Any, of_module: bool) -> Iterator[tuple[Lost
 
 def _digest(value: Any, depth: int = _MAX_DEPTH) -> Hashable:
     if isinstance(value, Tensor):
+        value = dtensor.local(value)
         return fingerprint(coalesced(value)) if is_readable(value) else type(value).__name__
     if isinstance(value, _PLAIN):
         return pickle.dumps(value) if isinstance(value, float) and value != value else value

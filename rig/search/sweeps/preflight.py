@@ -16,6 +16,8 @@ from rig.search.manifest import Manifest, SweepFolder, describe
 from rig.search.slurm import resources
 from rig.store.folder import RunFolder
 
+_READ_BY_TRIAL = ("workload", "strategy", "device", "world_size", "resume_world_size")
+
 
 def prepare(variants: Sequence[Variant], *, alone: bool, progress: bool) -> tuple[SweepFolder, Manifest]:
     config = variants[0].config
@@ -38,7 +40,8 @@ def _validate_cells(variants: Sequence[Variant], progress: bool) -> None:
     for variant in variants:
         with in_cell(variant.settings):
             if (config := _config_for_trial(variant.config)) is not None:
-                trials.setdefault(repr((config.workload, config.device, config.world_size)), (variant, config))
+                key = repr([getattr(config, name) for name in _READ_BY_TRIAL])
+                trials.setdefault(key, (variant, config))
     done = 0
     with bar("checking cells", len(trials), lambda: done, wanted=progress) as update:
         for variant, config in trials.values():
