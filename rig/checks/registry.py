@@ -8,6 +8,8 @@ from rig.checks.agreement import AgreementCheck
 from rig.checks.check import Context, JournalCheck
 from rig.checks.data import DataCheck
 from rig.checks.eval_mode import EvalModeCheck
+from rig.checks.features import FeatureCheck
+from rig.checks.fused import FusedCheck
 from rig.checks.gradient import GradientCheck
 from rig.checks.loads import LoadCheck
 from rig.checks.one_process import OneProcessCheck
@@ -74,8 +76,10 @@ _BUILT_IN = (
     ReplicatedInputCheck,
     AgreementCheck,
     ShardCheck,
+    FusedCheck,
     EvalModeCheck,
     DataCheck,
+    FeatureCheck,
     ResumeCheck,
     ParityCheck,
     OneProcessCheck,

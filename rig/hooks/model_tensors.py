@@ -1,5 +1,6 @@
 """Walks a model for every tensor that it holds, under the names that its author would use."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, Literal
@@ -44,6 +45,8 @@ class NamedTensor(Struct):
 
     @property
     def trainable(self) -> bool:
+        if self.shard is not None:
+            return self.shard.is_trainable(self.tensor)
         return self.tensor.requires_grad and _is_leaf(self.tensor)
 
     def describe(self, where: str | None = None) -> TensorInfo:
@@ -101,6 +104,7 @@ class ModelTensors:
         if torchrec_kind(module) is not None:
             for path, each in submodules(module, prefix):
                 self.modules.setdefault(id(each), (path, each))
+                self._add_claimed(each, f"{path}.", registered)
             return
         if (inner := wrapped_by(module)) is not None:
             self._add_module(inner, prefix, registered)
@@ -108,10 +112,7 @@ class ModelTensors:
         # A DataParallel replica keeps its parameters apart.
         parameters = vars(module).get("_former_parameters", module._parameters)
         stores: tuple[tuple[Role, dict[str, Any]], ...] = (("parameter", parameters), ("buffer", module._buffers))
-        claimed = self._claimed.get(id(module), {})
-        for name, shard in claimed.items():
-            if shard is not None:
-                self._add_shard(prefix + name, shard, "parameter" if registered else "attribute", module)
+        claimed = self._add_claimed(module, prefix, registered)
         for role, store in stores:
             for name, tensor in store.items():
                 if tensor is not None and name not in claimed and self._accepts(prefix + name, tensor):
@@ -124,6 +125,13 @@ class ModelTensors:
         for name, value in vars(module).items():
             if name not in _MODULE_INTERNALS and not isinstance(value, _SCALARS) and name not in claimed:
                 self._attributes.append((prefix + name, module, value))
+
+    def _add_claimed(self, module: nn.Module, prefix: str, registered: bool) -> dict[str, Shard | None]:
+        claimed = self._claimed.get(id(module), {})
+        for name, shard in claimed.items():
+            if shard is not None:
+                self._add_shard(prefix + name, shard, "parameter" if registered else "attribute", module)
+        return claimed
 
     def _accepts(self, name: str, tensor: Tensor) -> bool:
         if unsupported := _is_unsupported(tensor):
@@ -196,7 +204,7 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
 
 
 def torchrec_kind(module: object) -> TorchRecKind | None:
-    """Why the tensors under such a module are not followed: they are shards, kernels' buffers and routing tables."""
+    """Under such a module only claimed tensors are followed. The others are kernels' buffers and routing tables."""
     module_class: type = type(module)
     return _kind_of_class(module_class)
 
@@ -211,6 +219,15 @@ def _kind_of_class(module_class: type) -> TorchRecKind | None:
 
 def tensors_in(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     return ((path, item) for path, item in find(value, (Tensor,), name) if not _is_unsupported(item))
+
+
+def jagged_in(value: Any) -> Iterator[Tensor]:
+    """The ids and lengths in TorchRec's batches, unless a pipeline has freed them."""
+    kind = getattr(sys.modules.get("torchrec.sparse.jagged_tensor"), "KeyedJaggedTensor", None)
+    for _, batch in find(value, (kind,), "") if kind else ():
+        for each in (batch._values, batch._offsets if batch._lengths is None else batch._lengths):
+            if type(each) is Tensor and each.untyped_storage().nbytes():
+                yield each
 
 
 def dtype_name(tensor: Tensor) -> str:
