@@ -81,4 +81,5 @@ def _headline(mismatch: Mismatch) -> str:
         case "schedule":
             return f"The learning rate began at {first:.3g} x that of one process, and is now {later:.3g} x."
     other = "the same samples in other batches" if mismatch.regrouped else "one process on the same samples"
-    return f"From the same weights, the gradient of {name} differs from that of {other}: {size}."
+    what = "fused update" if mismatch.fused else "gradient"
+    return f"From the same weights, the {what} of {name} differs from that of {other}: {size}."

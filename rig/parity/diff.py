@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from rig.parity import modules, samples, setups
+from rig.parity import modules, places, samples, setups
 from rig.parity.routes import Replay, Routes
 from rig.parity.setups import Change, Doubt
+from rig.parity.shards import data_ranks
 from rig.parity.steps import Comparison, Run, compare_modules, is_fed, unequal
 from rig.report.codes import CODES
 from rig.report.model import Report
@@ -26,8 +27,9 @@ _NUMBERS, _SETUP = "parity.runs-differ", "parity.setup-differs"
 
 def report(a: Recording, b: Recording, out: Path) -> Report:
     """`out` is the folder in which the report will be stored."""
-    found = list(setups.compare(a, b))
-    steps, doubts = _comparable_steps(a, b)
+    apart = _sharded_apart(a, b)
+    found = [] if apart else list(setups.compare(a, b))
+    steps, doubts = (0, [apart]) if apart else _comparable_steps(a, b)
     result = _compare(a, b, steps) if steps else Comparison()
     doubts += [each for each in found if isinstance(each, Doubt)]
     doubts += _undecided(a, b, steps, result)
@@ -64,6 +66,17 @@ def report(a: Recording, b: Recording, out: Path) -> Report:
     )
 
 
+def _sharded_apart(a: Recording, b: Recording) -> Doubt | None:
+    ours, theirs = ([trace.places for trace in each.run] for each in (a, b))
+    if ours == theirs or places.keep_names([*ours, *theirs]):
+        return None
+    reason = (
+        "the ranks hold different tensors under one name, so a recording can be compared only with one whose ranks "
+        "divide them in the same way. `rig check` compares such a script with one process"
+    )
+    return Doubt("any step", reason)
+
+
 def _comparable_steps(a: Recording, b: Recording) -> tuple[int, list[Doubt]]:
     """Runs that were recorded apart can be compared only while they happen to have the same weights and samples."""
     steps = min(len(trace.steps) for trace in (*a.run, *b.run))
@@ -75,7 +88,7 @@ def _comparable_steps(a: Recording, b: Recording) -> tuple[int, list[Doubt]]:
             other = "weights"
         elif not samples.are_same(_batches(b.run, step), _batches(a.run, step), False):
             other = "samples"
-        elif [list(each.draws.values()) for each in a.run] != [list(each.draws.values()) for each in b.run]:
+        elif _draws(a.run) != _draws(b.run):
             other = "random draws"
         else:
             continue
@@ -91,7 +104,11 @@ def _advice(a: Recording, b: Recording) -> str:
 
 
 def _batches(run: Run, step: int) -> list[MicroBatch]:
-    return [batch for trace in run for batch in trace.steps[step].micro_batches]
+    return [batch for trace in data_ranks(run) for batch in trace.steps[step].micro_batches]
+
+
+def _draws(run: Run) -> list[list[list[bytes]]]:
+    return [list(each.draws.values()) for each in data_ranks(run)]
 
 
 def _compare(a: Recording, b: Recording, steps: int) -> Comparison:
@@ -185,7 +202,8 @@ def _describe(mismatch: Mismatch, a: str, b: str) -> str:
     }.get(mismatch.kind, "The loss differs. The activations could not be aligned by sample, so no module is named.")
     if tensor is None:
         return f"{place}\nThe gradients of the parameters agree at this step."
-    return f"{place}\nFrom the same weights and samples, the gradient of {tensor} differs: {size}."
+    what = "fused update" if mismatch.fused else "gradient"
+    return f"{place}\nFrom the same weights and samples, the {what} of {tensor} differs: {size}."
 
 
 def _finding(number: int, code: str, change: Change, where: str | None) -> Finding:

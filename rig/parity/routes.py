@@ -13,10 +13,13 @@ from typing import Literal
 import numpy as np
 from msgspec import structs
 
-from rig.parity import schedules
+from rig.parity import places, schedules
+from rig.parity.places import Places
+from rig.parity.shards import data_ranks
 from rig.parity.steps import Comparison, NoVerdict, Run, compare, is_fed, needs_other_batches
 from rig.store.parity import Mismatch, ParityResult
 from rig.store.report import Skipped
+from rig.store.traces import Trace
 
 Grouping = Literal["same", "shuffled", "mirrored"]
 _WIDER = (16, -16)
@@ -38,7 +41,34 @@ Runner = Callable[[Replay, str], Run]
 """Makes a replay. The text tells the user what it is for. It raises NoVerdict if the run fails."""
 
 
-def against_one_process(recorded: Run, runner: Runner) -> ParityResult:
+class _ShardedByHand(Exception):
+    """One process has tensors that rank 0 lacks, or has only a part of."""
+
+    def __init__(self, whole: Trace) -> None:
+        self.whole = whole
+
+
+def against_one_process(recorded: Run, runner: Runner, record: Callable[[Places], Run] | None = None) -> ParityResult:
+    """`record` makes the recording again, with the tensors that the script shards by hand at those places."""
+    try:
+        return _result(recorded, Routes(recorded, runner, finds_shards=record is not None))
+    except _ShardedByHand as found:
+        whole, reasons = found.whole, []
+    assert record is not None
+    for guess in places.guesses(recorded, whole):
+        try:
+            return _result(placed := record(guess), Routes(placed, runner))
+        except NoVerdict as reason:
+            reasons.append(str(reason))
+    if not reasons:
+        name = next(iter(places.misfits(recorded, whole)))
+        reasons.append(
+            f"the ranks' tensors cannot be joined into {name}, of shape {list(whole.shapes[name])} in one process"
+        )
+    raise NoVerdict(reasons[0])
+
+
+def _result(recorded: Run, routes: "Routes") -> ParityResult:
     size = max(len(recorded), recorded[0].replicas)
     if size == 1:
         raise NoVerdict(
@@ -46,7 +76,6 @@ def against_one_process(recorded: Run, runner: Runner) -> ParityResult:
             "--nproc-per-node 2. If it needs several GPUs, as DataParallel does, add --virtual-gpus 2. To check one "
             "process without this comparison, run `rig watch --max-steps 5` in place of `rig check`"
         )
-    routes = Routes(recorded, runner)
     result = routes.compare()
     if result.no_verdict:
         raise NoVerdict(result.no_verdict)
@@ -57,24 +86,35 @@ def against_one_process(recorded: Run, runner: Runner) -> ParityResult:
         compared=result.compared,
         mismatches=result.mismatches + [each for each in routes.schedule if isinstance(each, Mismatch)],
         modules=result.modules,
-        skipped=result.skipped + skipped + [each for each in routes.schedule if isinstance(each, Skipped)],
+        skipped=result.skipped
+        + skipped
+        + routes.notes
+        + [each for each in routes.schedule if isinstance(each, Skipped)],
     )
 
 
 class Routes:
-    def __init__(self, recorded: Run, runner: Runner) -> None:
+    def __init__(self, recorded: Run, runner: Runner, *, finds_shards: bool = False) -> None:
+        self._finds_shards, self._data_ranks = finds_shards, len(data_ranks(recorded))
         self._recorded, self._runner, self._fed = recorded, runner, is_fed(recorded)
         self._runs: dict[Replay, Run] = {Replay(): recorded}
         self.schedule: list[Mismatch | Skipped] = []
 
+    @property
+    def notes(self) -> list[Skipped]:
+        meshes = dict.fromkeys(run[0].mesh for run in self._runs.values() if run[0].mesh)
+        reason = "one process got a mesh of one rank, and any other use of those sizes kept its value"
+        return [Skipped(what=f"the sizes of the mesh {list(each)}", reason=reason) for each in meshes]
+
     def compare(self) -> Comparison:
         recorded = self._recorded
-        if not (own := compare(recorded, recorded)).steps:  # no replay could change that
+        own = compare(recorded, recorded)
+        if not own.steps and not (self._finds_shards and places.by_rank(recorded)):  # no replay could change that
             return own
         try:
             single = self.fitted(Replay(one_process=True), "one process on the ranks' samples")
         except NoVerdict:
-            if not self._fed or len(recorded) == 1:
+            if not self._fed or self._data_ranks == 1:
                 raise
             self.schedule = [Skipped(what="the schedule of the learning rate", reason="the global batch did not run")]
             return self._with_same_batch_size()
@@ -82,13 +122,17 @@ class Routes:
         self.schedule = schedules.compare(recorded[0], reference[0])
         result = self.confirmed(recorded, reference, single)
         factors = result.mismatches[0].factors if result.failed_steps else None
-        if reference[0].oversize and factors and all(math.isclose(f, 1 / len(recorded), rel_tol=1e-3) for f in factors):
+        if (
+            reference[0].oversize
+            and factors
+            and all(math.isclose(f, 1 / self._data_ranks, rel_tol=1e-3) for f in factors)
+        ):
             # A sum that is divided by a constant grows with a batch that it was not written for.
             if not (second := self._with_same_batch_size()).failed_steps:
                 return second
         elif self._fed and result.steps and not result.failed_steps and len(reference[0].steps[0].micro_batches) > 1:
             result = self._regrouped(result, single)
-        if result.failed_steps and self._fed and len(recorded) > 1:
+        if result.failed_steps and self._fed and self._data_ranks > 1:
             self._mirrored()
             if not result.mismatches[0].certain:
                 result.mismatches[0] = self._other_loss(result.mismatches[0], oversize=reference[0].oversize)
@@ -99,6 +143,8 @@ class Routes:
         run = self._run(replay, purpose)
         if replay.one_process and len(run) > 1:
             raise NoVerdict(f"the script started {len(run)} ranks again; make it start one with --parity-args")
+        if self._finds_shards and (places.misfits(self._recorded, run[0]) or places.guesses(self._recorded, run[0])):
+            raise _ShardedByHand(run[0])
         if not needs_other_batches(self._recorded, run[0].steps[0]):
             return replay
         counts = [len(each[0].steps[0].micro_batches) for each in (run, self._recorded)]
@@ -120,7 +166,8 @@ class Routes:
         """
         result, perturbed = compare(got, want, mirrored=mirrored), list[tuple[Run, Run]]()
         for sizes in ((1,), _WIDER):
-            if result.failed_steps and (sizes == (1,) or len(result.failed_steps) <= max(1, result.steps // 3)):
+            differing, steps = len(result.failed_steps) + result.unsure, result.steps + result.unsure
+            if differing and (sizes == (1,) or differing <= max(1, steps // 3)):
                 runs = (self._run(replace(base, perturbation=size), "measuring rounding") for size in sizes)
                 perturbed += [(self._runs[base], run) for run in runs]
                 result = compare(got, want, perturbed, mirrored=mirrored)
@@ -179,7 +226,7 @@ class Routes:
         """Ranks that get the same batch must compute the same. If not, something that is private to a rank counts."""
         run = self._run(Replay(grouping="mirrored"), "every rank on the same batch")
         advice = "so it depends on something of the rank's own, such as a private random generator"
-        for steps in zip(*(each.steps for each in run), strict=False):
+        for steps in zip(*(each.steps for each in data_ranks(run)), strict=False):
             for first, *others in zip(*(each.micro_batches for each in steps), strict=False):
                 for other in others:
                     for key, output in first.outputs.items():
@@ -197,7 +244,7 @@ def _other_value(ranks: Run, single: Run, step: int) -> bool:
     got, want = (sum(batch.loss for batch in run[0].steps[step].micro_batches) for run in (ranks, single))
     tolerance = max(1e-3, 16 * max(single[0].epsilons.values(), default=0.0))
     # A script that reduces by hand may put the world size into its loss.
-    return not any(math.isclose(got, want * len(ranks) ** power, rel_tol=tolerance) for power in (-1, 0, 1))
+    return not any(math.isclose(got, want * len(data_ranks(ranks)) ** power, rel_tol=tolerance) for power in (-1, 0, 1))
 
 
 def _is_close(left: np.ndarray, right: np.ndarray) -> bool:

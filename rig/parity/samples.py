@@ -36,6 +36,15 @@ def are_same(got: Batches, want: Batches, fed: bool) -> bool:
     return bool(names) and all(name in sharded or _is_replicated(got, want, name) for name in names)
 
 
+def have_same_rows(got: Batches, want: Batches) -> bool:
+    """Whichever micro-batch or rank got them, as in a pipeline. Its activations are no samples."""
+    ours, theirs = (
+        [v for each in side for name, v in each.inputs.items() if name not in each.received] for side in (got, want)
+    )
+    rows = [{row.tobytes() for each in side for row in each} for side in (ours, theirs)]
+    return bool(theirs) and _is_varied(theirs) and rows[0] == rows[1]
+
+
 def align(got: Batches, want: Batches) -> tuple[Samples, Samples] | None:
     matches = [match for name in _names(got, want) if (match := _sharded(got, want, name))]
     found, left = [rows for rows, _ in matches], any(padded_left for _, padded_left in matches)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from rig.parity.modules import RELATIVE
+from rig.parity.shards import data_ranks, is_by_hand
 from rig.parity.steps import Run, unequal
 from rig.report.wording import listed
 from rig.store.recording import Recording
@@ -48,7 +49,7 @@ def precision(trace: Trace) -> str:
 def global_batch(run: Run) -> int:
     """The samples of a step that the script asks of its data loader. 0 if it has no such loader, or several."""
     sizes = set(run[0].batch_sizes.values())
-    return sizes.pop() * len(run) * len(run[0].steps[0].micro_batches) if len(sizes) == 1 else 0
+    return sizes.pop() * len(data_ranks(run)) * len(run[0].steps[0].micro_batches) if len(sizes) == 1 else 0
 
 
 def _names(a: Recording, b: Recording) -> Iterator[Output]:
@@ -97,7 +98,7 @@ def _batch_size(a: Recording, b: Recording) -> Iterator[Output]:
     sizes = [list(dict.fromkeys(each.run[0].batch_sizes.values())) for each in (a, b)]
     if old and new and old != new:
         text = f"{a.name} asks for {old} samples in a step, and {b.name} for {new}"
-        if len(a.run) == len(b.run):
+        if len(data_ranks(a.run)) == len(data_ranks(b.run)):
             yield Change(f"The global batch differs: {text}.")
         else:
             yield Skipped(what="the size of the global batch", reason=f"{text}; a replay gets the recorded samples")
@@ -131,14 +132,18 @@ def _weights(a: Recording, b: Recording) -> Iterator[Output]:
 
 
 def _layout(run: Run) -> tuple[int, int, int]:
-    return len(run), run[0].replicas, len(run[0].steps[0].micro_batches)
+    return len(data_ranks(run)), run[0].replicas, len(run[0].steps[0].micro_batches)
 
 
 def _settings(a: Recording, b: Recording) -> Iterator[Output]:
     """A trace leaves out a setting that is an integer, which is how torch writes a default of 0."""
     reported = set[str]()
+    # Ranks that hold other layers have other groups, and so has a fused table.
+    same_optimizers = a.run[0].fused == b.run[0].fused and (
+        len(a.run) == len(b.run) or not is_by_hand([*a.run, *b.run])
+    )
     for number, (x, y) in enumerate(zip(a.run[0].steps, b.run[0].steps, strict=False)):
-        if not number and x.settings.keys() != y.settings.keys():
+        if not number and x.settings.keys() != y.settings.keys() and same_optimizers:
             yield Change(
                 f"The optimizers have other parameter groups, at {min(x.settings.keys() ^ y.settings.keys())}."
             )

@@ -9,7 +9,7 @@ from itertools import accumulate
 import numpy as np
 from msgspec.structs import replace
 
-from rig.parity import modules, samples
+from rig.parity import modules, samples, shards
 from rig.parity.modules import HEADROOM, RELATIVE, ModuleComparison, Side
 from rig.store.parity import IN_ONE_RUN, Mismatch
 from rig.store.report import Deviation, ModuleErrors, Skipped
@@ -20,6 +20,7 @@ Run = Sequence[Trace]
 _OF_TOTAL = 1e-6  # of the whole gradient's norm, for a tensor whose own gradient is only rounding
 _ROUNDINGS = 16
 _COARSE = 0.01  # a tolerance above this is mentioned in the report
+_LEAST_FACTOR = 0.01  # by which a factor must differ from 1 to count as one
 _USELESS = 0.4  # it would hide a factor of one half
 
 
@@ -40,6 +41,8 @@ class Comparison:
     """For each step that differed although it may be healthy, the reason."""
     gap: str | None = None
     """The reason, if doubted steps cover all updates of a parameter, or the last two steps."""
+    unsure: int = 0
+    """How many of the doubted steps would match if their differences turned out to be rounding."""
 
     @property
     def no_verdict(self) -> str | None:
@@ -79,7 +82,15 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
         gradients = list(_gradients(got, want, step, noise))
         updates = list(_updates(got, want, step))
         wrong = [each for each in (*gradients, *updates) if each.exceeds]
+        excused = {each.name: why for each in wrong if (why := _own_doubt(got, want, step, each.name))}
+        if any(each.name not in excused for each in wrong):
+            gradients, wrong = ([each for each in own if each.name not in excused] for own in (gradients, wrong))
         doubt = _obstacle(got, step, gradients, updates) or (wrong and _doubt(got, want, step, mirrored))
+        if wrong and not doubt:
+            doubt = excused.get(wrong[0].name) or _doubt_of_join(
+                got[:1] if mirrored else got, want, step, wrong, perturbed
+            )
+            result.unsure += bool(doubt)
         result.gap, earlier_doubt = doubt if doubt and earlier_doubt else None, bool(doubt)
         if doubt:
             unmatched |= {each.name: doubt for each in wrong}
@@ -99,6 +110,8 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
             result.modules = located.table({each.name: each.deviation for each in first}, matched=not wrong)
             if wrong:
                 mismatch = replace(_explain(step, wrong, first, located), where=got[0].steps[step].where)
+                mismatch.fused = mismatch.tensor in got[0].fused
+                mismatch.only_shards = len(wrong) < len(gradients) and all(_is_own(got, each.name) for each in wrong)
                 result.mismatches.insert(0, mismatch)
                 result.modules = modules.marked(result.modules, mismatch.module)
         result.failed_steps += [step] if wrong else []
@@ -209,7 +222,8 @@ def _updates(got: Run, want: Run, step: int) -> Iterator[_Tensor]:
     """The changes of the weights. A replay applies the recorded gradient and settings, so they should be equal."""
     before, ours, theirs = got[0].steps[step].weights, _weights_after(got[0], step), _weights_after(want[0], step)
     for name in (name for name in got[0].steps[step].gradients if name in before and name in ours and name in theirs):
-        if all(_equal(ours[name], _weights_after(each, step).get(name)) for each in got):
+        is_fused = name in got[0].fused or name in want[0].fused  # its change has been compared as its gradient
+        if not is_fused and all(_equal(ours[name], _weights_after(each, step).get(name)) for each in got):
             x, y = (
                 np.append((after - before[name])[:-1], _distance(after, before[name]))
                 for after in (ours[name], theirs[name])
@@ -222,7 +236,7 @@ def _updates(got: Run, want: Run, step: int) -> Iterator[_Tensor]:
 def _left_out(got: Run, want: Run, step: int, updates: Sequence[_Tensor]) -> Iterator[Skipped]:
     if names := sorted(got[0].steps[step].gradients.keys() ^ want[0].steps[step].gradients.keys()):
         yield Skipped(what=_listed(names), reason=IN_ONE_RUN)
-    if not updates:
+    if not updates and got[0].steps[step].gradients.keys() - got[0].fused:
         reason = "the ranks' weights differ after it, or a run ended before they were read"
         yield Skipped(what=f"the update of step {step}", reason=reason)
 
@@ -253,6 +267,11 @@ def _doubt(got: Run, want: Run, step: int, mirrored: bool) -> str | None:
         return f"only one of the runs trains {_listed(sorted(steps[0].gradients.keys() ^ steps[-1].gradients.keys()))}"
     if any(each.random_states != steps[0].random_states for each in steps):
         return "the step draws random numbers that cannot be replayed, such as NumPy's"
+    if mesh := next((each.mesh for each in (*got, *want) if each.mesh), None):
+        return (
+            f"one process still asks for a mesh of shape {list(mesh)}, and may use those sizes elsewhere; derive them "
+            "from the world size, or set them to 1 with --parity-args"
+        )
     if not same:
         if is_fed(got):
             return "the model's inputs depend on which samples share a batch, or do not all come from a DataLoader"
@@ -263,14 +282,58 @@ def _doubt(got: Run, want: Run, step: int, mirrored: bool) -> str | None:
     return None
 
 
+def _own_doubt(got: Run, want: Run, step: int, name: str) -> str | None:
+    """Why this tensor alone could differ in a healthy run."""
+    if doubt := got[0].doubts.get(name) or want[0].doubts.get(name):
+        return f"{name} differs, but {doubt}"
+    if (name in got[0].fused) != (name in want[0].fused):
+        return f"{name} differs, but only one of the runs updates it in a fused kernel, which shows no gradient"
+    return None
+
+
+def _doubt_of_join(
+    got: Run, want: Run, step: int, wrong: Sequence[_Tensor], perturbed: Sequence[tuple[Run, Run]]
+) -> str | None:
+    """Why the way in which shards were read or joined could cause the mismatch."""
+    batches = [len(run[0].steps[step].micro_batches) for run in (got, want)]
+    if got[0].fused and batches[0] != batches[1]:
+        return f"fused tables change in each backward pass, and the runs make {batches[0]} and {batches[1]} in a step"
+    if [each.places for each in got if each.places] == [each.places for each in want if each.places]:
+        return None
+    # A wrong join cannot give a multiple of the right gradient, or the right output with a wrong gradient of it.
+    factors = (modules.fit(each.got[:-1], each.want[:-1]) for each in wrong if each.part != "weights")
+    if all(each is not None and abs(each - 1) > _LEAST_FACTOR for each in factors):
+        return None
+    if compare_modules(got, want, step, perturbed).locate(None).kind in (
+        "scaled",
+        "weighted",
+        "same-loss",
+        "objective",
+    ):
+        return None
+    return (
+        f"the gradient of {wrong[0].name} differs, but the rig joined the script's own shards by their names and "
+        "shapes, and they may belong in another order"
+    )
+
+
+def _is_own(run: Run, name: str) -> bool:
+    """Whether no wrapper averages its gradient over the ranks."""
+    return run[0].sharded.get(name) in ("hand", "DTensor") or name in run[0].fused
+
+
 def _same_samples(got: Run, want: Run, step: int) -> bool:
     """A step without inputs of its own, like a generator's in a GAN, works on the results of the step before."""
     while step and is_fed(got) and not any(each.inputs for run in (got, want) for each in _side(run, step).batches):
         step -= 1
-    return samples.are_same(_side(got, step).batches, _side(want, step).batches, is_fed(got))
+    if samples.are_same(_side(got, step).batches, _side(want, step).batches, is_fed(got)):
+        return True
+    every = ([batch for each in run for batch in each.steps[step].micro_batches] for run in (got, want))
+    return shards.is_by_hand([*got, *want]) and samples.have_same_rows(*every)
 
 
 def _side(run: Run, step: int) -> Side:
+    run = shards.data_ranks(run)
     return Side([batch for each in run for batch in each.steps[step].micro_batches], len(run))
 
 

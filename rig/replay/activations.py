@@ -59,12 +59,13 @@ class Activations:
     def take(self, loss: float) -> MicroBatch:
         """After a backward pass: all that was recorded since the one before."""
         batch = MicroBatch(inputs=self._inputs, outputs=_joined(self._outputs), gradients=_joined(self._gradients))
-        batch.loss, batch.frozen = loss, _joined(self._frozen)
+        batch.loss, batch.frozen, batch.received = loss, _joined(self._frozen), self._received
         self._reset()
         return batch
 
     def _reset(self) -> None:
         self._inputs: dict[str, Array] = {}
+        self._received: list[str] = []
         self._outputs: _Parts = defaultdict(dict)
         self._gradients: _Parts = defaultdict(dict)
         self._frozen: _Parts = defaultdict(dict)
@@ -79,6 +80,7 @@ class Activations:
     def _record_inputs(self, given: Any) -> None:
         for tensor in _tensors(given):
             if tensor.dim() and tensor.numel() and tensor.grad_fn is None and not tensor.is_complex():
+                self._received += [str(len(self._inputs))] * tensor.requires_grad
                 with devices.current.suspended():
                     self._inputs[str(len(self._inputs))] = _identifying(tensor.detach())
 

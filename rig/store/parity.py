@@ -39,6 +39,8 @@ class Mismatch(Struct, kw_only=True, omit_defaults=True):
     factors: tuple[float, float] | None = None  # the least and the greatest; for a schedule, the first and a later one
     regrouped: bool = False  # it showed only when the step's samples were grouped into other batches
     where: str | None = None
+    fused: bool = False  # a kernel updates `tensor`, so its change was compared in place of its gradient
+    only_shards: bool = False  # all that differ are shards whose gradient no wrapper averages, and others match
 
 
 class ParityResult(Struct, kw_only=True):

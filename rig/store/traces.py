@@ -17,10 +17,21 @@ Array = np.ndarray
 Output = tuple[str, int, int]  # a module, the number of its call, and the index of a tensor in its result
 
 
+class Place(Struct, kw_only=True, frozen=True, omit_defaults=True):
+    """Where a tensor that a script shards by hand belongs in the whole model."""
+
+    name: str  # empty for a copy that the rank does not use
+    dim: int | None = None  # along which it is a part of the whole, from `start` in steps of `step`
+    start: int = 0
+    step: int = 1
+    length: int = 0  # of the whole, along `dim`
+
+
 class MicroBatch(Struct, kw_only=True):
     """From one backward pass to the next. The last dimensions of outputs and gradients are replaced by projections."""
 
     inputs: dict[str, Array] = {}
+    received: list[str] = []  # the inputs that need a gradient, as the activations of an earlier stage do
     outputs: dict[Output, Array] = {}  # in forward order
     gradients: dict[Output, Array] = {}  # of the outputs, in backward order
     frozen: dict[Output, Array] = {}  # the outputs before the first one that needs a gradient
@@ -62,6 +73,16 @@ class Trace(Struct, kw_only=True):
     precisions: dict[str, float] = {}  # each kind of mixed precision that was left on, with its epsilon
     batch_sizes: dict[str, int] = {}  # that the script asked for, by epoch
     edited_lines: list[str] = []  # those that a replay matched with a recorded line that has another text
+    shapes: dict[str, tuple[int, ...]] = {}  # of the rank's parameters and buffers; for a shard, of the whole
+    sharded: dict[str, str] = {}  # what shards each tensor, such as "FSDP" or "hand"
+    boxes: dict[str, tuple[str, int]] = {}  # the key and size of each shard, until the ranks' sketches are joined
+    places: dict[str, Place] = {}  # by the name that the tensor has on this rank
+    fused: list[str] = []  # a kernel updates them, and their "gradient" is their change, divided by the learning rate
+    doubts: dict[str, str] = {}  # why a tensor's gradient could differ in a healthy run
+    unreadable: list[str] = []  # for each trained tensor that the rig cannot read, a sentence that says so
+    first_batches: list[str] = []  # a hash of the samples of each epoch's first batch
+    follows: int | None = None  # an earlier rank whose samples it shares
+    mesh: tuple[int, ...] = ()  # the shape of a mesh that one process asked for, and did not get
 
 
 class _Versioned(Struct):
@@ -79,11 +100,17 @@ class TraceFolder(Struct, frozen=True):
     def done(self, rank: int) -> Path:
         return self.path / f"rank-{rank}.done"
 
-    def weights(self, step: int) -> Path:
-        return self.path / f"step-{step}-weights.pt"
+    def weights(self, step: int, rank: int | None = None) -> Path:
+        """With a rank, its shards."""
+        return self.path / f"step-{step}-weights{_of(rank)}.pt"
 
-    def gradients(self, step: int, update: int) -> Path:
-        return self.path / f"step-{step}-gradients-{update}.pt"
+    def gradients(self, step: int, update: int, rank: int | None = None) -> Path:
+        return self.path / f"step-{step}-gradients-{update}{_of(rank)}.pt"
+
+    @property
+    def places(self) -> Path:
+        """Those of all ranks, for the run to read. They are too long for a variable."""
+        return self.path / "places"
 
     @property
     def progress(self) -> Path:
@@ -105,6 +132,10 @@ class TraceFolder(Struct, frozen=True):
         except (OSError, msgspec.DecodeError) as error:
             raise UsageError(f"{self.trace(rank)} cannot be read as a trace: {error}.") from None
         raise UsageError(f"{self.trace(rank)} has format {found}; this release reads format {FORMAT}.")
+
+
+def _of(rank: int | None) -> str:
+    return "" if rank is None else f"-rank-{rank}"
 
 
 def _encode_array(array: Array) -> tuple[str, tuple[int, ...], bytes]:

@@ -11,13 +11,14 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from rig.patching import Patches
-from rig.replay.script import state, switches
+from rig.replay.script import saved, state, switches
 from rig.replay.script.draws import Draws
 from rig.replay.script.feed import Feed
+from rig.replay.script.held import Held
 from rig.replay.script.loaders import Loaders
 from rig.replay.script.names import Names
 from rig.replay.script.spec import TraceSpec
-from rig.store.traces import MicroBatch, StepTrace, Trace
+from rig.store.traces import MicroBatch, StepTrace, Trace, TraceFolder
 
 
 def new_trace(steps=2, micro=1):
@@ -358,13 +359,18 @@ def test_the_sketch_does_not_depend_on_the_number_of_sparse_dimensions(sparse_di
     np.testing.assert_allclose(state.sketch(dense.to_sparse(sparse_dim)), state.sketch(dense), atol=1e-6)
 
 
+def held(tensors):
+    return {name: Held(each) for name, each in tensors.items()}
+
+
 def test_a_weight_is_saved_again_only_after_a_change_and_is_overwritten_at_every_step(tmp_path):
-    saver, paths = state.WeightSaver(), [tmp_path / str(step) for step in range(3)]
+    saver = saved.Saver(folder := TraceFolder(tmp_path), 0)
+    paths = [folder.weights(step) for step in range(3)]
     weights = {name: torch.randn(100, 100).bfloat16().t() for name in ("frozen", "trained")}
-    for step, path in enumerate(paths):
+    for step in range(3):
         weights["trained"][-1, -1] = step % 2
-        saver.save(weights, path)
+        saver.weights(step, held(weights))
         replayed = {name: torch.zeros_like(each) for name, each in weights.items()}
-        assert state.overwrite_weights(replayed, paths[: step + 1]) == []
+        assert state.overwrite_weights(held(replayed), saved.weights(folder, step, 1)) == []
         torch.testing.assert_close(replayed, weights, rtol=0, atol=0)
     assert [list(torch.load(path)) for path in paths] == [["frozen", "trained"], ["trained"], ["trained"]]

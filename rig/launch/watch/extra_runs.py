@@ -8,6 +8,8 @@ import time
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import msgspec
+
 from rig import sandbox
 from rig.errors import CannotStart, Interrupted, UsageError
 from rig.launch import interrupts, notices, outside
@@ -18,6 +20,8 @@ from rig.launch.stalls import StallDetector
 from rig.launch.supervisors.base import Supervisor
 from rig.launch.watch import variables
 from rig.launch.watch.request import Request
+from rig.parity import shards
+from rig.parity.places import Places
 from rig.parity.routes import Replay
 from rig.parity.steps import NoVerdict, Run
 from rig.replay.script import world_size
@@ -71,12 +75,28 @@ class ExtraRuns:
         self._has_ranks = True
         self.world_size: WorldSize | None = None
         """It is known after the recording."""
+        self.places: Places | None = None
+        self.follows: tuple[int | None, ...] = ()
+        """With `places`, what the ranks of a replay are told."""
 
-    def record(self) -> Run:
-        run = self._run(self._recording, None, Replay(), "recording the first steps")
+    def record(self, places: Places | None = None) -> Run:
+        """With `places`, it is made again, and each rank also saves the tensors that the script shards by hand."""
+        self.places, self.follows = places, ()
+        if places:
+            shutil.rmtree(self._recording.path)
+        run = self._run(self._recording, None, Replay(), f"recording {'the shards' if places else 'the first steps'}")
+        if shards.is_sharded(run):
+            for trace in run:
+                self._recording.save(trace)
+        self.follows = tuple(each.follows for each in run)
         self._has_ranks = len(run) > 1
         self.world_size = world_size.find(self._request.target, max(len(run), run[0].replicas))
         return run
+
+    def probe(self) -> Run:
+        """The script's own first steps, apart from any recording."""
+        self.follows = ()
+        return self._run(None, None, Replay(), "finding how the ranks divide the model and the samples")
 
     def replay(self, replay: Replay, purpose: str) -> Run:
         return self._run(None, self._recording, replay, purpose)
@@ -87,6 +107,8 @@ class ExtraRuns:
         folder = folder or TraceFolder(own.path / "traces")
         for each in (own.path / "writes", folder.path):
             each.mkdir(parents=True)
+        if self.places and not replay.one_process:
+            folder.places.write_bytes(msgspec.json.encode(self.places))
         notices.say(f"extra run {number}{'' if self._protection else ' (unprotected)'}: {purpose}")
         supervisor = _TraceSupervisor(folder, self._request.timeout or _STALL_SECONDS)
         cause: Cause = "interrupt"
@@ -97,6 +119,7 @@ class ExtraRuns:
             supervisor.stop(cause)
             is_full = shutil.disk_usage(own.path).free < _FULL_BYTES
             sandbox.remove(own.path / "writes")
+            folder.places.unlink(missing_ok=True)
         if cause == "interrupt":
             raise Interrupted(INTERRUPTED)
         name, ending = f"the extra run ({purpose})", supervisor.ranks[0].ending
@@ -113,11 +136,16 @@ class ExtraRuns:
             error = _ERROR.search(log)
             raise NoVerdict(f"{name} failed: {error[1][:300] if error else f'its status was {ending.status}'}")
         try:
-            return folder.load()
+            run = folder.load()
         except UsageError:
             raise NoVerdict(
                 f"in {name}, not every rank stepped a torch optimizer after a module's forward pass"
             ) from None
+        if reason := shards.unjoinable(run):
+            raise NoVerdict(reason)
+        if not shards.is_sharded(run):
+            return run
+        return shards.joined(shards.with_followers(run) if source is None else run)
 
     def _job(self, folder: TraceFolder, source: TraceFolder | None, replay: Replay, own: RankFolder) -> Job:
         request = self._request
@@ -129,6 +157,7 @@ class ExtraRuns:
             source=None if source is None else str(source.path),
             world_size=self.world_size if replay.one_process else None,
             stored=self._stored,
+            follows=self.follows,
             **asdict(replay),
         )
         count = self._ranks and (1 if replay.one_process else self._ranks)

@@ -24,7 +24,7 @@ def compare(request: Request, ranks: int | None, protection: sandbox.Method | No
     try:
         with tempfile.TemporaryDirectory(prefix="rig-") as scratch:
             runs = ExtraRuns(request, ranks, protection, Path(scratch))
-            result = routes.against_one_process(runs.record(), runs.replay)
+            result = routes.against_one_process(runs.record(), runs.replay, runs.record)
         if runs.world_size is not None:
             result = with_limits(result, runs.world_size, starts_ranks=ranks is None)
     except (NoVerdict, SeveralRanks) as reason:

@@ -10,6 +10,7 @@ from rig.errors import CannotStart, UsageError
 from rig.launch import interrupts, outside, process_tree
 from rig.launch.watch.extra_runs import ExtraRuns, find_protection
 from rig.launch.watch.request import Request
+from rig.parity import places, shards
 from rig.parity.routes import PERTURBATIONS, Replay, Routes
 from rig.parity.steps import NoVerdict, Run
 from rig.store.folder import RunFolder, missing_folders, remove_empty
@@ -72,12 +73,31 @@ def _claim(out: RunFolder) -> None:
 def _make(runs: ExtraRuns, source: Recording | None, folder: RecordingFolder) -> None:
     if source is None:
         base, run = Replay(), runs.record()
+        if own := places.by_rank(run):
+            run = runs.record(own)
     else:
-        base, run = Routes(source.run, runs.replay).replayed("replaying the recording")
+        base, run = _replayed(runs, source.run)
         _save(run, folder.run)
     for size in PERTURBATIONS:
         perturbed = runs.replay(replace(base, perturbation=size * _scale(run[0])), "measuring rounding")
         _save(perturbed, folder.perturbed(size))
+
+
+def _replayed(runs: ExtraRuns, source: Run) -> tuple[Replay, Run]:
+    """The first try assumes that the ranks divide the model and the samples as the recorded ones did."""
+    runs.follows = tuple(each.follows for each in source)
+    runs.places = [each.places for each in source] if shards.is_by_hand(source) else None
+    base, run = Routes(source, runs.replay).replayed("replaying the recording")
+    own = None if shards.is_by_hand(run) else places.by_rank(run)
+    has_own_places = own is not None and places.keep_names(own)
+    if len(run) == 1 or not (shards.is_sharded(run) or shards.is_sharded(source) or has_own_places):
+        return base, run
+    if has_own_places:
+        runs.places = own
+    runs.follows = tuple(each.follows for each in runs.probe())
+    if has_own_places or runs.follows != tuple(each.follows for each in run):
+        return Routes(source, runs.replay).replayed("replaying the recording, as these ranks divide it")
+    return base, run
 
 
 def _scale(trace: Trace) -> int:

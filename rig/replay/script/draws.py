@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rig import devices
+from rig.hooks.model_tensors import is_readable
 from rig.patching import Function, Patches
 from rig.replay.script.feed import Feed
 
@@ -41,7 +42,7 @@ class Draws:
             collating.draws[key] += 1
             key += f", call {collating.draws[key]} for a batch of {collating.epoch.replace('#', '')}"
         self._counts[key] += 1
-        if drawn.layout != torch.strided or drawn.grad_fn is not None or drawn.is_meta:
+        if drawn.layout != torch.strided or drawn.grad_fn is not None or not is_readable(drawn):
             return drawn
         if not feed.source:
             with devices.current.suspended():

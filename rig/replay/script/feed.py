@@ -17,7 +17,10 @@ import torch
 import torch.distributed as dist
 import xxhash
 
+from rig import devices
 from rig.hooks import frames
+from rig.hooks.model_tensors import is_readable
+from rig.parity.shards import data_ranks
 from rig.parity.steps import needs_other_batches, reuses_batches
 from rig.replay.script.spec import TraceSpec
 from rig.store.traces import StepTrace, Trace
@@ -35,7 +38,7 @@ class Collating:
 
 class Feed:
     def __init__(self, spec: TraceSpec, trace: Trace, source: Sequence[Trace]) -> None:
-        self.spec, self.trace, self.source = spec, trace, source
+        self.spec, self.trace, self.source = spec, trace, data_ranks(source)
         self.doubts: list[str] = []
         self.random_states: list[str] = []
         self.paused = False
@@ -48,7 +51,7 @@ class Feed:
 
     def rows(self, sizes: Callable[[int], list[int]], index: int, *, each_micro_batch: bool = True) -> list[Row]:
         """The rows of this rank's `index`th batch. `sizes(n)` lists those of the recorded ranks' `n`th batches."""
-        (rank, ranks), ratio = rank_and_size(), self.spec.ratio if each_micro_batch else 1
+        (rank, ranks), ratio = self._data_rank_and_size(), self.spec.ratio if each_micro_batch else 1
         if self.spec.grouping == "mirrored":
             return [(index // ratio, 0, row) for row in range(sizes(index // ratio)[0])]
         shuffled = self.spec.grouping == "shuffled"
@@ -64,6 +67,14 @@ class Feed:
             return rows[len(rows) * part // parts : len(rows) * (part + 1) // parts]
         edges = [0, *accumulate(size for *_, size in batches)][:: len(batches) // parts]
         return rows[edges[part] : edges[part + 1]]
+
+    def _data_rank_and_size(self) -> tuple[int, int]:
+        """The ranks of a tensor-parallel group count as one."""
+        (rank, ranks), follows = rank_and_size(), self.spec.follows
+        if len(follows) != ranks:
+            return rank, ranks
+        firsts = [each for each, earlier in enumerate(follows) if earlier is None]
+        return firsts.index(rank if (first := follows[rank]) is None else first), len(firsts)
 
     def site(self, recorded: Callable[[Trace], Iterable[str]]) -> str:
         """The text of the user's line that led here. Unlike its number, the text survives edits elsewhere in the file.
@@ -123,6 +134,37 @@ class _Pickler(pickle.Pickler):
 def dumps(value: Any) -> bytes:
     _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
     return file.getvalue()
+
+
+class _Hasher(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # torch's own pickles hold the address of the storage.
+        if isinstance(value, torch.Tensor) and is_readable(value):
+            return tuple, ((tuple(value.shape), _bytes(value)),)
+        return NotImplemented
+
+
+def _bytes(tensor: torch.Tensor) -> list[bytes]:
+    with devices.current.suspended():
+        tensor = tensor.detach().cpu()
+        if tensor.layout != torch.strided:
+            entries = tensor.to_sparse_coo().coalesce()
+            return _bytes(entries.indices()) + _bytes(entries.values())
+        return [
+            tensor.resolve_conj()
+            .clone(memory_format=torch.contiguous_format)
+            .view(-1)
+            .view(torch.uint8)
+            .numpy()
+            .tobytes()
+        ]
+
+
+def digest(value: Any) -> str:
+    """Equal for equal samples."""
+    hasher = _Hasher(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    hasher.dump(value)
+    return xxhash.xxh3_64_hexdigest(file.getvalue())
 
 
 def _random_states() -> list[str]:

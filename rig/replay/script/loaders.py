@@ -15,7 +15,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from rig.patching import Function, Patches
-from rig.replay.script.feed import Collating, Feed, dumps
+from rig.replay.script.feed import Collating, Feed, digest, dumps
 
 _END = object()
 
@@ -40,6 +40,7 @@ class Loaders:
             self._replayed(loader, epoch, recorded) if any(recorded) else self._read(original, loader)
         ):
             if not feed.source and not feed.paused:
+                feed.trace.first_batches += [] if kept else [digest(samples)]
                 kept.append([dumps(each) for each in samples])
             feed.batches = max(feed.batches, read := read + 1)
             feed.batch_size, feed.collating = len(samples), Collating(epoch)

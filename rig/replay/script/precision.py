@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rig.patching import Function, Patches
+from rig.replay.script import sharding
 from rig.store.traces import COMPILE
 
 _TF32_EPSILON = 2.0**-10
@@ -20,12 +21,17 @@ def install(patches: Patches, precisions: dict[str, float], switched_off: Callab
             precisions[f"{str(dtype).removeprefix('torch.')} autocast"] = torch.finfo(dtype).eps
         return result
 
+    def keeps_dtype(dtype: torch.dtype) -> bool:
+        precisions[f"{str(dtype).removeprefix('torch.')} in FSDP"] = torch.finfo(dtype).eps
+        return True
+
     def compiled(original: Function, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("disable"):
             switched_off(COMPILE)
         return original(*args, **kwargs)
 
     patches.wrap(torch.autocast, "__enter__", enter)
+    sharding.on_mixed_precision(patches, keeps_dtype)
     patches.wrap(torch, "compile", compiled)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from rig.patching import Function, Patches
+from rig.replay.script import sharding
 from rig.store.traces import LOSS_SCALING
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
@@ -58,6 +59,10 @@ def install(patches: Patches, note: Callable[..., None], *, keep_autocast: bool 
         call.arguments["enabled"] = False
         original(*call.args, **call.kwargs)
 
+    def keeps_dtype(dtype: torch.dtype) -> bool:
+        note("mixed precision")
+        return False
+
     def register_hook(original: Function, ddp: nn.Module, state: object, hook: Function) -> None:
         if getattr(hook, "__module__", "").startswith("torch.") and hook.__name__.endswith(_LOSSY_HOOKS):
             note("the compression of gradients")
@@ -72,6 +77,7 @@ def install(patches: Patches, note: Callable[..., None], *, keep_autocast: bool 
     patches.replace(nn.SyncBatchNorm, "forward", sync_batch_norm)
     if not keep_autocast:
         patches.wrap(torch.autocast, "__init__", disabled)
+        sharding.on_mixed_precision(patches, keeps_dtype)
     patches.wrap(torch.amp.GradScaler, "__init__", disabled)
     patches.wrap(DistributedDataParallel, "register_comm_hook", register_hook)
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # modules inside a compiled region cannot be recorded

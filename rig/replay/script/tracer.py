@@ -5,11 +5,15 @@ overwrites the weights before each step, and the gradients and settings before e
 from one step to the next, and the update is compared by itself.
 """
 
+import math
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -17,17 +21,19 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from rig import devices
 from rig.hooks import frames
-from rig.hooks.model_tensors import is_readable
+from rig.hooks.model_tensors import torchrec_kind
 from rig.patching import Function, Patches
 from rig.replay.activations import Activations
 from rig.replay.optimizer_steps import OptimizerSteps
-from rig.replay.script import one_process, precision, state, switches
+from rig.replay.script import one_process, precision, saved, sharding, state, switches
 from rig.replay.script.draws import Draws
 from rig.replay.script.feed import Feed, rank_and_size
+from rig.replay.script.fused import FusedTables
+from rig.replay.script.held import Held
 from rig.replay.script.loaders import Loaders
 from rig.replay.script.names import Names
 from rig.replay.script.spec import TraceSpec
-from rig.store.traces import Array, StepTrace, Trace, TraceFolder
+from rig.store.traces import Array, Place, StepTrace, Trace, TraceFolder
 
 _Settings = dict[str, float | tuple[float, ...]]
 _MOST_SAVED_BYTES = 8 << 30  # of weights and gradients. A large model is recorded for fewer steps, but at least two
@@ -40,7 +46,10 @@ class Tracer:
         self._trace = trace = Trace(torch=str(torch.__version__))
         self._feed = feed = Feed(spec, trace, self._source.load() if self._source else [])
         self._names, self._activations = Names(patches), Activations()
-        self._saver = state.WeightSaver()
+        self._saver: saved.Saver | None = None
+        self._fused = FusedTables(patches, feed)
+        self._gradients: dict[tuple[str, int], saved.Saved] = {}  # the recorded ones of this step
+        self._updated = Counter[str]()  # how often each tensor was updated in it
         self._step: StepTrace | None = None
         self._steps, self._updates, self._optimizer = spec.steps, 0, OptimizerSteps()
         self._scheduler_steps, self._in_scheduler, self._done = [0, 0], False, False
@@ -50,6 +59,7 @@ class Tracer:
             precision.install(patches, trace.precisions, self._switched_off)
         if spec.one_process:
             one_process.install(patches)
+            sharding.shrink_meshes(patches, partial(setattr, trace, "mesh"))
         Loaders(patches, feed)
         Draws(patches, feed, lambda: self._names.has_optimizer, lambda: self._activations.depth)
         patches.wrap(nn.Module, "_call_impl", self._forward)
@@ -57,6 +67,7 @@ class Tracer:
         patches.wrap(LRScheduler, "step", self._schedule)
         for name in ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"):
             patches.wrap(nn.utils, name, self._clip)
+        sharding.on_clipping(patches, self._before_clipping)
         self._optimizer.install(patches, lambda: self._done, self._before_update, self._after_step)
 
     def _switched_off(self, what: str, rate: float | None = None) -> None:
@@ -66,7 +77,7 @@ class Tracer:
             self._trace.switched_off.append(what)
 
     def _forward(self, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self._feed.paused or not self._names.has_optimizer:
+        if self._feed.paused or not self._names.has_optimizer or torchrec_kind(module) == "internal":
             return original(module, *args, **kwargs)
         if not self._activations.depth:
             self._report_progress()
@@ -86,30 +97,55 @@ class Tracer:
         self._step = step = StepTrace(scheduler_steps=(self._scheduler_steps[0], self._scheduler_steps[1]))
         self._updates, self._scheduler_steps = 0, [0, 0]
         with self._feed.unrecorded():
-            names.update()
+            self._describe()
             step.weights = self._sketch_weights()
             if self._spec.stored:
-                trace.precisions |= precision.tf32(names.tensors.values())
-                rest = self._named(each for name, each in names.tensors.items() if name not in step.weights)
-                step.untrained = {name: state.finite_sketch(each) for name, each in rest.items()}
+                trace.precisions |= precision.tf32(each.tensor for each in names.tensors.values())
+                rest = {
+                    name: each for name, each in names.tensors.items() if name not in step.weights and not each.is_empty
+                }
+                step.untrained = {name: state.sketch_weights(each, finite=True) for name, each in rest.items()}
             else:
                 switches.use_full_precision()
-            trace.epsilons |= {name: torch.finfo(names.tensors[name].dtype).eps for name in step.weights}
+            trace.epsilons |= {name: torch.finfo(names.tensors[name].tensor.dtype).eps for name in step.weights}
             if self._source is not None:
-                self._steps = min(self._steps, len(self._feed.source[0].steps))
-                misfits = state.overwrite_weights(names.tensors, [*map(self._source.weights, range(number + 1))])
-                step.doubts += [f"{name} has another shape in the replay" for name in misfits]
+                self._replay_weights(self._source, step, number)
             else:
-                size = sum(
-                    2 * each.numel() * each.element_size() for each in map(names.tensors.__getitem__, step.weights)
-                )
+                size = sum(2 * math.prod(each.shape) * each.tensor.element_size() for each in self._trained().values())
                 self._steps = min(self._steps, max(2, _MOST_SAVED_BYTES // max(1, size)))
-                if trace.rank == 0:
-                    self._saver.save(names.tensors, self._folder.weights(number))
+                self._saver = self._saver or saved.Saver(self._folder, trace.rank)
+                self._saver.weights(number, names.tensors)
             if self._spec.perturbation:
-                state.perturb(names.tensors, self._spec.perturbation, number)
+                state.perturb(names.tensors.values(), self._spec.perturbation, number)
+            self._fused.begin(names.tensors)
         if not number:
             self._feed.random_states.clear()  # those of the set-up, whose results are overwritten
+
+    def _describe(self) -> None:
+        """Name the tensors, and note what this rank holds of each."""
+        names, trace, follows = self._names, self._trace, self._spec.follows
+        if not trace.steps and self._folder.places.exists():
+            places = msgspec.json.decode(self._folder.places.read_bytes(), type=list[dict[str, Place]])
+            trace.places = places[trace.rank] if len(places) == trace.ranks else {}
+        trace.follows = follows[trace.rank] if len(follows) == trace.ranks else None
+        names.update(trace.places)
+        trace.unreadable = list(dict.fromkeys([*trace.unreadable, *names.unreadable]))
+        for name, held in names.tensors.items():
+            trace.shapes[name] = held.shape
+            if held.box is not None:
+                trace.sharded[name] = held.shard.by if held.shard else "hand"
+                trace.boxes |= {} if held.is_empty else {name: (held.box.key, held.box.numel)}
+            trace.fused += [name] * (held.fused_rate is not None and name not in trace.fused)
+            trace.doubts |= {name: held.doubt} if held.doubt else {}
+
+    def _replay_weights(self, source: TraceFolder, step: StepTrace, number: int) -> None:
+        first = self._feed.source[0]
+        self._steps = min(self._steps, len(first.steps))
+        sharding.drop_gathered_weights(self._names.modules())
+        misfits = state.overwrite_weights(self._names.tensors, saved.weights(source, number, first.ranks))
+        step.doubts += [f"{name} has another shape in the replay" for name in misfits]
+        self._gradients = saved.gradients(source, number, first.ranks)
+        self._updated.clear()
 
     def _backward(self, original: Function, roots: Any, *args: Any, **kwargs: Any) -> None:
         if self._feed.paused or self._step is None:
@@ -125,11 +161,14 @@ class Tracer:
 
     def _clip(self, original: Function, parameters: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any) -> Any:
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        if self._step is not None and not self._feed.paused:
-            for name, tensor in self._named(parameters).items():
-                if tensor.grad is not None and name not in self._step.unclipped:
-                    self._step.unclipped[name] = state.sketch(tensor.grad)
+        self._before_clipping(parameters)
         return original(parameters, *args, **kwargs)
+
+    def _before_clipping(self, parameters: Iterable[Tensor]) -> None:
+        if self._step is not None and not self._feed.paused:
+            for name, held in self._unfused(parameters).items():
+                if (gradient := held.gradient()) is not None and name not in self._step.unclipped:
+                    self._step.unclipped[name] = state.sketch(gradient, held.box)
 
     def _schedule(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         owners = (frames.owner(frame.f_code.co_filename) for frame in frames.stack())
@@ -153,20 +192,23 @@ class Tracer:
                 self._steps = 1
         number, update, self._updates = len(self._trace.steps) - 1, self._updates, self._updates + 1
         with self._feed.unrecorded():
-            tensors = self._named(each for group in optimizer.param_groups for each in group["params"])
-            for name, tensor in tensors.items():
-                step.gradients.setdefault(name, None if tensor.grad is None else state.sketch(tensor.grad))
+            self._fused.finish(step)
+            tensors = self._unfused(each for group in optimizer.param_groups for each in group["params"])
+            gradients = {name: held.gradient() for name, held in tensors.items()}
+            for name, gradient in ((name, each) for name, each in gradients.items() if not tensors[name].is_empty):
+                step.gradients.setdefault(name, None if gradient is None else state.sketch(gradient, tensors[name].box))
             for group in optimizer.param_groups:
-                if first := next(iter(self._named(group["params"])), None):
+                if first := next(iter(self._unfused(group["params"])), None):
                     step.settings[first] = _settings(group)
                     if self._source is not None:
                         recorded = self._feed.source[0].steps[number].settings.get(first, {})
                         _overwrite_settings(group, recorded)
                         self._own_settings.append((group, step.settings[first], recorded))
-            if self._source is not None:
-                state.overwrite_gradients(tensors, self._source.gradients(number, update))
-            elif self._trace.rank == 0:
-                state.save({name: each.grad for name, each in tensors.items()}, self._folder.gradients(number, update))
+            if self._saver is not None:
+                self._saver.gradients(number, update, self._names.tensors, gradients)
+            for name, held in tensors.items():
+                state.overwrite_gradient(held, self._gradients.get((name, self._updated[name])))
+                self._updated[name] += 1
 
     def _after_step(self) -> None:
         if self._step is None or not self._updates:
@@ -193,12 +235,15 @@ class Tracer:
         self._folder.save(self._trace)
         self._folder.done(self._trace.rank).write_text(str(self._trace.ranks))
 
-    def _named(self, tensors: Iterable[Tensor]) -> dict[str, Tensor]:
-        return {name: each for each in tensors if (name := self._names.of(each)) and is_readable(each)}
+    def _unfused(self, tensors: Iterable[Tensor]) -> dict[str, Held]:
+        return {name: each for name, each in self._names.of(tensors).items() if not each.fused_rate}
+
+    def _trained(self) -> dict[str, Held]:
+        tensors = ((name, self._names.tensors[name]) for name in self._names.trained)
+        return {name: each for name, each in tensors if each.tensor.requires_grad or each.fused_rate}
 
     def _sketch_weights(self) -> dict[str, Array]:
-        tensors = self._named(map(self._names.tensors.__getitem__, self._names.trained))
-        return {name: state.sketch(each) for name, each in tensors.items() if each.requires_grad}
+        return {name: state.sketch_weights(each) for name, each in self._trained().items() if not each.is_empty}
 
     def _report_progress(self) -> None:
         descriptor = os.open(self._folder.progress, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
