@@ -99,7 +99,8 @@ def _identifying(tensor: Tensor) -> Array:
 
 def _tensors(value: Any, depth: int = 4) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
-        if value.layout == torch.strided and is_readable(value):
+        # The result of a functional collective waits for it when it is read.
+        if value.layout == torch.strided and (is_readable(value) or type(value).__name__ == "AsyncCollectiveTensor"):
             yield value
     elif depth and not isinstance(value, nn.Module):
         for _, member in containers.members(value, any_object=True) or ():

@@ -28,7 +28,10 @@ class Held:
 
     @property
     def is_readable(self) -> bool:
-        return is_readable(self.values) if self.shard else not may_be_sharded(self.tensor)
+        if not (is_readable(values := self.values) if self.shard else not may_be_sharded(values := self.tensor)):
+            return False
+        # FSDP frees the storage of a gathered parameter, and reading that would crash.
+        return values.layout != torch.strided or not values.numel() or values.untyped_storage().nbytes() > 0
 
     @property
     def is_empty(self) -> bool:
