@@ -46,8 +46,8 @@ def explanation(mismatch: Mismatch, world_size: int) -> list[str]:
 
 def fix_case(mismatch: Mismatch, world_size: int) -> str | None:
     factor = mismatch.factors[0] if mismatch.factors else 1.0
-    if mismatch.kind == "scaled" and mismatch.only_shards:
-        return "If only shards have a factor"
+    if mismatch.kind == "scaled" and mismatch.model_parallel:
+        return "If the model is split across ranks"
     if mismatch.kind == "scaled" and math.isclose(factor, world_size, rel_tol=0.01):
         return "If it is too large by the world size"
     if mismatch.kind == "scaled" and math.isclose(factor, 1 / world_size, rel_tol=0.01):

@@ -3,10 +3,11 @@
 Only names and shapes are known, so the result is a guess. A wrong one gives other gradients, and never a match.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from rig.parity.shards import Run, is_later_stage
+from rig.parity.steps import are_equal
 from rig.store.traces import Place, Trace
 
 Places = list[dict[str, Place]]  # by rank, and the name that the tensor has there
@@ -24,23 +25,25 @@ def guesses(ranks: Run, whole: Trace) -> list[Places]:
 
 
 def misfits(ranks: Run, whole: Trace) -> list[str]:
-    """The trained tensors of one process that are sharded: rank 0 has another shape, or only other ranks have them."""
-    first, differ = ranks[0].shapes, bool(_private(ranks, trained_only=True))
-    return [
-        name
-        for name in whole.steps[0].weights
-        if name in whole.shapes and first.get(name) != whole.shapes[name] and (name in first or differ)
-    ]
+    """The trained tensors of one process that are sharded: rank 0 has another shape, or the ranks hold other tensors."""
+    first = ranks[0].shapes
+    names = [name for name in whole.steps[0].weights if name in whole.shapes and first.get(name) != whole.shapes[name]]
+    return names if names and differ(ranks) else [name for name in names if name in first]
+
+
+def differ(ranks: Run) -> bool:
+    """Whether the ranks train different tensors."""
+    return any(_private(ranks, [each.epsilons for each in ranks]))
 
 
 def by_rank(ranks: Run) -> Places | None:
     """For a recording, which has no whole model to go by: what differs between ranks counts as a tensor of its own."""
-    if not _private(ranks, trained_only=True):
+    if not differ(ranks):
         return None
     places: Places = [{} for _ in ranks]
-    for name in _private(ranks, trained_only=False):
+    for name in _private(ranks, [each.shapes for each in ranks]):
         holders = [each for each in ranks if name in each.shapes]
-        alike = len({_content(each, [name], gradients=True) for each in holders}) == 1
+        alike = all(_are_copies(holders[0], [name], each, [name]) for each in holders)
         for each in holders:
             places[each.rank][name] = Place(name=name if alike else f"{name} of rank {each.rank}")
     return places
@@ -51,18 +54,19 @@ def keep_names(places: Sequence[Mapping[str, Place]]) -> bool:
     return all(place == Place(name=name) for each in places for name, place in each.items())
 
 
-def _private(ranks: Run, *, trained_only: bool) -> list[str]:
-    known = (each.epsilons if trained_only else each.shapes for each in ranks)
+def _private(ranks: Run, known: Sequence[Iterable[str]]) -> Iterator[str]:
     names = dict.fromkeys(name for each in known for name in each)
-    return [name for name in names if len({_content(each, [name], gradients=True) for each in ranks}) > 1]
+    return (name for name in names if not all(_are_copies(ranks[0], [name], each, [name]) for each in ranks[1:]))
 
 
-def _content(trace: Trace, names: Sequence[str], *, gradients: bool) -> Hashable:
-    """Equal for ranks that hold copies. A sum by hand may round otherwise on each, so it has only float16's digits."""
-    parts = [part for step in trace.steps for part in (step.weights, step.untrained, step.gradients)]
-    sketches = [part.get(name) for part in (parts if gradients else parts[:2]) for name in names]
-    rounded = tuple(None if each is None else "".join(f"{value:.3e}" for value in each) for each in sketches)
-    return tuple(trace.shapes.get(name) for name in names), rounded
+def _are_copies(
+    left: Trace, ours: Sequence[str], right: Trace, theirs: Sequence[str], *, at_start: bool = False
+) -> bool:
+    if [left.shapes.get(name) for name in ours] != [right.shapes.get(name) for name in theirs]:
+        return False
+    x, y = ([part for s in each.steps for part in (s.weights, s.untrained, s.gradients)] for each in (left, right))
+    parts = list(zip(x, y, strict=False))[: 2 if at_start else None]
+    return all(are_equal(a.get(name), b.get(other)) for a, b in parts for name, other in zip(ours, theirs, strict=True))
 
 
 def _unused(ranks: Run) -> list[set[str]]:
@@ -145,13 +149,14 @@ def _divided(
     ranks: Run, names: Mapping[int, Sequence[str]], size: Callable[[int], int], total: int, interleaved: bool
 ) -> dict[int, range]:
     """Each rank's positions in the whole. Ranks with the same values may be replicas, or shards that began alike."""
-    tries: list[Callable[[int], Hashable]] = [
-        lambda rank: _content(ranks[rank], names[rank], gradients=True),
-        lambda rank: _content(ranks[rank], names[rank], gradients=False),
-        lambda rank: rank,
-    ]
-    for content in tries:
-        keys = {rank: content(rank) for rank in names}
+
+    def first_copy(rank: int, at_start: bool) -> int:
+        return next(
+            each for each in names if _are_copies(ranks[each], names[each], ranks[rank], names[rank], at_start=at_start)
+        )
+
+    tries = [{rank: first_copy(rank, at_start) for rank in names} for at_start in (False, True)]
+    for keys in (*tries, {rank: rank for rank in names}):
         sizes = {key: size(rank) for rank, key in keys.items()}
         if sum(sizes.values()) == total:
             parts = [range(at, total, len(sizes)) for at in range(len(sizes))]

@@ -109,7 +109,7 @@ class Routes:
     def compare(self) -> Comparison:
         recorded = self._recorded
         own = compare(recorded, recorded)
-        if not own.steps and not (self._finds_shards and places.by_rank(recorded)):  # no replay could change that
+        if not own.steps and not (self._finds_shards and places.differ(recorded)):  # no replay could change that
             return own
         try:
             single = self.fitted(Replay(one_process=True), "one process on the ranks' samples")

@@ -33,7 +33,12 @@ def compare(got: Trace, want: Trace) -> list[Mismatch | Skipped]:
             )
             notes = [Skipped(what="the schedule of the learning rate", reason=reason)]
         elif ratios and not notes and not math.isclose(ratios[0][1], 1, rel_tol=1e-3):
-            reason = f"it is {ratios[0][1]:.3g} x that of one process; both updates were made with the ranks' rate"
+            allowed = (
+                "each update was divided by its rate"
+                if group in got.fused
+                else "both updates were made with the ranks' rate"
+            )
+            reason = f"it is {ratios[0][1]:.3g} x that of one process; {allowed}"
             notes = [Skipped(what="the learning rate", reason=reason)]
     return [*notes, *dict.fromkeys(_without_a_ratio(pairs))]
 

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 
 import numpy as np
 from msgspec.structs import replace
@@ -78,6 +78,7 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
     """
     result, noise, coarsest = Comparison(), _noise(perturbed), 0.0
     matched, unmatched, earlier_doubt = set[str](), dict[str, str](), False
+    guessed = [each.places for each in got if each.places] != [each.places for each in want if each.places]
     for step in range(min(len(each.steps) for each in (*got, *want))):
         gradients = list(_gradients(got, want, step, noise))
         updates = list(_updates(got, want, step))
@@ -87,9 +88,9 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
             gradients, wrong = ([each for each in own if each.name not in excused] for own in (gradients, wrong))
         doubt = _obstacle(got, step, gradients, updates) or (wrong and _doubt(got, want, step, mirrored))
         if wrong and not doubt:
-            doubt = excused.get(wrong[0].name) or _doubt_of_join(
-                got[:1] if mirrored else got, want, step, wrong, perturbed
-            )
+            doubt = excused.get(wrong[0].name) or _doubt_of_sharding(got, want, step)
+            if not doubt and guessed:
+                doubt = _doubt_of_places(wrong, compare_modules(got[:1] if mirrored else got, want, step, perturbed))
             result.unsure += bool(doubt)
         result.gap, earlier_doubt = doubt if doubt and earlier_doubt else None, bool(doubt)
         if doubt:
@@ -111,7 +112,7 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
             if wrong:
                 mismatch = replace(_explain(step, wrong, first, located), where=got[0].steps[step].where)
                 mismatch.fused = mismatch.tensor in got[0].fused
-                mismatch.only_shards = len(wrong) < len(gradients) and all(_is_own(got, each.name) for each in wrong)
+                mismatch.model_parallel = _is_model_parallel(got, wrong)
                 result.mismatches.insert(0, mismatch)
                 result.modules = modules.marked(result.modules, mismatch.module)
         result.failed_steps += [step] if wrong else []
@@ -180,10 +181,10 @@ def _noise(perturbed: Sequence[tuple[Run, Run]]) -> Mapping[tuple[str, str], flo
 def _differing(run: Run, step: int, part: str) -> set[str]:
     """The tensors on which the ranks disagree."""
     first, *others = (getattr(each.steps[step], part) for each in run if step < len(each.steps))
-    return {name for other in others for name in first | other if not _equal(first.get(name), other.get(name))}
+    return {name for other in others for name in first | other if not are_equal(first.get(name), other.get(name))}
 
 
-def _equal(left: Array | None, right: Array | None) -> bool:
+def are_equal(left: Array | None, right: Array | None) -> bool:
     if left is None or right is None:
         return left is right
     if np.isfinite(left).all() != np.isfinite(right).all():
@@ -223,7 +224,7 @@ def _updates(got: Run, want: Run, step: int) -> Iterator[_Tensor]:
     before, ours, theirs = got[0].steps[step].weights, _weights_after(got[0], step), _weights_after(want[0], step)
     for name in (name for name in got[0].steps[step].gradients if name in before and name in ours and name in theirs):
         is_fused = name in got[0].fused or name in want[0].fused  # its change has been compared as its gradient
-        if not is_fused and all(_equal(ours[name], _weights_after(each, step).get(name)) for each in got):
+        if not is_fused and all(are_equal(ours[name], _weights_after(each, step).get(name)) for each in got):
             x, y = (
                 np.append((after - before[name])[:-1], _distance(after, before[name]))
                 for after in (ours[name], theirs[name])
@@ -267,11 +268,6 @@ def _doubt(got: Run, want: Run, step: int, mirrored: bool) -> str | None:
         return f"only one of the runs trains {_listed(sorted(steps[0].gradients.keys() ^ steps[-1].gradients.keys()))}"
     if any(each.random_states != steps[0].random_states for each in steps):
         return "the step draws random numbers that cannot be replayed, such as NumPy's"
-    if mesh := next((each.mesh for each in (*got, *want) if each.mesh), None):
-        return (
-            f"one process still asks for a mesh of shape {list(mesh)}, and may use those sizes elsewhere; derive them "
-            "from the world size, or set them to 1 with --parity-args"
-        )
     if not same:
         if is_fed(got):
             return "the model's inputs depend on which samples share a batch, or do not all come from a DataLoader"
@@ -291,25 +287,28 @@ def _own_doubt(got: Run, want: Run, step: int, name: str) -> str | None:
     return None
 
 
-def _doubt_of_join(
-    got: Run, want: Run, step: int, wrong: Sequence[_Tensor], perturbed: Sequence[tuple[Run, Run]]
-) -> str | None:
-    """Why the way in which shards were read or joined could cause the mismatch."""
-    batches = [len(run[0].steps[step].micro_batches) for run in (got, want)]
-    if got[0].fused and batches[0] != batches[1]:
-        return f"fused tables change in each backward pass, and the runs make {batches[0]} and {batches[1]} in a step"
-    if [each.places for each in got if each.places] == [each.places for each in want if each.places]:
-        return None
-    # A wrong join cannot give a multiple of the right gradient, or the right output with a wrong gradient of it.
+def _doubt_of_sharding(got: Run, want: Run, step: int) -> str | None:
+    if mesh := next((each.mesh for each in (*got, *want) if each.mesh), None):
+        return (
+            f"one process still asks for a mesh of shape {list(mesh)}, and may use those sizes elsewhere; derive them "
+            "from the world size, or set them to 1 with --parity-args"
+        )
+    ours, theirs = (run[0].steps[step] for run in (got, want))
+    if (fused := got[0].fused or want[0].fused) and max(len(ours.micro_batches), len(theirs.micro_batches)) > 1:
+        alike = got[0].fused == want[0].fused and all(ours.settings.get(n) == theirs.settings.get(n) for n in fused)
+        x, y = ([list(each.steps[step].micro_batches) for each in shards.data_ranks(run)] for run in (got, want))
+        passes = zip_longest(zip(*x, strict=False), zip(*y, strict=False), fillvalue=())
+        if not (alike and all(a and b and samples.are_same(a, b, is_fed(got)) for a, b in passes)):
+            return "fused tables change in each backward pass, and the runs' passes have other samples or another rate"
+    return None
+
+
+def _doubt_of_places(wrong: Sequence[_Tensor], located: ModuleComparison) -> str | None:
+    """Wrong places cannot give a multiple of the right gradient, or the right output with a wrong gradient of it."""
     factors = (modules.fit(each.got[:-1], each.want[:-1]) for each in wrong if each.part != "weights")
     if all(each is not None and abs(each - 1) > _LEAST_FACTOR for each in factors):
         return None
-    if compare_modules(got, want, step, perturbed).locate(None).kind in (
-        "scaled",
-        "weighted",
-        "same-loss",
-        "objective",
-    ):
+    if located.locate(None).kind in ("scaled", "weighted", "same-loss", "objective"):
         return None
     return (
         f"the gradient of {wrong[0].name} differs, but the rig joined the script's own shards by their names and "
@@ -317,9 +316,10 @@ def _doubt_of_join(
     )
 
 
-def _is_own(run: Run, name: str) -> bool:
-    """Whether no wrapper averages its gradient over the ranks."""
-    return run[0].sharded.get(name) in ("hand", "DTensor") or name in run[0].fused
+def _is_model_parallel(run: Run, wrong: Sequence[_Tensor]) -> bool:
+    """Whether no data-parallel reduction can have caused it."""
+    unreduced = {*run[0].fused, *(name for name, by in run[0].sharded.items() if by in ("hand", "DTensor"))}
+    return len(run) > len(shards.data_ranks(run)) == 1 or all(each.name in unreduced for each in wrong)
 
 
 def _same_samples(got: Run, want: Run, step: int) -> bool:

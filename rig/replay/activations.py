@@ -42,7 +42,7 @@ class Activations:
         finally:
             with self._lock:
                 self.depth -= 1
-        floats = [each for each in _tensors(result) if each.dim() and each.is_floating_point()]
+        floats = [each for each in _tensors(result, skipped="torchrec.") if each.dim() and each.is_floating_point()]
         trained = [each for each in floats if each.requires_grad]
         outputs = trained or ([] if self._outputs else floats)
         if outputs and (name := vars(module).get(NAME)) is not None and self._bytes < _MOST_BYTES:
@@ -97,14 +97,15 @@ def _identifying(tensor: Tensor) -> Array:
     return tensor.long().cpu().numpy().copy()
 
 
-def _tensors(value: Any, depth: int = 4) -> Iterator[Tensor]:
+def _tensors(value: Any, depth: int = 4, skipped: str | tuple[()] = ()) -> Iterator[Tensor]:
+    """`skipped` is a package whose objects are left out. TorchRec orders its results' columns by the sharding plan."""
     if isinstance(value, Tensor):
         # The result of a functional collective waits for it when it is read.
         if value.layout == torch.strided and (is_readable(value) or type(value).__name__ == "AsyncCollectiveTensor"):
             yield value
-    elif depth and not isinstance(value, nn.Module):
+    elif depth and not isinstance(value, nn.Module) and not type(value).__module__.startswith(skipped):
         for _, member in containers.members(value, any_object=True) or ():
-            yield from _tensors(member, depth - 1)
+            yield from _tensors(member, depth - 1, skipped)
 
 
 def _joined(parts: _Parts) -> dict[Output, Array]:

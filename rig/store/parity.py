@@ -40,7 +40,7 @@ class Mismatch(Struct, kw_only=True, omit_defaults=True):
     regrouped: bool = False  # it showed only when the step's samples were grouped into other batches
     where: str | None = None
     fused: bool = False  # a kernel updates `tensor`, so its change was compared in place of its gradient
-    only_shards: bool = False  # all that differ are shards whose gradient no wrapper averages, and others match
+    model_parallel: bool = False  # no data-parallel reduction averages the gradients that differ
 
 
 class ParityResult(Struct, kw_only=True):

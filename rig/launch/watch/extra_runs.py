@@ -21,7 +21,7 @@ from rig.launch.supervisors.base import Supervisor
 from rig.launch.watch import variables
 from rig.launch.watch.request import Request
 from rig.parity import shards
-from rig.parity.places import Places
+from rig.parity.places import Places, differ
 from rig.parity.routes import Replay
 from rig.parity.steps import NoVerdict, Run
 from rig.replay.script import world_size
@@ -85,7 +85,7 @@ class ExtraRuns:
         if places:
             shutil.rmtree(self._recording.path)
         run = self._run(self._recording, None, Replay(), f"recording {'the shards' if places else 'the first steps'}")
-        if shards.is_sharded(run):
+        if shards.is_sharded(run) or len(shards.data_ranks(run)) < len(run):
             for trace in run:
                 self._recording.save(trace)
         self.follows = tuple(each.follows for each in run)
@@ -143,9 +143,9 @@ class ExtraRuns:
             ) from None
         if reason := shards.unjoinable(run):
             raise NoVerdict(reason)
-        if not shards.is_sharded(run):
-            return run
-        return shards.joined(shards.with_followers(run) if source is None else run)
+        if source is None and (shards.is_sharded(run) or differ(run)):
+            run = shards.with_followers(run)
+        return shards.joined(run) if shards.is_sharded(run) else run
 
     def _job(self, folder: TraceFolder, source: TraceFolder | None, replay: Replay, own: RankFolder) -> Job:
         request = self._request

@@ -85,17 +85,20 @@ def _make(runs: ExtraRuns, source: Recording | None, folder: RecordingFolder) ->
 
 def _replayed(runs: ExtraRuns, source: Run) -> tuple[Replay, Run]:
     """The first try assumes that the ranks divide the model and the samples as the recorded ones did."""
-    runs.follows = tuple(each.follows for each in source)
-    runs.places = [each.places for each in source] if shards.is_by_hand(source) else None
+    recorded = [each.places for each in source]
+    runs.places, runs.follows = (
+        None if places.keep_names(recorded) else recorded,
+        tuple(each.follows for each in source),
+    )
     base, run = Routes(source, runs.replay).replayed("replaying the recording")
-    own = None if shards.is_by_hand(run) else places.by_rank(run)
-    has_own_places = own is not None and places.keep_names(own)
-    if len(run) == 1 or not (shards.is_sharded(run) or shards.is_sharded(source) or has_own_places):
+    own = None if runs.places else places.by_rank(run)
+    if own and not places.keep_names(own):  # replicas that have diverged, or shards that the recording lacks
+        own = None
+    if len(run) == 1 or not (own or shards.is_sharded([*source, *run])):
         return base, run
-    if has_own_places:
-        runs.places = own
+    runs.places = own or runs.places
     runs.follows = tuple(each.follows for each in runs.probe())
-    if has_own_places or runs.follows != tuple(each.follows for each in run):
+    if own or runs.follows != tuple(each.follows for each in run):
         return Routes(source, runs.replay).replayed("replaying the recording, as these ranks divide it")
     return base, run
 

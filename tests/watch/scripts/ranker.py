@@ -44,7 +44,9 @@ class Net(nn.Module):
 set_gradient_division("summed" not in options)
 net, fused = Net(), {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad, "rowwise": RowWiseAdagrad}[kind]
 _apply_optimizer_in_backward(fused, net.bags.parameters(), {"lr": 0.05 * (world if "scaled-rate" in options else 1)})
-plan = sharding_plan.construct_module_sharding_plan(net.bags, layout, local_size=world, world_size=world, device_type="cpu")
+plan = sharding_plan.construct_module_sharding_plan(
+    net.bags, layout, local_size=world, world_size=world, device_type="cpu"
+)
 model = DistributedModelParallel(net, device=torch.device("cpu"), plan=ShardingPlan({"bags": plan}))
 dense = KeyedOptimizerWrapper(dict(in_backward_optimizer_filter(model.named_parameters())), torch.optim.Adam)
 optimizer = CombinedOptimizer([model.fused_optimizer, dense])

@@ -17,7 +17,7 @@ data_parallel = 1 if way in ("pipeline", "stages") else world // tensor_parallel
 torch.manual_seed(0)
 data = TensorDataset(torch.randint(21, (96, 4)), torch.randn(96, 4, 1))
 loader = DataLoader(data, 8 // data_parallel, sampler=range(rank // tensor_parallel % data_parallel, 96, data_parallel))
-torch.manual_seed(world)  # so only the replay gives one process the ranks' weights
+torch.manual_seed(0 if "same-start" in options else world)  # so only the replay gives one process the ranks' weights
 model = nn.Sequential(nn.Embedding(21, 6), nn.LayerNorm(6), nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 1))
 model[1].eps = 0.1 if "eps" in options else 1e-5
 half = torch.bfloat16 if "bf16" in options else None
