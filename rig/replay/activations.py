@@ -42,7 +42,7 @@ class Activations:
         finally:
             with self._lock:
                 self.depth -= 1
-        floats = [each for each in _tensors(result) if each.dim() and each.is_floating_point()]
+        floats = [each for each in _tensors(result, skipped="torchrec.") if each.dim() and each.is_floating_point()]
         trained = [each for each in floats if each.requires_grad]
         outputs = trained or ([] if self._outputs else floats)
         if outputs and (name := vars(module).get(NAME)) is not None and self._bytes < _MOST_BYTES:
@@ -59,12 +59,13 @@ class Activations:
     def take(self, loss: float) -> MicroBatch:
         """After a backward pass: all that was recorded since the one before."""
         batch = MicroBatch(inputs=self._inputs, outputs=_joined(self._outputs), gradients=_joined(self._gradients))
-        batch.loss, batch.frozen = loss, _joined(self._frozen)
+        batch.loss, batch.frozen, batch.received = loss, _joined(self._frozen), self._received
         self._reset()
         return batch
 
     def _reset(self) -> None:
         self._inputs: dict[str, Array] = {}
+        self._received: list[str] = []
         self._outputs: _Parts = defaultdict(dict)
         self._gradients: _Parts = defaultdict(dict)
         self._frozen: _Parts = defaultdict(dict)
@@ -79,6 +80,7 @@ class Activations:
     def _record_inputs(self, given: Any) -> None:
         for tensor in _tensors(given):
             if tensor.dim() and tensor.numel() and tensor.grad_fn is None and not tensor.is_complex():
+                self._received += [str(len(self._inputs))] * tensor.requires_grad
                 with devices.current.suspended():
                     self._inputs[str(len(self._inputs))] = _identifying(tensor.detach())
 
@@ -95,13 +97,15 @@ def _identifying(tensor: Tensor) -> Array:
     return tensor.long().cpu().numpy().copy()
 
 
-def _tensors(value: Any, depth: int = 4) -> Iterator[Tensor]:
+def _tensors(value: Any, depth: int = 4, skipped: str | tuple[()] = ()) -> Iterator[Tensor]:
+    """`skipped` is a package whose objects are left out. TorchRec orders its results' columns by the sharding plan."""
     if isinstance(value, Tensor):
-        if value.layout == torch.strided and is_readable(value):
+        # The result of a functional collective waits for it when it is read.
+        if value.layout == torch.strided and (is_readable(value) or type(value).__name__ == "AsyncCollectiveTensor"):
             yield value
-    elif depth and not isinstance(value, nn.Module):
+    elif depth and not isinstance(value, nn.Module) and not type(value).__module__.startswith(skipped):
         for _, member in containers.members(value, any_object=True) or ():
-            yield from _tensors(member, depth - 1)
+            yield from _tensors(member, depth - 1, skipped)
 
 
 def _joined(parts: _Parts) -> dict[Output, Array]:
