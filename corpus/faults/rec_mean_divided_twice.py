@@ -21,7 +21,10 @@ ROWS = {"user": 40, "item": 40}
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        tables = [EmbeddingBagConfig(rows, 8, name, feature_names=[name], pooling=PoolingType.MEAN) for name, rows in ROWS.items()]
+        tables = [
+            EmbeddingBagConfig(rows, 8, name, feature_names=[name], pooling=PoolingType.MEAN)
+            for name, rows in ROWS.items()
+        ]
         self.bags = EmbeddingBagCollection(tables, device=torch.device("meta"))
         self.head = nn.Linear(8 * len(ROWS), 1)
 

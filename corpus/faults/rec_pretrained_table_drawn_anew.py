@@ -31,7 +31,10 @@ class Net(nn.Module):
         return self.head(torch.cat([pooled[name] for name in ROWS], 1))
 
 
-net, pretrained = Net(), {"embedding_bags.user.weight": torch.randn(40, 8), "embedding_bags.item.weight": torch.randn(40, 8)}
+net, pretrained = (
+    Net(),
+    {"embedding_bags.user.weight": torch.randn(40, 8), "embedding_bags.item.weight": torch.randn(40, 8)},
+)
 net.bags.load_state_dict(pretrained)
 _apply_optimizer_in_backward(torch.optim.SGD, net.bags.parameters(), {"lr": 0.1})
 layout = {"user": table_wise(rank=0), "item": table_wise(rank=world - 1)}

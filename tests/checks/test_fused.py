@@ -17,7 +17,9 @@ def fused(optimizer="Adagrad", boxes=BY_ROWS, lr="0.1", **fields):
         wrapping.carried.remove(TABLE)
     for rank, box in enumerate(boxes):
         ranges = {TABLE: tuple((each,) for each in box)}
-        run.change(e.Inventory, rank=rank, shardings=[e.Sharding(by="TorchRec", ranks=(0, 1), replicas=(rank,), boxes=ranges)])
+        run.change(
+            e.Inventory, rank=rank, shardings=[e.Sharding(by="TorchRec", ranks=(0, 1), replicas=(rank,), boxes=ranges)]
+        )
     run.change(e.TensorInfo, TABLE, sparse_table=False)
     run.change(e.BeforeUpdate, TABLE, fused=e.Fused(**{"given": {"learning_rate": "0.1"}} | fields))
     return run.change(e.Updating, "SparseAdam", optimizer=f"fused {optimizer}", groups=[{"lr": lr}])
@@ -86,7 +88,9 @@ def test_adam_counts_from_one_with_old_state(faulty):
     return fused("ADAM").change(e.AfterUpdate, TABLE, step=0, state={"step": "1" if faulty else "9"})
 
 
-@pytest.mark.parametrize(("factor", "severity", "remedy"), [(2, "warning", "If TorchRec sums"), (3, None, "With TorchRec")])
+@pytest.mark.parametrize(
+    ("factor", "severity", "remedy"), [(2, "warning", "If TorchRec sums"), (3, None, "With TorchRec")]
+)
 def test_the_owners_do_not_get_the_mean(factor, severity, remedy):
     run = fused()
     for each in run.find(e.Reduction, TABLE, step=1):
