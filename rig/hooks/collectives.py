@@ -69,7 +69,7 @@ class Call(Struct, kw_only=True):
     node: Node = None
     """The node whose forward or backward pass issued it, or that made its operand."""
     since: int = 0
-    """If it changed the node's result in place, the sequence number of the next node. Earlier ones used the old values."""
+    """If it changed the node's result in place, the next node's sequence number. Earlier nodes used the old values."""
     backward: bool = False
     function: Any = None
     """The class of the autograd Function whose `forward` issued it."""

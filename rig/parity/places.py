@@ -25,7 +25,7 @@ def guesses(ranks: Run, whole: Trace) -> list[Places]:
 
 
 def misfits(ranks: Run, whole: Trace) -> list[str]:
-    """The trained tensors of one process that are sharded: rank 0 has another shape, or the ranks hold other tensors."""
+    """One process's trained tensors that are sharded: rank 0 has another shape, or the ranks hold other tensors."""
     first = ranks[0].shapes
     names = [name for name in whole.steps[0].weights if name in whole.shapes and first.get(name) != whole.shapes[name]]
     return names if names and differ(ranks) else [name for name in names if name in first]

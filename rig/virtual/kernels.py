@@ -23,7 +23,10 @@ _CPU_LIMIT = re.compile(
 )
 _HALF_SPARSE_ADDITION = re.compile(r"(add_out_sparse_cpu|cadd_sparse). not implemented for '(Half|BFloat16)'")
 _MISSING_KERNEL = re.compile(r"Could not run '(?:aten::)?([^']+)' with arguments from the '(\w*)CPU' backend")
-_TORCHREC_ON_CPU = 'TorchRec avoids most such operators on a CPU: run without virtual GPUs, with the device "cpu" and the back end "gloo".'
+_TORCHREC_ON_CPU = (
+    "TorchRec avoids most such operators on a CPU: "
+    'run without virtual GPUs, with the device "cpu" and the back end "gloo".'
+)
 
 
 def _read_backends() -> dict[str, frozenset[str]]:

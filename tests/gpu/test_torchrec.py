@@ -122,6 +122,6 @@ def test_sharded_tables(rank, device, tmp_path):
     if rig.virtual.is_active():
         with pytest.raises(NotEmulated, match=r"fused optimizer ADAM.*SGD, Adagrad"):
             sharded(Ranker(), device, torch.optim.Adam)
+        ones = torch.ones(1, dtype=torch.int64, device=device)
         with pytest.raises(NotEmulated, match=r"no CPU kernel.*gloo"):  # variable batch sizes need it
-            ones = torch.ones(1, dtype=torch.int64, device=device)
             torch.ops.fbgemm.keyed_jagged_index_select_dim1(ones, ones, ones, ones, 1)
