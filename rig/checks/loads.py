@@ -12,6 +12,7 @@ from rig.checks.values import Parts
 from rig.report.wording import listed
 from rig.store.events import Checkpoint, Event, Held, Restored, Updating
 from rig.store.names import endings, is_optimizer_state, unwrapped
+from rig.store.report import Severity
 
 _CODE = "step.lost-on-resume"
 _MOST_EVENTS = 64
@@ -163,7 +164,7 @@ def _not_applied(lost: list[_Key], by_rank: dict[int, _Loads], with_state: set[s
     described = listed(f"{state} of {name}" if state else name for name, state in lost)
     why = "Something has overwritten them since." if applied or in_place else "They were read into copies."
     message = f"At the next update, {described} did not have the values that dcp.load had read. {why}"
-    severity = "error" if name in with_state and not applied and not in_place else "warning"
+    severity: Severity = "error" if name in with_state and not applied and not in_place else "warning"
     return RawFinding(
         _CODE, message, name, list(by_rank), where=first.checkpoints[-1].where, severity=severity, case="With dcp.load"
     )
@@ -189,7 +190,7 @@ def _left_out(missing: _Shapes, unused: _Shapes, with_state: set[str], nothing: 
     else:
         return
     message = f"The load restored {'no weights at all' if nothing else f'nothing for {listed(names)}'}. {why}"
-    severity = "error" if nothing and renamed else "warning"
+    severity: Severity = "error" if nothing and renamed else "warning"
     yield RawFinding(_CODE, message, names[0], severity=severity, case="If keys do not match")
 
 

@@ -68,7 +68,7 @@ class CheckpointHooks:
 
     def _load(self, original: Function, state_dict: Any, storage_reader: Any, *args: Any, **kwargs: Any) -> None:
         """A load into an empty dict takes all that the checkpoint has, as in a conversion to another format."""
-        plans = self._call.plans = []
+        plans = self._call.plans = list[tuple[dict[str, Any], dict[str, Any]]]()
         try:
             original(state_dict, storage_reader, *args, **kwargs)
         finally:

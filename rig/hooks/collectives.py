@@ -145,6 +145,10 @@ def running_functions() -> Iterator[tuple[Any, Node]]:
         del inner  # this frame in its own variable would be a cycle
 
 
+def running_node() -> Node:
+    return torch._C._current_autograd_node()
+
+
 def is_inside_module() -> bool:
     return any(frame.f_code.co_name == "_call_impl" for frame in frames.stack())
 
@@ -154,7 +158,7 @@ def is_in_graph(node: Node) -> bool:
 
 
 def _locate(call: Call, made_by: Node, recording: bool) -> None:
-    running = torch._C._current_autograd_node()
+    running = running_node()
     for depth, (function, node) in enumerate(running_functions()):
         if running is None if node is None else is_in_graph(node):
             call.node, call.function = node, None if depth else function
@@ -186,13 +190,14 @@ def _issuer(filename: str) -> bool | None:
 def _ranks(group: Any, functional: bool) -> Ranks:
     if functional and not isinstance(group, dist.ProcessGroup):
         if isinstance(group, str):
-            group = distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+            group = torch._C._distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
         else:
             _, ranks, size = sys.modules["torch.distributed._functional_collectives"]._expand_group(group)
             start = ranks.index(dist.get_rank()) // size * size
             return tuple(ranks[start : start + size])
     # A rank outside the group has a number in its place, and torch knows nothing of a group that was made directly.
-    return tuple(distributed_c10d._world.pg_group_ranks.get(dist.group.WORLD if group is None else group, ()))
+    key: Any = dist.group.WORLD if group is None else group
+    return tuple(distributed_c10d._world.pg_group_ranks.get(key, ()))
 
 
 def _peer(given: dict[str, Any]) -> int | None:
@@ -200,5 +205,5 @@ def _peer(given: dict[str, Any]) -> int | None:
         if given.get(name) is not None:
             return int(given[name])
         if (in_group := given.get(f"group_{name}")) is not None:
-            return dist.get_global_rank(given.get("group") or dist.group.WORLD, in_group)
+            return dist.get_global_rank(given.get("group") or distributed_c10d._get_default_group(), in_group)
     return None

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rig.hooks import frames
-from rig.hooks.collectives import Call, Node, Ranks, is_in_graph, running_functions
+from rig.hooks.collectives import Call, Node, Ranks, is_in_graph, running_functions, running_node
 from rig.hooks.model_tensors import dtype_name, is_readable
 from rig.hooks.recorder import Recorder, around
 from rig.hooks.regions import RECOMPUTES, Regions
@@ -164,7 +164,7 @@ class ExchangeHooks:
     def _after_backward(self, exchange: _Exchange, gradients: Sequence[Tensor | None], _: object) -> None:
         inputs, outputs = exchange.inputs, exchange.outputs
         with self._recorder.observing(_WHAT, "reduction"):
-            if not inputs.signs or RECOMPUTES in torch._C._current_autograd_node().metadata:
+            if not inputs.signs or RECOMPUTES in running_node().metadata:
                 return
             if outputs is None or exchange.pending:
                 self._skip("their Functions were not seen to wait for them")

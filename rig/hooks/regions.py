@@ -16,7 +16,7 @@ import torch
 from msgspec import Struct, structs
 from torch import Tensor
 
-from rig.hooks.collectives import Call, Kind, Node, Ranks, is_inside_module
+from rig.hooks.collectives import Call, Kind, Node, Ranks, is_inside_module, running_node
 
 _MARKS = "rig.collectives"  # keys of a node's metadata
 RECOMPUTES = "rig.recomputes"
@@ -119,7 +119,7 @@ class Regions:
             self._continues = any(each.numel() > 1 for each in tensors)  # from a gradient that was computed elsewhere
             if self._continues and self._exchanged:
                 start = {("all-to-all", self._exchanged): Region()}
-        elif (outer := torch._C._current_autograd_node()) is not None:
+        elif (outer := running_node()) is not None:
             outer.metadata[RECOMPUTES] = True
             if self._due:
                 start = self._walk(self._passes[-1], self._starts[-1], outer)

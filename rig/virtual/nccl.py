@@ -65,7 +65,7 @@ def multiply_and_sum(name: str, reduce: Function, rank: int, *args: Any) -> Any:
     try:
         return reduce(*outputs, inputs, options)
     finally:
-        options.reduceOp = dist._make_nccl_premul_sum(factor)
+        options.reduceOp = torch._C._distributed_c10d._make_nccl_premul_sum(factor)
 
 
 def replacement(name: str, args: Any) -> Function | None:

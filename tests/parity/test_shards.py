@@ -37,11 +37,11 @@ def test_one_wrong_shard_is_a_mismatch():
     assert [each.tensor for each in compare(shards.joined(traces), run(1)).mismatches] == [STEM]
 
 
-def test_replicas_that_differ_never_match():
+def test_replicas_that_differ_are_left_to_the_step_checks():
     traces = sharded(run(4), 2)
     multiply(traces[3:], 2, [STEM])
     result = compare(shards.joined(traces), run(1))
-    assert result.failed_steps or result.no_verdict
+    assert [(each.what, each.reason) for each in result.skipped] == [(STEM, "the gradient differs by rank")]
 
 
 def test_a_missing_shard_cannot_be_joined():

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rig.hooks import frames
 from rig.hooks.adapters.adapter import Adapter
-from rig.hooks.collectives import Call, Collectives, Ranks, is_inside_module
+from rig.hooks.collectives import Call, Collectives, Ranks, is_inside_module, running_node
 from rig.hooks.exchanges import ExchangeHooks
 from rig.hooks.meter import is_only_rank
 from rig.hooks.model_tensors import dtype_name, is_readable
@@ -146,7 +146,7 @@ class ByHandAdapter(Adapter):
 
     def _journal_gradient(self, read: list[tuple[str, Sketch]], ranks: Ranks, where: str | None, *_: object) -> None:
         with self._guard():
-            if read and not sends_gradient(node := torch._C._current_autograd_node(), ranks):
+            if read and not sends_gradient(node := running_node(), ranks):
                 (dtype, sketch), names = read.pop(), self._regions.parameters_before(node)
                 self._recorder.emit(SumGradient(ranks=ranks, dtype=dtype, sketch=sketch, parameters=names, where=where))
 

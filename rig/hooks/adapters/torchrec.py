@@ -54,8 +54,12 @@ class TorchRecAdapter(Adapter):
         patches.after_import("torchrec", lambda _: self._patch(patches))  # it sets its version last
 
     def _patch(self, patches: Patches) -> None:
+        def patch_if_known(patch: Any, module: ModuleType) -> None:
+            if not unknown_version():
+                patch(patches, module)
+
         def patch_once_loaded(name: str, patch: Any) -> None:
-            patches.after_import(f"torchrec.{name}", lambda module: unknown_version() or patch(patches, module))
+            patches.after_import(f"torchrec.{name}", partial(patch_if_known, patch))
 
         for kind, name in _MODULES.items():
             patch_once_loaded(f"distributed.{name}", partial(self._patch_collection, kind))

@@ -76,7 +76,8 @@ def _unsupported(module: Any) -> str | None:
 def _tables_of(module: Any) -> tuple[dict[str, Table], dict[str, str]]:
     held: dict[str, list[tuple[Any, int]]] = defaultdict(list)
     for lookup in module._lookups:
-        for kernel in (wrapped_by(lookup) or lookup)._emb_modules:
+        unwrapped: Any = wrapped_by(lookup) or lookup
+        for kernel in unwrapped._emb_modules:
             for place, config in enumerate(kernel.config.embedding_tables):
                 held[config.name].append((kernel, place))
     tables, reasons, ranks = {}, {}, _ranks_of(module._env)
@@ -138,7 +139,7 @@ def _local(box: Box, tensor: Tensor) -> Tensor:
     if not values.numel():
         return values.view(0, 0)
     if count > 1 and values.shape[:1] == (count * rows,):
-        return values.unflatten(0, (count, rows)).transpose(0, 1)
+        return torch.unflatten(values, 0, (count, rows)).transpose(0, 1)
     return values
 
 
