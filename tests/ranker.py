@@ -13,6 +13,7 @@ from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 STEPS, BATCH = 3, 4
+RowWiseAdagrad = torchrec.optim.RowWiseAdagrad
 FEATURES = {"user": ["user"], "item": ["item", "history"], "query": ["query"], "country": ["country"]}
 KEYS = [key for keys in FEATURES.values() for key in keys]
 
@@ -25,6 +26,14 @@ def four_shardings():
         "query": sharding_plan.column_wise(ranks=[0, last, last, 0]),
         "country": sharding_plan.data_parallel(),
     }
+
+
+def batch(step, rows=21, weighted=False):
+    generator = torch.Generator().manual_seed(100 * step + dist.get_rank())
+    lengths = torch.randint(4, (len(KEYS) * BATCH,), generator=generator)
+    ids = torch.randint(rows, (int(lengths.sum()),), generator=generator)
+    weights = torch.randn(len(ids), generator=generator) if weighted else None
+    return torchrec.KeyedJaggedTensor(KEYS, ids, weights, lengths)
 
 
 class Ranker(nn.Module):
@@ -63,7 +72,8 @@ class Job:
 
     def __post_init__(self):
         torch.manual_seed(0)
-        self.net.head.reset_parameters()
+        if isinstance(self.net.head, nn.Linear):
+            self.net.head.reset_parameters()
         if self.fused:
             apply_optimizer_in_backward(
                 self.fused, [each for each in self.net.tables.parameters() if each.requires_grad], self.settings
@@ -80,13 +90,8 @@ class Job:
             self.dense = KeyedOptimizerWrapper(unfused, lambda parameters: torch.optim.SGD(parameters, 0.01))
             self.optimizer = CombinedOptimizer([self.model.fused_optimizer, self.dense])
 
-    def batch(self, step, keys=KEYS):
-        generator = torch.Generator().manual_seed(100 * step + dist.get_rank())
-        lengths = torch.randint(4, (len(keys) * BATCH,), generator=generator)
-        ids = torch.randint(self.ids, (int(lengths.sum()),), generator=generator)
-        weighted = getattr(self.net.tables, "_is_weighted", False)
-        weights = torch.randn(len(ids), generator=generator) if weighted else None
-        return torchrec.KeyedJaggedTensor(keys, ids, weights, lengths)
+    def batch(self, step):
+        return batch(step, self.ids, getattr(self.net.tables, "_is_weighted", False))
 
     def step(self, batch):
         self.optimizer.zero_grad()

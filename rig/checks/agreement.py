@@ -176,8 +176,9 @@ class AgreementCheck(JournalCheck):
         return None if self.ranks[rank].wrapping and not copies.regions(name, rank) else _BY_HAND
 
     def _report_apart(self) -> Outputs:
+        """In a step, an unequal start comes first: it makes the gradients of other parameters differ."""
         firsts: dict[str | None, RawFinding] = {}
-        for name, raw in self._apart.items():
+        for name, raw in sorted(self._apart.items(), key=lambda item: (item[1].step or 0, not item[1].independent)):
             if name in self._averaging.names:
                 self._local_sgd.add(name)
                 yield Skip("agreement across ranks", _LOCAL_SGD)

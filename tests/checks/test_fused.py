@@ -21,6 +21,8 @@ def fused(optimizer="Adagrad", boxes=BY_ROWS, lr="0.1", **fields):
             e.Inventory, rank=rank, shardings=[e.Sharding(by="TorchRec", ranks=(0, 1), replicas=(rank,), boxes=ranges)]
         )
     run.change(e.TensorInfo, TABLE, sparse_table=False)
+    for each in run.find(e.AfterUpdate, TABLE):
+        del each.state["step"]  # only the kernels of Adam and its like count their steps
     run.change(e.BeforeUpdate, TABLE, fused=e.Fused(**{"given": {"learning_rate": "0.1"}} | fields))
     return run.change(e.Updating, "SparseAdam", optimizer=f"fused {optimizer}", groups=[{"lr": lr}])
 

@@ -74,7 +74,7 @@ def test_a_clock_in_out_and_a_time_limit_in_a_file(tmp_path):
         ("+scenaro=a,b", "Did you mean 'scenario'?"),
         ("dtype=fp32,fp8", "in the cell dtype=fp8"),
         ("world_size=2,65", "in the cell world_size=65"),
-        ("workload._target_=tests.toys.Toy,tests.toys.Toi", "Toi does not import"),
+        pytest.param("workload._target_=tests.toys.Toy,tests.toys.Toi", "Toi does not import", marks=pytest.mark.slow),
         ("expect=[],[run.crsh]", "run.crsh"),
         ("launcher=slurm", "sbatch is not on PATH"),
         ("slurm.partiton=gpu", "Did you mean 'partition'?"),

@@ -112,6 +112,8 @@ def test_stages_with_replicas(watched):
     for case in [("1F1B", "DDP", "clip"), ("GPipe", "FSDP"), ("1F1B", "by hand")]:
         report = watched(mesh, *case)
         assert (report.verdict, report.findings) == ("pass", []), (case, str(report))
-        assert (report.checks["reduction"].compared, report.checks["reduction"].skipped) == (10 * STEPS, []), case
+        each_step = 10 + 2 * ("FSDP" in case)  # the gradients, and what each stage packs into its reduce-scatter
+        reduction = report.checks["reduction"]
+        assert (reduction.compared, reduction.skipped) == (each_step * STEPS, []), case
     for idioms, code in [((), "step.unsynchronised"), (("DDP", "one batch"), "data.same-samples")]:
         assert {each[1] for each in roots(watched(mesh, "GPipe", *idioms))} == {code}, idioms

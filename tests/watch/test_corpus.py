@@ -83,4 +83,5 @@ def test_a_tricky_healthy_script_passes(name, watched):
 def test_a_crash_on_the_cpu_is_blamed_on_no_device(watched, tmp_path):
     with pytest.raises(RuntimeError, match="Expected dim 0 size 12"):
         watched("faults/node_features_split_before_spmm.py")
-    assert roots(verdicts.stored(RunFolder(tmp_path / "out0"))) == [("error", "placement.split-operand", "adj")]
+    [out] = tmp_path.glob("faults-*")
+    assert roots(verdicts.stored(RunFolder(out))) == [("error", "placement.split-operand", "adj")]

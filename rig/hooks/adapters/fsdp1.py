@@ -23,6 +23,8 @@ from rig.store.events import Packed
 _WRAPPER = "torch.distributed.fsdp.fully_sharded_data_parallel"
 _RUNTIME = "torch.distributed.fsdp._runtime_utils"
 _GRADIENTS = "FSDP's gradients", "reduction"
+# By flat parameter's handle. The final weights may be read after the script has destroyed its process groups.
+_ranks: weakref.WeakKeyDictionary[Any, tuple[tuple[int, ...], tuple[int, ...]]] = weakref.WeakKeyDictionary()
 
 
 class FSDP1Adapter(Adapter):
@@ -37,7 +39,9 @@ class FSDP1Adapter(Adapter):
         """Only the wrapper knows the layout. Without `use_orig_params`, the members are parts of one parameter."""
         if (handle := _handle_of(module)) is None:
             return
-        flat, (ranks, replicas) = handle.flat_param, _ranks(module)
+        if handle not in _ranks:
+            _ranks[handle] = _ranks_of(module)
+        flat, (ranks, replicas) = handle.flat_param, _ranks[handle]
         yield Claim(module.module, "_flat_param", None)  # type: ignore[arg-type]
         for index, (places, start) in enumerate(zip(_places(flat), _starts(flat), strict=True)):
             info, shape = flat._shard_param_infos[index], flat._shapes[index]
@@ -119,7 +123,7 @@ def _handle_of(module: nn.Module) -> Any:
     return handle if all(each is None for each in handle.flat_param._param_extensions) else None
 
 
-def _ranks(wrapper: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _ranks_of(wrapper: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """All of the wrapper's, and the replicas of this one."""
     own, group = dist.get_rank(), tuple(sorted(dist.get_process_group_ranks(wrapper.process_group)))
     if not wrapper._handle.uses_sharded_strategy:
