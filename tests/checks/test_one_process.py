@@ -66,7 +66,7 @@ def test_the_scheduler_is_stepped_more_often(faulty):
 )
 def test_the_remedy_fits_the_kind_and_the_factor(kind, factor, remedy, says):
     report = script(kind, ranks=4, factors=factor and (factor, factor)).judge()
-    expect(report, Found(DIFFERS, WEIGHT, 1, [0, 1, 2, 3], remedy=remedy, says=says))
+    expect(report, Found(DIFFERS, WEIGHT, 1, [0, 1, 2, 3], "error", remedy, says))
     assert report.findings[0].where == "train.py:9"
 
 
@@ -82,7 +82,8 @@ def test_the_message_says_which_run_has_none():
 
 
 def test_a_regrouped_mismatch_does_not_claim_that_one_process_differs():
-    expect(script("weighted", regrouped=True).judge(), Found(DIFFERS, WEIGHT, says="same samples in other batches"))
+    found = Found(DIFFERS, WEIGHT, severity="error", says="same samples in other batches")
+    expect(script("weighted", regrouped=True).judge(), found)
 
 
 def test_a_mismatch_follows_from_a_wrong_reduction():

@@ -131,7 +131,7 @@ CODES = {
             untouched-rows non-finite lost-on-save lost-on-resume shards-scaled-unequally shapes-differ shards-averaged
             wrong-update frozen-updated""",
         "parity": """replay-differs global-batch-differs wrong-shards wrong-kernel saturated-sum update-differs
-            one-rank-differs runs-differ setup-differs""",
+            runs-differ setup-differs""",
         "run": "crash raised died stall peer-lost collective-mismatch",
     },
     "warning": {
@@ -139,7 +139,7 @@ CODES = {
         "gradient": "still-scaled unreached turned-dense all-zero discarded",
         "step": "unsynchronised not-optimized updated-twice eval-mode setting-ignored",
         "data": "same-samples repeated-shuffle overlapping-shards repeated-batches columns-reordered",
-        "parity": "none-gradient schedule-differs",
+        "parity": "none-gradient one-rank-differs schedule-differs",
         "run": "killed evidence-missing nothing-compared not-checked ended-early not-emulated rig-failed check-failed",
     },
     "note": {"step": "state-split", "run": "approximated aborted-at-exit"},
