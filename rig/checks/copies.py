@@ -98,11 +98,16 @@ class Copies:
         declared = [each for state in self._ranks.values() for each in state.model_parallel.items()]
         regions = (each for rank, names in self._regions.items() for name in names for each in self.regions(name, rank))
         tensor = {ranks for how, ranks in declared if how == "tensor"} | {e.ranks for e in regions if e.how == "tensor"}
-        pipeline = {ranks for how, ranks in declared if how == "pipeline"}
+        pipeline = {ranks for how, ranks in declared if how == "pipeline" and not self._are_replicas(ranks)}
         self._tensor, self._pipeline, self._sharers = _joined(tensor), _joined(pipeline), _joined(tensor | pipeline)
         self._one_start = all(len(set(each.values())) == 1 for each in self.starts.values())
         self._groups = {name: self._group(name) for name in self.starts.keys() | set().union(*self._copies.values())}
         self.renamed = [each for pipeline in sorted(set(self._pipeline.values())) for each in self._renamed(pipeline)]
+
+    def _are_replicas(self, ranks: Ranks) -> bool:
+        """Ranks that hold the same model are no pipeline, whatever they send each other."""
+        groups = set(self._ranks[ranks[0]].groups.values()) if ranks[0] in self._ranks else set()
+        return bool(groups) and all(len({*ranks} & {*each}) > 1 for each in groups)
 
     def _renamed(self, pipeline: Ranks) -> Iterator[dict[int, str]]:
         """An output layer starts with the very numbers of another stage's table only if the script has copied them."""

@@ -13,7 +13,6 @@ from rig.report.wording import numbered
 from rig.store.events import Exchanged, ExchangedTensor, SumGradient
 
 _LEAST_TOLERANCE = 1e-4
-_HALF_UNDERFLOW = 2**-24
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
 _WHAT = "the gradients through some all-to-alls"
 
@@ -69,7 +68,7 @@ class ExchangeCheck(JournalCheck):
             return  # the gradient check, or GradScaler, handles a gradient that is not finite
         yield Count()
         tolerance = max(_LEAST_TOLERANCE, 6 * max(map(sketches.roundoff, dtypes))) * sent.norm
-        tolerance += 4 * _HALF_UNDERFLOW * math.sqrt(_contents(inputs)[0]) * ("float16" in dtypes)
+        tolerance += 4 * sketches.HALF_UNDERFLOW * math.sqrt(_contents(inputs)[0]) * ("float16" in dtypes)
         factors = (1, 1 / len(by_rank), 1 / len(self.ranks))  # the script may average here
         if any(returned.distance(sent, factor) <= tolerance for factor in factors):
             return

@@ -22,7 +22,6 @@ from rig.store.parity import ParityResult
 
 _LEAST_TOLERANCE = 2e-5  # healthy fp32 stays under 5e-7, and one dropped row in 8,192 gives 6e-4
 _MOST_TOLERANCE = 0.25
-_HALF_UNDERFLOW = 2**-24
 _MOST_STEPS_OPEN = 8  # steps for which a reduction may wait for another rank's record of it
 
 _Key = tuple[str, tuple[int, ...], tuple[int, ...]]  # a name, which of its reductions, and the ranks that take part
@@ -38,6 +37,11 @@ class ReductionCheck(JournalCheck):
 
     def see(self, step: PairedStep) -> Outputs:
         everyone = tuple(self.ranks)
+        for rank, update in step.each_update():
+            if update.before.unreduced:
+                name, begun = update.before.name, update.event
+                message = f"{begun.optimizer} stepped while FSDP held a gradient of {name} that it had not reduced."
+                yield self.at(rank, begun, RawFinding("reduction.too-late", message, name, where=begun.where))
         for rank, event in step.of(Reduced):
             for gradient in event.gradients:
                 state, name = self.ranks[rank], gradient.name
@@ -93,7 +97,7 @@ class ReductionCheck(JournalCheck):
         if first.dtype not in ("bfloat16", "float16"):
             # Rounding errors scale with the sum of the terms' magnitudes, which can exceed the norm by this factor.
             tolerance = max(tolerance, relative * wanted.norm * math.sqrt(repeats))
-        tolerance += 4 * ranks * _HALF_UNDERFLOW * math.sqrt(max(first.size, 0)) * (first.dtype == "float16")
+        tolerance += 4 * ranks * sketches.HALF_UNDERFLOW * math.sqrt(max(first.size, 0)) * (first.dtype == "float16")
         if not _are_alike(reduced, tolerance):
             if event.by != "hand":
                 yield Skip("gradients that differ by rank", "they were not reduced; see the step family")

@@ -3,12 +3,14 @@
 from collections import defaultdict
 
 from rig.checks import sketches
-from rig.checks.check import JournalCheck, Outputs
-from rig.checks.findings import Count, RawFinding
+from rig.checks.check import Context, JournalCheck, Outputs
+from rig.checks.copies import inputs_of
+from rig.checks.findings import Count, RawFinding, Skip
+from rig.checks.ranks import split_by_majority
 from rig.checks.sketches import Vector
 from rig.checks.updates import PairedStep
 from rig.report.wording import numbered
-from rig.store.events import Fed, ReplicatedInput
+from rig.store.events import Fed, ModelParallel, ReplicatedInput
 
 _LEAST_TOLERANCE = 1e-4
 
@@ -16,7 +18,14 @@ _LEAST_TOLERANCE = 1e-4
 class ReplicatedInputCheck(JournalCheck):
     family = "data"
 
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._compiled: set[tuple[int, ...]] = set()
+
     def see(self, step: PairedStep) -> Outputs:
+        self._compiled.update(event.ranks for _, event in step.of(ModelParallel) if event.compiled)
+        for group in sorted(self._compiled):
+            yield from self._compare_batches(step, group)
         groups: dict[tuple[int, ...], dict[int, list[ReplicatedInput]]] = defaultdict(lambda: defaultdict(list))
         for rank, event in step.of(ReplicatedInput):
             groups[event.ranks][rank].append(event)
@@ -36,6 +45,17 @@ class ReplicatedInputCheck(JournalCheck):
                     )
                     yield self.at(others[0], reference, raw)
                     break
+
+    def _compare_batches(self, step: PairedStep, ranks: tuple[int, ...]) -> Outputs:
+        yield Skip("the inputs of compiled tensor-parallel layers", "only the model's own inputs can be read")
+        inputs = {rank: each for rank, each in inputs_of(step).items() if rank in ranks}
+        if len(inputs) > 1 and (others := split_by_majority(inputs)[1]):
+            message = (
+                f"{numbered('Rank', ranks)} are a tensor-parallel group, and the model's input differs on "
+                f"{numbered('rank', others)}. That is right only if each has its own part of one batch."
+            )
+            raw = RawFinding("data.inputs-differ", message, None, others, subject="input", severity="warning")
+            yield self.at(others[0], dict(step.of(Fed))[others[0]], raw)
 
 
 def _batches_match(step: PairedStep, ranks: list[int], otherwise: bool) -> bool:

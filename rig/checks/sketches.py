@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rig.store.events import Sketch
 
 _ROUNDOFF = {"bfloat16": 2**-8, "float16": 2**-11}
+HALF_UNDERFLOW = 2**-24
 
 
 @dataclass(frozen=True)

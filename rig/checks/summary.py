@@ -38,7 +38,10 @@ def summarise(run: StoredRun, states: Sequence[RankState]) -> RunSummary:
 
 def _as_observed(summary: RunSummary, states: Sequence[RankState]) -> RunSummary:
     first = states[0]
-    if first.groups:
+    sharded = {each.by for each in first.shardings.values()}
+    if strategy := next((by.lower() for by in ("TorchRec", "FSDP") if by in sharded), None):
+        summary = replace(summary, strategy=strategy)
+    elif first.groups.keys() - first.shardings.keys():
         summary = replace(summary, strategy="ddp")
     elif len(states) == 1 and first.wrapping:
         summary = replace(summary, strategy="dp", world_size=max(1, first.wrapping.devices))

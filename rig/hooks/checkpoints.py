@@ -1,5 +1,6 @@
 """`torch.distributed.checkpoint`: sketches the tensors that a rank saves or has loaded, over their global indices."""
 
+import inspect
 import os
 import re
 import sys
@@ -40,6 +41,7 @@ class CheckpointHooks:
             around(patches, saver, "save", self._save)
             around(patches, saver, "async_save", self._save)
             around(patches, saver, "_stateful_to_state_dict", self._collect)
+            self._load_signature = inspect.signature(loader._load_state_dict)
             around(patches, loader, "_load_state_dict", self._load)
             around(patches, sys.modules[f"{_PACKAGE}.default_planner"], "create_default_local_load_plan", self._plan)
 
@@ -73,11 +75,12 @@ class CheckpointHooks:
             original(state_dict, storage_reader, *args, **kwargs)
         finally:
             self._call.plans = None
-        if type(kwargs.get("planner")).__name__ == "_EmptyStateDictLoadPlanner":
-            return
         with self._recorder.observing(_WHAT, "step"):
+            given = self._load_signature.bind(state_dict, storage_reader, *args, **kwargs).arguments
+            if type(given.get("planner")).__name__ == "_EmptyStateDictLoadPlanner":
+                return
             if plans:
-                self._journal_load(*plans[-1], _flatten(state_dict), kwargs, storage_reader)
+                self._journal_load(*plans[-1], _flatten(state_dict), given, storage_reader)
             else:
                 self._recorder.unchecked("step", "what a checkpoint restores", "the script plans the load itself")
 

@@ -17,11 +17,12 @@ from torch import Tensor
 
 from rig.hooks import frames
 from rig.hooks.collectives import Call, Node, Ranks, is_in_graph, running_functions, running_node
+from rig.hooks.meter import as_sketch
 from rig.hooks.model_tensors import dtype_name, is_readable
 from rig.hooks.recorder import Recorder, around
 from rig.hooks.regions import RECOMPUTES, Regions
 from rig.patching import Function, Patches
-from rig.store.events import Exchanged, ExchangedTensor, Sketch
+from rig.store.events import Exchanged, ExchangedTensor
 
 _WHAT = "the gradients through some all-to-alls"
 _PROJECTIONS = 6
@@ -154,7 +155,7 @@ class ExchangeHooks:
             gradient = torch.zeros_like(own) if gradients[at] is None else gradients[at]
             if gradient is None or not _is_plain(gradient) or gradient.numel() != own.numel():
                 return
-            side.records[at].gradient = meter.derive(_finite, meter.read(_sketch(gradient, own)))
+            side.records[at].gradient = meter.derive(as_sketch, meter.read(_sketch(gradient, own)))
         side.complete = bool(signs)
 
     def _before_backward(self, outputs: _Side, gradients: Sequence[Tensor | None]) -> None:
@@ -198,7 +199,3 @@ def _sketch(gradient: Tensor, signs: Tensor) -> Tensor:
     values = gradient.detach().reshape(-1).float()
     sums = [torch.where((signs >> bit & 1).bool(), values, -values).sum() for bit in range(_PROJECTIONS)]
     return torch.stack([*sums, torch.linalg.vector_norm(values)])
-
-
-def _finite(numbers: list[float]) -> Sketch:
-    return [each if abs(each) < float("inf") else None for each in numbers]

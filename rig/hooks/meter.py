@@ -273,6 +273,10 @@ def _all_finite(*tensors: Tensor) -> bool:
     return True
 
 
+def as_sketch(numbers: list[float]) -> Sketch:
+    return [_finite(each) for each in numbers]
+
+
 def _finite(number: float) -> float | None:
     return float(number) if math.isfinite(number) else None
 

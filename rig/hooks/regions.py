@@ -21,6 +21,7 @@ from rig.hooks.collectives import Call, Kind, Node, Ranks, is_inside_module, run
 _MARKS = "rig.collectives"  # keys of a node's metadata
 RECOMPUTES = "rig.recomputes"
 _FIRST_WALKS = 2
+_FOR_LOGGING = ("all_reduce", "send", "receive")  # with one value
 _NEARBY = 64  # nodes
 _VIEWS = ("ToCopyBackward", "TBackward", "TransposeBackward", "PermuteBackward", "ViewBackward", "_ToTorchTensor")
 _TRANSPOSES: dict[Kind, Kind] = {"all_gather": "reduce_scatter", "reduce_scatter": "all_gather"}
@@ -79,12 +80,12 @@ class Regions:
         self._starts: list[Inside] = []
         self._of_class: weakref.WeakKeyDictionary[type, dict[Ranks, _Marks]] = weakref.WeakKeyDictionary()
         self._peers: set[int] = set()  # of sends and receives outside the graph
-        self._exchanged: Ranks | None = None  # the group of an all-to-all outside the graph, since the last pass
+        self._exchanged: Ranks | None = None  # the group of an all-to-all outside the graph, since the last loss
         self._continues = False
         self._detached: dict[Ranks, set[torch.Size]] = {}  # what a forward pass all-reduced outside the graph
 
     def note(self, call: Call) -> None:
-        if not call.tensors[0].is_floating_point() or (call.kind == "all_reduce" and call.tensors[0].numel() < 2):
+        if not call.tensors[0].is_floating_point() or (call.kind in _FOR_LOGGING and call.tensors[0].numel() < 2):
             return
         if call.node is not None:
             self._mark(call, call.node.metadata.setdefault(_MARKS, {}))
@@ -117,7 +118,9 @@ class Regions:
         start: Inside = {}
         if not self._passes:
             self._continues = any(each.numel() > 1 for each in tensors)  # from a gradient that was computed elsewhere
-            if self._continues and self._exchanged:
+            if not self._continues:
+                self._exchanged = None
+            elif self._exchanged:
                 start = {("all-to-all", self._exchanged): Region()}
         elif (outer := running_node()) is not None:
             outer.metadata[RECOMPUTES] = True

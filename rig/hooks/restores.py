@@ -155,14 +155,19 @@ class RestoreHooks:
         """Those that training cannot have changed yet, as a fused update or `max_norm` does."""
         named = {each.name: each for each in self._models.model_tensors()}
         for (name, key), tensor in self.live().items():
-            if name not in named or getattr(named[name].module, "max_norm", None) is not None:
+            if name not in named or not tensor.dim():
                 continue
-            if (shard := named[name].shard) is not None and (shard.by == "TorchRec" or shard.part(tensor)):
+            shard = named[name].shard
+            if getattr(named[name].module, "max_norm", None) is not None or (shard and shard.by == "TorchRec"):
+                what = "whether TorchRec's tables, and those with max_norm, keep what dcp.load read"
+                self._recorder.unchecked("step", what, "they change before the optimizer steps")
                 continue
-            if tensor.dim() and is_plain(local := tensor if shard is None else shard.local(tensor)):
-                box = Box.whole(local.shape) if shard is None else shard.box
-                if local.numel() == box.numel:
-                    yield value_of(self._recorder, local, box, name=name, state=key)
+            local = tensor if shard is None else shard.local(tensor)
+            box = Box.whole(local.shape) if shard is None else shard.box
+            if not is_plain(local) or (shard and shard.part(tensor)):
+                self._recorder.unchecked("step", "some tensors after dcp.load", "the rig cannot sketch them")
+            elif local.numel() == box.numel:
+                yield value_of(self._recorder, local, box, name=name, state=key)
 
 
 def value_of(recorder: Recorder, local: Tensor, box: Box, **fields: Any) -> Value:

@@ -72,6 +72,10 @@ class ShardReductions:
         self._open.pop(name, None)
         self._recorder.unchecked("reduction", f"some of {self._by}'s gradients", reason)
 
+    def skip_unreceived(self, reason: str) -> None:
+        for name in [name for name, opened in self._open.items() if opened.complete]:
+            self.skip(name, reason)
+
     def receive(self) -> None:
         """The results of all complete reductions are in the shards' `.grad`."""
         meter, parameters, records = self._recorder.meter, self._models.parameters(), []

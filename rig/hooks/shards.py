@@ -38,6 +38,8 @@ class Shard(Struct, kw_only=True):
     """Where the wrapper keeps the parameter's reduced gradient."""
     part: Callable[[Tensor], Part | None] = lambda tensor: None
     """What the rank has of such a tensor, if it is not laid out as the parameter is."""
+    unreduced: Callable[[], bool] = lambda: False
+    """Whether the wrapper holds a gradient that it will reduce only in a later backward pass."""
     reduced: bool = True
     """Whether the wrapper reduces its gradient across data-parallel ranks."""
     fused: bool = False

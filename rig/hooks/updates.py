@@ -107,6 +107,7 @@ class UpdateReader:
             misplaced_state=misplaced_state(state, parameter),
             again=history.applied and not history.added_to,
             fresh=not state or (isinstance(holder_of(optimizer), optim.Adagrad) and _is_zero(state.get("step"))),
+            unreduced=history.shard is not None and history.shard.unreduced(),
         )
         event.parameters.append(record)
         if gradient is not None:

@@ -1,9 +1,10 @@
 """The part of a tensor that one rank holds, in the whole tensor's indices."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -33,7 +34,7 @@ class Box:
         return cls(tuple(shape), (_range(start, stop),), flat=True)
 
     @classmethod
-    def of_indices(cls, shape: Sequence[int], indices: Sequence[Tensor]) -> "Box":
+    def of_indices(cls, shape: Sequence[int], indices: Sequence[range | Tensor]) -> "Box":
         return cls(tuple(shape), tuple(map(_runs, indices)))
 
     @cached_property
@@ -85,18 +86,22 @@ class Box:
             places = torch.meshgrid([self.indices(dim, whole.device) for dim in range(len(self.shape))], indexing="ij")
             whole[places] = values
 
-    def in_whole_rows(self, values: Tensor) -> tuple[Tensor, "Box"]:
-        """The values of a flat box that is not empty, padded with zeros at both ends, and the box of those rows."""
+    def as_matrices(self, values: Tensor) -> Iterator[tuple[Tensor, "Box"]]:
+        """Views of a flat box that is not empty: the end of a row, whole rows, and the start of a row."""
         [[(start, stop)]], width = self.ranges, math.prod(self.shape[1:])
-        padded = torch.nn.functional.pad(values, (start % width, -stop % width)).view(-1, width)
-        return padded, Box.at((math.prod(self.shape[:1]), width), (start // width, 0), padded.shape)
+        first = min(start + -start % width, stop)
+        for low, high in pairwise(sorted({start, first, max(first, stop - stop % width), stop})):
+            part = values[low - start : high - start].view(-1, min(width, high - low))
+            yield part, Box.at((math.prod(self.shape[:1]), width), divmod(low, width), part.shape)
 
 
 def _range(start: int, stop: int) -> Ranges:
     return ((start, stop),) if start < stop else ()
 
 
-def _runs(indices: Tensor) -> Ranges:
+def _runs(indices: range | Tensor) -> Ranges:
+    if isinstance(indices, range):
+        return _range(indices.start, indices.stop)
     if not len(indices):
         return ()
     breaks = (indices.diff() != 1).nonzero().flatten()

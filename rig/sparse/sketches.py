@@ -37,7 +37,7 @@ def sketch(tensor: Tensor, box: Box | None = None, *, dtype: torch.dtype = torch
     columns = None
     if box is not None and box.key:
         if box.flat:
-            values, box = box.in_whole_rows(values)
+            return torch.stack([sketch(*each, dtype=dtype) for each in box.as_matrices(values)]).sum(0)
         rows = box.indices(0, values.device) if rows is None else box.rows(rows)
         columns = None if box.sizes[1:] == box.shape[1:] else box.columns(values.device)
     if values.is_complex():

@@ -126,6 +126,7 @@ class ModelParallel(Event, kw_only=True):
 
     how: Literal["tensor", "pipeline"]
     ranks: tuple[int, ...]
+    compiled: bool = False  # the inputs of its tensor-parallel layers cannot be read
 
 
 class Staged(Event, kw_only=True):
@@ -442,6 +443,7 @@ class BeforeUpdate(Record, kw_only=True):
     finite: bool = True  # read at its first update only
     fresh: bool = False  # the optimizer has no history of it
     fused: Fused | None = None
+    unreduced: bool = False  # FSDP holds a gradient of it that has not reached `.grad`
     sketch: Sketch | None = None  # of the swept rows; only earlier releases wrote it
 
 

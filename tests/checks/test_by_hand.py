@@ -19,6 +19,7 @@ from rig.store.events import (
 )
 from tests.checks.pairs import Found, expect, pair, skipped
 from tests.checks.stored import BIAS, TABLE, WEIGHT, ddp, unwrapped
+from tests.checks.test_data import same_batches
 
 BOTH = (0, 1)
 BY_HAND = "Without DDP, or for a shard"
@@ -62,6 +63,12 @@ def test_shards_may_start_equal(faulty):
 def test_a_parameter_that_no_backward_pass_showed_is_not_checked():
     expect(report := table_outside_ddp().judge())
     assert "nothing shows that other ranks hold copies" in skipped(report, "step")
+
+
+@pair(Found("data.same-samples", None, 0, [0, 1]))
+def test_replicas_that_send_each_other_tensors_are_no_pipeline(faulty):
+    run = ddp().add(ModelParallel(how="pipeline", ranks=BOTH))
+    return same_batches(run) if faulty else run
 
 
 @pair(Found("step.unsynchronised", TABLE, 0, [1], remedy="Between pipeline stages"))

@@ -38,3 +38,9 @@ def test_only_the_ranks_of_one_group_may_share_a_batch(faulty):
     for event in () if faulty else run.find(Fed, rank=[2, 3]):
         event.inputs += " again"
     return run
+
+
+@pair(Found("data.inputs-differ", None, 0, [1], severity="warning"))
+def test_compiled_layers_leave_only_the_batches_to_compare(faulty):
+    run = ddp().add(ModelParallel(how="tensor", ranks=(0, 1), compiled=True))
+    return run if faulty else same_batches(run)

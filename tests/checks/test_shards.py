@@ -1,6 +1,16 @@
 """What must hold between the shards of a parameter, on built journals."""
 
-from rig.store.events import Inventory, Packed, Reduced, Reduction, Rescaled, Sharding, TensorInfo, Wrapping
+from rig.store.events import (
+    BeforeUpdate,
+    Inventory,
+    Packed,
+    Reduced,
+    Reduction,
+    Rescaled,
+    Sharding,
+    TensorInfo,
+    Wrapping,
+)
 from tests.checks.pairs import Found, pair
 from tests.checks.stored import BIAS, SHAPES, TABLE, WEIGHT, ddp
 
@@ -65,6 +75,15 @@ def test_clipping_by_value_is_no_factor(faulty):
 @pair(Found("step.shapes-differ", TABLE, ranks=[2], says="[29, 4] on rank 2, and [30, 4] on ranks 0, 1"))
 def test_one_rank_has_another_whole_shape(faulty):
     return sharded(3).change(TensorInfo, TABLE, rank=2 if faulty else None, shape=(29, 4))
+
+
+@pair(Found("reduction.too-late", WEIGHT, 1, [0, 1]))
+def test_the_last_micro_batch_was_not_reduced(faulty):
+    return sharded().change(BeforeUpdate, WEIGHT, step=1, unreduced=faulty)
+
+
+def test_a_script_gets_the_name_of_its_strategy():
+    assert sharded().judge().run.strategy == "fsdp"
 
 
 def packed(run, *by_rank, ranks=(0, 1)):

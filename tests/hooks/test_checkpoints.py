@@ -144,6 +144,23 @@ def test_a_checkpoint_comes_back_in_any_layout(watched, folder, monkeypatch):
 
 
 @pytest.mark.distributed(device="cpu")
+def test_an_export_is_no_resume(watched, folder):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    def export():
+        model, optimizer = build("DDP", 0)
+        train(model, optimizer, range(2))
+        dcp.save(state_of(model, optimizer, ()), checkpoint_id=folder)
+        train(model, optimizer, range(2, 4))
+        if dist.get_rank() == 0:
+            dcp_to_torch_save(folder, folder.with_suffix(".pt"))
+        return train(model, optimizer, range(4, 6))
+
+    assert_passes(watched(export))
+
+
+@pytest.mark.distributed(device="cpu")
 def test_a_later_run_that_restores_only_a_part(watched, folder):
     save(folder, "FSDP2")
     for idioms, severity, name, says in [

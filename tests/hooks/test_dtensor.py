@@ -54,6 +54,8 @@ def train(mesh, *idioms):
         for turn in range(2 if {"accumulate", "no sync"} & {*idioms} else 1):
             if "no sync" in idioms:
                 net.set_requires_gradient_sync(turn == 1)
+            if "no all-reduce" in idioms:
+                net.set_requires_all_reduce(step == 0)
             ids = torch.randint(11, (3, 4), generator=torch.Generator().manual_seed(100 * step + 10 * turn + part))
             net(ids).float().sub(1).square().mean().backward()
         nn.utils.clip_grad_norm_(net.parameters(), 0.01, foreach=False)
@@ -119,5 +121,24 @@ def test_two_dimensions(watched):
         for name, each in found.items():
             assert torch.equal(each.shard.local(each.tensor), each.shard.box.take(whole[name])), name
         assert_checked(watched(mesh, "accumulate"), "reduction", mesh)
+    assert roots(watched(mesh, "no all-reduce")) == [("error", "reduction.too-late", "0.weight")]
     assert {each[1] for each in roots(watched(both, "by global rank"))} == {"data.inputs-differ"}
     assert {each[1] for each in roots(watched(both, "one batch"))} == {"data.same-samples"}
+
+
+@pytest.mark.distributed(device="cpu")
+def test_compiled_tensor_parallelism(rank, tmp_path):
+    from torch.distributed.tensor import parallel
+
+    for seed, found in [(0, []), (rank, [("warning", "data.inputs-differ", None)])]:
+        with rig.watch(out=tmp_path / str(len(found))) as watch:
+            torch.manual_seed(0)
+            net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4, bias=False), nn.Dropout(0.1))
+            plan = {"0": parallel.ColwiseParallel(), "1": parallel.RowwiseParallel()}
+            compiled = torch.compile(parallel.parallelize_module(net, mesh_of(tp=2), plan), backend="aot_eager")
+            optimizer, generator = torch.optim.SGD(net.parameters(), 0.1), torch.Generator().manual_seed(seed)
+            for _ in range(STEPS):
+                optimizer.zero_grad()
+                compiled(torch.randn(3, 4, generator=generator)).square().mean().backward()
+                optimizer.step()
+        assert roots(watch.report) == found

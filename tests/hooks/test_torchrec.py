@@ -83,7 +83,8 @@ def a_resume_needs_the_fused_state(r, watched, folder):
         job.model.load_state_dict(state["model"])
         job.train(first=r.STEPS)
 
-    assert roots(watched(lambda: resume(True))) == []
+    assert roots(report := watched(lambda: resume(True))) == []
+    assert "keep what dcp.load read" in skipped(report, "step")
     lost = {("warning", "step.lost-on-resume", name) for name in (USER, ITEM, QUERY)}
     assert set(roots(watched(lambda: resume(False)))) == lost
 

@@ -125,7 +125,7 @@ CODES = {
         "gradient": """activation-resized mismatch invalid-sparse id-out-of-range non-finite stale sparse-unused
             sparse-unsupported dense-unsupported sparse-clipping half-sparse join-sparse undeclared-sparse
             sparse-operation ready-twice divided-again""",
-        "reduction": "not-the-mean different-parameters not-the-transpose partial-gradient",
+        "reduction": "not-the-mean different-parameters too-late not-the-transpose partial-gradient",
         "data": "inputs-differ keys-reordered",
         "step": """gradients-differ hyperparameters-differ weights-differ state-differs skipped replaced-parameter
             untouched-rows non-finite lost-on-save lost-on-resume shards-scaled-unequally shapes-differ shards-averaged

@@ -22,6 +22,8 @@ from rig.sparse.boxes import Box
 from rig.store.events import ModelParallel, ReplicatedInput
 
 _API = "torch.distributed.tensor._api"
+_INPUTS = "the inputs of tensor-parallel layers", "data"
+_STYLES = "torch.distributed.tensor.parallel.style"
 _MOST_INPUTS = 256  # in one forward pass
 
 
@@ -30,6 +32,7 @@ class DTensorAdapter(Adapter):
         super().__init__(*args)
         self._inputs: int | None = None  # since a forward pass of the training began; None: there is no such pass
         self._groups: set[tuple[int, ...]] = set()
+        self._unseen: set[tuple[int, ...]] = set()  # the groups of column-parallel layers that have had no input yet
         self._in_use = False
 
     @staticmethod
@@ -41,6 +44,7 @@ class DTensorAdapter(Adapter):
 
     def install(self, patches: Patches) -> None:
         patches.after_import(_API, partial(self._patch, patches))
+        patches.after_import(_STYLES, lambda styles: around(patches, styles.ColwiseParallel, "_apply", self._apply))
 
     def matches(self, module: nn.Module) -> bool:
         return self._in_use
@@ -52,6 +56,17 @@ class DTensorAdapter(Adapter):
     def before_backward(self) -> None:
         self._inputs = None
 
+    def before_update(self) -> None:
+        """No hook runs in a compiled graph."""
+        while self._unseen:
+            self._recorder.emit(ModelParallel(how="tensor", ranks=self._unseen.pop(), compiled=True))
+
+    def _apply(self, original: Function, style: Any, module: nn.Module, device_mesh: Any) -> Any:
+        with self._recorder.observing(*_INPUTS):
+            if len(ranks := ranks_of(device_mesh)) > 1 and all(each.is_replicate() for each in style.input_layouts):
+                self._unseen.add(ranks)
+        return original(style, module, device_mesh)
+
     def _patch(self, patches: Patches, api: ModuleType) -> None:
         self._in_use = True
         around(patches, api.DTensor, "from_local", self._from_local)
@@ -60,21 +75,26 @@ class DTensorAdapter(Adapter):
         result = original(*args, **kwargs)
         # Outside a forward pass, the values are often those of an empty tensor that is to be filled.
         if self._inputs is not None and torch.is_grad_enabled():
-            with self._recorder.observing("the inputs of tensor-parallel layers", "data"):
+            with self._recorder.observing(*_INPUTS):
                 self._journal_input(result)
         return result
 
     def _journal_input(self, tensor: Any) -> None:
         recorder, mesh, values = self._recorder, tensor.device_mesh, tensor._local_tensor
+        self._unseen.discard(ranks_of(mesh))
         if mesh.get_coordinate() is None or len(ranks := replicas_of(tensor)) < 2:
             return
         if ranks not in self._groups:
             self._groups.add(ranks)
             recorder.emit(ModelParallel(how="tensor", ranks=ranks))
         # The result of a collective is not readable, and it is replicated anyway.
-        if recorder.sampled and self._inputs is not None and self._inputs < _MOST_INPUTS and is_readable(values):
+        if not recorder.sampled or self._inputs is None or not is_readable(values):
+            return
+        if self._inputs < _MOST_INPUTS:
             self._inputs += 1
             recorder.emit(replicated_input(recorder.meter, values, ranks))
+        else:
+            recorder.unchecked("data", "later inputs of tensor-parallel layers", f"a pass has over {_MOST_INPUTS}")
 
 
 def replicated_input(meter: Meter, values: Tensor, ranks: tuple[int, ...]) -> ReplicatedInput:
@@ -128,12 +148,17 @@ def ranks_of(mesh: Any) -> tuple[int, ...]:
 
 @lru_cache(4096)
 def _box(shape: tuple[int, ...], splits: Iterable[tuple[Any, int, int]]) -> Box:
-    """torch splits the indices as it would split values, which also holds for a strided shard."""
+    """For a strided shard, torch splits the indices as it would split values. A plain one needs no tensor of them."""
     with devices.current.suspended():
-        indices = [torch.arange(length, device="cpu") for length in shape]
-        for placement, count, own in splits:
-            if (dim := getattr(placement, "dim", None)) is not None:
-                pieces, _ = placement._split_tensor(indices[dim].view(*[1] * dim, -1), count, with_padding=False)
+        indices: list[range | Tensor] = [range(length) for length in shape]
+        for placement, count, own in (each for each in splits if getattr(each[0], "dim", None) is not None):
+            held = indices[dim := placement.dim]
+            if type(placement).__name__ == "Shard":
+                size = -(-len(held) // count)
+                indices[dim] = held[own * size : (own + 1) * size]
+            else:
+                held = held if isinstance(held, Tensor) else torch.arange(len(held), device="cpu") + held.start
+                pieces, _ = placement._split_tensor(held.view(*[1] * dim, -1), count, with_padding=False)
                 indices[dim] = pieces[own].flatten()
         return Box.of_indices(shape, indices)
 

@@ -30,15 +30,19 @@ class FSDP2Adapter(Adapter):
     @staticmethod
     def claims(module: nn.Module) -> Iterator[Claim]:
         """During forward and backward, the module itself holds the gathered parameter in place of the sharded one."""
-        for member in _members(module):
+        for group, member in ((each, own) for each in groups_of(module) for own in each.fsdp_params):
             info, sharded = member._module_info, partial(_sharded, weakref.ref(member))
-            shard = dtensor.shard_of(member.sharded_param, by="FSDP", parameter=sharded)
+            unreduced = partial(_is_unreduced, weakref.ref(group), weakref.ref(member))
+            shard = dtensor.shard_of(member.sharded_param, by="FSDP", parameter=sharded, unreduced=unreduced)
             places = zip([info.module, *info.shared_modules], [info.param_name, *info.shared_param_names], strict=True)
             yield from (Claim(owner, key, shard) for owner, key in places)
 
     def install(self, patches: Patches) -> None:
         patches.after_import(f"{_PACKAGE}._fsdp_state", partial(self._patch_state, patches))
         patches.after_import(f"{_PACKAGE}._fsdp_param_group", partial(self._patch_group, patches))
+
+    def before_update(self) -> None:
+        self._reductions.skip_unreceived("the script did not let the backward pass finish")
 
     def _patch_state(self, patches: Patches, module: ModuleType) -> None:
         around(patches, module.FSDPState, "_root_post_backward_final_callback", self._finish_backward)
@@ -87,8 +91,13 @@ def groups_of(module: nn.Module) -> list[Any]:
     return [group for group in ([state._fsdp_param_group] if groups is None else groups) if group]
 
 
-def _members(module: nn.Module) -> list[Any]:
-    return [each for group in groups_of(module) for each in group.fsdp_params]
+def _is_unreduced(group_reference: weakref.ref[Any], member_reference: weakref.ref[Any]) -> bool:
+    """HSDP holds the result of its reduce-scatter back until it makes the all-reduce."""
+    group, member = group_reference(), member_reference()
+    if group is None or member is None or not member.sharded_param.requires_grad:
+        return False
+    gathered = getattr(getattr(member, "_unsharded_param", None), "grad", None)
+    return any(each is not None for each in (gathered, member.unsharded_accumulated_grad, group._partial_reduce_output))
 
 
 def _sharded(member: weakref.ref[Any]) -> Tensor | None:

@@ -1,6 +1,5 @@
 """Follows each lookup in a sharded collection: the bags that a rank sends, and the gradient that the owners receive."""
 
-import math
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -16,6 +15,7 @@ from torch import Tensor
 from rig.hooks.adapters.torchrec_tables import Table
 from rig.hooks.adapters.torchrec_updates import FusedUpdate
 from rig.hooks.clock import Clock
+from rig.hooks.meter import as_sketch
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, is_off
 from rig.hooks.shard_reductions import ShardReductions
@@ -206,7 +206,7 @@ class LookupHooks:
             current.updates[name].add(rows, terms)
 
     def _sketch(self, rows: Tensor, terms: Tensor) -> Sketch:
-        return self._meter.derive(_finite, self._meter.read(bags.sketch(rows, terms)))
+        return self._meter.derive(as_sketch, self._meter.read(bags.sketch(rows, terms)))
 
     def _finish(self, current: _Pass, keeps_graph: bool) -> None:
         lookups = list(current.lookups.values())
@@ -268,7 +268,3 @@ def _received(table: Table, batch: Batch, gradient: Tensor) -> tuple[Tensor, Ten
             all_rows.append(received.ids.where((received.ids >= 0) & (received.ids < height), 0) + shard * height)
             all_terms.append(received.terms(own, box.ranges[1][shard][0]))
     return torch.cat(all_rows), torch.cat(all_terms)
-
-
-def _finite(numbers: list[float]) -> Sketch:
-    return [each if math.isfinite(each) else None for each in numbers]
