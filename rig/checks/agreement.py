@@ -51,9 +51,9 @@ class AgreementCheck(JournalCheck):
         for name, by_rank in step.updates.items():
             if len(self.ranks) == 1 or name in self._local_sgd:
                 continue
-            if name in self.ranks[next(iter(by_rank))].shardings:
+            if sharding := self.ranks[next(iter(by_rank))].shardings.get(name):
                 self._compared.add(name)  # with the other shards, by their own check
-            else:
+            if not sharding or (len(sharding.ranks) < len(self.ranks) and self._across_meshes(name, by_rank)):
                 yield from self._compare_copies(name, by_rank)
             for peers in self._peers(name, by_rank):
                 yield from self._compare_counts(name, peers, step)
@@ -135,7 +135,7 @@ class AgreementCheck(JournalCheck):
 
     def _compare_copies(self, name: str, by_rank: Mapping[int, list[Update]]) -> Outputs:
         if name not in self._shared and matches_any(name, self.plan.rank_local):
-            if name in self.context.copies.new:
+            if name in self.context.copies.new or name not in self.context.copies.starts:
                 yield Skip(f"{name} across ranks", "it is listed in rank_local")
             return
         self._shared.add(name)
@@ -169,6 +169,8 @@ class AgreementCheck(JournalCheck):
 
     def _case(self, name: str, others: Sequence[int], peers: Iterable[int]) -> str | None:
         copies, rank, agreeing = self.context.copies, others[0], {*peers} - {*others}
+        if name in self.ranks[rank].shardings:
+            return "With a device mesh"
         if agreeing.intersection(copies.tensor_group(rank)):
             return "In a tensor-parallel group"
         if agreeing.intersection(copies.pipeline(rank)):
@@ -211,11 +213,16 @@ class AgreementCheck(JournalCheck):
 
     def _copies(self, name: str, by_rank: Mapping[int, T]) -> list[dict[int, T]]:
         """The sets of ranks that the script itself must keep in agreement on it."""
+        if name in self._shared and (across := self._across_meshes(name, by_rank)):
+            return across
         groups: dict[int, dict[int, T]] = defaultdict(dict)
         for rank, value in by_rank.items() if name in self._shared else ():
             if group := self.context.copies.of(name, rank):
                 groups[group[0]][rank] = value
         return [each for each in groups.values() if len(each) > 1]
+
+    def _across_meshes(self, name: str, by_rank: Mapping[int, T]) -> list[dict[int, T]]:
+        return [{rank: by_rank[rank] for rank in each} for each in self.context.copies.across_meshes(name, by_rank)]
 
     def _compare_counts(self, name: str, peers: dict[int, list[Update]], step: PairedStep) -> Outputs:
         first = next(iter(peers))

@@ -43,9 +43,26 @@ class Copies:
         """The groups over which the script has divided a parameter."""
         return [each for each in self._regions[rank].get(name, ()) if self._divides(each, name, rank)]
 
+    def across_meshes(self, name: str, ranks: Iterable[int]) -> list[Ranks]:
+        """The ranks that hold the same shard of a parameter, although its wrapper does not connect them."""
+        shardings = {rank: each for rank in ranks if (each := self._ranks[rank].shardings.get(name))}
+        firsts = (rank for rank, each in shardings.items() if each.replicas[:1] == (rank,))
+
+        def part(rank: int) -> Hashable:
+            return shardings[rank].boxes[name], self._shape(name, rank), self._place(name, rank)
+
+        return [each for each in _classes(firsts, part) if len({shardings[rank].ranks for rank in each}) > 1]
+
     def is_part(self, name: str, rank: int) -> bool:
         """Whether other ranks hold something else under this name, by design."""
         return bool(self.regions(name, rank)) or rank in self._pipeline
+
+    def averaged_over(self, region: HandShards, name: str, rank: int) -> bool:
+        """Whether a wrapper, or the script, combines the parameter's gradients from ranks of that region."""
+        state = self._ranks[rank]
+        wrapper = state.shardings[name].ranks if name in state.shardings else state.groups.get(name, ())
+        reducing = (each for each in (wrapper, *self._shared.get(("gradient", name), ())) if rank in each)
+        return any(len({*each} & {*region.ranks}) > 1 for each in reducing)
 
     def tensor_group(self, rank: int) -> Ranks:
         return self._tensor.get(rank, ())
@@ -126,10 +143,7 @@ class Copies:
 
     def _divides(self, region: HandShards, name: str, rank: int) -> bool:
         """Where data-parallel code can have the same graph, it would have different batches."""
-        state = self._ranks[rank]
-        wrapper = state.shardings[name].ranks if name in state.shardings else state.groups.get(name, ())
-        reducing = (each for each in (wrapper, *self._shared.get(("gradient", name), ())) if rank in each)
-        if region.deep or any(len({*each} & {*region.ranks}) > 1 for each in reducing):
+        if region.deep or self.averaged_over(region, name, rank):
             return False
         inputs = {self._inputs.get(each) for each in region.ranks}
         return not region.doubtful or (region.how == "tensor" and len(inputs) == 1 and None not in inputs)

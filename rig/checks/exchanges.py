@@ -54,7 +54,7 @@ class ExchangeCheck(JournalCheck):
                 "the gradients through the script's all-to-alls", "no autograd Function was seen to make one twice"
             )
         if kinds and not self.plan.parity:
-            yield Skip("the scale of the gradients of shards made by hand", "only parity can tell which scale is right")
+            yield Skip("whether shards made by hand get the whole model's gradients", "only `rig check` can tell")
 
     def _check_transpose(self, by_rank: dict[int, Exchanged]) -> Outputs:
         """Each value's gradient must return to the place that the value came from."""

@@ -43,6 +43,10 @@ class GradientCheck(JournalCheck):
             message = f"{what} {how} while still scaled by GradScaler's factor of {scaled.scale:g}."
             raw = RawFinding("gradient.still-scaled", message, scaled.name, where=scaled.where, case=case)
             yield self.at(rank, scaled, raw)
+        for rank, uncleared in step.of(events.Uncleared):
+            message = f"zero_grad() left a gradient of {uncleared.name} that FSDP had not reduced, for a later update."
+            raw = RawFinding("gradient.stale", message, uncleared.name, where=uncleared.where, case="With FSDP2")
+            yield self.at(rank, uncleared, replace(raw, severity="warning", subject="zero_grad"))
         for rank, updating in step.of(Updating):
             yield Count(sum(each.gradient is not None for each in updating.parameters))
             self._explained.update(each.name for each in updating.parameters if each.replaced)

@@ -8,7 +8,7 @@ from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import Count, RawFinding
 from rig.checks.updates import PairedStep, Update
 from rig.report.wording import numbered
-from rig.store.events import HandShards, Reduced
+from rig.store.events import Followed, HandShards, Reduced, Restored
 
 
 class HandShardCheck(JournalCheck):
@@ -17,16 +17,19 @@ class HandShardCheck(JournalCheck):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._first: dict[str, RawFinding] = {}  # by code
+        self._differed: set[tuple[str, tuple[int, ...]]] = set()  # the shards whose weights have, with their ranks
 
     def see(self, step: PairedStep) -> Outputs:
         if not any(state.followed.shards for state in self.ranks.values()):
             return
-        found = list(self._find_averaged(step))
+        found = [*self._find_averaged(step), *self._find_averaged_experts(step)]
+        restored = {(each.what, name): each for _, each in step.of(Restored) for name in each.names}
         for name, by_rank in step.updates.items():
             regions = {(each.how, each.ranks): each for r in by_rank for each in self.context.copies.regions(name, r)}
             for region in regions.values():
                 yield Count()
                 found += self._compare(name, region, by_rank, step)
+                found += self._compare_loads(name, region, by_rank, restored)
         for raw in found:
             first = self._first.setdefault(raw.code, raw)
             yield raw if first.key == raw.key else replace(raw, cause=first)
@@ -46,6 +49,39 @@ class HandShardCheck(JournalCheck):
                             f"same shard of {name}."
                         )
                         yield self.at(rank, event, RawFinding("step.shards-averaged", message, name, shards.ranks))
+
+    def _find_averaged_experts(self, step: PairedStep) -> Iterator[RawFinding]:
+        """Sequence-parallel attention has no matrix between its all-to-alls, but may have a norm."""
+        for rank, followed in step.of(Followed):
+            state = self.ranks[rank]
+            for shards in (
+                e for e in followed.shards if e.how == "all-to-all" and not e.doubtful and e.ranks[0] == rank
+            ):
+                for name in (name for name in shards.names if name in state.tensors and name not in state.shardings):
+                    if len(state.tensors[name].shape) > 1 and self.context.copies.averaged_over(shards, name, rank):
+                        message = (
+                            f"An all-to-all divides the work of {name} among {numbered('rank', shards.ranks)}, "
+                            "yet they average its gradient as that of one copy."
+                        )
+                        raw = RawFinding("step.shards-averaged", message, name, shards.ranks, severity="warning")
+                        yield self.at(rank, followed, replace(raw, case="Behind an all-to-all"))
+
+    def _compare_loads(
+        self, name: str, region: HandShards, by_rank: dict[int, list[Update]], restored: dict[tuple[str, str], Restored]
+    ) -> Iterator[RawFinding]:
+        """New experts may all start from one layer's weights, so it must be a resume."""
+        firsts = {rank: made[0].before for rank, made in by_rank.items() if rank in region.ranks}
+        differed = (name, region.ranks) in self._differed
+        if len({each.swept for each in firsts.values()}) > 1:
+            self._differed.add((name, region.ranks))
+        elif (
+            len(firsts) > 1 and (event := restored.get(("weights", name))) and (differed or ("state", name) in restored)
+        ):
+            first, *others = firsts
+            if name in self.ranks[first].tensors and len(self.ranks[first].tensors[name].shape) > 1:
+                message = f"After the load, the shard of {name} on {numbered('rank', others)} is that of rank {first}."
+                raw = RawFinding("step.lost-on-resume", message, name, others, case="If ranks load the same part")
+                yield self.at(first, event, replace(raw, where=event.where))
 
     def _compare(
         self, name: str, region: HandShards, by_rank: dict[int, list[Update]], step: PairedStep

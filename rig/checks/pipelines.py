@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import Count, RawFinding, Skip
-from rig.checks.shards import common_factor
+from rig.checks.shards import WITHOUT_WRAPPER, common_factor
 from rig.checks.updates import PairedStep
-from rig.store.events import DividedAgain, Rescaled, Shuffled
+from rig.store.events import DividedAgain, Rescaled, Shuffled, Updating
 
 
 class StageGradientCheck(JournalCheck):
@@ -51,10 +51,46 @@ class StageFactorCheck(JournalCheck):
                     ranks=sorted({low, high}),
                     where=event.where,
                     severity="warning",
-                    case="Between pipeline stages",
+                    case=WITHOUT_WRAPPER,
                     subject="stages",
                 )
                 yield self.at(low, event, raw)
+
+
+class StageRateCheck(JournalCheck):
+    """Stages may have different learning rates, but one schedule keeps the ratio of them."""
+
+    family = "step"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._earlier: dict[tuple[int, int], tuple[float, float]] = {}  # by pair of ranks, their first rates
+
+    def see(self, step: PairedStep) -> Outputs:
+        firsts = {rank: each for rank, each in reversed([*step.of(Updating)]) if each.groups}
+        for rank, event in firsts.items():
+            first = next(iter(self.context.copies.pipeline(rank)), rank)
+            if first == rank or first not in firsts or firsts[first].optimizer != event.optimizer:
+                continue
+            ours, theirs = (_rate(each) for each in (event, firsts[first]))
+            our_start, their_start = self._earlier.setdefault((rank, first), (ours, theirs))
+            if not our_start and not their_start:
+                del self._earlier[rank, first]
+            if not math.isclose(ours * their_start, theirs * our_start, rel_tol=1e-4):
+                message = (
+                    f"The stages follow different schedules. The learning rate went from {their_start:.4g} to "
+                    f"{theirs:.4g} on rank {first}, and from {our_start:.4g} to {ours:.4g} on rank {rank}."
+                )
+                raw = RawFinding("step.hyperparameters-differ", message, ranks=[rank], subject="stages")
+                yield self.at(rank, event, replace(raw, where=event.where, severity="warning"))
+
+
+def _rate(event: Updating) -> float:
+    """0 if the optimizer chooses its own."""
+    try:
+        return float(event.groups[0].get("lr", 0))
+    except ValueError:
+        return 0.0
 
 
 class StageSampleCheck(JournalCheck):
@@ -85,7 +121,7 @@ class StageSampleCheck(JournalCheck):
 
     def finish(self) -> Outputs:
         if not self._compared and any(self._last_of(rank) is not None for rank in self.ranks):
-            yield Skip("whether the last stage's targets belong to the inputs", "no sampler shuffles on both stages")
+            yield Skip("whether the last stage's targets belong to the inputs", "no shuffled epoch was seen on both")
 
     def _last_of(self, first: int) -> int | None:
         """The rank with the last stage, if this one has only the first."""

@@ -20,7 +20,7 @@ from rig.checks.own import loading
 from rig.checks.own.adapter import OwnCheck
 from rig.checks.packing import PackingCheck
 from rig.checks.parity import ParityCheck
-from rig.checks.pipelines import StageFactorCheck, StageGradientCheck, StageSampleCheck
+from rig.checks.pipelines import StageFactorCheck, StageGradientCheck, StageRateCheck, StageSampleCheck
 from rig.checks.placement import PlacementCheck
 from rig.checks.reduction import ReductionCheck
 from rig.checks.reference_run import ReferenceRunCheck
@@ -83,6 +83,7 @@ _BUILT_IN = (
     ShardCheck,
     FusedCheck,
     StageFactorCheck,
+    StageRateCheck,
     HandShardCheck,
     EvalModeCheck,
     DataCheck,

@@ -7,7 +7,7 @@ from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import Count, RawFinding
 from rig.checks.updates import PairedStep, Update
 from rig.report.wording import listed, numbered
-from rig.store.events import Checkpoint, Event, Held, Restored, Updating
+from rig.store.events import Checkpoint, Event, Held, Restored, Slicing, Updating
 from rig.store.names import is_optimizer_state, unwrapped
 
 _CODE = "step.lost-on-resume"
@@ -44,6 +44,7 @@ class RestoreCheck(JournalCheck):
                     yield from self._check_update(rank, update, step)
                 self._placeholders.pop(rank, None)
         yield from self._compare_parts(step)
+        yield from self._compare_slicing(step)
 
     def _note_load(self, rank: int, event: Checkpoint) -> None:
         self._unread.discard(rank)
@@ -98,6 +99,27 @@ class RestoreCheck(JournalCheck):
                     _CODE, message, events[others[0]].names[0], others, where=event.where, severity="error"
                 )
                 yield self.at(others[0], event, replace(raw, case="If ranks load the same part"))
+
+    def _compare_slicing(self, step: PairedStep) -> Outputs:
+        """Ranks may draw different weights before sharding. Loaded ones must be on all, or be loaded again after it."""
+        loaded = {rank: each for rank, each in step.of(Restored) if each.what == "weights" and each.names}
+        groups: dict[tuple[int, ...], dict[int, list[Slicing]]] = defaultdict(lambda: defaultdict(list))
+        for rank, event in step.of(Slicing) if loaded else ():
+            groups[event.ranks][rank].append(event)
+        for by_rank in groups.values():
+            first, others = min(loaded.keys() & by_rank.keys(), default=None), sorted(by_rank.keys() - loaded.keys())
+            if first is None:
+                continue
+            for index, ours in enumerate(by_rank[first]):
+                theirs = {each.fingerprint for rank in others for each in by_rank[rank][index : index + 1]}
+                if loaded[first].time <= ours.time and theirs - {ours.fingerprint}:
+                    message = (
+                        f"Rank {first} loaded weights, and {numbered('rank', others)} did not. FSDP then kept each "
+                        "rank's part of its own weights, so only a part of the model has the loaded ones."
+                    )
+                    raw = RawFinding("step.weights-differ", message, loaded[first].names[0], others, case="With shards")
+                    yield self.at(first, ours, replace(raw, where=ours.where, severity="warning"))
+                    break
 
     def _hold_different_parts(self, rank: int, event: Restored, other: int, theirs: Restored) -> bool:
         """Stages of a pipeline may rightly load the same weights, for a tied table."""

@@ -12,8 +12,9 @@ from rig.checks.ranks import split_by_majority
 from rig.checks.sketches import Vector
 from rig.checks.updates import PairedStep, Update
 from rig.report.wording import numbered
-from rig.store.events import Inventory, Reduction, Rescaled
+from rig.store.events import Inventory, OldWeights, Reduction, Rescaled
 
+WITHOUT_WRAPPER = "With stages, or shards made by hand"
 _LEAST_TOLERANCE = 1e-4
 _Factors = dict[int, dict[str, float | None]]  # by rank and name; None: no factor explains the change
 
@@ -29,6 +30,9 @@ class ShardCheck(JournalCheck):
         for raw in (*self._compare_shapes(step), *self._compare_factors(step), *self._compare_updates(step)):
             first = self._first.setdefault(raw.code, raw)
             yield raw if first is raw else replace(raw, cause=first)
+        for rank, old in step.of(OldWeights):
+            message = f"The forward pass used {old.name} as FSDP had gathered it before the last update."
+            yield self.at(rank, old, RawFinding("step.old-weights", message, old.name, where=old.where))
         yield Count(sum(len(event.gradients) for _, event in step.of(Rescaled)))
 
     def _compare_shapes(self, step: PairedStep) -> Iterator[RawFinding]:
@@ -80,16 +84,28 @@ class ShardCheck(JournalCheck):
 
     def _compare_factors(self, step: PairedStep) -> Iterator[RawFinding]:
         """Clipping and unscaling must multiply all shards of a gradient by one factor."""
-        groups: dict[tuple[int, ...], _Factors] = defaultdict(lambda: defaultdict(dict))
+        groups: dict[tuple[str, tuple[int, ...]], _Factors] = defaultdict(lambda: defaultdict(dict))
         events, tolerance = dict(step.of(Rescaled)), _LEAST_TOLERANCE
         for rank, event in step.of(Rescaled):
             for gradient in event.gradients:
-                if (sharding := self.ranks[rank].shardings.get(gradient.name)) and _shows_factor(gradient):
-                    groups[sharding.ranks[:1]][rank].setdefault(gradient.name, _factor(gradient))
+                if _shows_factor(gradient) and (group := self._group_of(gradient.name, rank)):
+                    groups[group][rank].setdefault(gradient.name, _factor(gradient))
                     tolerance = max(tolerance, _tolerance(gradient))
-        for factors in groups.values():
+        for (how, _), factors in groups.items():
             for raw in _unequal_factors(factors, 4 * tolerance):
-                yield self.at(raw.ranks[0], event := events[raw.ranks[0]], replace(raw, where=event.where))
+                event = events[rank := raw.ranks[0]]
+                if how == "wrapper":
+                    yield self.at(rank, event, replace(raw, where=event.where))
+                elif how == "tensor" or not raw.severity or raw.tensor not in self.ranks[rank].followed.tables:
+                    # Behind an all-to-all, each rank may have whole tables or experts, and clip each by its own norm.
+                    severity = raw.severity if how == "tensor" else "warning"
+                    yield self.at(rank, event, replace(raw, where=event.where, case=WITHOUT_WRAPPER, severity=severity))
+
+    def _group_of(self, name: str, rank: int) -> tuple[str, tuple[int, ...]] | None:
+        """What has divided the parameter, and a key of the ranks that hold its shards."""
+        if sharding := self.ranks[rank].shardings.get(name):
+            return "wrapper", sharding.ranks[:1]
+        return next(((each.how, each.ranks) for each in self.context.copies.regions(name, rank)), None)
 
 
 def common_factor(gradients: list[Reduction]) -> tuple[float, float] | None:

@@ -22,6 +22,7 @@ class History(Struct):
 
     synced: bool = False  # a wrapper reduces its gradient
     shard: Shard | None = None
+    by_hand: bool = False  # the script's own collectives may make it a shard
     reduced: Sketch | None = None  # of a shard's gradient, as backward left it
     reached: bool = False
     updates: int = 0

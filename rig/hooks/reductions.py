@@ -163,7 +163,7 @@ class ReductionHooks:
             [gradient] = read.tensors
             repeats = meter.most_repeats(gradient) if gradient.is_sparse and not gradient.is_coalesced() else 1
             self._local[name] = (sketch := meter.sketch(gradient, read.box), repeats, part)
-            history.reduced = sketch if history.shard else None
+            history.reduced = sketch if history.shard or history.by_hand else None
 
     def _journal(self, by: ReducedBy, index: int, parameters: Mapping[str, Tensor | None]) -> None:
         event, reads = Reduced(by=by, index=index, gradients=[]), []

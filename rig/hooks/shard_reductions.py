@@ -1,16 +1,21 @@
 """Sketches the gradients that a sharding wrapper sends, and the shards that it adds to `.grad` in return."""
 
+from collections.abc import Iterable
+
 import torch
 from msgspec import Struct
 from torch import Tensor
 
-from rig.hooks.meter import is_only_rank
+from rig.hooks import frames
+from rig.hooks.meter import Read, is_only_rank
 from rig.hooks.model_tensors import is_readable
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder
 from rig.sparse.boxes import Box
 from rig.sparse.sketches import NOTHING
-from rig.store.events import Reduced, ReducedBy, Reduction, Sketch
+from rig.store.events import Reduced, ReducedBy, Reduction, Sketch, Slicing
+
+_SAMPLED = 4096  # values of a tensor
 
 
 class _Open(Struct):
@@ -109,6 +114,14 @@ class ShardReductions:
 
     def _reset(self) -> None:
         self._count = 0
+
+
+def journal_slicing(recorder: Recorder, whole: Iterable[Tensor], ranks: tuple[int, ...]) -> None:
+    """Weights on the meta device have no values."""
+    flat = (each.detach().view(-1) for each in whole if is_readable(each) and not each.is_meta and each.is_contiguous())
+    if len(ranks) > 1 and (samples := [each[:: 1 + len(each) // _SAMPLED].clone() for each in flat]):
+        [fingerprint] = recorder.meter.measure([Read("fingerprint", samples)])
+        recorder.emit(Slicing(ranks=ranks, fingerprint=fingerprint, where=frames.caller()))
 
 
 def _total(added: list[Sketch], subtracted: list[Sketch]) -> Sketch:

@@ -13,12 +13,13 @@ from rig.parity import modules, samples, shards
 from rig.parity.modules import HEADROOM, RELATIVE, ModuleComparison, Side
 from rig.store.parity import IN_ONE_RUN, Mismatch
 from rig.store.report import Deviation, ModuleErrors, Skipped
-from rig.store.traces import Array, StepTrace, Trace
+from rig.store.traces import Array, Place, StepTrace, Trace
 
 Run = Sequence[Trace]
 
 _OF_TOTAL = 1e-6  # of the whole gradient's norm, for a tensor whose own gradient is only rounding
 _ROUNDINGS = 16
+_FUSED = 1e-3  # under an adaptive optimizer, `eps` alone changes the update of a small gradient this much
 _COARSE = 0.01  # a tolerance above this is mentioned in the report
 _LEAST_FACTOR = 0.01  # by which a factor must differ from 1 to count as one
 _USELESS = 0.4  # it would hide a factor of one half
@@ -78,7 +79,7 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
     """
     result, noise, coarsest = Comparison(), _noise(perturbed), 0.0
     matched, unmatched, earlier_doubt = set[str](), dict[str, str](), False
-    guessed = [each.places for each in got if each.places] != [each.places for each in want if each.places]
+    guessed = _guessed(got, want)
     for step in range(min(len(each.steps) for each in (*got, *want))):
         gradients = list(_gradients(got, want, step, noise))
         updates = list(_updates(got, want, step))
@@ -86,7 +87,10 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
         excused = {each.name: why for each in wrong if (why := _own_doubt(got, want, step, each.name))}
         if any(each.name not in excused for each in wrong):
             gradients, wrong = ([each for each in own if each.name not in excused] for own in (gradients, wrong))
-        doubt = _obstacle(got, step, gradients, updates) or (wrong and _doubt(got, want, step, mirrored))
+        doubt = _obstacle(got, step, gradients, updates) or (
+            wrong and _doubt(got, want, step, mirrored or not any(each.exceeds for each in _first(gradients)))
+        )
+        guessed -= {each.name for each in gradients if not each.exceeds}
         if wrong and not doubt:
             doubt = excused.get(wrong[0].name) or _doubt_of_sharding(got, want, step)
             if not doubt and guessed:
@@ -101,8 +105,7 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
         matched |= {each.name for each in gradients}
         result.steps, result.compared = result.steps + 1, result.compared + len(gradients)
         result.skipped += [each for each in _left_out(got, want, step, updates) if each not in result.skipped]
-        clipped = {each.name for each in gradients if each.part == "unclipped"}
-        first = [each for each in gradients if each.part == "unclipped" or each.name not in clipped]
+        first = _first(gradients)
         coarsest = max(
             coarsest, math.hypot(*(t.allowed for t in first)) / math.hypot(*(t.want[-1] or t.got[-1] for t in first))
         )
@@ -113,6 +116,7 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
                 mismatch = replace(_explain(step, wrong, first, located), where=got[0].steps[step].where)
                 mismatch.fused = mismatch.tensor in got[0].fused
                 mismatch.model_parallel = _is_model_parallel(got, wrong)
+                mismatch.certain |= _has_same_batches(got, want, step)
                 result.mismatches.insert(0, mismatch)
                 result.modules = modules.marked(result.modules, mismatch.module)
         result.failed_steps += [step] if wrong else []
@@ -196,7 +200,7 @@ def _gradients(got: Run, want: Run, step: int, noise: Mapping[tuple[str, str], f
     """Those that are not zero in both runs. Clipping can hide a wrong factor, so those before it come first."""
     for part in ("unclipped", "gradients"):
         ours, theirs = (getattr(run[0].steps[step], part) for run in (got, want))
-        local = _differing(got, step, part) | _differing(want, step, part)
+        local = _differing(got, step, part) | _differing(want, step, part) | _replicated_tables(got, want)
         whole = math.hypot(*(each[-1] for each in theirs.values() if each is not None and np.isfinite(each[-1])))
         for name in (name for name in ours if name in theirs and name not in local):
             if (
@@ -207,12 +211,23 @@ def _gradients(got: Run, want: Run, step: int, noise: Mapping[tuple[str, str], f
                 yield _Tensor(part, name, x, y, float(allowed))
 
 
+def _replicated_tables(got: Run, want: Run) -> set[str]:
+    """TorchRec's planner copies a small table to all ranks, and fuses it in one process, which shows no gradient."""
+    return {*want[0].fused} - {*got[0].fused}
+
+
+def _first(gradients: Sequence[_Tensor]) -> list[_Tensor]:
+    """Each parameter's gradient before clipping, if it is clipped."""
+    clipped = {each.name for each in gradients if each.part == "unclipped"}
+    return [each for each in gradients if each.part == "unclipped" or each.name not in clipped]
+
+
 def _epsilon(got: Run, want: Run, name: str) -> float:
     return max(run[0].epsilons.get(name, 0.0) for run in (got, want))
 
 
 def _relative(got: Run, want: Run, name: str) -> float:
-    return max(RELATIVE, _ROUNDINGS * _epsilon(got, want, name))
+    return max(_FUSED if name in got[0].fused else RELATIVE, _ROUNDINGS * _epsilon(got, want, name))
 
 
 def _weights_after(trace: Trace, step: int) -> dict[str, Array]:
@@ -221,10 +236,15 @@ def _weights_after(trace: Trace, step: int) -> dict[str, Array]:
 
 def _updates(got: Run, want: Run, step: int) -> Iterator[_Tensor]:
     """The changes of the weights. A replay applies the recorded gradient and settings, so they should be equal."""
+    rounded = _rounded(got, want)
     before, ours, theirs = got[0].steps[step].weights, _weights_after(got[0], step), _weights_after(want[0], step)
     for name in (name for name in got[0].steps[step].gradients if name in before and name in ours and name in theirs):
         is_fused = name in got[0].fused or name in want[0].fused  # its change has been compared as its gradient
-        if not is_fused and all(are_equal(ours[name], _weights_after(each, step).get(name)) for each in got):
+        if (
+            not is_fused
+            and name not in rounded
+            and all(are_equal(ours[name], _weights_after(each, step).get(name)) for each in got)
+        ):
             x, y = (
                 np.append((after - before[name])[:-1], _distance(after, before[name]))
                 for after in (ours[name], theirs[name])
@@ -234,10 +254,20 @@ def _updates(got: Run, want: Run, step: int) -> Iterator[_Tensor]:
             )
 
 
+def _rounded(got: Run, want: Run) -> set[str]:
+    """Without shards, both runs make the same roundings."""
+    runs = (*got, *want)
+    return {name for each in runs for name in each.rounded} & {name for each in runs for name in each.sharded}
+
+
 def _left_out(got: Run, want: Run, step: int, updates: Sequence[_Tensor]) -> Iterator[Skipped]:
     if names := sorted(got[0].steps[step].gradients.keys() ^ want[0].steps[step].gradients.keys()):
         yield Skipped(what=_listed(names), reason=IN_ONE_RUN)
-    if not updates and got[0].steps[step].gradients.keys() - got[0].fused:
+    if names := sorted(_replicated_tables(got, want)):
+        yield Skipped(what=_listed(names), reason="only one process updates it in a fused kernel")
+    if names := sorted(_rounded(got, want)):
+        yield Skipped(what=f"the update of {_listed(names)}", reason="its optimizer computes in bf16, on other shapes")
+    elif not updates and got[0].steps[step].gradients.keys() - got[0].fused:
         reason = "the ranks' weights differ after it, or a run ended before they were read"
         yield Skipped(what=f"the update of step {step}", reason=reason)
 
@@ -255,10 +285,13 @@ def _obstacle(got: Run, step: int, gradients: Sequence[_Tensor], updates: Sequen
     return "every gradient is zero, or the runs name their parameters differently"
 
 
-def _doubt(got: Run, want: Run, step: int, mirrored: bool) -> str | None:
-    """Why a healthy step could differ. A doubt withdraws a mismatch, and never a match."""
+def _doubt(got: Run, want: Run, step: int, same: bool) -> str | None:
+    """Why a healthy step could differ. A doubt withdraws a mismatch, and never a match.
+
+    `same`: the runs are known to have had the same samples.
+    """
     steps = [each.steps[step] for each in (*got, *want)]
-    same = mirrored or _same_samples(got, want, step)
+    same = same or _same_samples(got, want, step)
     # A batch of another size also spoils the replay of draws. Then the advice below is the useful reason.
     if (same or is_fed(got)) and (doubts := [doubt for each in steps for doubt in each.doubts]):
         return doubts[0]
@@ -272,8 +305,8 @@ def _doubt(got: Run, want: Run, step: int, mirrored: bool) -> str | None:
         if is_fed(got):
             return "the model's inputs depend on which samples share a batch, or do not all come from a DataLoader"
         return (
-            "the runs did not see the same samples, and they do not come from a DataLoader; give the one-process run "
-            "the global batch with --parity-args"
+            "the runs' models did not see the same samples, and they do not come from a DataLoader; if one process "
+            "lacks the global batch, give it that with --parity-args"
         )
     return None
 
@@ -301,6 +334,20 @@ def _doubt_of_sharding(got: Run, want: Run, step: int) -> str | None:
         if not (alike and all(a and b and samples.are_same(a, b, is_fed(got)) for a, b in passes)):
             return "fused tables change in each backward pass, and the runs' passes have other samples or another rate"
     return None
+
+
+def _guessed(got: Run, want: Run) -> set[str]:
+    """The trained tensors that the rig has put together or renamed. One whose gradient matches is in its place."""
+    if [each.places for each in got if each.places] == [each.places for each in want if each.places]:
+        return set()
+    places = [item for each in (*got, *want) for item in each.places.items()]
+    return {place.name for name, place in places if place != Place(name=name)} & want[0].steps[0].gradients.keys()
+
+
+def _has_same_batches(got: Run, want: Run, step: int) -> bool:
+    """If all ranks work on the batches of one process, no loss can be meant to differ."""
+    counts = {len(each.steps[step].micro_batches) for each in (*got, *want)}
+    return len(got) > len(shards.data_ranks(got)) == 1 and len(counts) == 1
 
 
 def _doubt_of_places(wrong: Sequence[_Tensor], located: ModuleComparison) -> str | None:

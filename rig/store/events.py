@@ -403,6 +403,28 @@ class Packed(Event, kw_only=True):
     names: list[str]
 
 
+class Slicing(Event, kw_only=True):
+    """FSDP is about to keep a different part of some weights on each of these ranks."""
+
+    ranks: tuple[int, ...]
+    fingerprint: str  # of a sample of the whole weights
+    where: str | None = None
+
+
+class OldWeights(Event, kw_only=True):
+    """A forward pass is about to train on weights that FSDP gathered before the last update."""
+
+    name: str
+    where: str | None = None
+
+
+class Uncleared(Event, kw_only=True):
+    """`zero_grad` has left a gradient that FSDP has not reduced."""
+
+    name: str
+    where: str | None = None
+
+
 class Rescaled(Event, kw_only=True):
     """The gradients of shards as backward left them (`local`), and as the optimizer gets them (`reduced`)."""
 

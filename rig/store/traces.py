@@ -78,6 +78,7 @@ class Trace(Struct, kw_only=True):
     boxes: dict[str, tuple[str, int]] = {}  # the key and size of each shard, until the ranks' sketches are joined
     places: dict[str, Place] = {}  # by the name that the tensor has on this rank
     fused: list[str] = []  # a kernel updates them, and their "gradient" is their change, divided by the learning rate
+    rounded: list[str] = []  # the parameters of an optimizer that computes in bf16, as Muon does
     doubts: dict[str, str] = {}  # why a tensor's gradient could differ in a healthy run
     unreadable: list[str] = []  # for each trained tensor that the rig cannot read, a sentence that says so
     first_batches: list[str] = []  # a hash of the samples of each epoch's first batch

@@ -13,6 +13,7 @@ from rig.store.events import (
     ModelParallel,
     Reduced,
     Reduction,
+    Restored,
     SumGradient,
     Updating,
     Wrapping,
@@ -20,6 +21,7 @@ from rig.store.events import (
 from tests.checks.pairs import Found, expect, pair, skipped
 from tests.checks.stored import BIAS, TABLE, WEIGHT, ddp, unwrapped
 from tests.checks.test_data import same_batches
+from tests.checks.test_shards import SCALED, rescale
 
 BOTH = (0, 1)
 BY_HAND = "Without DDP, or for a shard"
@@ -118,6 +120,29 @@ def tensor_parallel(**fields):
     for step in range(4):
         run.change(Fed, step=step, inputs=f"batch {step}")
     return run.drop(Reduced)
+
+
+@pair(Found("step.shards-averaged", TABLE, 0, [0, 1], "warning", "Behind an all-to-all"))
+def test_ddp_averages_a_table_behind_an_all_to_all(faulty):
+    return (ddp(script=True) if faulty else table_outside_ddp()).add(shards("all-to-all", TABLE))
+
+
+@pair(Found("step.lost-on-resume", TABLE, 2, [1], remedy="If ranks load the same part"))
+def test_all_ranks_load_the_first_ones_shard(faulty):
+    run = table_outside_ddp().add(shards("all-to-all", TABLE)).add(Restored(what="weights", names=[TABLE]), step=2)
+    return run.change(BeforeUpdate, TABLE, rank=1, step=2, swept=f"{TABLE} after 2" if faulty else "own")
+
+
+@pair(Found(SCALED, WEIGHT, 1, [0, 1], "warning", "With stages, or shards made by hand"))
+def test_a_shard_is_clipped_by_its_own_norm(faulty):
+    run = own(unwrapped(), WEIGHT).add(shards("all-to-all", WEIGHT))
+    return rescale(run, {WEIGHT: 0.5}, {WEIGHT: 0.4 if faulty else 0.5})
+
+
+def test_a_whole_table_may_be_clipped_by_its_own_norm():
+    followed = shards("all-to-all", TABLE)
+    followed.tables = [TABLE]
+    expect(rescale(table_outside_ddp().add(followed), {TABLE: 0.5}, {TABLE: 0.4}).judge())
 
 
 @pair(Found("reduction.partial-gradient", WEIGHT, 0, [1]))

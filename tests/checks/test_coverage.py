@@ -25,6 +25,7 @@ FILES = [
     "checkpoints",
     "pipelines",
     "by_hand",
+    "fused",
 ]
 WITHOUT_A_PAIR = {
     **dict.fromkeys(

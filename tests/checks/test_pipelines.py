@@ -19,9 +19,16 @@ def test_gradients_are_accumulated_over_calls_of_the_schedule(faulty):
     return staged().add(e.DividedAgain(name=TABLE if faulty else "other", divisor=4), rank=0, step=1)
 
 
-@pair(Found(SCALED, None, 1, [0, 1], severity="warning", remedy="Between pipeline stages"))
+@pair(Found(SCALED, None, 1, [0, 1], severity="warning", remedy="With stages, or shards made by hand"))
 def test_each_stage_clips_by_its_own_norm(faulty):
     return rescale(staged(), both(0.5), both(0.4 if faulty else 0.5))
+
+
+@pair(Found("step.hyperparameters-differ", None, 2, [1], severity="warning", says="0.02 to 0.02 on rank 1"))
+def test_only_one_stage_steps_its_scheduler(faulty):
+    run = staged().change(e.Updating, rank=1, groups=[{"lr": "0.02"}])
+    run.change(e.Updating, rank=0, step=[2, 3], groups=[{"lr": "0.005"}])
+    return run if faulty else run.change(e.Updating, rank=1, step=[2, 3], groups=[{"lr": "0.01"}])
 
 
 @pair(Found("data.inputs-differ", None, 0, [1], remedy="In a pipeline"))

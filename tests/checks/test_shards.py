@@ -1,5 +1,6 @@
 """What must hold between the shards of a parameter, on built journals."""
 
+from rig.store import events as e
 from rig.store.events import (
     BeforeUpdate,
     Inventory,
@@ -84,6 +85,35 @@ def test_the_last_micro_batch_was_not_reduced(faulty):
 
 def test_a_script_gets_the_name_of_its_strategy():
     assert sharded().judge().run.strategy == "fsdp"
+
+
+@pair(Found("step.old-weights", WEIGHT, 1, [0, 1]))
+def test_the_root_stays_gathered(faulty):
+    return sharded().add(*[e.OldWeights(name=WEIGHT)] * faulty, step=1)
+
+
+@pair(Found("gradient.stale", WEIGHT, 1, severity="warning", remedy="With FSDP2"))
+def test_zero_grad_leaves_an_unreduced_gradient(faulty):
+    return sharded().add(*[e.Uncleared(name=WEIGHT)] * faulty, step=1)
+
+
+@pair(Found("step.weights-differ", WEIGHT, 0, [1], severity="warning", remedy="With shards"))
+def test_one_rank_loads_weights_before_sharding(faulty):
+    """In the near miss, the script has broadcast them."""
+    run = sharded().add(e.Slicing(ranks=(0, 1), fingerprint="loaded"))
+    run.add(e.Restored(what="weights", names=[WEIGHT]), rank=0, after=Inventory)
+    return run.change(e.Slicing, rank=1, fingerprint="random" if faulty else "loaded")
+
+
+@pair(Found("step.unsynchronised", WEIGHT, 1, [2], remedy="With a device mesh"))
+def test_two_meshes_hold_the_same_shards(faulty):
+    """In the near miss, the script averages the gradients between them."""
+    run = sharded(4).drop(Reduced)
+    for rank in range(4):
+        boxes, ranks = dict.fromkeys(SHAPES, (((rank % 2, rank % 2 + 1),),)), (0, 1) if rank < 2 else (2, 3)
+        sharding = Sharding(by="FSDP", ranks=ranks, replicas=(rank,), boxes=boxes, flat=True)
+        run.change(Inventory, rank=rank, shardings=[sharding])
+    return run.change(e.Gradient, WEIGHT, rank=[2, 3] if faulty else None, step=1, fingerprint="other")
 
 
 def packed(run, *by_rank, ranks=(0, 1)):

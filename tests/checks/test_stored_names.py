@@ -8,7 +8,7 @@ KINDS = """
     stillscaled unchecked unwatched updated updating wrapping
     checkpoint dividedagain held staged unconsolidated
     columnsreordered keysreordered redrawn
-    modelparallel packed replicatedinput rescaled exchanged followed sumgradient
+    modelparallel packed replicatedinput rescaled exchanged followed sumgradient slicing oldweights uncleared
 """
 
 

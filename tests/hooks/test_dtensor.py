@@ -122,6 +122,7 @@ def test_two_dimensions(watched):
             assert torch.equal(each.shard.local(each.tensor), each.shard.box.take(whole[name])), name
         assert_checked(watched(mesh, "accumulate"), "reduction", mesh)
     assert roots(watched(mesh, "no all-reduce")) == [("error", "reduction.too-late", "0.weight")]
+    assert {each[1] for each in roots(watched(both["tp"]))} == {"step.unsynchronised"}
     assert {each[1] for each in roots(watched(both, "by global rank"))} == {"data.inputs-differ"}
     assert {each[1] for each in roots(watched(both, "one batch"))} == {"data.same-samples"}
 

@@ -63,6 +63,35 @@ def test_a_mismatch_that_a_wrong_guess_could_cause_gives_no_verdict(factor, cert
     assert (bool(result.mismatches), "another order" in (result.no_verdict or "")) == (certain, not certain)
 
 
+def test_a_step_that_matches_confirms_the_guess():
+    traces = multiply(run(2), np.array([1, -1, 2, 3, 1]), [HEAD], step=2)
+    for trace in traces:
+        trace.places = {HEAD: Place(name=HEAD, dim=0, start=2 * trace.rank, length=4)}
+    assert compare(traces, run(1)).failed_steps == [2]
+
+
+def test_whole_tensors_under_their_own_names_are_no_guess():
+    traces = multiply(run(2), np.array([1, -1, 2, 3, 1]), [HEAD])
+    traces[1].places = {HEAD: Place(name=HEAD)}
+    assert compare(traces, run(1)).failed_steps == [0, 1, 2]
+
+
+def test_a_table_that_only_one_process_fuses_is_left_out():
+    [single] = multiply(run(1), 3, [STEM])
+    single.fused = [STEM]
+    result = compare(run(2), [single])
+    assert (result.steps, result.mismatches, [each.what for each in result.skipped]) == (3, [], [STEM])
+
+
+@pytest.mark.parametrize("by", [{STEM: "FSDP"}, {}])
+def test_an_update_in_bf16_is_compared_only_without_shards(by):
+    traces = run(2)
+    for trace in traces:
+        trace.rounded, trace.sharded, trace.last_weights[STEM] = [STEM], by, trace.last_weights[STEM] * 1.01
+    result = compare(traces, run(1))
+    assert (result.failed_steps, len(result.skipped)) == (([], 1) if by else ([2], 0))
+
+
 def holding(rank, shapes, seed=None):
     draw = np.random.default_rng(rank if seed is None else seed)
     weights = {name: sketch(draw.normal(size=shape)) for name, shape in shapes.items()}

@@ -89,6 +89,8 @@ class ByHandAdapter(Adapter):
         found = {name: each for name, each in self._regions.found.items() if name in trainables and name not in hidden}
         whole = {name: each for name, each in trainables.items() if history[name].shard is None}
         own = {name: each for name, each in whole.items() if not history[name].synced}
+        for name in own:
+            history[name].by_hand = bool(found.get(name))
         for name, parameter in own.items() if self._spans else ():
             for ranks in self._passed_through(parameter):
                 self._shared["weights", ranks].add(name)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from rig.hooks.adapters.adapter import Adapter
 from rig.hooks.recorder import around
-from rig.hooks.shard_reductions import ShardReductions
+from rig.hooks.shard_reductions import ShardReductions, journal_slicing
 from rig.hooks.shards import Claim, Shard
 from rig.patching import Function, Patches
 from rig.sparse.boxes import Box
@@ -63,6 +63,13 @@ class FSDP1Adapter(Adapter):
             around(patches, module.FullyShardedDataParallel, "__init__", self._wrap)
             around(patches, sys.modules[_RUNTIME], "_post_backward_final_callback", self._finish_backward)
             around(patches, sys.modules[_RUNTIME], "_post_backward_hook", self._reduce)
+            around(patches, sys.modules[_RUNTIME].FlatParamHandle, "shard", self._slice)
+
+    def _slice(self, original: Function, handle: Any) -> None:
+        with self._recorder.observing("FSDP's parameters", "step"):
+            ranks = tuple(sorted(dist.get_process_group_ranks(handle.process_group)))
+            journal_slicing(self._recorder, [handle.flat_param], ranks)
+        original(handle)
 
     def _wrap(self, original: Function, wrapper: Any, *args: Any, **kwargs: Any) -> None:
         original(wrapper, *args, **kwargs)

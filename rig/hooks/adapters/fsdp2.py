@@ -9,15 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from rig.hooks import frames
 from rig.hooks.adapters import dtensor
 from rig.hooks.adapters.adapter import Adapter
 from rig.hooks.recorder import around
-from rig.hooks.shard_reductions import ShardReductions
+from rig.hooks.shard_reductions import ShardReductions, journal_slicing
 from rig.hooks.shards import Claim
 from rig.patching import Function, Patches
 from rig.sparse.boxes import Box
-from rig.store.events import Packed
+from rig.store.events import OldWeights, Packed, Uncleared
 
 _PACKAGE = "torch.distributed.fsdp._fully_shard"
 
@@ -26,6 +28,9 @@ class FSDP2Adapter(Adapter):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._reductions = ShardReductions(self._recorder, self._models, "FSDP")
+        self._gathered: weakref.WeakSet[Any] = weakref.WeakSet()  # groups of parameters, since the last update
+        # Those that were still gathered at an update: their members' names, with their numbers of updates before it.
+        self._kept: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
 
     @staticmethod
     def claims(module: nn.Module) -> Iterator[Claim]:
@@ -43,6 +48,10 @@ class FSDP2Adapter(Adapter):
 
     def before_update(self) -> None:
         self._reductions.skip_unreceived("the script did not let the backward pass finish")
+        while self._gathered:
+            if not (group := self._gathered.pop()).is_sharded:
+                names = self._models.names_of([each.sharded_param for each in group.fsdp_params])
+                self._kept[group] = {name: self._models.history[name].updates for name in names}
 
     def _patch_state(self, patches: Patches, module: ModuleType) -> None:
         around(patches, module.FSDPState, "_root_post_backward_final_callback", self._finish_backward)
@@ -50,6 +59,41 @@ class FSDP2Adapter(Adapter):
     def _patch_group(self, patches: Patches, module: ModuleType) -> None:
         self._signature = inspect.signature(module.foreach_reduce)
         around(patches, module, "foreach_reduce", self._reduce)
+        around(patches, module.FSDPParamGroup, "__init__", self._slice)
+        around(patches, module.FSDPParamGroup, "_to_unsharded", self._gather)
+        around(patches, module.FSDPParamGroup, "pre_forward", self._forward)
+        around(patches, Optimizer, "zero_grad", self._clear)
+        around(patches, nn.Module, "zero_grad", self._clear)
+
+    def _slice(self, original: Function, group: Any, params: Any, modules: Any, mesh_info: Any, *args: Any) -> None:
+        with self._recorder.observing("FSDP's parameters", "step"):
+            journal_slicing(self._recorder, map(dtensor.local, params), dtensor.ranks_of(mesh_info.mesh))
+        original(group, params, modules, mesh_info, *args)
+
+    def _gather(self, original: Function, group: Any) -> None:
+        if group.is_sharded:
+            self._gathered.add(group)
+            self._kept.pop(group, None)
+        original(group)
+
+    def _forward(self, original: Function, group: Any, *args: Any, **kwargs: Any) -> Any:
+        if group in self._kept and not group.is_sharded and torch.is_grad_enabled():
+            history = self._models.history
+            updated = (name for name, count in self._kept[group].items() if history[name].updates > count)
+            if name := next((name for name in updated if history[name].ever_applied), None):
+                del self._kept[group]
+                self._recorder.emit(OldWeights(name=name, where=frames.caller()))
+        return original(group, *args, **kwargs)
+
+    def _clear(self, original: Function, owner: Optimizer | nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with self._recorder.observing("FSDP's gradients", "gradient"):
+            history = self._models.history
+            held = {id(p): n for n, p in self._models.parameters().items() if (s := history[n].shard) and s.unreduced()}
+            if held and self._recorder.sampled:
+                groups = owner.param_groups if isinstance(owner, Optimizer) else [{"params": owner.parameters()}]
+                if name := next((held[id(p)] for group in groups for p in group["params"] if id(p) in held), None):
+                    self._recorder.emit(Uncleared(name=name, where=frames.caller()))
+        return original(owner, *args, **kwargs)
 
     def _reduce(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         with self._recorder.observing("FSDP's gradients", "reduction"):  # the call empties the list of gradients

@@ -50,6 +50,7 @@ class Tracer:
         self._fused = FusedTables(patches, feed)
         self._gradients: dict[tuple[str, int], saved.Saved] = {}  # the recorded ones of this step
         self._updated = Counter[str]()  # how often each tensor was updated in it
+        self._stepping: list[str] = []  # the tensors of the latest update
         self._step: StepTrace | None = None
         self._steps, self._updates, self._optimizer = spec.steps, 0, OptimizerSteps()
         self._scheduler_steps, self._in_scheduler, self._done = [0, 0], False, False
@@ -67,6 +68,7 @@ class Tracer:
         patches.wrap(LRScheduler, "step", self._schedule)
         for name in ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"):
             patches.wrap(nn.utils, name, self._clip)
+        patches.wrap(Tensor, "bfloat16", self._round)
         sharding.on_clipping(patches, self._before_clipping)
         self._optimizer.install(patches, lambda: self._done, self._before_update, self._after_step)
 
@@ -170,6 +172,11 @@ class Tracer:
                 if (gradient := held.gradient()) is not None and name not in self._step.unclipped:
                     self._step.unclipped[name] = state.sketch(gradient, held.box)
 
+    def _round(self, original: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self._optimizer.depth and tensor.dtype != torch.bfloat16:
+            self._trace.rounded += [name for name in self._stepping if name not in self._trace.rounded]
+        return original(tensor, *args, **kwargs)
+
     def _schedule(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         owners = (frames.owner(frame.f_code.co_filename) for frame in frames.stack())
         self._scheduler_steps[next((each for each in owners if each in ("user", "library")), None) != "user"] += 1
@@ -194,6 +201,7 @@ class Tracer:
         with self._feed.unrecorded():
             self._fused.finish(step)
             tensors = self._unfused(each for group in optimizer.param_groups for each in group["params"])
+            self._stepping = list(tensors)
             gradients = {name: held.gradient() for name, held in tensors.items()}
             for name, gradient in ((name, each) for name, each in gradients.items() if not tensors[name].is_empty):
                 step.gradients.setdefault(name, None if gradient is None else state.sketch(gradient, tensors[name].box))

@@ -1,0 +1,28 @@
+import sys
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+FIXED = "--fixed" in sys.argv
+dist.init_process_group("gloo", timeout=timedelta(seconds=20))
+rank, world = dist.get_rank(), dist.get_world_size()
+torch.manual_seed(0)
+inputs, target = torch.randn(6, 8, 5), torch.randn(6, 8, 1)
+model = nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 1))
+fully_shard(model, mesh=init_device_mesh("cpu", (world,)))
+opt = torch.optim.SGD(model.parameters(), lr=0.1)
+for step in range(6):
+    for micro_batch in range(2):
+        model.set_requires_gradient_sync(FIXED or micro_batch == 1)
+        nn.functional.mse_loss(model(inputs[step, rank::world]), target[step, rank::world]).backward()
+        if step == 2:  # as after a spike of the loss
+            break
+    else:
+        opt.step()
+    opt.zero_grad()
+dist.barrier()
+dist.destroy_process_group()
