@@ -17,19 +17,20 @@ class HandShardCheck(JournalCheck):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._first: dict[str, RawFinding] = {}  # by code
+        self._restored: dict[tuple[int, str, str], Restored] = {}  # by rank, what was loaded, and name
         self._differed: set[tuple[str, tuple[int, ...]]] = set()  # the shards whose weights have, with their ranks
 
     def see(self, step: PairedStep) -> Outputs:
         if not any(state.followed.shards for state in self.ranks.values()):
             return
         found = [*self._find_averaged(step), *self._find_averaged_experts(step)]
-        restored = {(each.what, name): each for _, each in step.of(Restored) for name in each.names}
+        self._restored.update({(rank, e.what, name): e for rank, e in step.of(Restored) for name in e.names})
         for name, by_rank in step.updates.items():
             regions = {(each.how, each.ranks): each for r in by_rank for each in self.context.copies.regions(name, r)}
             for region in regions.values():
                 yield Count()
                 found += self._compare(name, region, by_rank, step)
-                found += self._compare_loads(name, region, by_rank, restored)
+                found += self._compare_loads(name, region, by_rank)
         for raw in found:
             first = self._first.setdefault(raw.code, raw)
             yield raw if first.key == raw.key else replace(raw, cause=first)
@@ -54,9 +55,8 @@ class HandShardCheck(JournalCheck):
         """Sequence-parallel attention has no matrix between its all-to-alls, but may have a norm."""
         for rank, followed in step.of(Followed):
             state = self.ranks[rank]
-            for shards in (
-                e for e in followed.shards if e.how == "all-to-all" and not e.doubtful and e.ranks[0] == rank
-            ):
+            own = (each for each in followed.shards if each.ranks[0] == rank)
+            for shards in (each for each in own if each.how == "all-to-all" and not each.doubtful):
                 for name in (name for name in shards.names if name in state.tensors and name not in state.shardings):
                     if len(state.tensors[name].shape) > 1 and self.context.copies.averaged_over(shards, name, rank):
                         message = (
@@ -66,22 +66,21 @@ class HandShardCheck(JournalCheck):
                         raw = RawFinding("step.shards-averaged", message, name, shards.ranks, severity="warning")
                         yield self.at(rank, followed, replace(raw, case="Behind an all-to-all"))
 
-    def _compare_loads(
-        self, name: str, region: HandShards, by_rank: dict[int, list[Update]], restored: dict[tuple[str, str], Restored]
-    ) -> Iterator[RawFinding]:
+    def _compare_loads(self, name: str, region: HandShards, by_rank: dict[int, list[Update]]) -> Iterator[RawFinding]:
         """New experts may all start from one layer's weights, so it must be a resume."""
-        firsts = {rank: made[0].before for rank, made in by_rank.items() if rank in region.ranks}
-        differed = (name, region.ranks) in self._differed
-        if len({each.swept for each in firsts.values()}) > 1:
+        firsts = {rank: made[0] for rank, made in by_rank.items() if rank in region.ranks}
+        first, *others = firsts
+        resumed = (name, region.ranks) in self._differed or (first, "state", name) in self._restored
+        if differ := len({each.before.swept for each in firsts.values()}) > 1:
             self._differed.add((name, region.ranks))
-        elif (
-            len(firsts) > 1 and (event := restored.get(("weights", name))) and (differed or ("state", name) in restored)
-        ):
-            first, *others = firsts
-            if name in self.ranks[first].tensors and len(self.ranks[first].tensors[name].shape) > 1:
-                message = f"After the load, the shard of {name} on {numbered('rank', others)} is that of rank {first}."
-                raw = RawFinding("step.lost-on-resume", message, name, others, case="If ranks load the same part")
-                yield self.at(first, event, replace(raw, where=event.where))
+        if (load := self._restored.get((first, "weights", name))) is None or load.time > firsts[first].event.time:
+            return
+        del self._restored[first, "weights", name]
+        tensor = self.ranks[first].tensors.get(name)
+        if others and resumed and not differ and tensor is not None and len(tensor.shape) > 1:
+            message = f"After the load, the shard of {name} on {numbered('rank', others)} is that of rank {first}."
+            raw = RawFinding("step.lost-on-resume", message, name, others, case="If ranks load the same part")
+            yield self.at(first, firsts[first].event, replace(raw, where=load.where))
 
     def _compare(
         self, name: str, region: HandShards, by_rank: dict[int, list[Update]], step: PairedStep

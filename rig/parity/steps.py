@@ -200,7 +200,7 @@ def _gradients(got: Run, want: Run, step: int, noise: Mapping[tuple[str, str], f
     """Those that are not zero in both runs. Clipping can hide a wrong factor, so those before it come first."""
     for part in ("unclipped", "gradients"):
         ours, theirs = (getattr(run[0].steps[step], part) for run in (got, want))
-        local = _differing(got, step, part) | _differing(want, step, part) | _replicated_tables(got, want)
+        local = _differing(got, step, part) | _differing(want, step, part) | ({*got[0].fused} ^ {*want[0].fused})
         whole = math.hypot(*(each[-1] for each in theirs.values() if each is not None and np.isfinite(each[-1])))
         for name in (name for name in ours if name in theirs and name not in local):
             if (
@@ -209,11 +209,6 @@ def _gradients(got: Run, want: Run, step: int, noise: Mapping[tuple[str, str], f
                 x, y = (np.zeros_like(known) if each is None else each for each in (ours[name], theirs[name]))
                 allowed = _relative(got, want, name) * y[-1] + _OF_TOTAL * whole + HEADROOM * noise[part, name]
                 yield _Tensor(part, name, x, y, float(allowed))
-
-
-def _replicated_tables(got: Run, want: Run) -> set[str]:
-    """TorchRec's planner copies a small table to all ranks, and fuses it in one process, which shows no gradient."""
-    return {*want[0].fused} - {*got[0].fused}
 
 
 def _first(gradients: Sequence[_Tensor]) -> list[_Tensor]:
@@ -235,22 +230,21 @@ def _weights_after(trace: Trace, step: int) -> dict[str, Array]:
 
 
 def _updates(got: Run, want: Run, step: int) -> Iterator[_Tensor]:
-    """The changes of the weights. A replay applies the recorded gradient and settings, so they should be equal."""
-    rounded = _rounded(got, want)
+    """The changes of the weights. A replay applies the recorded gradient and settings, so they should be equal.
+
+    If only `got` fuses a table, its changes are all that the runs have in common.
+    """
+    skipped = _rounded(got, want) | {*want[0].fused}  # a fused table's change has been compared as its gradient
     before, ours, theirs = got[0].steps[step].weights, _weights_after(got[0], step), _weights_after(want[0], step)
     for name in (name for name in got[0].steps[step].gradients if name in before and name in ours and name in theirs):
-        is_fused = name in got[0].fused or name in want[0].fused  # its change has been compared as its gradient
-        if (
-            not is_fused
-            and name not in rounded
-            and all(are_equal(ours[name], _weights_after(each, step).get(name)) for each in got)
-        ):
+        if name not in skipped and all(are_equal(ours[name], _weights_after(each, step).get(name)) for each in got):
             x, y = (
                 np.append((after - before[name])[:-1], _distance(after, before[name]))
                 for after in (ours[name], theirs[name])
             )
+            relative = _FUSED if name in got[0].fused else RELATIVE
             yield _Tensor(
-                "weights", name, x, y, float(2 * _epsilon(got, want, name) * ours[name][-1] + RELATIVE * y[-1])
+                "weights", name, x, y, float(2 * _epsilon(got, want, name) * ours[name][-1] + relative * y[-1])
             )
 
 
@@ -263,7 +257,7 @@ def _rounded(got: Run, want: Run) -> set[str]:
 def _left_out(got: Run, want: Run, step: int, updates: Sequence[_Tensor]) -> Iterator[Skipped]:
     if names := sorted(got[0].steps[step].gradients.keys() ^ want[0].steps[step].gradients.keys()):
         yield Skipped(what=_listed(names), reason=IN_ONE_RUN)
-    if names := sorted(_replicated_tables(got, want)):
+    if names := sorted({*want[0].fused} - {*got[0].fused}):
         yield Skipped(what=_listed(names), reason="only one process updates it in a fused kernel")
     if names := sorted(_rounded(got, want)):
         yield Skipped(what=f"the update of {_listed(names)}", reason="its optimizer computes in bf16, on other shapes")

@@ -15,6 +15,7 @@ from rig.store.events import (
     Reduction,
     Restored,
     SumGradient,
+    Updated,
     Updating,
     Wrapping,
 )
@@ -129,7 +130,8 @@ def test_ddp_averages_a_table_behind_an_all_to_all(faulty):
 
 @pair(Found("step.lost-on-resume", TABLE, 2, [1], remedy="If ranks load the same part"))
 def test_all_ranks_load_the_first_ones_shard(faulty):
-    run = table_outside_ddp().add(shards("all-to-all", TABLE)).add(Restored(what="weights", names=[TABLE]), step=2)
+    run = table_outside_ddp().add(shards("all-to-all", TABLE))
+    run.add(Restored(what="weights", names=[TABLE]), step=1, after=Updated)
     return run.change(BeforeUpdate, TABLE, rank=1, step=2, swept=f"{TABLE} after 2" if faulty else "own")
 
 

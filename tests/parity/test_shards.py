@@ -83,6 +83,15 @@ def test_a_table_that_only_one_process_fuses_is_left_out():
     assert (result.steps, result.mismatches, [each.what for each in result.skipped]) == (3, [], [STEM])
 
 
+@pytest.mark.parametrize("factor", [1, 1.1])
+def test_a_table_that_only_the_ranks_fuse_is_compared_by_its_change(factor):
+    traces = multiply(run(2), 3, [STEM])
+    for trace in traces:
+        trace.fused, trace.last_weights[STEM] = [STEM], trace.last_weights[STEM] * factor
+    result = compare(traces, run(1))
+    assert (result.mismatches, len(result.doubted)) == ([], factor != 1)
+
+
 @pytest.mark.parametrize("by", [{STEM: "FSDP"}, {}])
 def test_an_update_in_bf16_is_compared_only_without_shards(by):
     traces = run(2)
