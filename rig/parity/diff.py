@@ -11,9 +11,10 @@ from msgspec.structs import replace
 
 from rig.parity import modules, places, samples, setups
 from rig.parity.routes import Replay, Routes
+from rig.parity.runs import is_fed, unequal
 from rig.parity.setups import Change, Doubt
-from rig.parity.shards import data_ranks
-from rig.parity.steps import Comparison, Run, compare_modules, is_fed, unequal
+from rig.parity.shards import Run, data_ranks
+from rig.parity.steps import Comparison, compare_modules
 from rig.report.codes import CODES
 from rig.report.model import Report
 from rig.report.wording import listed

@@ -6,8 +6,8 @@ Only names and shapes are known, so the result is a guess. A wrong one gives oth
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 
+from rig.parity.runs import are_equal
 from rig.parity.shards import Run, is_later_stage
-from rig.parity.steps import are_equal
 from rig.store.traces import Place, Trace
 
 Places = list[dict[str, Place]]  # by rank, and the name that the tensor has there

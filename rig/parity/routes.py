@@ -15,8 +15,9 @@ from msgspec import structs
 
 from rig.parity import places, schedules
 from rig.parity.places import Places
-from rig.parity.shards import data_ranks
-from rig.parity.steps import Comparison, NoVerdict, Run, compare, is_fed, needs_other_batches
+from rig.parity.runs import is_fed, needs_other_batches
+from rig.parity.shards import Run, data_ranks
+from rig.parity.steps import Comparison, NoVerdict, compare
 from rig.store.parity import Mismatch, ParityResult
 from rig.store.report import Skipped
 from rig.store.traces import Trace

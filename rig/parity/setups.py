@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from rig.parity.modules import RELATIVE
-from rig.parity.shards import data_ranks, is_by_hand
-from rig.parity.steps import Run, unequal
+from rig.parity.runs import unequal
+from rig.parity.shards import Run, data_ranks, is_by_hand
 from rig.report.wording import listed
 from rig.store.recording import Recording
 from rig.store.report import Skipped

@@ -4,18 +4,18 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, zip_longest
 
 import numpy as np
 from msgspec.structs import replace
 
-from rig.parity import modules, samples, shards
-from rig.parity.modules import HEADROOM, RELATIVE, ModuleComparison, Side
+from rig.parity import modules, shards
+from rig.parity.doubts import doubt_of_sharding, doubt_of_step, doubt_of_tensor, guessed_tensors
+from rig.parity.modules import HEADROOM, RELATIVE, ModuleComparison
+from rig.parity.runs import are_equal, differing, distance, first_of, side_of
+from rig.parity.shards import Run
 from rig.store.parity import IN_ONE_RUN, Mismatch
 from rig.store.report import Deviation, ModuleErrors, Skipped
-from rig.store.traces import Array, Place, StepTrace, Trace
-
-Run = Sequence[Trace]
+from rig.store.traces import Array, Trace
 
 _OF_TOTAL = 1e-6  # of the whole gradient's norm, for a tensor whose own gradient is only rounding
 _ROUNDINGS = 16
@@ -64,12 +64,12 @@ class _Tensor:
 
     @property
     def exceeds(self) -> bool:
-        return _distance(self.got, self.want) > self.allowed
+        return distance(self.got, self.want) > self.allowed
 
     @property
     def deviation(self) -> Deviation:
         size = float(self.want[-1] or self.got[-1]) or 1.0
-        return Deviation(_distance(self.got, self.want) / size, self.allowed / size)
+        return Deviation(distance(self.got, self.want) / size, self.allowed / size)
 
 
 def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, mirrored: bool = False) -> Comparison:
@@ -79,20 +79,20 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
     """
     result, noise, coarsest = Comparison(), _noise(perturbed), 0.0
     matched, unmatched, earlier_doubt = set[str](), dict[str, str](), False
-    guessed = _guessed(got, want)
+    guessed = guessed_tensors(got, want)
     for step in range(min(len(each.steps) for each in (*got, *want))):
         gradients = list(_gradients(got, want, step, noise))
         updates = list(_updates(got, want, step))
         wrong = [each for each in (*gradients, *updates) if each.exceeds]
-        excused = {each.name: why for each in wrong if (why := _own_doubt(got, want, step, each.name))}
+        excused = {each.name: why for each in wrong if (why := doubt_of_tensor(got, want, step, each.name))}
         if any(each.name not in excused for each in wrong):
             gradients, wrong = ([each for each in own if each.name not in excused] for own in (gradients, wrong))
         doubt = _obstacle(got, step, gradients, updates) or (
-            wrong and _doubt(got, want, step, mirrored or not any(each.exceeds for each in _first(gradients)))
+            wrong and doubt_of_step(got, want, step, mirrored or not any(each.exceeds for each in _first(gradients)))
         )
         guessed -= {each.name for each in gradients if not each.exceeds}
         if wrong and not doubt:
-            doubt = excused.get(wrong[0].name) or _doubt_of_sharding(got, want, step)
+            doubt = excused.get(wrong[0].name) or doubt_of_sharding(got, want, step)
             if not doubt and guessed:
                 doubt = _doubt_of_places(wrong, compare_modules(got[:1] if mirrored else got, want, step, perturbed))
             result.unsure += bool(doubt)
@@ -123,8 +123,8 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
         if not any(each.kind == "none" for each in result.mismatches):
             result.mismatches += _none_against_zero(got, want, step)
     result.gap = next((doubt for name, doubt in unmatched.items() if name not in matched), result.gap)
-    if local := sorted({name for step in range(len(got[0].steps)) for name in _differing(got, step, "gradients")}):
-        result.skipped.append(Skipped(what=_listed(local), reason="the gradient differs by rank"))
+    if local := sorted({name for step in range(len(got[0].steps)) for name in differing(got, step, "gradients")}):
+        result.skipped.append(Skipped(what=first_of(local), reason="the gradient differs by rank"))
     if coarsest > _USELESS and not result.failed_steps:
         result.doubted += [
             f"rounding alone changes the gradient so much that {coarsest:.0%} would go unseen"
@@ -135,41 +135,6 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
     return result
 
 
-def is_fed(run: Run) -> bool:
-    """Whether a replay can supply its samples: from a data loader, or from random draws that differ by rank."""
-    return bool(run[0].samples) or any(each.draws != run[0].draws for each in run)
-
-
-def reuses_batches(run: Run) -> bool:
-    """Whether one loaded batch serves several backward passes, as in a GAN, or if the script cuts it into chunks."""
-    passes = accumulate(len(each.micro_batches) for each in run[0].steps)
-    return any(0 < step.batches < count for step, count in zip(run[0].steps, passes, strict=True))
-
-
-def needs_other_batches(recorded: Run, first: StepTrace) -> bool:
-    """Whether a replay with this first step read the samples of more, or fewer, than one recorded step."""
-    own = recorded[0].steps[0]
-    if reuses_batches(recorded) and first.batches == own.batches:
-        return False
-    return is_fed(recorded) and len(first.micro_batches) != len(own.micro_batches)
-
-
-def _distance(got: Array, want: Array) -> float:
-    """An estimate of the norm of the difference. A few projections can be far too low; the norms are a lower bound."""
-    with np.errstate(invalid="ignore"):
-        return float(np.maximum(np.sqrt(np.mean((got[:-1] - want[:-1]) ** 2)), abs(got[-1] - want[-1])))
-
-
-def unequal(got: Mapping[str, Array | None], want: Mapping[str, Array | None], relative: float) -> list[str]:
-    """The names that both have, and whose sketches differ by more than this share of the norm."""
-    pairs = ((name, x, y) for name, x in got.items() if x is not None and (y := want.get(name)) is not None)
-    return [
-        name
-        for name, x, y in pairs
-        if not (np.array_equal(x, y, equal_nan=True) or _distance(x, y) <= relative * min(x[-1], y[-1]))
-    ]
-
-
 def _noise(perturbed: Sequence[tuple[Run, Run]]) -> Mapping[tuple[str, str], float]:
     noise: dict[tuple[str, str], float] = defaultdict(float)
     for base, moved in perturbed:
@@ -177,30 +142,16 @@ def _noise(perturbed: Sequence[tuple[Run, Run]]) -> Mapping[tuple[str, str], flo
             for part in ("unclipped", "gradients"):
                 for name, sketch in getattr(ours, part).items():
                     other = getattr(theirs, part).get(name)
-                    if sketch is not None and other is not None and np.isfinite(gap := _distance(sketch, other)):
+                    if sketch is not None and other is not None and np.isfinite(gap := distance(sketch, other)):
                         noise[part, name] = max(noise[part, name], gap)
     return noise
-
-
-def _differing(run: Run, step: int, part: str) -> set[str]:
-    """The tensors on which the ranks disagree."""
-    first, *others = (getattr(each.steps[step], part) for each in run if step < len(each.steps))
-    return {name for other in others for name in first | other if not are_equal(first.get(name), other.get(name))}
-
-
-def are_equal(left: Array | None, right: Array | None) -> bool:
-    if left is None or right is None:
-        return left is right
-    if np.isfinite(left).all() != np.isfinite(right).all():
-        return False
-    return not _distance(left, right) > 1e-7 * left[-1]  # a hand-written sum may run in another order on each rank
 
 
 def _gradients(got: Run, want: Run, step: int, noise: Mapping[tuple[str, str], float]) -> Iterator[_Tensor]:
     """Those that are not zero in both runs. Clipping can hide a wrong factor, so those before it come first."""
     for part in ("unclipped", "gradients"):
         ours, theirs = (getattr(run[0].steps[step], part) for run in (got, want))
-        local = _differing(got, step, part) | _differing(want, step, part) | ({*got[0].fused} ^ {*want[0].fused})
+        local = differing(got, step, part) | differing(want, step, part) | ({*got[0].fused} ^ {*want[0].fused})
         whole = math.hypot(*(each[-1] for each in theirs.values() if each is not None and np.isfinite(each[-1])))
         for name in (name for name in ours if name in theirs and name not in local):
             if (
@@ -239,7 +190,7 @@ def _updates(got: Run, want: Run, step: int) -> Iterator[_Tensor]:
     for name in (name for name in got[0].steps[step].gradients if name in before and name in ours and name in theirs):
         if name not in skipped and all(are_equal(ours[name], _weights_after(each, step).get(name)) for each in got):
             x, y = (
-                np.append((after - before[name])[:-1], _distance(after, before[name]))
+                np.append((after - before[name])[:-1], distance(after, before[name]))
                 for after in (ours[name], theirs[name])
             )
             relative = _FUSED if name in got[0].fused else RELATIVE
@@ -256,11 +207,11 @@ def _rounded(got: Run, want: Run) -> set[str]:
 
 def _left_out(got: Run, want: Run, step: int, updates: Sequence[_Tensor]) -> Iterator[Skipped]:
     if names := sorted(got[0].steps[step].gradients.keys() ^ want[0].steps[step].gradients.keys()):
-        yield Skipped(what=_listed(names), reason=IN_ONE_RUN)
+        yield Skipped(what=first_of(names), reason=IN_ONE_RUN)
     if names := sorted({*want[0].fused} - {*got[0].fused}):
-        yield Skipped(what=_listed(names), reason="only one process updates it in a fused kernel")
+        yield Skipped(what=first_of(names), reason="only one process updates it in a fused kernel")
     if names := sorted(_rounded(got, want)):
-        yield Skipped(what=f"the update of {_listed(names)}", reason="its optimizer computes in bf16, on other shapes")
+        yield Skipped(what=f"the update of {first_of(names)}", reason="its optimizer computes in bf16, on other shapes")
     elif not updates and got[0].steps[step].gradients.keys() - got[0].fused:
         reason = "the ranks' weights differ after it, or a run ended before they were read"
         yield Skipped(what=f"the update of step {step}", reason=reason)
@@ -274,68 +225,9 @@ def _obstacle(got: Run, step: int, gradients: Sequence[_Tensor], updates: Sequen
         return "after the update, a weight is finite in only one of the runs"
     if any(each.part == "gradients" for each in gradients):
         return None
-    if _differing(got, step, "gradients"):
+    if differing(got, step, "gradients"):
         return "the ranks have no gradient in common"
     return "every gradient is zero, or the runs name their parameters differently"
-
-
-def _doubt(got: Run, want: Run, step: int, same: bool) -> str | None:
-    """Why a healthy step could differ. A doubt withdraws a mismatch, and never a match.
-
-    `same`: the runs are known to have had the same samples.
-    """
-    steps = [each.steps[step] for each in (*got, *want)]
-    same = same or _same_samples(got, want, step)
-    # A batch of another size also spoils the replay of draws. Then the advice below is the useful reason.
-    if (same or is_fed(got)) and (doubts := [doubt for each in steps for doubt in each.doubts]):
-        return doubts[0]
-    if local := sorted(_differing(got, step, "weights") | _differing(got, step, "gradients")):
-        return f"the ranks differ in {_listed(local)}, and one process has only one copy"
-    if steps[0].gradients.keys() != steps[-1].gradients.keys():
-        return f"only one of the runs trains {_listed(sorted(steps[0].gradients.keys() ^ steps[-1].gradients.keys()))}"
-    if any(each.random_states != steps[0].random_states for each in steps):
-        return "the step draws random numbers that cannot be replayed, such as NumPy's"
-    if not same:
-        if is_fed(got):
-            return "the model's inputs depend on which samples share a batch, or do not all come from a DataLoader"
-        return (
-            "the runs' models did not see the same samples, and they do not come from a DataLoader; if one process "
-            "lacks the global batch, give it that with --parity-args"
-        )
-    return None
-
-
-def _own_doubt(got: Run, want: Run, step: int, name: str) -> str | None:
-    """Why this tensor alone could differ in a healthy run."""
-    if doubt := got[0].doubts.get(name) or want[0].doubts.get(name):
-        return f"{name} differs, but {doubt}"
-    if (name in got[0].fused) != (name in want[0].fused):
-        return f"{name} differs, but only one of the runs updates it in a fused kernel, which shows no gradient"
-    return None
-
-
-def _doubt_of_sharding(got: Run, want: Run, step: int) -> str | None:
-    if mesh := next((each.mesh for each in (*got, *want) if each.mesh), None):
-        return (
-            f"one process still asks for a mesh of shape {list(mesh)}, and may use those sizes elsewhere; derive them "
-            "from the world size, or set them to 1 with --parity-args"
-        )
-    ours, theirs = (run[0].steps[step] for run in (got, want))
-    if (fused := got[0].fused or want[0].fused) and max(len(ours.micro_batches), len(theirs.micro_batches)) > 1:
-        alike = got[0].fused == want[0].fused and all(ours.settings.get(n) == theirs.settings.get(n) for n in fused)
-        x, y = ([list(each.steps[step].micro_batches) for each in shards.data_ranks(run)] for run in (got, want))
-        passes = zip_longest(zip(*x, strict=False), zip(*y, strict=False), fillvalue=())
-        if not (alike and all(a and b and samples.are_same(a, b, is_fed(got)) for a, b in passes)):
-            return "fused tables change in each backward pass, and the runs' passes have other samples or another rate"
-    return None
-
-
-def _guessed(got: Run, want: Run) -> set[str]:
-    """The trained tensors that the rig has put together or renamed. One whose gradient matches is in its place."""
-    if [each.places for each in got if each.places] == [each.places for each in want if each.places]:
-        return set()
-    places = [item for each in (*got, *want) for item in each.places.items()]
-    return {place.name for name, place in places if place != Place(name=name)} & want[0].steps[0].gradients.keys()
 
 
 def _has_same_batches(got: Run, want: Run, step: int) -> bool:
@@ -363,26 +255,11 @@ def _is_model_parallel(run: Run, wrong: Sequence[_Tensor]) -> bool:
     return len(run) > len(shards.data_ranks(run)) == 1 or all(each.name in unreduced for each in wrong)
 
 
-def _same_samples(got: Run, want: Run, step: int) -> bool:
-    """A step without inputs of its own, like a generator's in a GAN, works on the results of the step before."""
-    while step and is_fed(got) and not any(each.inputs for run in (got, want) for each in _side(run, step).batches):
-        step -= 1
-    if samples.are_same(_side(got, step).batches, _side(want, step).batches, is_fed(got)):
-        return True
-    every = ([batch for each in run for batch in each.steps[step].micro_batches] for run in (got, want))
-    return shards.is_by_hand([*got, *want]) and samples.have_same_rows(*every)
-
-
-def _side(run: Run, step: int) -> Side:
-    run = shards.data_ranks(run)
-    return Side([batch for each in run for batch in each.steps[step].micro_batches], len(run))
-
-
 def compare_modules(got: Run, want: Run, step: int, perturbed: Sequence[tuple[Run, Run]]) -> ModuleComparison:
     usable = (pair for pair in perturbed if all(step < len(each.steps) for run in pair for each in run))
-    pair = next(((_side(base, step), _side(moved, step)) for base, moved in usable), None)
+    pair = next(((side_of(base, step), side_of(moved, step)) for base, moved in usable), None)
     relative = max(_relative(got, want, name) for name in got[0].steps[step].gradients)
-    return ModuleComparison(_side(got, step), _side(want, step), pair, relative)
+    return ModuleComparison(side_of(got, step), side_of(want, step), pair, relative)
 
 
 def _explain(step: int, wrong: Sequence[_Tensor], first: Sequence[_Tensor], located: ModuleComparison) -> Mismatch:
@@ -415,12 +292,8 @@ def _none_against_zero(got: Run, want: Run, step: int) -> list[Mismatch]:
     for name in (name for name in ours.gradients if name in theirs.gradients and name in after):
         present = [each for each in (ours.gradients[name], theirs.gradients[name]) if each is not None]
         is_none = ours.gradients[name] is None
-        moved = is_none or _distance(after[name], ours.weights.get(name, after[name])) > 0
-        if len(present) == 1 and not present[0][-1] and moved and not _differing(got, step, "gradients"):
+        moved = is_none or distance(after[name], ours.weights.get(name, after[name])) > 0
+        if len(present) == 1 and not present[0][-1] and moved and not differing(got, step, "gradients"):
             factors = (0.0, 0.0) if is_none else None
             return [Mismatch(kind="none", step=step, certain=False, tensor=name, factors=factors, where=ours.where)]
     return []
-
-
-def _listed(names: Sequence[str]) -> str:
-    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")

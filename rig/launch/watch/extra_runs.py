@@ -23,7 +23,8 @@ from rig.launch.watch.request import Request
 from rig.parity import shards
 from rig.parity.places import Places, differ
 from rig.parity.routes import Replay
-from rig.parity.steps import NoVerdict, Run
+from rig.parity.shards import Run
+from rig.parity.steps import NoVerdict
 from rig.replay.script import world_size
 from rig.replay.script.spec import SEVERAL_RANKS, TraceSpec, WorldSize
 from rig.store.folder import RankFolder, read_shared, size_shared

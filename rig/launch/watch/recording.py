@@ -12,7 +12,8 @@ from rig.launch.watch.extra_runs import ExtraRuns, find_protection
 from rig.launch.watch.request import Request
 from rig.parity import places, shards
 from rig.parity.routes import PERTURBATIONS, Replay, Routes
-from rig.parity.steps import NoVerdict, Run
+from rig.parity.shards import Run
+from rig.parity.steps import NoVerdict
 from rig.store.folder import RunFolder, missing_folders, remove_empty
 from rig.store.recording import Recording, RecordingFolder, RecordingIndex
 from rig.store.traces import Trace, TraceFolder

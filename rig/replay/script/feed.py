@@ -20,8 +20,8 @@ import xxhash
 from rig import devices
 from rig.hooks import frames
 from rig.hooks.model_tensors import is_readable
+from rig.parity.runs import needs_other_batches, reuses_batches
 from rig.parity.shards import data_ranks
-from rig.parity.steps import needs_other_batches, reuses_batches
 from rig.replay.script.spec import TraceSpec
 from rig.store.traces import StepTrace, Trace
 

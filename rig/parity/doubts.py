@@ -1,0 +1,77 @@
+"""The reasons for which two healthy runs can differ."""
+
+from itertools import zip_longest
+
+from rig.parity import samples, shards
+from rig.parity.runs import differing, first_of, is_fed, side_of
+from rig.parity.shards import Run
+from rig.store.traces import Place
+
+
+def doubt_of_step(got: Run, want: Run, step: int, same: bool) -> str | None:
+    """Why a healthy step could differ. A doubt withdraws a mismatch, and never a match.
+
+    `same`: the runs are known to have had the same samples.
+    """
+    steps = [each.steps[step] for each in (*got, *want)]
+    same = same or _same_samples(got, want, step)
+    # A batch of another size also spoils the replay of draws. Then the advice below is the useful reason.
+    if (same or is_fed(got)) and (doubts := [doubt for each in steps for doubt in each.doubts]):
+        return doubts[0]
+    if local := sorted(differing(got, step, "weights") | differing(got, step, "gradients")):
+        return f"the ranks differ in {first_of(local)}, and one process has only one copy"
+    if steps[0].gradients.keys() != steps[-1].gradients.keys():
+        return f"only one of the runs trains {first_of(sorted(steps[0].gradients.keys() ^ steps[-1].gradients.keys()))}"
+    if any(each.random_states != steps[0].random_states for each in steps):
+        return "the step draws random numbers that cannot be replayed, such as NumPy's"
+    if not same:
+        if is_fed(got):
+            return "the model's inputs depend on which samples share a batch, or do not all come from a DataLoader"
+        return (
+            "the runs' models did not see the same samples, and they do not come from a DataLoader; if one process "
+            "lacks the global batch, give it that with --parity-args"
+        )
+    return None
+
+
+def doubt_of_tensor(got: Run, want: Run, step: int, name: str) -> str | None:
+    """Why this tensor alone could differ in a healthy run."""
+    if doubt := got[0].doubts.get(name) or want[0].doubts.get(name):
+        return f"{name} differs, but {doubt}"
+    if (name in got[0].fused) != (name in want[0].fused):
+        return f"{name} differs, but only one of the runs updates it in a fused kernel, which shows no gradient"
+    return None
+
+
+def doubt_of_sharding(got: Run, want: Run, step: int) -> str | None:
+    if mesh := next((each.mesh for each in (*got, *want) if each.mesh), None):
+        return (
+            f"one process still asks for a mesh of shape {list(mesh)}, and may use those sizes elsewhere; derive them "
+            "from the world size, or set them to 1 with --parity-args"
+        )
+    ours, theirs = (run[0].steps[step] for run in (got, want))
+    if (fused := got[0].fused or want[0].fused) and max(len(ours.micro_batches), len(theirs.micro_batches)) > 1:
+        alike = got[0].fused == want[0].fused and all(ours.settings.get(n) == theirs.settings.get(n) for n in fused)
+        x, y = ([list(each.steps[step].micro_batches) for each in shards.data_ranks(run)] for run in (got, want))
+        passes = zip_longest(zip(*x, strict=False), zip(*y, strict=False), fillvalue=())
+        if not (alike and all(a and b and samples.are_same(a, b, is_fed(got)) for a, b in passes)):
+            return "fused tables change in each backward pass, and the runs' passes have other samples or another rate"
+    return None
+
+
+def guessed_tensors(got: Run, want: Run) -> set[str]:
+    """The trained tensors that the rig has put together or renamed. One whose gradient matches is in its place."""
+    if [each.places for each in got if each.places] == [each.places for each in want if each.places]:
+        return set()
+    places = [item for each in (*got, *want) for item in each.places.items()]
+    return {place.name for name, place in places if place != Place(name=name)} & want[0].steps[0].gradients.keys()
+
+
+def _same_samples(got: Run, want: Run, step: int) -> bool:
+    """A step without inputs of its own, like a generator's in a GAN, works on the results of the step before."""
+    while step and is_fed(got) and not any(each.inputs for run in (got, want) for each in side_of(run, step).batches):
+        step -= 1
+    if samples.are_same(side_of(got, step).batches, side_of(want, step).batches, is_fed(got)):
+        return True
+    every = ([batch for each in run for batch in each.steps[step].micro_batches] for run in (got, want))
+    return shards.is_by_hand([*got, *want]) and samples.have_same_rows(*every)

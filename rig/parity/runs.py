@@ -1,0 +1,69 @@
+"""What the traces of a run show by themselves, and the distance between two sketches."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from rig.parity import shards
+from rig.parity.modules import Side
+from rig.parity.shards import Run
+from rig.store.traces import Array, StepTrace
+
+
+def is_fed(run: Run) -> bool:
+    """Whether a replay can supply its samples: from a data loader, or from random draws that differ by rank."""
+    return bool(run[0].samples) or any(each.draws != run[0].draws for each in run)
+
+
+def reuses_batches(run: Run) -> bool:
+    """Whether one loaded batch serves several backward passes, as in a GAN, or if the script cuts it into chunks."""
+    passes = accumulate(len(each.micro_batches) for each in run[0].steps)
+    return any(0 < step.batches < count for step, count in zip(run[0].steps, passes, strict=True))
+
+
+def needs_other_batches(recorded: Run, first: StepTrace) -> bool:
+    """Whether a replay with this first step read the samples of more, or fewer, than one recorded step."""
+    own = recorded[0].steps[0]
+    if reuses_batches(recorded) and first.batches == own.batches:
+        return False
+    return is_fed(recorded) and len(first.micro_batches) != len(own.micro_batches)
+
+
+def distance(got: Array, want: Array) -> float:
+    """An estimate of the norm of the difference. A few projections can be far too low; the norms are a lower bound."""
+    with np.errstate(invalid="ignore"):
+        return float(np.maximum(np.sqrt(np.mean((got[:-1] - want[:-1]) ** 2)), abs(got[-1] - want[-1])))
+
+
+def unequal(got: Mapping[str, Array | None], want: Mapping[str, Array | None], relative: float) -> list[str]:
+    """The names that both have, and whose sketches differ by more than this share of the norm."""
+    pairs = ((name, x, y) for name, x in got.items() if x is not None and (y := want.get(name)) is not None)
+    return [
+        name
+        for name, x, y in pairs
+        if not (np.array_equal(x, y, equal_nan=True) or distance(x, y) <= relative * min(x[-1], y[-1]))
+    ]
+
+
+def are_equal(left: Array | None, right: Array | None) -> bool:
+    if left is None or right is None:
+        return left is right
+    if np.isfinite(left).all() != np.isfinite(right).all():
+        return False
+    return not distance(left, right) > 1e-7 * left[-1]  # a hand-written sum may run in another order on each rank
+
+
+def differing(run: Run, step: int, part: str) -> set[str]:
+    """The tensors on which the ranks disagree."""
+    first, *others = (getattr(each.steps[step], part) for each in run if step < len(each.steps))
+    return {name for other in others for name in first | other if not are_equal(first.get(name), other.get(name))}
+
+
+def side_of(run: Run, step: int) -> Side:
+    run = shards.data_ranks(run)
+    return Side([batch for each in run for batch in each.steps[step].micro_batches], len(run))
+
+
+def first_of(names: Sequence[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
