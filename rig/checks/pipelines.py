@@ -58,7 +58,7 @@ class StageFactorCheck(JournalCheck):
 
 
 class StageRateCheck(JournalCheck):
-    """Stages may have different learning rates, but one schedule keeps the ratio of them."""
+    """Under one schedule, equal learning rates stay equal, and different ones change together."""
 
     family = "step"
 
@@ -74,9 +74,8 @@ class StageRateCheck(JournalCheck):
                 continue
             ours, theirs = (_rate(each) for each in (event, firsts[first]))
             our_start, their_start = self._earlier.setdefault((rank, first), (ours, theirs))
-            if not our_start and not their_start:
-                del self._earlier[rank, first]
-            if not math.isclose(ours * their_start, theirs * our_start, rel_tol=1e-4):
+            parted = our_start == their_start != 0 and not math.isclose(ours, theirs, rel_tol=1e-4)
+            if parted or (ours == our_start) != (theirs == their_start):
                 message = (
                     f"The stages follow different schedules. The learning rate went from {their_start:.4g} to "
                     f"{theirs:.4g} on rank {first}, and from {our_start:.4g} to {ours:.4g} on rank {rank}."

@@ -22,6 +22,7 @@ from rig.store.parity import ParityResult
 
 _LEAST_TOLERANCE = 2e-5  # healthy fp32 stays under 5e-7, and one dropped row in 8,192 gives 6e-4
 _MOST_TOLERANCE = 0.25
+_SQUARES_UNDERFLOW = 2**-60  # below this, the norm of a sketch is not reliable
 _MOST_STEPS_OPEN = 8  # steps for which a reduction may wait for another rank's record of it
 
 _Key = tuple[str, tuple[int, ...], tuple[int, ...]]  # a name, which of its reductions, and the ranks that take part
@@ -98,6 +99,7 @@ class ReductionCheck(JournalCheck):
             # Rounding errors scale with the sum of the terms' magnitudes, which can exceed the norm by this factor.
             tolerance = max(tolerance, relative * wanted.norm * math.sqrt(repeats))
         tolerance += 4 * ranks * sketches.HALF_UNDERFLOW * math.sqrt(max(first.size, 0)) * (first.dtype == "float16")
+        tolerance += _SQUARES_UNDERFLOW
         if not _are_alike(reduced, tolerance):
             if event.by != "hand":
                 yield Skip("gradients that differ by rank", "they were not reduced; see the step family")

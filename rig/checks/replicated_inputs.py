@@ -49,7 +49,8 @@ class ReplicatedInputCheck(JournalCheck):
     def _compare_batches(self, step: PairedStep, ranks: tuple[int, ...]) -> Outputs:
         yield Skip("the inputs of compiled tensor-parallel layers", "only the model's own inputs can be read")
         inputs = {rank: each for rank, each in inputs_of(step).items() if rank in ranks}
-        if len(inputs) > 1 and (others := split_by_majority(inputs)[1]):
+        later_stage = any(min(self.ranks[rank].stages, default=0) for rank in inputs)  # its input may be sharded
+        if len(inputs) > 1 and not later_stage and (others := split_by_majority(inputs)[1]):
             message = (
                 f"{numbered('Rank', ranks)} are a tensor-parallel group, and the model's input differs on "
                 f"{numbered('rank', others)}. That is right only if each has its own part of one batch."

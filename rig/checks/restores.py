@@ -102,7 +102,8 @@ class RestoreCheck(JournalCheck):
 
     def _compare_slicing(self, step: PairedStep) -> Outputs:
         """Ranks may draw different weights before sharding. Loaded ones must be on all, or be loaded again after it."""
-        loaded = {rank: each for rank, each in step.of(Restored) if each.what == "weights" and each.names}
+        loads = ((rank, each) for rank, each in step.of(Restored) if each.what == "weights")
+        loaded = {rank: each for rank, each in loads if self.ranks[rank].shardings.keys() & each.names}
         groups: dict[tuple[int, ...], dict[int, list[Slicing]]] = defaultdict(lambda: defaultdict(list))
         for rank, event in step.of(Slicing) if loaded else ():
             groups[event.ranks][rank].append(event)

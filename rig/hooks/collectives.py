@@ -91,7 +91,7 @@ class Collectives:
     def _follow_compiler(self, patches: Patches, module: ModuleType) -> None:
         if hooked := hasattr(module.OutputGraph, "call_user_compiler"):
             patches.wrap(module.OutputGraph, "call_user_compiler", self._compile)
-        if not hooked or sys.modules["torch._dynamo.utils"].counters.get("stats", {}).get("unique_graphs"):
+        if not hooked or has_compiled():
             self.compiled = None
 
     def _compile(self, original: Function, output: object, gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -147,6 +147,12 @@ def running_functions() -> Iterator[tuple[Any, Node]]:
 
 def running_node() -> Node:
     return torch._C._current_autograd_node()
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile has made any graph in this process."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return utils is not None and bool(utils.counters.get("stats", {}).get("unique_graphs"))
 
 
 def is_inside_module() -> bool:

@@ -26,6 +26,7 @@ class History(Struct):
     reduced: Sketch | None = None  # of a shard's gradient, as backward left it
     reached: bool = False
     updates: int = 0
+    applications: int = 0  # the updates that had a gradient
     read: bool = False  # the hooks have read it at an update
     sweep: int = 0  # updates since the ranks last had equal update counts
     applied: bool = False  # an optimizer has applied the present gradient, and nothing has cleared it since

@@ -63,6 +63,7 @@ class UpdateReader:
             history.applied, history.added_to = entry.parameter.grad is not None, False
             if history.applied:
                 history.reached = history.ever_applied = True
+                history.applications += 1
 
     def after(self, optimizer: Optimizer) -> None:
         if (entries := self._open.pop(optimizer, None)) is None:

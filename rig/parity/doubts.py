@@ -60,11 +60,11 @@ def doubt_of_sharding(got: Run, want: Run, step: int) -> str | None:
 
 
 def guessed_tensors(got: Run, want: Run) -> set[str]:
-    """The trained tensors that the rig has put together or renamed. One whose gradient matches is in its place."""
+    """Those that the rig has put together or renamed."""
     if [each.places for each in got if each.places] == [each.places for each in want if each.places]:
         return set()
     places = [item for each in (*got, *want) for item in each.places.items()]
-    return {place.name for name, place in places if place != Place(name=name)} & want[0].steps[0].gradients.keys()
+    return {place.name for name, place in places if place.name and place != Place(name=name)}
 
 
 def _same_samples(got: Run, want: Run, step: int) -> bool:

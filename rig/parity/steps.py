@@ -20,6 +20,7 @@ from rig.store.traces import Array, Trace
 _OF_TOTAL = 1e-6  # of the whole gradient's norm, for a tensor whose own gradient is only rounding
 _ROUNDINGS = 16
 _FUSED = 1e-3  # under an adaptive optimizer, `eps` alone changes the update of a small gradient this much
+_IN_BF16 = 0.3  # Muon's iteration makes about a third of this out of the roundings of other shapes
 _COARSE = 0.01  # a tolerance above this is mentioned in the report
 _LEAST_FACTOR = 0.01  # by which a factor must differ from 1 to count as one
 _USELESS = 0.4  # it would hide a factor of one half
@@ -90,7 +91,9 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
         doubt = _obstacle(got, step, gradients, updates) or (
             wrong and doubt_of_step(got, want, step, mirrored or not any(each.exceeds for each in _first(gradients)))
         )
-        guessed -= {each.name for each in gradients if not each.exceeds}
+        guessed -= {each.name for each in gradients if not each.exceeds}  # they are in their places
+        if gradients and not any(each.exceeds for each in _first(gradients)):  # and so are the frozen ones
+            guessed &= want[0].steps[step].gradients.keys()
         if wrong and not doubt:
             doubt = excused.get(wrong[0].name) or doubt_of_sharding(got, want, step)
             if not doubt and guessed:
@@ -116,7 +119,7 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
                 mismatch = replace(_explain(step, wrong, first, located), where=got[0].steps[step].where)
                 mismatch.fused = mismatch.tensor in got[0].fused
                 mismatch.model_parallel = _is_model_parallel(got, wrong)
-                mismatch.certain |= _has_same_batches(got, want, step)
+                mismatch.certain |= mismatch.kind == "unlocated" and _has_same_batches(got, want, step)
                 result.mismatches.insert(0, mismatch)
                 result.modules = modules.marked(result.modules, mismatch.module)
         result.failed_steps += [step] if wrong else []
@@ -185,7 +188,7 @@ def _updates(got: Run, want: Run, step: int) -> Iterator[_Tensor]:
 
     If only `got` fuses a table, its changes are all that the runs have in common.
     """
-    skipped = _rounded(got, want) | {*want[0].fused}  # a fused table's change has been compared as its gradient
+    rounded, skipped = _rounded(got, want), want[0].fused  # a fused table's change has been compared as its gradient
     before, ours, theirs = got[0].steps[step].weights, _weights_after(got[0], step), _weights_after(want[0], step)
     for name in (name for name in got[0].steps[step].gradients if name in before and name in ours and name in theirs):
         if name not in skipped and all(are_equal(ours[name], _weights_after(each, step).get(name)) for each in got):
@@ -193,7 +196,7 @@ def _updates(got: Run, want: Run, step: int) -> Iterator[_Tensor]:
                 np.append((after - before[name])[:-1], distance(after, before[name]))
                 for after in (ours[name], theirs[name])
             )
-            relative = _FUSED if name in got[0].fused else RELATIVE
+            relative = _IN_BF16 if name in rounded else _FUSED if name in got[0].fused else RELATIVE
             yield _Tensor(
                 "weights", name, x, y, float(2 * _epsilon(got, want, name) * ours[name][-1] + relative * y[-1])
             )
@@ -211,8 +214,9 @@ def _left_out(got: Run, want: Run, step: int, updates: Sequence[_Tensor]) -> Ite
     if names := sorted({*want[0].fused} - {*got[0].fused}):
         yield Skipped(what=first_of(names), reason="only one process updates it in a fused kernel")
     if names := sorted(_rounded(got, want)):
-        yield Skipped(what=f"the update of {first_of(names)}", reason="its optimizer computes in bf16, on other shapes")
-    elif not updates and got[0].steps[step].gradients.keys() - got[0].fused:
+        what = f"differences below {_IN_BF16:.0%} in the update of {first_of(names)}"
+        yield Skipped(what=what, reason="its optimizer computes in bf16")
+    if not updates and got[0].steps[step].gradients.keys() - got[0].fused:
         reason = "the ranks' weights differ after it, or a run ended before they were read"
         yield Skipped(what=f"the update of step {step}", reason=reason)
 
@@ -231,7 +235,7 @@ def _obstacle(got: Run, step: int, gradients: Sequence[_Tensor], updates: Sequen
 
 
 def _has_same_batches(got: Run, want: Run, step: int) -> bool:
-    """If all ranks work on the batches of one process, no loss can be meant to differ."""
+    """Whether all ranks work on the batches of one process, so that no loss can differ by the size of its batch."""
     counts = {len(each.steps[step].micro_batches) for each in (*got, *want)}
     return len(got) > len(shards.data_ranks(got)) == 1 and len(counts) == 1
 

@@ -67,3 +67,8 @@ def test_an_overflow_is_left_to_the_scaler():
 def test_a_reduction_that_one_rank_did_not_record_is_named(steps):
     report = ddp(steps=steps).drop(Reduction, name=TABLE, rank=1, step=0).judge()
     assert f"some reductions of {TABLE}" in skipped(report, "reduction")
+
+
+def test_a_vanishing_gradient_has_no_norm_to_measure_its_rounding_by():
+    run = ddp().change(Reduction, step=1, local=[1e-45, 0.0, 0.0, 0.0, 0.0], reduced=[0.0, 1e-45, 0.0, 0.0, 0.0])
+    expect(run.judge())

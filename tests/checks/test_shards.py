@@ -12,7 +12,7 @@ from rig.store.events import (
     TensorInfo,
     Wrapping,
 )
-from tests.checks.pairs import Found, pair
+from tests.checks.pairs import Found, expect, pair
 from tests.checks.stored import BIAS, SHAPES, TABLE, WEIGHT, ddp
 
 SCALED = "step.shards-scaled-unequally"
@@ -103,6 +103,11 @@ def test_one_rank_loads_weights_before_sharding(faulty):
     run = sharded().add(e.Slicing(ranks=(0, 1), fingerprint="loaded"))
     run.add(e.Restored(what="weights", names=[WEIGHT]), rank=0, after=Inventory)
     return run.change(e.Slicing, rank=1, fingerprint="random" if faulty else "loaded")
+
+
+def test_one_rank_may_load_a_model_that_is_not_sharded():
+    run = sharded().add(e.Slicing(ranks=(0, 1), fingerprint="random")).change(e.Slicing, rank=1, fingerprint="other")
+    expect(run.add(e.Restored(what="weights", names=["scorer.weight"]), rank=0, after=Inventory).judge())
 
 
 @pair(Found("step.unsynchronised", WEIGHT, 1, [2], remedy="With a device mesh"))

@@ -92,13 +92,23 @@ def test_a_table_that_only_the_ranks_fuse_is_compared_by_its_change(factor):
     assert (result.mismatches, len(result.doubted)) == ([], factor != 1)
 
 
-@pytest.mark.parametrize("by", [{STEM: "FSDP"}, {}])
-def test_an_update_in_bf16_is_compared_only_without_shards(by):
+@pytest.mark.parametrize(("by", "error", "failed"), [("FSDP", 0.1, []), ("FSDP", 0.6, [2]), (None, 0.1, [2])])
+def test_an_update_of_shards_in_bf16_has_a_wide_tolerance(by, error, failed):
     traces = run(2)
     for trace in traces:
-        trace.rounded, trace.sharded, trace.last_weights[STEM] = [STEM], by, trace.last_weights[STEM] * 1.01
+        trace.rounded, trace.sharded = [STEM], {STEM: by} if by else {}
+        trace.last_weights[STEM][:-1] += error * (trace.last_weights[STEM] - trace.steps[2].weights[STEM])[:-1]
     result = compare(traces, run(1))
-    assert (result.failed_steps, len(result.skipped)) == (([], 1) if by else ([2], 0))
+    assert (result.failed_steps, len(result.skipped)) == (failed, bool(by))
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_the_guess_for_a_frozen_tensor_needs_a_step_that_matches(first):
+    traces = run(2)
+    for step in range(first, 3):
+        multiply(traces, np.array([1, -1, 2, 3, 1]), [HEAD], step=step)
+    traces[0].places = {"frozen": Place(name="frozen", dim=0, start=0, length=4)}
+    assert compare(traces, run(1)).failed_steps == [1, 2] * first
 
 
 def holding(rank, shapes, seed=None):

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from rig import devices
 from rig.hooks import frames
 from rig.hooks.adapters.adapter import Adapter
+from rig.hooks.collectives import has_compiled, is_inside_module
 from rig.hooks.meter import Meter
 from rig.hooks.model_tensors import dtype_name, is_readable
 from rig.hooks.recorder import around
@@ -58,8 +59,9 @@ class DTensorAdapter(Adapter):
 
     def before_update(self) -> None:
         """No hook runs in a compiled graph."""
-        while self._unseen:
-            self._recorder.emit(ModelParallel(how="tensor", ranks=self._unseen.pop(), compiled=True))
+        for ranks in sorted(self._unseen) if self._unseen and has_compiled() else ():
+            self._recorder.emit(ModelParallel(how="tensor", ranks=ranks, compiled=True))
+        self._unseen.clear()
 
     def _apply(self, original: Function, style: Any, module: nn.Module, device_mesh: Any) -> Any:
         with self._recorder.observing(*_INPUTS):
@@ -73,6 +75,8 @@ class DTensorAdapter(Adapter):
 
     def _from_local(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
+        if self._unseen and is_inside_module():
+            self._unseen.discard(ranks_of(result.device_mesh))
         # Outside a forward pass, the values are often those of an empty tensor that is to be filled.
         if self._inputs is not None and torch.is_grad_enabled():
             with self._recorder.observing(*_INPUTS):
@@ -81,7 +85,6 @@ class DTensorAdapter(Adapter):
 
     def _journal_input(self, tensor: Any) -> None:
         recorder, mesh, values = self._recorder, tensor.device_mesh, tensor._local_tensor
-        self._unseen.discard(ranks_of(mesh))
         if mesh.get_coordinate() is None or len(ranks := replicas_of(tensor)) < 2:
             return
         if ranks not in self._groups:

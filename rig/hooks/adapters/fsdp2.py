@@ -28,6 +28,7 @@ class FSDP2Adapter(Adapter):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._reductions = ShardReductions(self._recorder, self._models, "FSDP")
+        self._deferring: weakref.WeakSet[Any] = weakref.WeakSet()  # roots whose last backward pass did not reduce
         self._gathered: weakref.WeakSet[Any] = weakref.WeakSet()  # groups of parameters, since the last update
         # Those that were still gathered at an update: their members' names, with their numbers of updates before it.
         self._kept: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
@@ -51,13 +52,14 @@ class FSDP2Adapter(Adapter):
         while self._gathered:
             if not (group := self._gathered.pop()).is_sharded:
                 names = self._models.names_of([each.sharded_param for each in group.fsdp_params])
-                self._kept[group] = {name: self._models.history[name].updates for name in names}
+                self._kept[group] = {name: self._models.history[name].applications for name in names}
 
     def _patch_state(self, patches: Patches, module: ModuleType) -> None:
         around(patches, module.FSDPState, "_root_post_backward_final_callback", self._finish_backward)
 
     def _patch_group(self, patches: Patches, module: ModuleType) -> None:
         self._signature = inspect.signature(module.foreach_reduce)
+        self._group_signature = inspect.signature(module.FSDPParamGroup.__init__)
         around(patches, module, "foreach_reduce", self._reduce)
         around(patches, module.FSDPParamGroup, "__init__", self._slice)
         around(patches, module.FSDPParamGroup, "_to_unsharded", self._gather)
@@ -65,10 +67,12 @@ class FSDP2Adapter(Adapter):
         around(patches, Optimizer, "zero_grad", self._clear)
         around(patches, nn.Module, "zero_grad", self._clear)
 
-    def _slice(self, original: Function, group: Any, params: Any, modules: Any, mesh_info: Any, *args: Any) -> None:
+    def _slice(self, original: Function, *args: Any, **kwargs: Any) -> None:
         with self._recorder.observing("FSDP's parameters", "step"):
-            journal_slicing(self._recorder, map(dtensor.local, params), dtensor.ranks_of(mesh_info.mesh))
-        original(group, params, modules, mesh_info, *args)
+            given = self._group_signature.bind(*args, **kwargs).arguments
+            ranks = dtensor.ranks_of(given["mesh_info"].mesh)
+            journal_slicing(self._recorder, map(dtensor.local, given["params"]), ranks)
+        original(*args, **kwargs)
 
     def _gather(self, original: Function, group: Any) -> None:
         if group.is_sharded:
@@ -79,19 +83,19 @@ class FSDP2Adapter(Adapter):
     def _forward(self, original: Function, group: Any, *args: Any, **kwargs: Any) -> Any:
         if group in self._kept and not group.is_sharded and torch.is_grad_enabled():
             history = self._models.history
-            updated = (name for name, count in self._kept[group].items() if history[name].updates > count)
-            if name := next((name for name in updated if history[name].ever_applied), None):
+            updated = (name for name, count in self._kept[group].items() if history[name].applications > count)
+            if name := next(updated, None):
                 del self._kept[group]
                 self._recorder.emit(OldWeights(name=name, where=frames.caller()))
         return original(group, *args, **kwargs)
 
     def _clear(self, original: Function, owner: Optimizer | nn.Module, *args: Any, **kwargs: Any) -> Any:
-        with self._recorder.observing("FSDP's gradients", "gradient"):
-            history = self._models.history
-            held = {id(p): n for n, p in self._models.parameters().items() if (s := history[n].shard) and s.unreduced()}
-            if held and self._recorder.sampled:
+        if self._deferring and self._recorder.sampled:
+            with self._recorder.observing("FSDP's gradients", "gradient"):
                 groups = owner.param_groups if isinstance(owner, Optimizer) else [{"params": owner.parameters()}]
-                if name := next((held[id(p)] for group in groups for p in group["params"] if id(p) in held), None):
+                own, history = {id(each) for group in groups for each in group["params"]}, self._models.history
+                names = (name for name, each in self._models.parameters().items() if id(each) in own)
+                if name := next((name for name in names if (shard := history[name].shard) and shard.unreduced()), None):
                     self._recorder.emit(Uncleared(name=name, where=frames.caller()))
         return original(owner, *args, **kwargs)
 
@@ -121,6 +125,12 @@ class FSDP2Adapter(Adapter):
     def _finish_backward(self, original: Function, state: Any) -> None:
         """A pipeline schedule calls this itself. Only now has the current stream waited for FSDP's own."""
         original(state)
+        with self._recorder.observing("FSDP's gradients", "gradient"):
+            modules = (module for each in state._state_ctx.all_states for module in each._modules)
+            reduced = all(
+                group.reduce_grads and group.all_reduce_grads for each in modules for group in groups_of(each)
+            )
+            (self._deferring.discard if reduced else self._deferring.add)(state)
         if state._state_ctx.is_last_backward:
             with self._recorder.observing("FSDP's gradients", "reduction"):
                 self._reductions.receive()
