@@ -67,10 +67,12 @@ class AgreementCheck(JournalCheck):
     def finish(self) -> Outputs:
         finals = self.context.finals.latest
         yield from self._compare_finals(finals)
-        yield from self._report_apart()
-        yield from self._report_undecided()
-        if self._any_update:
-            yield from self._check_coverage(finals)
+        apart, undecided = list(self._report_apart()), list(self._report_undecided())
+        coverage = list(self._check_coverage(finals)) if self._any_update else []
+        unwrapped = next((each for each in coverage if isinstance(each, RawFinding)), None)
+        for each in apart:  # without any wrapper, that is the cause
+            yield replace(each, cause=each.cause or unwrapped) if isinstance(each, RawFinding) else each
+        yield from (*undecided, *coverage)
         if self._periods:
             read = (
                 each.weights or each.rewritten for name in self._periods for _, each in finals.get(name, {}).values()

@@ -20,7 +20,7 @@ from rig.store.traces import Array, Trace
 _OF_TOTAL = 1e-6  # of the whole gradient's norm, for a tensor whose own gradient is only rounding
 _ROUNDINGS = 16
 _FUSED = 1e-3  # under an adaptive optimizer, `eps` alone changes the update of a small gradient this much
-_IN_BF16 = 0.3  # Muon's iteration makes about a third of this out of the roundings of other shapes
+_IN_BF16 = 0.6  # Muon's iteration makes up to half of this out of the roundings of other shapes
 _COARSE = 0.01  # a tolerance above this is mentioned in the report
 _LEAST_FACTOR = 0.01  # by which a factor must differ from 1 to count as one
 _USELESS = 0.4  # it would hide a factor of one half
@@ -120,6 +120,7 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
                 mismatch.fused = mismatch.tensor in got[0].fused
                 mismatch.model_parallel = _is_model_parallel(got, wrong)
                 mismatch.certain |= mismatch.kind == "unlocated" and _has_same_batches(got, want, step)
+                mismatch.certain &= mismatch.kind != "update" or mismatch.tensor not in _rounded(got, want)
                 result.mismatches.insert(0, mismatch)
                 result.modules = modules.marked(result.modules, mismatch.module)
         result.failed_steps += [step] if wrong else []

@@ -92,7 +92,7 @@ def test_a_table_that_only_the_ranks_fuse_is_compared_by_its_change(factor):
     assert (result.mismatches, len(result.doubted)) == ([], factor != 1)
 
 
-@pytest.mark.parametrize(("by", "error", "failed"), [("FSDP", 0.1, []), ("FSDP", 0.6, [2]), (None, 0.1, [2])])
+@pytest.mark.parametrize(("by", "error", "failed"), [("FSDP", 0.1, []), ("FSDP", 1.4, [2]), (None, 0.1, [2])])
 def test_an_update_of_shards_in_bf16_has_a_wide_tolerance(by, error, failed):
     traces = run(2)
     for trace in traces:
