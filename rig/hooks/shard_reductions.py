@@ -120,7 +120,7 @@ def journal_slicing(recorder: Recorder, whole: Iterable[Tensor], ranks: tuple[in
     """Weights on the meta device have no values."""
     flat = (each.detach().view(-1) for each in whole if is_readable(each) and not each.is_meta and each.is_contiguous())
     if len(ranks) > 1 and (samples := [each[:: 1 + len(each) // _SAMPLED].clone() for each in flat]):
-        [fingerprint] = recorder.meter.measure([Read("fingerprint", samples)])
+        fingerprint = recorder.meter.derive("".join, recorder.meter.measure([Read("fingerprint", samples)]))
         recorder.emit(Slicing(ranks=ranks, fingerprint=fingerprint, where=frames.caller()))
 
 

@@ -309,7 +309,7 @@ def test_tensor_parallel_layers(watched):
         ("own batches", ("error", "data.inputs-differ", None)),
         ("rates differ", ("error", "step.hyperparameters-differ", "blocks.0.up.weight")),
         ("seeded apart", (*APART, "mix.weight")),
-        ("local clip", (*APART, "blocks.0.bias")),
+        ("local clip", ("error", "step.shards-scaled-unequally", "words.weight")),
     ]
     expect(watched, megatron, cases)
     expect(watched, columns, [(None,), ("torch's", None)])

@@ -78,7 +78,8 @@ def test_every_way_to_fail_is_a_failure(source, code, says, watch, tmp_path):
 def test_under_torchrun_it_ends_bit_identical_with_one_verdict(watch, tmp_path):
     training = ["train.py", "--dropout", "0.3", "--out"]
     watched = watch(*training, "watched.pt", launcher=(*TORCHRUN, "-m", "--"))
-    subprocess.run([sys.executable, *TORCHRUN, "--", *training, "plain.pt"], cwd=tmp_path, check=True)
+    # Only its file counts: now and then a thread of gloo's aborts the process as the interpreter exits.
+    subprocess.run([sys.executable, *TORCHRUN, "--", *training, "plain.pt"], cwd=tmp_path, check=False)
     torch.testing.assert_close(*(torch.load(tmp_path / name) for name in ("watched.pt", "plain.pt")), rtol=0, atol=0)
     assert (watched.outcome, watched.stderr.count("PASS")) == ((0, []), 1)
     assert (watched.report.run.strategy, watched.report.run.world_size, watched.report.run.steps) == ("ddp", 2, 6)

@@ -71,7 +71,7 @@ def ranks_part_after_rank_zero_trained_first():
 EXPECTED = {
     rank_zero_trains_first: [],
     rank_zero_trains_last: [],
-    each_rank_goes_on_with_a_model_of_its_own: [],
+    each_rank_goes_on_with_a_model_of_its_own: [("warning", "step.unsynchronised", "table.weight")],
     one_epoch_for_each_of_two_models: [],
     evaluation_records_gradients: [],
     a_new_sampler_in_each_epoch: [("warning", "data.repeated-shuffle", None)],
