@@ -1,4 +1,4 @@
-"""Checks the tables that a kernel updates during backward, and what TorchRec drops of the script's wishes."""
+"""Checks the tables that a kernel updates during backward, and the script's settings that TorchRec ignores."""
 
 import math
 from collections import Counter
@@ -11,6 +11,7 @@ from rig.checks.ranks import RankState
 from rig.checks.updates import PairedStep, Update
 from rig.report.wording import numbered
 from rig.store.events import Event, Fused, Overflowed, Redrawn, Updating
+from rig.store.names import without_prefix
 
 _IGNORED = "step.setting-ignored"
 _DEFAULT_RATE = 0.01
@@ -47,7 +48,7 @@ class FusedCheck(JournalCheck):
         before, after = update.before, update.after
         if before.fused is None or after is None or not after.state or before.period > 1:
             return
-        key = rank, before.name.partition(".")[2] if "#" in before.name else before.name
+        key = rank, without_prefix(before.name)
         if before.fresh and self._trained.pop(key, None) == before.swept:
             message = f"{before.name} has its trained weights, but {update.event.optimizer}'s state for it is empty."
             yield RawFinding("step.lost-on-resume", message, before.name, severity="warning")

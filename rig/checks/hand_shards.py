@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rig.checks import differences
 from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import Count, RawFinding
+from rig.checks.shards import compare_shard_updates
 from rig.checks.updates import PairedStep, Update
 from rig.report.wording import numbered
 from rig.store.events import Followed, HandShards, Reduced, Restored
@@ -89,15 +89,4 @@ class HandShardCheck(JournalCheck):
         copies = self.context.copies
         holders = (rank for rank in region.ranks if rank in copies.starts.get(name, by_rank) and rank in step.completed)
         made = {rank: by_rank.get(rank, []) for rank in holders if copies.regions(name, rank)}
-        most = max(made.values(), key=len, default=[])
-        if fewer := [rank for rank, updates in made.items() if len(updates) < len(most)]:
-            others = numbered("rank", made.keys() - set(fewer))
-            message = f"{numbered('Rank', fewer)} skipped an update of its shard of {name} that {others} made."
-            raw = RawFinding("step.skipped", message, name, fewer, where=most[-1].event.where)
-            yield self.at(fewer[0], most[-1].event, raw)
-        elif region.how == "tensor" and region.same_input:
-            for index in range(len(most)):
-                updates = {rank: each[index] for rank, each in made.items()}
-                for raw in differences.between_shards(name, updates, self.ranks[min(updates)]):
-                    event = updates[raw.ranks[0]].event
-                    yield self.at(raw.ranks[0], event, replace(raw, where=event.where))
+        return compare_shard_updates(self, name, made, settings=region.how == "tensor" and region.same_input)

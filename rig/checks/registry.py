@@ -20,7 +20,10 @@ from rig.checks.own import loading
 from rig.checks.own.adapter import OwnCheck
 from rig.checks.packing import PackingCheck
 from rig.checks.parity import ParityCheck
-from rig.checks.pipelines import StageFactorCheck, StageGradientCheck, StageRateCheck, StageSampleCheck
+from rig.checks.pipelines.factors import StageFactorCheck
+from rig.checks.pipelines.gradients import StageGradientCheck
+from rig.checks.pipelines.rates import StageRateCheck
+from rig.checks.pipelines.samples import StageSampleCheck
 from rig.checks.placement import PlacementCheck
 from rig.checks.reduction import ReductionCheck
 from rig.checks.reference_run import ReferenceRunCheck

@@ -8,7 +8,7 @@ from rig.checks.findings import Count, RawFinding
 from rig.checks.updates import PairedStep, Update
 from rig.report.wording import listed, numbered
 from rig.store.events import Checkpoint, Event, Held, Restored, Slicing, Updating
-from rig.store.names import is_optimizer_state, unwrapped
+from rig.store.names import is_optimizer_state, unwrapped, without_prefix
 
 _CODE = "step.lost-on-resume"
 
@@ -55,8 +55,7 @@ class RestoreCheck(JournalCheck):
 
     def _check_update(self, rank: int, update: Update, step: PairedStep) -> Outputs:
         name, after = update.before.name, update.after
-        # A second model's names have a prefix, and it may be the first model built again.
-        key = (rank, name.partition(".")[2] if "#" in name else name)
+        key = rank, without_prefix(name)
         restored, resumed = self._weights.pop((rank, name), None), rank in self._with_state or key in self._trained
         self._trained.add(key)
         if after is not None and after.owner == rank:  # DDP may have copied the weights from the rank that loaded them

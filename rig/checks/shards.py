@@ -65,22 +65,8 @@ class ShardCheck(JournalCheck):
                     seen.update(sharding.ranks)
                     holders = [each for each in sharding.ranks if each in self.ranks and self.ranks[each].holds(name)]
                     made = {each: by_rank.get(each, []) for each in holders if each in step.completed}
-                    yield from self._compare_shard_updates(name, made)
-
-    def _compare_shard_updates(self, name: str, made: Mapping[int, list[Update]]) -> Iterator[RawFinding]:
-        applied = {rank: [each for each in updates if each.before.gradient] for rank, updates in made.items()}
-        most = max(applied.values(), key=len, default=[])
-        if fewer := [rank for rank, updates in applied.items() if len(updates) < len(most)]:
-            others = numbered("rank", applied.keys() - set(fewer))
-            message = f"{numbered('Rank', fewer)} skipped an update of its shard of {name} that {others} made."
-            raw = RawFinding("step.skipped", message, name, fewer, where=most[-1].event.where, case="With shards")
-            yield self.at(fewer[0], most[-1].event, raw)
-            return
-        for index in range(len(most)):
-            updates = {rank: each[index] for rank, each in applied.items()}
-            for raw in differences.between_shards(name, updates, self.ranks[min(updates)]):
-                event = updates[raw.ranks[0]].event
-                yield self.at(raw.ranks[0], event, replace(raw, where=event.where))
+                    applied = {each: [u for u in updates if u.before.gradient] for each, updates in made.items()}
+                    yield from compare_shard_updates(self, name, applied, case="With shards")
 
     def _compare_factors(self, step: PairedStep) -> Iterator[RawFinding]:
         """Clipping and unscaling must multiply all shards of a gradient by one factor."""
@@ -106,6 +92,24 @@ class ShardCheck(JournalCheck):
         if sharding := self.ranks[rank].shardings.get(name):
             return "wrapper", sharding.ranks[:1]
         return next(((each.how, each.ranks) for each in self.context.copies.regions(name, rank)), None)
+
+
+def compare_shard_updates(
+    check: JournalCheck, name: str, made: Mapping[int, list[Update]], *, case: str | None = None, settings: bool = True
+) -> Iterator[RawFinding]:
+    """Every rank must update its shard equally often, and with `settings` also in the same way."""
+    most = max(made.values(), key=len, default=[])
+    if fewer := [rank for rank, updates in made.items() if len(updates) < len(most)]:
+        others = numbered("rank", made.keys() - set(fewer))
+        message = f"{numbered('Rank', fewer)} skipped an update of its shard of {name} that {others} made."
+        raw = RawFinding("step.skipped", message, name, fewer, where=most[-1].event.where, case=case)
+        yield check.at(fewer[0], most[-1].event, raw)
+    elif settings:
+        for index in range(len(most)):
+            updates = {rank: each[index] for rank, each in made.items()}
+            for raw in differences.between_shards(name, updates, check.ranks[min(updates)]):
+                event = updates[raw.ranks[0]].event
+                yield check.at(raw.ranks[0], event, replace(raw, where=event.where))
 
 
 def common_factor(gradients: list[Reduction]) -> tuple[float, float] | None:

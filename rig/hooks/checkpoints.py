@@ -15,6 +15,7 @@ from torch import Tensor
 
 from rig.hooks import frames
 from rig.hooks.adapters import dtensor
+from rig.hooks.collectives import ranks_in
 from rig.hooks.recorder import Recorder, around
 from rig.hooks.restores import Live, RestoreHooks, is_plain, value_of
 from rig.patching import Function, Patches
@@ -114,9 +115,7 @@ class CheckpointHooks:
             path = given.get("checkpoint_id") or getattr(storage, "checkpoint_id", None)
             event.path = os.path.abspath(path) if isinstance(path, str | os.PathLike) else None  # noqa: PTH100
             if dist.is_initialized() and not given.get("no_dist") and given.get("use_collectives", True):
-                event.ranks = tuple(
-                    sorted(dist.get_process_group_ranks(given.get("process_group") or dist.group.WORLD))
-                )
+                event.ranks = ranks_in(given.get("process_group"))
         else:
             self._recorder.unchecked("step", "what a checkpoint stores", "the script's planner may change it")
         return event, in_place

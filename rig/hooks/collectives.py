@@ -145,6 +145,11 @@ def running_functions() -> Iterator[tuple[Any, Node]]:
         del inner  # this frame in its own variable would be a cycle
 
 
+def ranks_in(group: dist.ProcessGroup | None) -> Ranks:
+    """In ascending order. `None` is the default group."""
+    return tuple(sorted(dist.get_process_group_ranks(group or dist.group.WORLD)))
+
+
 def running_node() -> Node:
     return torch._C._current_autograd_node()
 

@@ -203,6 +203,15 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
     return None
 
 
+def class_name(module: nn.Module) -> str:
+    """The user's: FSDP wraps a module, or gives it a class of its own making."""
+    if (inner := wrapped_by(module)) is not None:
+        return class_name(inner)
+    bases = type(module).__bases__
+    made = len(bases) == 2 and hasattr(bases[0], "_get_fsdp_state") and bases[0].__module__.startswith("torch.")
+    return (bases[1] if made else type(module)).__name__
+
+
 def torchrec_kind(module: object) -> TorchRecKind | None:
     """Under such a module only claimed tensors are followed. The others are kernels' buffers and routing tables."""
     module_class: type = type(module)
@@ -228,6 +237,10 @@ def jagged_in(value: Any) -> Iterator[Tensor]:
         for each in (batch._values, batch._offsets if batch._lengths is None else batch._lengths):
             if type(each) is Tensor and each.untyped_storage().nbytes():
                 yield each
+
+
+def coarsest(*dtypes: torch.dtype) -> torch.dtype:
+    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
 
 
 def dtype_name(tensor: Tensor) -> str:

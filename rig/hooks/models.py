@@ -10,7 +10,7 @@ from msgspec import Struct
 from torch import Tensor, nn
 
 from rig.hooks import frames
-from rig.hooks.model_tensors import TABLES, ModelTensors, wrapped_by
+from rig.hooks.model_tensors import TABLES, ModelTensors, class_name, wrapped_by
 from rig.hooks.recorder import Recorder, around
 from rig.hooks.shards import Claims, Shard
 from rig.patching import Function, Patches
@@ -197,7 +197,7 @@ class Models:
         self._roots = [(reference, prefix) for reference, prefix in self._roots if id(reference()) not in own.modules]
         prefix = ""
         if {named.name for named in own} & {named.name for named in self.model_tensors()}:
-            self._prefixed[kind := _class_name(root)] += 1
+            self._prefixed[kind := class_name(root)] += 1
             prefix = f"{kind}#{self._prefixed[kind] + 1}."
         self._roots.append((weakref.ref(root), prefix))
         for named in own:
@@ -258,15 +258,6 @@ class Models:
 
 def _owns(module: nn.Module, wanted: set[int]) -> bool:
     return any(id(parameter) in wanted for parameter in vars(module).get("_parameters", {}).values())
-
-
-def _class_name(module: nn.Module) -> str:
-    """The user's: FSDP wraps a module, or gives it a class of its own making."""
-    if (inner := wrapped_by(module)) is not None:
-        return _class_name(inner)
-    bases = type(module).__bases__
-    made = len(bases) == 2 and hasattr(bases[0], "_get_fsdp_state") and bases[0].__module__.startswith("torch.")
-    return (bases[1] if made else type(module)).__name__
 
 
 def _shardings(model_tensors: ModelTensors) -> list[Sharding]:

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from rig.hooks import frames
 from rig.hooks.meter import Read, is_only_rank
-from rig.hooks.model_tensors import is_readable
+from rig.hooks.model_tensors import coarsest, is_readable
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder
 from rig.sparse.boxes import Box
 from rig.sparse.sketches import NOTHING
-from rig.store.events import Reduced, ReducedBy, Reduction, Sketch, Slicing
+from rig.store.events import Packed, Reduced, ReducedBy, Reduction, Sketch, Slicing
 
 _SAMPLED = 4096  # values of a tensor
 
@@ -38,6 +38,11 @@ class ShardReductions:
         self._open: dict[str, _Open] = {}
         self._count = 0  # in this step
         recorder.on_step.append(self._reset)
+
+    def journal_packing(self, ranks: tuple[int, ...], names: list[str]) -> None:
+        """At once, since the collective may never return."""
+        if self._recorder.sampled and len(ranks) > 1:
+            self._recorder.tell(Packed(ranks=ranks, names=names))
 
     def begin(self, name: str, earlier: Tensor | None, anew: bool) -> None:
         """For a wrapper that takes the shard's `earlier` gradient out of `.grad` during backward.
@@ -89,12 +94,11 @@ class ShardReductions:
             if not opened.readable or opened.box is None or history.shard is None or name not in parameters:
                 continue
             history.reduced = after = self._sketch_shard(name)
-            coarsest = max(opened.dtype, parameters[name].dtype, key=lambda dtype: torch.finfo(dtype).eps)
             record = Reduction(
                 name=name,
                 local=meter.derive(_total, opened.sent, []),
                 reduced=meter.derive(_total, [after, *opened.delivered], [opened.before]),
-                dtype=str(coarsest).removeprefix("torch."),
+                dtype=str(coarsest(opened.dtype, parameters[name].dtype)).removeprefix("torch."),
                 size=max(1, history.shard.box.numel),
                 repeats=len(opened.sent) if opened.repeats is None else opened.repeats,
                 local_part=opened.box.key,

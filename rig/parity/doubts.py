@@ -3,8 +3,9 @@
 from itertools import zip_longest
 
 from rig.parity import samples, shards
-from rig.parity.runs import differing, first_of, is_fed, side_of
+from rig.parity.runs import differing, is_fed, side_of
 from rig.parity.shards import Run
+from rig.report.wording import listed
 from rig.store.traces import Place
 
 
@@ -19,9 +20,9 @@ def doubt_of_step(got: Run, want: Run, step: int, same: bool) -> str | None:
     if (same or is_fed(got)) and (doubts := [doubt for each in steps for doubt in each.doubts]):
         return doubts[0]
     if local := sorted(differing(got, step, "weights") | differing(got, step, "gradients")):
-        return f"the ranks differ in {first_of(local)}, and one process has only one copy"
-    if steps[0].gradients.keys() != steps[-1].gradients.keys():
-        return f"only one of the runs trains {first_of(sorted(steps[0].gradients.keys() ^ steps[-1].gradients.keys()))}"
+        return f"the ranks differ in {listed(local, 1)}, and one process has only one copy"
+    if in_one := sorted(steps[0].gradients.keys() ^ steps[-1].gradients.keys()):
+        return f"only one of the runs trains {listed(in_one, 1)}"
     if any(each.random_states != steps[0].random_states for each in steps):
         return "the step draws random numbers that cannot be replayed, such as NumPy's"
     if not same:

@@ -1,6 +1,6 @@
 """What the traces of a run show by themselves, and the distance between two sketches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import accumulate
 
 import numpy as np
@@ -63,7 +63,3 @@ def differing(run: Run, step: int, part: str) -> set[str]:
 def side_of(run: Run, step: int) -> Side:
     run = shards.data_ranks(run)
     return Side([batch for each in run for batch in each.steps[step].micro_batches], len(run))
-
-
-def first_of(names: Sequence[str]) -> str:
-    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")

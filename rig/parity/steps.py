@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from rig.parity import modules, shards
 from rig.parity.doubts import doubt_of_sharding, doubt_of_step, doubt_of_tensor, guessed_tensors
 from rig.parity.modules import HEADROOM, RELATIVE, ModuleComparison
-from rig.parity.runs import are_equal, differing, distance, first_of, side_of
+from rig.parity.runs import are_equal, differing, distance, side_of
 from rig.parity.shards import Run
+from rig.report.wording import listed
 from rig.store.parity import IN_ONE_RUN, Mismatch
 from rig.store.report import Deviation, ModuleErrors, Skipped
 from rig.store.traces import Array, Trace
@@ -85,17 +86,19 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
         gradients = list(_gradients(got, want, step, noise))
         updates = list(_updates(got, want, step))
         wrong = [each for each in (*gradients, *updates) if each.exceeds]
-        excused = {each.name: why for each in wrong if (why := doubt_of_tensor(got, want, step, each.name))}
-        if any(each.name not in excused for each in wrong):
-            gradients, wrong = ([each for each in own if each.name not in excused] for own in (gradients, wrong))
+        doubts = {each.name: why for each in wrong if (why := doubt_of_tensor(got, want, step, each.name))}
+        if any(each.name not in doubts for each in wrong):
+            gradients, wrong = ([each for each in own if each.name not in doubts] for own in (gradients, wrong))
+        first = _first(gradients)
+        first_match = not any(each.exceeds for each in first)
         doubt = _obstacle(got, step, gradients, updates) or (
-            wrong and doubt_of_step(got, want, step, mirrored or not any(each.exceeds for each in _first(gradients)))
+            wrong and doubt_of_step(got, want, step, mirrored or first_match)
         )
         guessed -= {each.name for each in gradients if not each.exceeds}  # they are in their places
-        if gradients and not any(each.exceeds for each in _first(gradients)):  # and so are the frozen ones
+        if gradients and first_match:  # and so are the frozen ones
             guessed &= want[0].steps[step].gradients.keys()
         if wrong and not doubt:
-            doubt = excused.get(wrong[0].name) or doubt_of_sharding(got, want, step)
+            doubt = doubts.get(wrong[0].name) or doubt_of_sharding(got, want, step)
             if not doubt and guessed:
                 doubt = _doubt_of_places(wrong, compare_modules(got[:1] if mirrored else got, want, step, perturbed))
             result.unsure += bool(doubt)
@@ -108,7 +111,6 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
         matched |= {each.name for each in gradients}
         result.steps, result.compared = result.steps + 1, result.compared + len(gradients)
         result.skipped += [each for each in _left_out(got, want, step, updates) if each not in result.skipped]
-        first = _first(gradients)
         coarsest = max(
             coarsest, math.hypot(*(t.allowed for t in first)) / math.hypot(*(t.want[-1] or t.got[-1] for t in first))
         )
@@ -128,7 +130,7 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
             result.mismatches += _none_against_zero(got, want, step)
     result.gap = next((doubt for name, doubt in unmatched.items() if name not in matched), result.gap)
     if local := sorted({name for step in range(len(got[0].steps)) for name in differing(got, step, "gradients")}):
-        result.skipped.append(Skipped(what=first_of(local), reason="the gradient differs by rank"))
+        result.skipped.append(Skipped(what=listed(local, 1), reason="the gradient differs by rank"))
     if coarsest > _USELESS and not result.failed_steps:
         result.doubted += [
             f"rounding alone changes the gradient so much that {coarsest:.0%} would go unseen"
@@ -211,11 +213,11 @@ def _rounded(got: Run, want: Run) -> set[str]:
 
 def _left_out(got: Run, want: Run, step: int, updates: Sequence[_Tensor]) -> Iterator[Skipped]:
     if names := sorted(got[0].steps[step].gradients.keys() ^ want[0].steps[step].gradients.keys()):
-        yield Skipped(what=first_of(names), reason=IN_ONE_RUN)
+        yield Skipped(what=listed(names, 1), reason=IN_ONE_RUN)
     if names := sorted({*want[0].fused} - {*got[0].fused}):
-        yield Skipped(what=first_of(names), reason="only one process updates it in a fused kernel")
+        yield Skipped(what=listed(names, 1), reason="only one process updates it in a fused kernel")
     if names := sorted(_rounded(got, want)):
-        what = f"differences below {_IN_BF16:.0%} in the update of {first_of(names)}"
+        what = f"differences below {_IN_BF16:.0%} in the update of {listed(names, 1)}"
         yield Skipped(what=what, reason="its optimizer computes in bf16")
     if not updates and got[0].steps[step].gradients.keys() - got[0].fused:
         reason = "the ranks' weights differ after it, or a run ended before they were read"

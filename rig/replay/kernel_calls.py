@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from rig import devices
 from rig.hooks import frames
+from rig.hooks.model_tensors import coarsest
 from rig.replay.exact_kernels import Lookup, Product
 from rig.sparse.invariants import violation
 from rig.sparse.layouts import is_sparse
@@ -48,7 +49,7 @@ class Call:
 
     def __post_init__(self) -> None:
         self.operands = {key: each for key, each in self.operands.items() if each.tensor.requires_grad}
-        self.dtype = max(self.subject.dtype, self.output.dtype, key=lambda dtype: torch.finfo(dtype).eps)
+        self.dtype = coarsest(self.subject.dtype, self.output.dtype)
 
 
 def parser_for(func: Any) -> Callable[..., Call | None] | None:

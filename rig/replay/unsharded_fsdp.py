@@ -34,14 +34,8 @@ def sharded_parameters(model: nn.Module, ranks: int) -> dict[int, nn.Parameter]:
 
 def holds_gradients(model: nn.Module) -> bool:
     """Whether a backward pass has left gradients that are not reduced yet."""
-    members = _members(model)
-    gathered = (getattr(each, "_unsharded_param", None) for each in members)
     groups = (group for module in model.modules() for group in fsdp2.groups_of(module))
-    return (
-        any(each.unsharded_accumulated_grad is not None for each in members)
-        or any(each is not None and each.grad is not None for each in gathered)
-        or any(group._partial_reduce_output is not None for group in groups)
-    )
+    return any(fsdp2.holds_unreduced(group, member) for group in groups for member in group.fsdp_params)
 
 
 def mixed_precision(model: nn.Module) -> torch.dtype | None:

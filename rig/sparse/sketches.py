@@ -61,8 +61,8 @@ def sketch_as_dense(tensor: Tensor) -> Tensor:
     total, height = values.new_zeros(PROJECTIONS + 1, dtype=torch.float64), max(1, _CHUNK // width)
     for own_rows, own_starts, block in zip(*(each.split(height) for each in (rows, starts, values)), strict=True):
         columns = own_starts[:, None] * width + torch.arange(width, device=values.device)
-        terms = block.double()[..., None] * _weights(columns.flatten(), 1).view(len(block), width, PROJECTIONS)
-        total[:-1] += (terms.sum(1) * _weights(own_rows, 0)).sum(0)
+        terms = block.double()[..., None] * index_weights(columns.flatten(), 1).view(len(block), width, PROJECTIONS)
+        total[:-1] += (terms.sum(1) * index_weights(own_rows, 0)).sum(0)
         total[-1] += block.double().square().sum()
     return total
 
@@ -80,11 +80,6 @@ def project(tensor: Tensor) -> Tensor:
     return values
 
 
-def index_weights(indices: Tensor, axis: int) -> Tensor:
-    """What each row (`axis` 0) or column (1) is multiplied by in each projection."""
-    return _weights(indices, axis)
-
-
 def _block_sums(values: Tensor, rows: Tensor | None, columns: Tensor | None, dtype: torch.dtype) -> Iterator[Tensor]:
     """`rows` and `columns` are the values' indices. A block is whole rows or a part of one row, so it is contiguous."""
     dtype = dtype if values.dtype != torch.float64 and _is_exact(values.device) else torch.float64
@@ -94,11 +89,13 @@ def _block_sums(values: Tensor, rows: Tensor | None, columns: Tensor | None, dty
     for left in range(0, width, _CHUNK):
         right = min(left + _CHUNK, width)
         by_column = (
-            _range_weights(left, right, 1, values.device) if columns is None else _weights(columns[left:right], 1)
+            _range_weights(left, right, 1, values.device) if columns is None else index_weights(columns[left:right], 1)
         )
         for top in range(0, length, height):
             bottom = min(top + height, length)
-            by_row = _range_weights(top, bottom, 0, values.device) if rows is None else _weights(rows[top:bottom], 0)
+            by_row = (
+                _range_weights(top, bottom, 0, values.device) if rows is None else index_weights(rows[top:bottom], 0)
+            )
             block = values if length <= height and width <= _CHUNK else values[top:bottom, left : left + _CHUNK]
             yield _sums(*(each if each.dtype == dtype else each.to(dtype) for each in (block, by_row, by_column)))
 
@@ -119,15 +116,15 @@ def _is_exact(device: torch.device) -> bool:
 def _range_weights(start: int, stop: int, axis: int, device: torch.device) -> Tensor:
     if start == 0 and stop <= _LONGEST_CACHED:
         return _cached_weights(stop, axis, device)
-    return _weights(torch.arange(start, stop, device=device), axis)
+    return index_weights(torch.arange(start, stop, device=device), axis)
 
 
 @lru_cache(maxsize=64)
 def _cached_weights(length: int, axis: int, device: torch.device) -> Tensor:
-    return _weights(torch.arange(length, device=device), axis)
+    return index_weights(torch.arange(length, device=device), axis)
 
 
-def _weights(indices: Tensor, axis: int) -> Tensor:
+def index_weights(indices: Tensor, axis: int) -> Tensor:
     """From two short tables, one for the low bits and one for the rest, so that no table grows with the tensor."""
     low, high = _tables(axis, indices.device)
     mask, rest = (1 << _BITS) - 1, indices >> _BITS

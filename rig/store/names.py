@@ -8,6 +8,11 @@ def unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS and "#" not in part)
 
 
+def without_prefix(name: str) -> str:
+    """A second model's names have a prefix such as `Net#2.`, and it may be the first model built again."""
+    return name.partition(".")[2] if "#" in name else name
+
+
 def endings(key: str) -> list[str]:
     """The names that a key may stand for, longest first."""
     parts = unwrapped(key).split(".")

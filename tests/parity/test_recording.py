@@ -14,8 +14,8 @@ from rig.patching import Patches
 from rig.replay.script import saved, state, switches
 from rig.replay.script.draws import Draws
 from rig.replay.script.feed import Feed
-from rig.replay.script.held import Held
 from rig.replay.script.loaders import Loaders
+from rig.replay.script.local_tensor import LocalTensor
 from rig.replay.script.names import Names
 from rig.replay.script.spec import TraceSpec
 from rig.store.traces import MicroBatch, StepTrace, Trace, TraceFolder
@@ -360,7 +360,7 @@ def test_the_sketch_does_not_depend_on_the_number_of_sparse_dimensions(sparse_di
 
 
 def held(tensors):
-    return {name: Held(each) for name, each in tensors.items()}
+    return {name: LocalTensor(each) for name, each in tensors.items()}
 
 
 def test_a_weight_is_saved_again_only_after_a_change_and_is_overwritten_at_every_step(tmp_path):

@@ -7,7 +7,7 @@ import torch
 from rig.parity import places, shards
 from rig.parity.steps import compare
 from rig.replay.script import saved, state
-from rig.replay.script.held import Held, box_at
+from rig.replay.script.local_tensor import LocalTensor, box_at
 from rig.sparse.boxes import Box
 from rig.store.traces import Place, StepTrace, Trace, TraceFolder
 from tests.parity.built import HEAD, STEM, multiply, run, sketch
@@ -151,11 +151,11 @@ def test_a_replay_takes_its_own_box_of_any_recorded_ones(recorded, replayed, spa
     weights, folder, ranks = torch.arange(24.0).view(6, 4), TraceFolder(tmp_path), len(LAYOUTS[recorded])
     gradient = weights * torch.tensor([1, 0, 0, 1, 1, 0])[:, None]
     for rank, box in enumerate(LAYOUTS[recorded]):
-        saver, held, own = saved.Saver(folder, rank), {"w": Held(box.take(weights), box)}, box.take(gradient)
+        saver, held, own = saved.Saver(folder, rank), {"w": LocalTensor(box.take(weights), box)}, box.take(gradient)
         saver.weights(0, held)
         saver.gradients(0, 0, held, {"w": own.to_sparse(1) if sparse else own})
     for box in LAYOUTS[replayed]:
-        held = Held(torch.nn.Parameter(torch.zeros(box.sizes)), box)
+        held = LocalTensor(torch.nn.Parameter(torch.zeros(box.sizes)), box)
         assert state.overwrite_weights({"w": held}, saved.weights(folder, 0, ranks)) == []
         state.overwrite_gradient(held, saved.gradients(folder, 0, ranks)["w", 0])
         assert torch.equal(held.tensor, box.take(weights))

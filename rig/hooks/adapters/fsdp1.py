@@ -12,13 +12,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from rig.containers import is_instance
 from rig.hooks.adapters.adapter import Adapter
+from rig.hooks.collectives import ranks_in
+from rig.hooks.model_tensors import coarsest
 from rig.hooks.recorder import around
 from rig.hooks.shard_reductions import ShardReductions, journal_slicing
 from rig.hooks.shards import Claim, Shard
 from rig.patching import Function, Patches
 from rig.sparse.boxes import Box
-from rig.store.events import Packed
 
 _WRAPPER = "torch.distributed.fsdp.fully_sharded_data_parallel"
 _RUNTIME = "torch.distributed.fsdp._runtime_utils"
@@ -67,7 +69,7 @@ class FSDP1Adapter(Adapter):
 
     def _slice(self, original: Function, handle: Any) -> None:
         with self._recorder.observing("FSDP's parameters", "step"):
-            ranks = tuple(sorted(dist.get_process_group_ranks(handle.process_group)))
+            ranks = ranks_in(handle.process_group)
             journal_slicing(self._recorder, [handle.flat_param], ranks)
         original(handle)
 
@@ -86,10 +88,8 @@ class FSDP1Adapter(Adapter):
 
     def _read_local(self, state: Any, handle: Any) -> None:
         flat, names = handle.flat_param, self._names_of(state, handle)
-        ranks = tuple(sorted(dist.get_process_group_ranks(state.process_group)))
-        if self._recorder.sampled and len(ranks) > 1:  # at once, since the collective may never return
-            self._recorder.tell(Packed(ranks=ranks, names=names))
-        dtype = max(handle._reduce_dtype, flat.grad.dtype, key=lambda dtype: torch.finfo(dtype).eps)
+        self._reductions.journal_packing(ranks_in(state.process_group), names)
+        dtype = coarsest(handle._reduce_dtype, flat.grad.dtype)
         # Under NO_SHARD there is none, and the earlier passes are in what is sent.
         saved = getattr(flat, "_saved_grad_shard", None)
         for index, (name, start, shape) in enumerate(zip(names, _starts(flat), flat._shapes, strict=True)):
@@ -123,7 +123,7 @@ class FSDP1Adapter(Adapter):
 
 def _handle_of(module: nn.Module) -> Any:
     """None for the flattened shards of tensor-parallel layers, which are no range of the whole parameter."""
-    if not isinstance(module, getattr(sys.modules.get(_WRAPPER), "FullyShardedDataParallel", ())):
+    if not is_instance(module, f"{_WRAPPER}.FullyShardedDataParallel"):
         return None
     if (handle := vars(module).get("_handle")) is None:
         return None
@@ -132,12 +132,12 @@ def _handle_of(module: nn.Module) -> Any:
 
 def _ranks_of(wrapper: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """All of the wrapper's, and the replicas of this one."""
-    own, group = dist.get_rank(), tuple(sorted(dist.get_process_group_ranks(wrapper.process_group)))
+    own, group = dist.get_rank(), ranks_in(wrapper.process_group)
     if not wrapper._handle.uses_sharded_strategy:
         return group, group
     if (across := vars(wrapper).get("_inter_node_pg")) is None:
         return group, (own,)
-    replicas = tuple(sorted(dist.get_process_group_ranks(across)))
+    replicas = ranks_in(across)
     if len(group) * len(replicas) == dist.get_world_size():
         return tuple(range(dist.get_world_size())), replicas
     # A rank knows only its own row and column of the mesh.

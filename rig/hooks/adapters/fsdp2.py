@@ -19,7 +19,7 @@ from rig.hooks.shard_reductions import ShardReductions, journal_slicing
 from rig.hooks.shards import Claim
 from rig.patching import Function, Patches
 from rig.sparse.boxes import Box
-from rig.store.events import OldWeights, Packed, Uncleared
+from rig.store.events import OldWeights, Uncleared
 
 _PACKAGE = "torch.distributed.fsdp._fully_shard"
 
@@ -108,8 +108,7 @@ class FSDP2Adapter(Adapter):
         members = given["fsdp_params"]
         names = self._models.names_of([member.sharded_param for member in members])
         ranks = dtensor.ranks_of(members[0].mesh_info.mesh)
-        if self._recorder.sampled and len(ranks) > 1:  # at once, since the collective may never return
-            self._recorder.tell(Packed(ranks=ranks, names=names))
+        self._reductions.journal_packing(ranks, names)
         # The script may choose another divisor than the number of ranks.
         factor = len(ranks) / (given["gradient_divide_factor"] or len(ranks))
         complete = given["all_reduce_grads"] or given["all_reduce_group"] is None
@@ -146,10 +145,14 @@ def groups_of(module: nn.Module) -> list[Any]:
 
 
 def _is_unreduced(group_reference: weakref.ref[Any], member_reference: weakref.ref[Any]) -> bool:
-    """HSDP holds the result of its reduce-scatter back until it makes the all-reduce."""
     group, member = group_reference(), member_reference()
     if group is None or member is None or not member.sharded_param.requires_grad:
         return False
+    return holds_unreduced(group, member)
+
+
+def holds_unreduced(group: Any, member: Any) -> bool:
+    """HSDP holds the result of its reduce-scatter back until it makes the all-reduce."""
     gathered = getattr(getattr(member, "_unsharded_param", None), "grad", None)
     return any(each is not None for each in (gathered, member.unsharded_accumulated_grad, group._partial_reduce_output))
 

@@ -6,10 +6,9 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-import torch.distributed as dist
-
 from rig.hooks import frames
 from rig.hooks.adapters.adapter import Adapter
+from rig.hooks.collectives import ranks_in
 from rig.hooks.model_tensors import ModelTensors, is_readable
 from rig.hooks.recorder import around, paused
 from rig.patching import Function, Patches
@@ -65,8 +64,8 @@ class PipeliningAdapter(Adapter):
             parameters = self._models.parameters()
             names = [n for n, module in self._models.owners() if id(module) in modules or id(parameters.get(n)) in own]
             self._names[schedule] = self._models.inventories, names
-            if len(ranks := dist.get_process_group_ranks(stages[0].group or dist.group.WORLD)) > 1:
-                self._recorder.emit(ModelParallel(how="pipeline", ranks=tuple(sorted(ranks))))
+            if len(ranks := ranks_in(stages[0].group)) > 1:
+                self._recorder.emit(ModelParallel(how="pipeline", ranks=ranks))
             self._recorder.emit(Staged(stages=tuple(stage.stage_index for stage in stages), names=names))
         return self._names[schedule][1]
 

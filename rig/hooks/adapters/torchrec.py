@@ -89,7 +89,7 @@ class TorchRecAdapter(Adapter):
                 if id(module) not in self._seen:
                     self._report_unread(module, path)
                 if getattr(module, "_input_dists", None):  # its first call builds them
-                    self._lookups.give_up(self._tables(module, path), UNSEEN)
+                    self._lookups.report_unchecked(self._tables(module, path), UNSEEN)
 
     def _patch_collection(self, kind: str, patches: Patches, module: ModuleType) -> None:
         """Pipelines call these themselves, and not `forward`."""
@@ -147,7 +147,7 @@ class TorchRecAdapter(Adapter):
         if self._recorder.sampled:
             self._lookups.check_ids(lookup)
         if call.unchecked:
-            self._lookups.give_up(tables, call.unchecked)
+            self._lookups.report_unchecked(tables, call.unchecked)
         return lookup
 
     def _route(self, module: Any, lookup: Lookup, batch: Batch, keys: list[str]) -> None:

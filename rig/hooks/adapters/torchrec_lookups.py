@@ -16,6 +16,7 @@ from rig.hooks.adapters.torchrec_tables import Table
 from rig.hooks.adapters.torchrec_updates import FusedUpdate
 from rig.hooks.clock import Clock
 from rig.hooks.meter import as_sketch
+from rig.hooks.model_tensors import coarsest
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, is_off
 from rig.hooks.shard_reductions import ShardReductions
@@ -122,9 +123,9 @@ class LookupHooks:
             yield
         if len(lookup.received) < len(kernels):
             lookup.uncompared = lookup.uncompared or UNSEEN
-            self.give_up(lookup.tables, lookup.uncompared)
+            self.report_unchecked(lookup.tables, lookup.uncompared)
 
-    def give_up(self, names: Iterable[str], reason: str) -> None:
+    def report_unchecked(self, names: Iterable[str], reason: str) -> None:
         """A fused table is then taken to be trained, since nothing else would show that."""
         for name in names:
             self._recorder.unchecked(FAMILIES, f"the lookups in {name}", reason)
@@ -234,7 +235,7 @@ class LookupHooks:
             if name in reasons:
                 self._recorder.unchecked("reduction", name, reasons[name])
             else:
-                dtype = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+                dtype = coarsest(*dtypes)
                 repeats = self._meter.derive(sum, current.repeats[name])
                 self._reductions.complete(name, current.sent[name], current.delivered[name], dtype, repeats)
         self._reductions.receive()

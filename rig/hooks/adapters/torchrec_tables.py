@@ -12,7 +12,7 @@ import torch.distributed as dist
 from msgspec import Struct
 from torch import Tensor, nn
 
-from rig.hooks.model_tensors import torchrec_kind, wrapped_by
+from rig.hooks.model_tensors import coarsest, torchrec_kind, wrapped_by
 from rig.hooks.shards import Shard
 from rig.sparse.boxes import Box
 
@@ -42,7 +42,7 @@ class Table(Struct):
         output = ((self.kernel and self.kernel.config.fused_params) or {}).get("output_dtype")
         kinds = [output] if self.shard.fused else [output, self.config.data_type]
         dtypes = [_DTYPES.get(getattr(kind, "name", ""), torch.float32) for kind in kinds]
-        return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+        return coarsest(*dtypes)
 
 
 def tables_of(module: Any) -> tuple[dict[str, Table], dict[str, str]]:

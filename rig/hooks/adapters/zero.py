@@ -1,6 +1,5 @@
 """`ZeroRedundancyOptimizer`: the rank that holds each parameter's state, and the age of a consolidated state."""
 
-import sys
 import weakref
 from functools import partial
 from types import ModuleType
@@ -10,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from rig.containers import is_instance
 from rig.hooks import frames
 from rig.hooks.adapters.adapter import Adapter
 from rig.hooks.recorder import around
@@ -57,7 +57,7 @@ class ZeroAdapter(Adapter):
 
 def holder_of(optimizer: Any) -> Optimizer:
     """The optimizer that holds this rank's state, and knows all the settings."""
-    sharded = isinstance(optimizer, getattr(sys.modules.get(_MODULE), "ZeroRedundancyOptimizer", ()))
+    sharded = is_instance(optimizer, f"{_MODULE}.ZeroRedundancyOptimizer")
     holder: Optimizer = optimizer.optim if sharded and not optimizer._overlap_with_ddp else optimizer
     return holder
 

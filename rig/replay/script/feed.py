@@ -23,6 +23,8 @@ from rig.hooks.model_tensors import is_readable
 from rig.parity.runs import needs_other_batches, reuses_batches
 from rig.parity.shards import data_ranks
 from rig.replay.script.spec import TraceSpec
+from rig.sparse.fingerprints import fingerprint
+from rig.sparse.layouts import coalesced
 from rig.store.traces import StepTrace, Trace
 
 Row = tuple[int, int, int]  # the number of a recorded batch, its rank, and the row in it
@@ -140,24 +142,9 @@ class _Hasher(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         # torch's own pickles hold the address of the storage.
         if isinstance(value, torch.Tensor) and is_readable(value):
-            return tuple, ((tuple(value.shape), _bytes(value)),)
+            with devices.current.suspended():
+                return str, (fingerprint(coalesced(value)),)
         return NotImplemented
-
-
-def _bytes(tensor: torch.Tensor) -> list[bytes]:
-    with devices.current.suspended():
-        tensor = tensor.detach().cpu()
-        if tensor.layout != torch.strided:
-            entries = tensor.to_sparse_coo().coalesce()
-            return _bytes(entries.indices()) + _bytes(entries.values())
-        return [
-            tensor.resolve_conj()
-            .clone(memory_format=torch.contiguous_format)
-            .view(-1)
-            .view(torch.uint8)
-            .numpy()
-            .tobytes()
-        ]
 
 
 def digest(value: Any) -> str:

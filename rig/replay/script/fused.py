@@ -13,7 +13,7 @@ from rig.hooks.model_tensors import torchrec_kind
 from rig.patching import Function, Patches
 from rig.replay.script import state
 from rig.replay.script.feed import Feed
-from rig.replay.script.held import Held
+from rig.replay.script.local_tensor import LocalTensor
 from rig.store.traces import StepTrace
 
 # They draw the tables anew, and may do so when an optimizer exists already.
@@ -27,11 +27,11 @@ _BY_WHOLE_ROWS = ("ROWWISE", "LAMB", "LARS")  # in the names of FBGEMM's optimiz
 
 class FusedTables:
     def __init__(self, patches: Patches, feed: Feed) -> None:
-        self._feed, self._before = feed, dict[str, tuple[Held, Tensor]]()
+        self._feed, self._before = feed, dict[str, tuple[LocalTensor, Tensor]]()
         for name in _SHARDERS:
             patches.after_import(name, partial(self._patch, patches))
 
-    def begin(self, tensors: Mapping[str, Held]) -> None:
+    def begin(self, tensors: Mapping[str, LocalTensor]) -> None:
         fused = {name: each for name, each in tensors.items() if each.fused_rate and not each.is_empty}
         with devices.current.suspended():
             self._before = {name: (each, each.in_box(each.values).to("cpu", copy=True)) for name, each in fused.items()}
@@ -54,7 +54,7 @@ class FusedTables:
             original(*args, **kwargs)
 
 
-def tables(module: nn.Module) -> Iterator[tuple[nn.Module, Held]]:
+def tables(module: nn.Module) -> Iterator[tuple[nn.Module, LocalTensor]]:
     """The fused tables of a sharded collection, each with the module that has it as its `weight`."""
     for table in tables_of(module)[0].values() if torchrec_kind(module) == "sharded" else ():
         if table.shard.fused and (weight := table.shard.parameter()) is not None:
@@ -65,7 +65,7 @@ def tables(module: nn.Module) -> Iterator[tuple[nn.Module, Held]]:
                     f"it is sharded by columns, and {kernel.optimizer.name} treats each shard as a table of its own, "
                     "so its update depends on the plan"
                 )
-            yield table.holder, Held(weight, box, table.shard, partial(_rate, kernel), doubt)
+            yield table.holder, LocalTensor(weight, box, table.shard, partial(_rate, kernel), doubt)
 
 
 def unreadable(module: nn.Module) -> Iterator[str]:

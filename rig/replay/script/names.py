@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rig.hooks.adapters import CLAIMS
-from rig.hooks.model_tensors import torchrec_kind, wrapped_by
+from rig.hooks.model_tensors import class_name, torchrec_kind, wrapped_by
 from rig.patching import Function, Patches
 from rig.replay.activations import NAME
 from rig.replay.script import fused
-from rig.replay.script.held import Held, box_at
+from rig.replay.script.local_tensor import LocalTensor, box_at
 from rig.store.traces import Place
 
 
@@ -22,7 +22,7 @@ class Names:
     def __init__(self, patches: Patches) -> None:
         self._modules: list[weakref.ref[nn.Module]] = []
         self._optimizers: list[weakref.ref[Optimizer]] = []
-        self.tensors: dict[str, Held] = {}
+        self.tensors: dict[str, LocalTensor] = {}
         """All parameters and buffers that can be read."""
         self.trained: list[str] = []
         self.unreadable: list[str] = []
@@ -35,7 +35,7 @@ class Names:
     def has_optimizer(self) -> bool:
         return bool(self._optimizers)
 
-    def of(self, tensors: Iterable[Tensor]) -> dict[str, Held]:
+    def of(self, tensors: Iterable[Tensor]) -> dict[str, LocalTensor]:
         return {name: self.tensors[name] for each in tensors for name in self._by_id.get(id(each), ())}
 
     def modules(self) -> list[nn.Module]:
@@ -66,10 +66,10 @@ class Names:
         in_use = (each for each in trained.values() if id(each) in seen or not hasattr(each, "_in_backward_optimizers"))
         for index, tensor in enumerate(in_use):
             if id(tensor) not in seen and not nn.parameter.is_lazy(tensor):
-                self._add(f"parameter#{index}", Held(tensor), True, places or {})
+                self._add(f"parameter#{index}", LocalTensor(tensor), True, places or {})
         self.trained = [name for name, each in self.tensors.items() if id(each.tensor) in trained or each.fused_rate]
 
-    def _add(self, name: str, held: Held, trained: bool, places: Mapping[str, Place]) -> None:
+    def _add(self, name: str, held: LocalTensor, trained: bool, places: Mapping[str, Place]) -> None:
         if not held.is_readable:
             is_in_use = trained and held.tensor.requires_grad and not held.tensor.is_meta
             self.unreadable += [f"the rig cannot read {name}, a {type(held.tensor).__name__}"] * is_in_use
@@ -85,26 +85,27 @@ class Names:
         (self._modules if isinstance(new, nn.Module) else self._optimizers).append(weakref.ref(new))
 
 
-_Claimed = Mapping[int, Mapping[str, Held | None]]  # by the id of a module, and the attribute. None: a wrapper's own
+# By the id of a module, and the attribute. None: a wrapper's own.
+_Claimed = Mapping[int, Mapping[str, LocalTensor | None]]
 
 
 def _claimed(modules: list[nn.Module]) -> _Claimed:
-    found: dict[int, dict[str, Held | None]] = defaultdict(dict)
+    found: dict[int, dict[str, LocalTensor | None]] = defaultdict(dict)
     for holder, table in (each for module in modules for each in fused.tables(module)):
         found[id(holder)]["weight"] = table
     for claim in (claim for claims in CLAIMS for module in modules for claim in claims(module)):
         tensor = None if claim.shard is None else claim.shard.parameter()
-        held = None if claim.shard is None or tensor is None else Held(tensor, claim.shard.box, claim.shard)
+        held = None if claim.shard is None or tensor is None else LocalTensor(tensor, claim.shard.box, claim.shard)
         found[id(claim.module)].setdefault(claim.key, held)
     return dict(found)
 
 
-def _own_tensors(module: nn.Module, claimed: _Claimed) -> Iterator[tuple[str, Held]]:
+def _own_tensors(module: nn.Module, claimed: _Claimed) -> Iterator[tuple[str, LocalTensor]]:
     own = claimed.get(id(module), {})
     yield from ((key, held) for key, held in own.items() if held is not None)
     for key, tensor in (*module._parameters.items(), *module._buffers.items()) if not torchrec_kind(module) else ():
         if key not in own and tensor is not None and not nn.parameter.is_lazy(tensor):
-            yield key, Held(tensor)
+            yield key, LocalTensor(tensor)
 
 
 def _named_modules(
@@ -112,7 +113,7 @@ def _named_modules(
 ) -> Iterator[tuple[str, nn.Module]]:
     """Models that are trained come first, so a copy that only one rank keeps changes none of their names."""
 
-    def parameters(root: nn.Module) -> list[Held]:
+    def parameters(root: nn.Module) -> list[LocalTensor]:
         return [held for _, m in _walk(root, "", set()) for _, held in _own_tensors(m, claimed) if held.is_parameter]
 
     alive = [each for each in modules if wrapped_by(each) is None]
@@ -123,14 +124,8 @@ def _named_modules(
     roots.sort(key=lambda root: not any(id(each.tensor) in trained or each.fused_rate for each in root[1]))
     classes, seen = Counter[str](), set[int]()
     for index, (root, _) in enumerate(roots):
-        classes[kind := _class_name(root)] += 1
+        classes[kind := class_name(root)] += 1
         yield from _walk(root, "" if not index else kind if classes[kind] == 1 else f"{kind}#{classes[kind]}", seen)
-
-
-def _class_name(module: nn.Module) -> str:
-    """`fully_shard` gives a module a class of its own."""
-    name = type(module).__name__
-    return name.removeprefix("FSDP") if hasattr(module, "_get_fsdp_state") else name
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rig import devices
 from rig.hooks.model_tensors import is_readable
-from rig.replay.script.held import Held
+from rig.replay.script.local_tensor import LocalTensor
 from rig.sparse.boxes import Box
 from rig.store.traces import TraceFolder
 
@@ -27,25 +27,27 @@ class Saver:
         self._folder, self._rank = folder, rank
         self._digests: dict[str, object] = {}
 
-    def weights(self, step: int, tensors: Mapping[str, Held]) -> None:
+    def weights(self, step: int, tensors: Mapping[str, LocalTensor]) -> None:
         """A large tensor is saved again only if it has changed. In fine-tuning, most weights are often frozen."""
         own = {name: each.in_box(each.values) for name, each in tensors.items() if self._saves(each)}
         new = {name: each for name, each in own.items() if self._is_new(name, each)}
         self._save(tensors, new, self._folder.weights(step), self._folder.weights(step, self._rank))
 
     def gradients(
-        self, step: int, update: int, tensors: Mapping[str, Held], found: Mapping[str, Tensor | None]
+        self, step: int, update: int, tensors: Mapping[str, LocalTensor], found: Mapping[str, Tensor | None]
     ) -> None:
         own = {name: g for name, g in found.items() if self._saves(tensors[name]) and (g is None or is_readable(g))}
         paths = (self._folder.gradients(step, update, rank) for rank in (None, self._rank))
         self._save(tensors, own, *paths)
 
-    def _saves(self, held: Held) -> bool:
+    def _saves(self, held: LocalTensor) -> bool:
         if held.box is None:
             return not self._rank and held.is_readable
         return not held.is_empty and (held.shard is None or self._rank == min(held.shard.replicas)) and held.is_readable
 
-    def _save(self, tensors: Mapping[str, Held], values: Mapping[str, Tensor | None], whole: Path, own: Path) -> None:
+    def _save(
+        self, tensors: Mapping[str, LocalTensor], values: Mapping[str, Tensor | None], whole: Path, own: Path
+    ) -> None:
         plain, shards = dict[str, Tensor | None](), dict[str, object]()
         with devices.current.suspended():
             for name, each in values.items():
@@ -75,10 +77,10 @@ class Saved:
 
     parts: dict[Box, Tensor] = field(default_factory=dict)
 
-    def fits(self, held: Held) -> bool:
+    def fits(self, held: LocalTensor) -> bool:
         return all(box.shape == held.shape for box in self.parts)
 
-    def take(self, held: Held) -> Tensor | None:
+    def take(self, held: LocalTensor) -> Tensor | None:
         box = held.box or Box.whole(held.shape)
         if box in self.parts or not self.parts:
             return self.parts.get(box)

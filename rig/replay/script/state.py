@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rig import devices
-from rig.replay.script.held import Held
+from rig.replay.script.local_tensor import LocalTensor
 from rig.replay.script.saved import Saved
 from rig.sparse import sketches
 from rig.sparse.boxes import Box
@@ -32,7 +32,7 @@ def sketch(tensor: Tensor, box: Box | None = None) -> Array:
     return result
 
 
-def sketch_weights(held: Held, *, finite: bool = False) -> Array:
+def sketch_weights(held: LocalTensor, *, finite: bool = False) -> Array:
     """`finite`: an attention mask holds infinities, which would hide any change of it."""
     with devices.current.suspended():
         values = held.in_box(held.values)
@@ -41,7 +41,7 @@ def sketch_weights(held: Held, *, finite: bool = False) -> Array:
         return sketch(values, held.box)
 
 
-def overwrite_weights(tensors: Mapping[str, Held], recorded: Mapping[str, Saved]) -> list[str]:
+def overwrite_weights(tensors: Mapping[str, LocalTensor], recorded: Mapping[str, Saved]) -> list[str]:
     """Returns the names of the recorded parameters that do not fit."""
     misfits = []
     with torch.no_grad(), devices.current.suspended():
@@ -58,7 +58,7 @@ def overwrite_weights(tensors: Mapping[str, Held], recorded: Mapping[str, Saved]
     return misfits
 
 
-def overwrite_gradient(held: Held, saved: Saved | None) -> None:
+def overwrite_gradient(held: LocalTensor, saved: Saved | None) -> None:
     if saved is not None and saved.fits(held):
         with torch.no_grad():
             with devices.current.suspended():
@@ -66,7 +66,7 @@ def overwrite_gradient(held: Held, saved: Saved | None) -> None:
             held.set_gradient(values)
 
 
-def perturb(tensors: Iterable[Held], size: int, seed: int) -> None:
+def perturb(tensors: Iterable[LocalTensor], size: int, seed: int) -> None:
     """Move each weight up or down at random, by `size` times a few rounding errors. Replicas move alike."""
     shared = torch.Generator().manual_seed(seed)
     with torch.no_grad(), devices.current.suspended():

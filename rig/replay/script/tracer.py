@@ -29,8 +29,8 @@ from rig.replay.script import one_process, precision, saved, sharding, state, sw
 from rig.replay.script.draws import Draws
 from rig.replay.script.feed import Feed, rank_and_size
 from rig.replay.script.fused import FusedTables
-from rig.replay.script.held import Held
 from rig.replay.script.loaders import Loaders
+from rig.replay.script.local_tensor import LocalTensor
 from rig.replay.script.names import Names
 from rig.replay.script.spec import TraceSpec
 from rig.store.traces import Array, Place, StepTrace, Trace, TraceFolder
@@ -243,10 +243,10 @@ class Tracer:
         self._folder.save(self._trace)
         self._folder.done(self._trace.rank).write_text(str(self._trace.ranks))
 
-    def _unfused(self, tensors: Iterable[Tensor]) -> dict[str, Held]:
+    def _unfused(self, tensors: Iterable[Tensor]) -> dict[str, LocalTensor]:
         return {name: each for name, each in self._names.of(tensors).items() if not each.fused_rate}
 
-    def _trained(self) -> dict[str, Held]:
+    def _trained(self) -> dict[str, LocalTensor]:
         tensors = ((name, self._names.tensors[name]) for name in self._names.trained)
         return {name: each for name, each in tensors if each.tensor.requires_grad or each.fused_rate}
 

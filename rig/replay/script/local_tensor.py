@@ -16,7 +16,7 @@ from rig.store.traces import Place
 
 
 @dataclass(frozen=True)
-class Held:
+class LocalTensor:
     tensor: Tensor
     box: Box | None = None
     """None if every rank has the whole tensor."""
