@@ -3,7 +3,7 @@
 TorchRec is optional, so only the functions import it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -130,4 +130,16 @@ def _plan(model: nn.Module, device: torch.device, options: dict[str, Any]) -> An
         plans[path] = sharding_plan.construct_module_sharding_plan(
             module, tables, sharder, world_size=ranks, device_type=device.type
         )
+    if device.type == "cuda":
+        _place_on_own_gpus(plans.values(), device, getattr(options.get("env"), "process_group", None))
     return ShardingPlan(plans)
+
+
+def _place_on_own_gpus(plans: Iterable[Any], device: torch.device, group: dist.ProcessGroup | None) -> None:
+    """TorchRec takes a rank's GPU to be its number on its node. A task that Slurm binds to one sees it as cuda:0."""
+    gpus = [""] * dist.get_world_size(group)
+    dist.all_gather_object(gpus, str(device), group)
+    specs = (table.sharding_spec for plan in plans for table in plan.values() if table.sharding_spec)
+    for shard in (each for spec in specs for each in spec.shards):
+        rank = shard.placement.rank()
+        shard.placement = type(shard.placement)(f"rank:{rank}/{gpus[rank]}")

@@ -1,5 +1,6 @@
 """`launcher=slurm` on a real cluster of two nodes, whose MaxArraySize is 3."""
 
+import importlib.util
 import json
 import re
 from types import SimpleNamespace
@@ -136,3 +137,11 @@ def test_a_dry_runs_script_can_be_submitted_by_hand(cluster, tmp_path):
     cluster.run("scancel", job)
     assert f"Comment={comment}" in shown
     assert "TresPerTask=gres:gpu:1" in shown.replace("gres/gpu", "gres:gpu").replace("gpu=1", "gpu:1")
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torchrec"), reason="TorchRec is not installed")
+def test_torchrec_puts_each_shard_on_its_ranks_gpu(cluster, tmp_path):
+    """Rank 1 is the first on its node, and its GPU is not cuda:0."""
+    arguments = "device=virtual", "steps=2", "out=out", "launcher=slurm", "slurm.nodes=2", "slurm.wait=true"
+    result = cluster.run("rig", "+scenario=dlrm_torchrec", *arguments, cwd=tmp_path)
+    assert result.returncode == 0, result.stdout
