@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import weakref
 
 import pytest
@@ -102,10 +103,12 @@ def test_fail_fast_raises_on_every_rank(rank, tmp_path):
 
     def drift(step):
         net.head.bias.data += rank * (step == 2)
+        # Both ranks stop at the same step, so that neither is left in a collective when its peer exits.
+        while step == 6 and not all((tmp_path / f"attempt-0/rank-{each}/ending.json").exists() for each in (0, 1)):
+            time.sleep(0.01)
 
-    # The rank that stops first takes its connections with it.
-    with pytest.raises((rig.RunFailed, RuntimeError)), rig.watch(out=tmp_path, fail_fast=True) as watch:
-        train(DistributedDataParallel(net), steps=10**9, after=drift)
+    with pytest.raises(rig.RunFailed), rig.watch(out=tmp_path, fail_fast=True) as watch:
+        train(DistributedDataParallel(net), steps=8, after=drift)
     assert roots(watch.report) == [("error", "step.weights-differ", "head.bias")]
 
 
