@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from rig.checks import differences
-from rig.checks.averaging import Averaging
+from rig.checks.averaging import REMEMBERED, Averaging
 from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import Inconclusive, RawFinding, Skip
 from rig.checks.ranks import RankState, split_by_majority
@@ -19,6 +19,8 @@ from rig.store.events import Event, Parted
 T = TypeVar("T")
 
 _BY_HAND = "Without DDP, or for a shard"
+_REDUCED = "If gradients are reduced by hand"
+_NEVER_MEANT = (_REDUCED, "In a tensor-parallel group")
 _LOCAL_SGD = "local SGD lets the ranks differ until it averages them"
 
 
@@ -30,6 +32,7 @@ class AgreementCheck(JournalCheck):
         self._first_difference: dict[str, RawFinding] = {}  # by parameter
         self._first_of_step: dict[str, RawFinding] = {}  # by code
         self._apart: dict[str, RawFinding] = {}  # the copies that differ, of those that no wrapper manages
+        self._held_back: dict[str, list[RawFinding]] = {}  # the differences that began under `no_sync`
         self._averaging = Averaging()
         self._compared: set[str] = set()
         self._local_sgd: set[str] = set()
@@ -60,12 +63,21 @@ class AgreementCheck(JournalCheck):
                 for aligned in _aligned(peers):
                     self._compared.add(name)
                     found = differences.between_updates(name, aligned, self.ranks[min(aligned)])
-                    yield from self._report(name, found, {rank: update.event for rank, update in aligned.items()})
+                    yield from self._report_updates(name, found, aligned)
         self._compare_renamed(step)
         self._averaging.see(step, self._apart, self._copies)
+        self._averaging.see(step, self._held_back, lambda name, by_rank: list(self._peers(name, by_rank)))
+        for name in list(self._held_back):
+            if name in self._averaging.names:
+                self._held_back.pop(name)
+                self._local_sgd.add(name)
+                yield Skip("agreement across ranks", _LOCAL_SGD)
+            elif step.number - (self._held_back[name][0].step or 0) > REMEMBERED:
+                yield from self._held_back.pop(name)
 
     def finish(self) -> Outputs:
         finals = self.context.finals.latest
+        yield from (raw for held in self._held_back.values() for raw in held)
         yield from self._compare_finals(finals)
         apart, undecided = list(self._report_apart()), list(self._report_undecided())
         coverage = list(self._check_coverage(finals)) if self._any_update else []
@@ -124,14 +136,17 @@ class AgreementCheck(JournalCheck):
         self._averaging.forget(name)
         for peers in self._copies(name, starts):
             if others := split_by_majority(peers)[1]:
-                applied = {each.fingerprint if (each := gradients[rank]) and each.peak else rank for rank in peers}
+                applied = {
+                    each.fingerprint if (each := gradients[rank]) and each.peak and each.fingerprint else rank
+                    for rank in peers
+                }
                 message = (
                     f"Nothing synchronises {name}, and it starts from other weights on {numbered('rank', others)}."
                 )
                 case = self._case(name, others, peers)
                 if len(applied) == 1:
                     message = f"The ranks share the gradient of {name}, but start from different weights."
-                    case = "If gradients are reduced by hand"
+                    case = _REDUCED
                 raw = RawFinding("step.unsynchronised", message, name, others, case=case, independent=True)
                 self._note_apart(self.at(others[0], firsts[others[0]].event, raw))
 
@@ -188,6 +203,7 @@ class AgreementCheck(JournalCheck):
                 yield Skip("agreement across ranks", _LOCAL_SGD)
             else:
                 self._unsynchronised.add(name)
+                raw = replace(raw, severity="error") if raw.case in _NEVER_MEANT else raw
                 first = firsts.setdefault(raw.case, raw)
                 yield raw if first is raw or first.step != raw.step else replace(raw, cause=first)
 
@@ -242,7 +258,18 @@ class AgreementCheck(JournalCheck):
             raw = RawFinding("step.skipped", message, name, fewer)
             yield from self._report(name, [raw], {fewer[0]: peers[first][-1].event})
 
-    def _report(self, name: str, found: Iterable[RawFinding], events: Mapping[int, Event]) -> Outputs:
+    def _report_updates(self, name: str, found: Iterable[RawFinding], updates: Mapping[int, Update]) -> Outputs:
+        """After an update under `no_sync`, the script may yet average the weights, as local SGD does."""
+        is_first = name not in self._first_difference
+        reported = list(self._report(name, found, {rank: update.event for rank, update in updates.items()}))
+        if reported and is_first and all(each.event.no_sync for each in updates.values()):
+            self._held_back[name] = reported
+        elif name in self._held_back:
+            self._held_back[name] += [raw for raw in reported if all(raw.key != e.key for e in self._held_back[name])]
+        else:
+            yield from reported
+
+    def _report(self, name: str, found: Iterable[RawFinding], events: Mapping[int, Event]) -> Iterator[RawFinding]:
         """A difference follows from the parameter's first one, or else from the step's first one of its code."""
         for raw in found:
             rank = raw.ranks[0]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from rig.checks.updates import PairedStep, Update
 
-_REMEMBERED = 256  # updates
+REMEMBERED = 256  # updates
 _Peers = Callable[[str, Mapping[int, Update]], list[dict[int, Update]]]
 
 
@@ -14,7 +14,7 @@ class Averaging:
 
     def __init__(self) -> None:
         self.names: set[str] = set()
-        self._held: dict[str, deque[set[str]]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
+        self._held: dict[str, deque[set[str]]] = defaultdict(lambda: deque(maxlen=REMEMBERED))
 
     def see(self, step: PairedStep, apart: Iterable[str], peers: _Peers) -> None:
         """`apart` has the parameters that have diverged. `peers` splits the ranks into those that hold copies."""

@@ -6,7 +6,7 @@ pipeline has its own parameters, unless they are tied. Equal starting weights co
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 
 from rig.checks.ranks import RankState
 from rig.checks.updates import PairedStep, Update
@@ -74,6 +74,10 @@ class Copies:
         """The ranks that compute parts of the model for this rank's samples."""
         return self._sharers.get(rank, (rank,))
 
+    def are_data_parallel(self, ranks: Sequence[int]) -> bool:
+        """Whether they train one model on samples of their own. Model-parallel ranks share their batch by design."""
+        return not {*ranks} <= {*self.sharers(ranks[0])}
+
     def see(self, step: PairedStep, ranks: Mapping[int, RankState]) -> None:
         self._ranks, self.new = ranks, set()
         if len(ranks) == 1:
@@ -93,7 +97,11 @@ class Copies:
 
     def _compare_gradients(self, name: str, updates: Mapping[int, Update], step: PairedStep) -> bool:
         """This shows a reduction that went through another tensor, such as a bucket."""
-        gradients = {r: each.fingerprint for r, u in updates.items() if (each := u.before.gradient) and each.peak}
+        gradients = {
+            r: each.fingerprint
+            for r, u in updates.items()
+            if (each := u.before.gradient) and each.peak and each.fingerprint
+        }
         if gradients:
             self._equal_gradients[name] = [each for each in _classes(gradients, gradients.__getitem__) if len(each) > 1]
         for group in self._equal_gradients.get(name, ()):

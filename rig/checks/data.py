@@ -10,6 +10,7 @@ from rig.checks.updates import PairedStep
 from rig.report.wording import count, numbered
 from rig.store.events import Event, Fed, Reduced, Shuffled, Wrapping
 from rig.store.reader import Step
+from rig.store.report import Severity
 
 _FEWEST_TO_SHUFFLE = 8  # fewer samples can come in the same order by chance
 _FIRST_STEPS = 64
@@ -23,6 +24,9 @@ class DataCheck(JournalCheck):
         self._first_inputs: list[tuple[Fed, tuple[str, ...]]] = []  # rank 0's, by step
         # The sets of ranks that have had the same batch at every step, each with two of the batches if they vary.
         self._alike: dict[tuple[int, ...], list[Fed]] = {tuple(self.ranks): []}
+        self._own_gradients: set[tuple[int, ...]] = set()  # those sets whose local gradients have differed
+        self._all_inputs: list[dict[int, tuple[str, ...]]] = []  # by step and rank
+        self._synchronised = False  # a wrapper or the script averages the ranks' gradients
         self._passes: dict[tuple[int, int], Shuffled] = {}  # the latest, by rank and sampler
 
     def see(self, step: PairedStep) -> Outputs:
@@ -33,6 +37,8 @@ class DataCheck(JournalCheck):
         if 0 in fed and len(self._first_inputs) < _FIRST_STEPS:
             self._first_inputs.append((fed[0][0], inputs[0]))
         if len(fed) == len(self.ranks) > 1:
+            self._all_inputs += [inputs] * (len(self._all_inputs) < _FIRST_STEPS)
+            self._synchronised |= any(each.groups or each.followed.shared for each in self.ranks.values())
             yield from self._compare_ranks(step, inputs, fed)
         yield from self._compare_tensor_parallel(inputs, fed)
         for rank, each in step.of(Event):
@@ -46,21 +52,41 @@ class DataCheck(JournalCheck):
         if len(self.ranks) == 1:
             yield Skip("samples across ranks", "there is one process")
         for ranks, batches in self._alike.items():
-            if len(batches) > 1 and self._should_differ(ranks):
+            if len(batches) > 1 and self.context.copies.are_data_parallel(ranks):
                 who = "all ranks" if len(ranks) == len(self.ranks) else numbered("rank", ranks)
                 message = f"At every step, {who} trained on the same batch."
-                yield self.at(ranks[0], batches[0], RawFinding("data.same-samples", message, ranks=ranks))
+                # With dropout their gradients differ, which may also come from each rank's own part of the outputs.
+                certain = self._synchronised and (ranks not in self._own_gradients or self._are_loaded_alike(ranks))
+                raw = RawFinding("data.same-samples", message, ranks=ranks, severity="error" if certain else None)
+                yield self.at(ranks[0], batches[0], replace(raw, subject=f"ranks {list(ranks)}"))
+        yield from self._shifted_batches()
         runs = [len(list(run)) for _, run in groupby(inputs for _, inputs in self._first_inputs)][:-1]
         if len(runs) > 1 and min(runs) == max(runs) > 1:
             message = f"Each batch was trained on in {count(runs[0], 'step')} in a row."
-            yield self.at(0, self._first_inputs[1][0], RawFinding("data.repeated-batches", message))
+            yield self.at(0, self._first_inputs[1][0], RawFinding("data.repeated-batches", message, subject="batches"))
 
-    def _should_differ(self, ranks: tuple[int, ...]) -> bool:
-        """Whether they are data-parallel. Model-parallel ranks share their batch by design."""
-        state, copies = self.ranks[ranks[0]], self.context.copies
-        groups = [self.ranks, *state.groups.values(), *(each.ranks for each in state.shardings.values())]
-        groups += [copies.of(name, ranks[0]) or () for name in copies.starts]
-        return not {*ranks} <= {*copies.sharers(ranks[0])} and any({*ranks} <= {*group} for group in groups)
+    def _shifted_batches(self) -> Outputs:
+        """Before any rank repeats a batch of its own, the first epoch has not ended."""
+        seen: dict[tuple[str, ...], tuple[int, int]] = {}
+        shifted: list[tuple[int, int, int]] = []
+        for step, inputs in enumerate(self._all_inputs):
+            for rank, batch in inputs.items():
+                other, earlier = seen.setdefault(batch, (rank, step))
+                if earlier < step and other == rank:
+                    return
+                if earlier < step and self.context.copies.are_data_parallel([rank, other]):
+                    shifted.append((step, rank, other))
+        if len({step for step, *_ in shifted}) >= max(3, len(self._all_inputs) * 0.6):
+            step, rank, other = shifted[0]
+            message = f"Rank {rank} trains on the batches that rank {other} had in earlier steps."
+            raw = RawFinding(
+                "data.overlapping-shards", message, None, [rank], step, case="Without a DistributedSampler"
+            )
+            yield replace(raw, subject="overlap")
+
+    def _are_loaded_alike(self, ranks: tuple[int, ...]) -> bool:
+        reads = next(self.context.passes.epochs(), {})
+        return {*ranks} <= reads.keys() and len({tuple(reads[rank].order) for rank in ranks}) == 1
 
     def _compare_tensor_parallel(self, inputs: dict[int, tuple[str, ...]], fed: dict[int, list[Fed]]) -> Outputs:
         """Unless the group sums the gradient of the layer's input, each rank may have its own features of a sample."""
@@ -88,7 +114,7 @@ class DataCheck(JournalCheck):
             local.setdefault(rank, []).extend(tuple(gradient.local) for gradient in reduced.gradients)
         if len(set(inputs.values())) < len(inputs) and len(local) < len(self.ranks):
             return
-        yield Count()
+        yield Count(len(set(inputs.values())) > 1 or len(set(map(tuple, local.values()))) > 1)
         alike, self._alike = self._alike, {}
         for ranks, batches in alike.items():
             parts: dict[object, list[int]] = {}
@@ -99,6 +125,8 @@ class DataCheck(JournalCheck):
                 parts.setdefault((inputs[rank], gradients), []).append(rank)
             for part in (part for part in parts.values() if len(part) > 1):
                 batch = fed[part[0]][0]
+                if ranks in self._own_gradients or len({tuple(local.get(rank, [rank])) for rank in part}) > 1:
+                    self._own_gradients.add(tuple(part))
                 new = not batches or batches[0].inputs != batch.inputs
                 self._alike[tuple(part)] = [*batches[:1], batch] if new else batches
 
@@ -115,7 +143,10 @@ class DataCheck(JournalCheck):
             why = "its sampler got the same seed again"
         if repeated:
             message = f"An epoch has the same order as the one before: {why}."
-            yield self.at(rank, shuffled, RawFinding("data.repeated-shuffle", message, where=shuffled.where))
+            severity: Severity | None = None if shuffled.seed is None else "error"
+            yield self.at(
+                rank, shuffled, RawFinding("data.repeated-shuffle", message, where=shuffled.where, severity=severity)
+            )
 
     def _check_shards(self, shuffles: list[tuple[int, Shuffled]]) -> Outputs:
         for sampler in {shuffled.sampler for _, shuffled in shuffles}:
@@ -126,4 +157,4 @@ class DataCheck(JournalCheck):
                     "so the shards overlap and leave samples out."
                 )
                 raw = RawFinding("data.overlapping-shards", message, ranks=others, where=peers[others[0]].where)
-                yield self.at(others[0], peers[others[0]], raw)
+                yield self.at(others[0], peers[others[0]], replace(raw, severity="error", subject="overlap"))

@@ -97,6 +97,9 @@ def _gradients(name: str, ranks: list[int], sides: str, updates: Mapping[int, Up
     elif name in state.groups and not any(update.event.reductions for update in updates.values()):
         message += " No forward pass of this step went through DDP with reduction on."
         case = "If DDP did not reduce"
+    elif name in state.groups and all(name in update.unreduced for update in updates.values()):
+        message += " DDP was set to reduce it, and backward returned with each rank's own gradient."
+        case = "If the model was converted"
     return RawFinding("step.gradients-differ", message, name, ranks, case=case)
 
 

@@ -66,6 +66,7 @@ class _Evaluation:
             for event in events:
                 self.context.ranks[rank].see(event)
         self.context.finals.see(step)
+        self.context.passes.see(step)
         self.context.copies.see(paired, self.context.ranks)
         self.collect(lambda check: check.see(paired))
         self._losses.see(step)

@@ -36,7 +36,7 @@ class FusedCheck(JournalCheck):
         for rank, redrawn in step.of(Redrawn):
             message = f"Sharding drew new weights for {redrawn.name}, in place of those that the script had set."
             raw = RawFinding(_IGNORED, message, redrawn.name, where=redrawn.where, case="For initial weights")
-            yield self.at(rank, redrawn, replace(raw, subject=f"the weights of {redrawn.name}"))
+            yield self.at(rank, redrawn, replace(raw, severity="error", subject=f"the weights of {redrawn.name}"))
         for rank, update in step.each_update():
             for raw in (*_check_update(update, self.ranks[rank]), *self._check_state(rank, update)):
                 yield self.at(rank, update.event, replace(raw, where=update.event.where))
@@ -124,7 +124,7 @@ def _ignored_settings(update: Update, fused: Fused) -> Iterator[RawFinding]:
     decays = optimizer == _ROW_WISE and given.get("weight_decay_mode", "NONE") != "NONE"
     for key in (key for key in _UNUSED.get(optimizer, ()) if given.get(key, "0") != "0" and not decays):
         message = f"{name} was given {key}={given[key]}, which {optimizer} ignores."
-        yield RawFinding(_IGNORED, message, name, subject=f"the {key} of {name}")
+        yield RawFinding(_IGNORED, message, name, severity="error", subject=f"the {key} of {name}")
 
 
 def _changed_rates(fused: Fused) -> list[float]:

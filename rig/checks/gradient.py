@@ -9,7 +9,7 @@ from rig.checks.ranks import RankState, in_stages
 from rig.checks.updates import PairedStep
 from rig.report.wording import listed, numbered
 from rig.store import events
-from rig.store.events import BeforeUpdate, Event, Final, Gradient, TensorInfo, Updating
+from rig.store.events import MANUAL, BeforeUpdate, Event, Final, Gradient, TensorInfo, Updating
 from rig.store.reader import Step
 
 
@@ -30,6 +30,7 @@ class GradientCheck(JournalCheck):
         super().__init__(context)
         self._ever_nonzero: dict[tuple[str, tuple[int, ...]], bool] = {}  # by name and pipeline stages
         self._any_entries = False
+        self._by_optimizer = False  # a torch optimizer updates a model, and not only master copies
         self._last: dict[tuple[int, str], tuple[int, str]] = {}  # by rank and name: the step and gradient last applied
         self._uses: dict[tuple[str, int, tuple[int, ...]], _Use] = {}  # by name, generation and pipeline stages
         self._explained: set[str | None] = set()  # parameters that lack gradients for a known reason
@@ -42,15 +43,18 @@ class GradientCheck(JournalCheck):
             how, case = ("applied in backward", "If fused") if scaled.how == "fused" else (scaled.how, None)
             message = f"{what} {how} while still scaled by GradScaler's factor of {scaled.scale:g}."
             raw = RawFinding("gradient.still-scaled", message, scaled.name, where=scaled.where, case=case)
-            yield self.at(rank, scaled, raw)
+            yield self.at(rank, scaled, replace(raw, severity="error"))
         for rank, uncleared in step.of(events.Uncleared):
             message = f"zero_grad() left a gradient of {uncleared.name} that FSDP had not reduced, for a later update."
             raw = RawFinding("gradient.stale", message, uncleared.name, where=uncleared.where, case="With FSDP2")
             yield self.at(rank, uncleared, replace(raw, severity="warning", subject="zero_grad"))
         for rank, updating in step.of(Updating):
+            self._by_optimizer |= updating.optimizer != MANUAL and any("#" not in e.name for e in updating.parameters)
             yield Count(sum(each.gradient is not None for each in updating.parameters))
             self._explained.update(each.name for each in updating.parameters if each.replaced)
             for raw in self._check_update(rank, updating):
+                if raw.code == "gradient.stale" and updating.optimizer == MANUAL and self._by_optimizer:
+                    continue  # an average of the weights changes without its gradient
                 if raw.code == "gradient.sparse-unused":
                     self._explained.add(raw.tensor)
                 yield self.at(rank, updating, replace(raw, where=raw.where or updating.where))
@@ -68,7 +72,7 @@ class GradientCheck(JournalCheck):
             yield RawFinding("gradient.discarded", message, name, severity=None if mild else "error", independent=mild)
         if not self._ever_nonzero:
             if not discarded:
-                yield RawFinding("run.nothing-compared", "No optimizer applied a gradient that the rig could read.")
+                yield RawFinding("run.nothing-compared", "No update applied a gradient that the rig could read.")
         elif self._any_entries and not any(self._ever_nonzero.values()):
             yield RawFinding("run.nothing-compared", "Every gradient was zero at every checked step.")
             yield from map(Inconclusive, ("gradient", "step", "reduction"))

@@ -44,6 +44,10 @@ class OneProcessCheck(JournalCheck):
 
 
 def finding(mismatch: Mismatch, world_size: int, ranks: list[int]) -> RawFinding:
+    if mismatch.kind in ("same-noise", "repeated-noise"):
+        when = "on all ranks, for their different samples" if mismatch.kind == "same-noise" else "at every step"
+        message = f"`{mismatch.line}` draws the same random numbers {when}."
+        return RawFinding(f"data.{mismatch.kind}", message, None, ranks, mismatch.step, math.inf, subject="noise")
     code, case, lines = _CODE, None, [_headline(mismatch), *explanation(mismatch, world_size)]
     match mismatch.kind:
         case "update":

@@ -5,15 +5,21 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from rig.checks.agreement import AgreementCheck
+from rig.checks.changes import ChangeCheck
 from rig.checks.check import Context, JournalCheck
 from rig.checks.data import DataCheck
+from rig.checks.dropped import DroppedCheck
+from rig.checks.epochs import EpochCheck
 from rig.checks.eval_mode import EvalModeCheck
 from rig.checks.exchanges import ExchangeCheck
 from rig.checks.features import FeatureCheck
 from rig.checks.fused import FusedCheck
 from rig.checks.gradient import GradientCheck
 from rig.checks.hand_shards import HandShardCheck
+from rig.checks.held_out import HeldOutCheck
 from rig.checks.loads import LoadCheck
+from rig.checks.meanings import MeaningCheck
+from rig.checks.noise import NoiseCheck
 from rig.checks.one_process import OneProcessCheck
 from rig.checks.overflow import OverflowCheck
 from rig.checks.own import loading
@@ -74,6 +80,7 @@ _BUILT_IN = (
     GradientCheck,
     StageGradientCheck,
     OverflowCheck,
+    DroppedCheck,
     PackingCheck,
     ReductionCheck,
     ExchangeCheck,
@@ -88,8 +95,13 @@ _BUILT_IN = (
     StageFactorCheck,
     StageRateCheck,
     HandShardCheck,
+    ChangeCheck,
     EvalModeCheck,
+    MeaningCheck,
     DataCheck,
+    EpochCheck,
+    HeldOutCheck,
+    NoiseCheck,
     FeatureCheck,
     StageSampleCheck,
     ResumeCheck,

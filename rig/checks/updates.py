@@ -1,12 +1,22 @@
 """Pairs the readings before and after each update, and keeps the final reading of each parameter."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from msgspec import structs
 
-from rig.store.events import AfterUpdate, BeforeUpdate, Event, Final, FinalParameter, Updated, Updating, Wrapping
+from rig.store.events import (
+    AfterUpdate,
+    BeforeUpdate,
+    Event,
+    Final,
+    FinalParameter,
+    Reduced,
+    Updated,
+    Updating,
+    Wrapping,
+)
 from rig.store.reader import Step
 
 Finals = dict[str, dict[int, tuple[Final, FinalParameter]]]  # by name and rank
@@ -20,6 +30,7 @@ class Update:
     before: BeforeUpdate
     after: AfterUpdate | None = None  # None: the optimizer did not return
     hooked: bool = False
+    unreduced: Collection[str] = ()  # the gradients that DDP's last reduction left exactly as they were
 
     @property
     def settings(self) -> dict[str, str]:
@@ -40,10 +51,13 @@ def updates_of(step: Step) -> dict[str, dict[int, list[Update]]]:
     by_name: dict[str, dict[int, list[Update]]] = defaultdict(lambda: defaultdict(list))
     for rank, events in step.events.items():
         open_updates: dict[str, Update] = {}
+        unreduced: set[str] = set()
         for event in events:
-            if isinstance(event, Updating):
+            if isinstance(event, Reduced) and event.by == "DDP":
+                unreduced = {each.name for each in event.gradients if each.local == each.reduced}
+            elif isinstance(event, Updating):
                 for before in event.parameters:
-                    open_updates[before.name] = update = Update(event, before)
+                    open_updates[before.name] = update = Update(event, before, unreduced=unreduced)
                     by_name[before.name][rank].append(update)
             elif isinstance(event, Updated):
                 for after in event.parameters:

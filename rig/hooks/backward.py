@@ -9,7 +9,11 @@ import torch
 from rig.hooks.caught import CaughtHooks
 from rig.hooks.clock import Clock
 from rig.hooks.compiled import uncompiled
+from rig.hooks.dropped import DroppedHooks
+from rig.hooks.forward import ForwardHooks
 from rig.hooks.inputs import InputHooks
+from rig.hooks.manual_updates import ManualUpdates
+from rig.hooks.masks import MaskHooks
 from rig.hooks.meter import Read
 from rig.hooks.model_tensors import is_readable
 from rig.hooks.models import Models
@@ -28,11 +32,15 @@ class BackwardHooks:
     _recorder: Recorder
     _models: Models
     _clock: Clock
+    _forward: ForwardHooks
     _inputs: InputHooks
     _reductions: ReductionHooks
     _optimizers: OptimizerHooks
     _scaling: ScalingHooks
     _caught: CaughtHooks
+    _manual: ManualUpdates
+    _dropped: DroppedHooks
+    _masks: MaskHooks
     _running: bool = False
     _last_gradient: tuple[str, int, int] | None = None  # name, id and version of one that the last pass wrote
     ungraded: list[str] = field(default_factory=list)  # trainable parameters without a gradient after the last pass
@@ -50,6 +58,7 @@ class BackwardHooks:
     def _clip(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         self._scaling.before_clipping(args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value")))
         self._reductions.before_clipping()
+        self._dropped.before_rescaling()
         return original(*args, **kwargs)
 
     def _backward(self, original: Function, *args: Any, **kwargs: Any) -> None:
@@ -59,7 +68,9 @@ class BackwardHooks:
             self._run(roots, original, args, kwargs)
             return
         self._optimizers.count_compiled_step()
+        self._manual.training_continues()
         self._clock.before_backward()
+        self._forward.before_backward()
         self._inputs.before_backward()
         self._recorder.phase("backward")
         self._models.updated_in_backward.clear()
@@ -68,6 +79,8 @@ class BackwardHooks:
             trainables = self._models.trainables()
             before = self._find_leftovers(trainables)
             self._reductions.before_backward(trainables)
+            self._dropped.before_backward(trainables)
+            self._masks.before_backward(trainables)
             self._journal_loss(self._scaling.unscaled(roots), self._accumulates(trainables))
         self._running = True
         try:
@@ -78,10 +91,16 @@ class BackwardHooks:
         finally:
             self._running = False
             self._reductions.detach()
+            self._masks.detach()
         with self._recorder.observing("gradients after backward", "gradient", "reduction"):
             trainables = self._models.trainables()
             self._find_reached(trainables, before)
             self._reductions.after_backward(trainables)
+            self._dropped.after_backward(
+                trainables, self._last_gradient and self._last_gradient[0], self._inputs.differentiated
+            )
+            self._masks.after_backward(trainables)
+            self._manual.after_backward(trainables)
         self._scaling.after_backward(roots)
         self._recorder.heartbeat("the code after backward")
 

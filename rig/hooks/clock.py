@@ -48,6 +48,10 @@ class Clock:
         if self.running and not self._awaited and not self._stepped:
             self._due = True
 
+    def after_manual_update(self) -> None:
+        """It is the step, unless it only completes an optimizer's, as the copy from master weights does."""
+        self._due = self._due or not self._stepped
+
     def training_continues(self) -> None:
         """At a forward pass that records gradients."""
         self._before_training(self._recorder.step + self._due)

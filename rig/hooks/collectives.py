@@ -160,10 +160,6 @@ def has_compiled() -> bool:
     return utils is not None and bool(utils.counters.get("stats", {}).get("unique_graphs"))
 
 
-def is_inside_module() -> bool:
-    return any(frame.f_code.co_name == "_call_impl" for frame in frames.stack())
-
-
 def is_in_graph(node: Node) -> bool:
     return any(each is not None for each, _ in node.next_functions)
 

@@ -39,7 +39,7 @@ class FinalWeights:
         self._unread: set[str] = set()  # since the last update
         self._generations: dict[str, tuple[History, int]] = {}  # a new parameter of the same name has a new history
 
-    def note(self, optimizer: Optimizer, updated: dict[str, Tensor], read_whole: Mapping[str, str]) -> None:
+    def note(self, optimizer: object, updated: dict[str, Tensor], read_whole: Mapping[str, str]) -> None:
         """`read_whole` has the fingerprints that this update has made of whole parameters."""
         if not self._in_script:
             return
@@ -146,9 +146,9 @@ class FinalWeights:
         return self._recorder.meter.fingerprint(flat[:: max(1, len(flat) // _PROBE)].contiguous())
 
 
-def _replicated_state(optimizer: Optimizer) -> Mapping[Tensor, State]:
+def _replicated_state(optimizer: object) -> Mapping[Tensor, State]:
     """ZeroRedundancyOptimizer's own `state` is only what its last load left there."""
-    return optimizer.state if holder_of(optimizer) is optimizer else {}
+    return optimizer.state if isinstance(optimizer, Optimizer) and holder_of(optimizer) is optimizer else {}
 
 
 def _keepable(parameter: Tensor) -> Tensor:

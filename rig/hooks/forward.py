@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,12 @@ from rig.hooks.adapters.adapter import Adapter
 from rig.hooks.clock import Clock
 from rig.hooks.host_copies import SLOTS, HostCopies, can_copy
 from rig.hooks.inputs import InputHooks
+from rig.hooks.manual_updates import ManualUpdates
 from rig.hooks.model_tensors import TABLES, NamedTensor, is_readable, keeps_statistics, tensors_in
 from rig.hooks.models import Models
-from rig.hooks.recorder import Recorder, is_off
-from rig.patching import Patches
+from rig.hooks.readings import journal_violation
+from rig.hooks.recorder import Recorder, around, is_off
+from rig.patching import Function, Patches
 from rig.sparse.host import Array
 from rig.sparse.layouts import is_sparse
 from rig.store.events import Inspected, InvalidSparse, OutOfRange
@@ -67,10 +69,17 @@ def _are_ids(ids: Tensor) -> bool:
 
 class ForwardHooks:
     def __init__(
-        self, recorder: Recorder, models: Models, clock: Clock, inputs: InputHooks, adapters: Sequence[Adapter]
+        self,
+        recorder: Recorder,
+        models: Models,
+        clock: Clock,
+        inputs: InputHooks,
+        manual: ManualUpdates,
+        adapters: Sequence[Adapter],
     ) -> None:
         self._recorder, self._models, self._clock = recorder, models, clock
-        self._input_hooks, self._adapters = inputs, adapters
+        self._input_hooks, self._manual, self._adapters = inputs, manual, adapters
+        self._patches: Patches | None = None  # until a forward pass has been seen
         self._inspected = False
         self._inspections = 0
         self._lookups = _Lookups(recorder, models)
@@ -79,28 +88,51 @@ class ForwardHooks:
         recorder.on_step.append(self._reset)
 
     def install(self, patches: Patches) -> None:
-        patches.callback(register_module_forward_pre_hook(self._before_forward).remove)
+        patches.callback(register_module_forward_pre_hook(self._before_call).remove)
+        self._patches = patches
+
+    def before_backward(self) -> None:
+        """If no module has been called so far, the script calls `forward` itself, which runs no hook."""
+        patches, self._patches = self._patches, None
+        dynamo = sys.modules.get("torch._dynamo.utils")
+        if patches is None or (dynamo is not None and dynamo.counters["stats"]):  # a compiled graph runs none either
+            return
+        with self._recorder.observing("direct calls of forward", "placement", "data"):
+            self._models.adopt_unused()
+            for kind in {type(each) for each in self._models.roots() if not isinstance(each, torch.jit.ScriptModule)}:
+                around(patches, kind, "forward", self._direct_call)
+
+    def _direct_call(self, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not frames.is_inside_module():
+            self._before_forward(module, (*args, kwargs), outermost=True)
+        return original(module, *args, **kwargs)
 
     def _reset(self) -> None:
         self._inspected = False
         self._seen.clear()
 
-    def _before_forward(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
+    def _before_call(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         if is_off():
             return
-        training, replica = torch.is_grad_enabled(), "_is_replica" in vars(module)
-        if training and not replica:
-            self._clock.training_continues()
-        self._recorder.heartbeat("forward" if training else "forward without gradients")
         # A global pre-hook is not given the keyword arguments, but its caller has them.
         if keywords := sys._getframe(1).f_locals.get("kwargs"):
             inputs = (*inputs, keywords)
+        if self._patches is not None and torch.is_grad_enabled() and next(module.parameters(), None) is not None:
+            self._patches = None
+        self._before_forward(module, inputs, outermost=not frames.is_inside_module(beyond=1))
+
+    def _before_forward(self, module: nn.Module, inputs: tuple[Any, ...], outermost: bool) -> None:
+        training, replica = torch.is_grad_enabled(), "_is_replica" in vars(module)
+        if training and not replica:
+            self._manual.training_continues()
+            self._clock.training_continues()
+        self._recorder.heartbeat("forward" if training else "forward without gradients")
         if isinstance(module, TABLES):
             self._models.tables_called.add(id(module))
             self._lookups.note(module, inputs)
         if not replica:
             self._read(module, inputs)
-            self._input_hooks.before_forward(module, inputs)
+            self._input_hooks.before_forward(module, inputs, outermost)
         for adapter in self._adapters:
             if adapter.matches(module):
                 adapter.before_forward(module)
@@ -153,14 +185,6 @@ class ForwardHooks:
 
     def _validate(self, name: str, tensor: Tensor) -> str | None:
         return journal_violation(self._recorder, tensor, lambda problem: InvalidSparse(name=name, problem=problem))
-
-
-def journal_violation(recorder: Recorder, tensor: Tensor, event: Callable[[str], InvalidSparse | None]) -> str | None:
-    if not is_sparse(tensor):
-        return None
-    problem = recorder.meter.violation(tensor)
-    recorder.emit(recorder.meter.derive(lambda problem: event(problem) if problem else None, problem))
-    return problem
 
 
 def _is_plain(value: object) -> bool:

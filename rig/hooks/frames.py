@@ -41,6 +41,14 @@ def stack() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def is_inside_module(beyond: int = 0) -> bool:
+    """Whether more than `beyond` modules are being called."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and beyond >= 0:
+        beyond, frame = beyond - (frame.f_code.co_name == "_call_impl"), frame.f_back
+    return beyond < 0
+
+
 def innermost_own(frames: Sequence[FrameType]) -> int | None:
     """The index of the first frame in the user's code, or else in a library other than torch."""
     owners = [owner(frame.f_code.co_filename) for frame in frames]

@@ -10,7 +10,8 @@ import xxhash
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler, RandomSampler
 
-from rig.hooks import frames
+from rig.hooks import frames, probes
+from rig.hooks.loaders import LoaderHooks
 from rig.hooks.model_tensors import is_readable, jagged_in, tensors_in, wrapped_by
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around
@@ -18,12 +19,16 @@ from rig.patching import Patches
 from rig.store.events import Fed, Shuffled
 
 _HEAD = 16
+_DESCRIBED_PASSES, _MOST_PARTS = 64, 16
 _MAX_INPUTS = 256  # between two backward passes; an evaluation that records gradients never makes one
 
 
 class InputHooks:
-    def __init__(self, recorder: Recorder, models: Models) -> None:
-        self._recorder, self._models = recorder, models
+    def __init__(self, recorder: Recorder, models: Models, loaders: LoaderHooks, probes: bool) -> None:
+        self._recorder, self._models, self._loaders, self._probes = recorder, models, loaders, probes
+        self.differentiated = False
+        """Whether an input of the latest backward pass needed a gradient."""
+        self._described = 0
         self._samplers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._sampler_count = 0
         self._passes: dict[int, Shuffled] = {}  # begun, and not yet known to feed training
@@ -35,6 +40,8 @@ class InputHooks:
     def _clear(self) -> None:
         self._wrapped: int | None = None  # the id of the module that a wrapper is about to call
         self._fingerprints: list[str] = []
+        self._lengths: list[int] = []
+        self._needs_gradient = False
         self._random_state: bytes | None = None
         self._batch_statistics = False
         self._modes: set[bool] = set()  # `training` of the modules that have parameters
@@ -44,14 +51,17 @@ class InputHooks:
         for sampler in (DistributedSampler, RandomSampler):
             around(patches, sampler, "__iter__", self._iterate)
 
-    def before_forward(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
+    def before_forward(self, module: nn.Module, inputs: tuple[Any, ...], outermost: bool) -> None:
         is_root = self._models.is_root(module)
         if not torch.is_grad_enabled():
             if is_root and self._passes and any(parameter.requires_grad for parameter in module.parameters()):
                 self._passes.clear()  # they feed an evaluation
+            if outermost and (module._parameters or module._modules):
+                self._loaders.evaluating()
             return
         if is_root and not module.training:
             self._evaluated[id(module)] = set(self._passes)
+            self._loaders.evaluating()
         elif is_root:  # with no backward pass in between, that was an evaluation, though it recorded gradients
             for sampler in self._evaluated.pop(id(module), ()):
                 self._passes.pop(sampler, None)
@@ -67,7 +77,7 @@ class InputHooks:
             self._wrapped = id(inner)
             self._modes.add(inner.training)
             self._read(inputs)
-        elif is_root or self._random_state is None:  # a script may call only the parts of its model
+        elif is_root or self._random_state is None or (outermost and module._parameters):  # a part of the model
             self._read(inputs)
 
     def before_backward(self) -> None:
@@ -76,17 +86,25 @@ class InputHooks:
             recorder.emit(shuffled)
         self._passes.clear()
         self._evaluated.clear()
+        self._loaders.before_backward()
+        self.differentiated = self._needs_gradient
+        if self._probes:
+            self._probes = False
+            probes.journal_vocabularies(recorder)
         if self._fingerprints:
             with recorder.observing("the models' inputs", "data"):
-                recorder.emit(
-                    Fed(
-                        inputs=meter.derive(_combined, self._fingerprints),
-                        random=self._random_state != _random_state(),
-                        batch_statistics=self._batch_statistics,
-                        eval_mode=self._modes == {False},
-                        autocast=self._autocast,
-                    )
+                event = Fed(
+                    inputs=meter.derive(_combined, self._fingerprints),
+                    random=self._random_state != _random_state(),
+                    batch_statistics=self._batch_statistics,
+                    eval_mode=self._modes == {False},
+                    autocast=self._autocast,
                 )
+                if self._described < _DESCRIBED_PASSES:
+                    self._described += 1
+                    event.parts, event.lengths = self._fingerprints[:_MOST_PARTS], self._lengths[:_MOST_PARTS]
+                    event.generators = xxhash.xxh3_64_hexdigest(self._random_state or b"")
+                recorder.emit(event)
         self._clear()
 
     def _read(self, inputs: tuple[Any, ...]) -> None:
@@ -97,6 +115,8 @@ class InputHooks:
             self._random_state = self._random_state or _random_state()
             for tensor in _samples_in(inputs) if len(self._fingerprints) < _MAX_INPUTS else ():
                 self._fingerprints.append(self._recorder.meter.fingerprint(tensor))
+                self._lengths.append(tensor.shape[0] if tensor.dim() else 0)
+                self._needs_gradient |= tensor.requires_grad and not isinstance(tensor, nn.Parameter)
 
     def _iterate(self, original: Callable[..., Iterator[int]], sampler: Any) -> Iterator[int]:
         indices = original(sampler)

@@ -64,8 +64,8 @@ class Meter:
     def sketch(self, tensor: Tensor, box: Box | None = None) -> Pending[Sketch]:
         return cast(Sketch, self.derive(itemgetter(0), self.measure([Read("sketch", [tensor], box=box)])))
 
-    def fingerprint(self, tensor: Tensor) -> Pending[str]:
-        return cast(str, self.measure_one("fingerprint", tensor))
+    def fingerprint(self, *tensors: Tensor) -> Pending[str]:
+        return cast(str, self.derive(itemgetter(0), self.measure([Read("fingerprint", tensors)])))
 
     def fingerprints(self, tensors: dict[str, Tensor]) -> Pending[dict[str, str]]:
         readings = self.measure(Read("fingerprint", [tensor]) for tensor in tensors.values())

@@ -61,6 +61,7 @@ class NamedTensor(Struct):
             trainable=self.trainable,
             aliases=tuple(self.aliases),
             sparse_table=self.table is not None and self.table.sparse,
+            table=self.table is not None,
             max_norm=self.table is not None and self.table.max_norm is not None,
             model=self.model,
             where=where,

@@ -34,6 +34,12 @@ class History(Struct):
     added_to: bool = False  # by a backward pass, since the last update
     stale: bool | None = None  # whether every backward pass since has found it nonzero; None: there was no pass
 
+    def note_update(self, with_gradient: bool) -> None:
+        self.updates, self.stale, self.applied, self.added_to = self.updates + 1, None, with_gradient, False
+        if with_gradient:
+            self.reached = self.ever_applied = True
+            self.applications += 1
+
     def local(self, tensor: Tensor) -> Tensor:
         """This rank's values of the parameter, of its gradient, or of a tensor in its optimizer state."""
         return tensor if self.shard is None else self.shard.local(tensor)
@@ -159,6 +165,9 @@ class Models:
         found = (each.modules.get(id(module)) for each in (*self.replicas, self.model_tensors()))
         return next((entry[0] for entry in found if entry), "")
 
+    def roots(self) -> list[nn.Module]:
+        return [root for reference, _ in self._roots if (root := reference()) is not None]
+
     def is_root(self, module: nn.Module) -> bool:
         return any(reference() is module for reference, _ in self._roots)
 
@@ -236,6 +245,18 @@ class Models:
         # No list of all modules may be left, since `adopt` collects the models that are no longer in use.
         for module in [each for each in list(self._alive.values()) if _owns(each, wanted)]:
             self.adopt(module)
+
+    def adopt_unused(self) -> None:
+        """If no optimizer or call has shown which model is trained, follow every one that could be."""
+        if not self._roots:
+            self.adopt_owners(
+                [
+                    p
+                    for each in self._alive.values()
+                    for p in vars(each).get("_parameters", {}).values()
+                    if p is not None and p.requires_grad
+                ]
+            )
 
     def _topmost(self, module: nn.Module) -> nn.Module:
         parents: dict[int, list[nn.Module]] = defaultdict(list)

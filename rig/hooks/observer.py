@@ -10,13 +10,18 @@ from rig.hooks.backward import BackwardHooks
 from rig.hooks.caught import CaughtHooks
 from rig.hooks.checkpoints import CheckpointHooks
 from rig.hooks.clock import Clock, Limit
+from rig.hooks.dropped import DroppedHooks
 from rig.hooks.final_weights import FinalWeights
 from rig.hooks.forward import ForwardHooks
 from rig.hooks.graphs import GraphHooks
 from rig.hooks.inputs import InputHooks
+from rig.hooks.loaders import LoaderHooks
+from rig.hooks.manual_updates import ManualUpdates
+from rig.hooks.masks import MaskHooks
 from rig.hooks.meter import Meter
 from rig.hooks.models import Models
 from rig.hooks.optimizers import OptimizerHooks
+from rig.hooks.probes import probe_dataset
 from rig.hooks.recorder import Recorder
 from rig.hooks.reductions import ReductionHooks
 from rig.hooks.restores import RestoreHooks
@@ -37,27 +42,53 @@ class Observer:
         in_script: bool = False,
         every: int = 1,
         limit: Limit | None = None,
+        probes: bool = False,
     ) -> None:
-        """`in_script` is for code that is not the rig's loop: the hooks then count the steps themselves."""
+        """`in_script` is for code that is not the rig's loop: the hooks then count the steps themselves.
+
+        `probes`: also read the script's vocabularies, and at the end its dataset.
+        """
         self.recorder = recorder = Recorder(write, meter or Meter(), every)
         self.models = models = Models(recorder, CLAIMS)
         self._clock = clock = Clock(recorder, running=in_script, limit=limit)
         adapters = [adapter(recorder, models, clock) for adapter in ADAPTERS]
-        inputs, reductions = InputHooks(recorder, models), ReductionHooks(recorder, models, adapters)
+        self._loaders = loaders = LoaderHooks(recorder, keeps_dataset=probes)
+        inputs, reductions = InputHooks(recorder, models, loaders, probes), ReductionHooks(recorder, models, adapters)
         self._finals = finals = FinalWeights(recorder, models, in_script)
         reader = UpdateReader(recorder, models, reductions, finals)
         self._optimizers = optimizers = OptimizerHooks(recorder, models, clock, reader)
         self._caught, scaling = CaughtHooks(recorder), ScalingHooks(recorder, models, optimizers)
-        self._backward = BackwardHooks(recorder, models, clock, inputs, reductions, optimizers, scaling, self._caught)
+        self._manual = manual = ManualUpdates(recorder, models, clock, optimizers, reductions, finals)
+        forward = ForwardHooks(recorder, models, clock, inputs, manual, adapters)
+        dropped, masks = DroppedHooks(recorder, models), MaskHooks(recorder, models)
+        optimizers.on_update += [dropped.at_update, masks.at_update]
+        manual.on_update.append(dropped.at_update)
+        scaling.on_unscale.append(dropped.before_rescaling)
+        scaling.on_overflow.append(dropped.at_overflow)
+        self._backward = BackwardHooks(
+            recorder,
+            models,
+            clock,
+            forward,
+            inputs,
+            reductions,
+            optimizers,
+            scaling,
+            self._caught,
+            manual,
+            dropped,
+            masks,
+        )
         for adapter in adapters:
             adapter.before_gradients.append(self._backward.note_leftovers)
             adapter.after_gradients.append(reductions.read_again)
-        forward = ForwardHooks(recorder, models, clock, inputs, adapters)
         self._hooks: list[Any] = [models, forward, self._backward, *adapters, inputs, self._caught, optimizers, scaling]
         self._hooks += [TensorHooks(recorder, models), GraphHooks(recorder, clock)]
         self._hooks += [
             restores := RestoreHooks(recorder, models, optimizers, finals),
             CheckpointHooks(recorder, restores),
+            loaders,
+            manual,
         ]
 
     @contextmanager
@@ -73,11 +104,16 @@ class Observer:
         self.recorder.restart()
         self.models.restart()
         self._clock.restart()
+        self._loaders.restart()
 
     def journal_final(self) -> None:
         """Read every weight in full."""
         self.recorder.phase("the final check")
+        self._manual.look()
+        self._loaders.finish()
         self._finals.journal(self._optimizers.optimizers())
+        if self._loaders.source is not None:
+            probe_dataset(self.recorder, *self._loaders.source)
 
     def journal_finish(self, stopped: bool = False) -> None:
         """The script may have made no CUDA call since a kernel failed, or have caught the error."""

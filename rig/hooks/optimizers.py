@@ -47,6 +47,10 @@ class OptimizerHooks:
         self.count_compiled_step()
         return list(self._names)
 
+    def held(self) -> set[int]:
+        """The ids of the parameters that some optimizer holds."""
+        return {key for names in self._names.values() for key in names}
+
     def count_compiled_step(self) -> None:
         """Count a step that dynamo traced whole. Any of the optimizers may have made it."""
         if not self._stepped_in_graph:

@@ -1,7 +1,7 @@
 """Reads one parameter around an update, at a cost that depends on its gradient's size and not on its own."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import NoneType
 from typing import Any
 
@@ -11,7 +11,9 @@ from torch import Tensor
 from rig import devices
 from rig.hooks.meter import Meter, Read
 from rig.hooks.model_tensors import dtype_name, is_readable
+from rig.hooks.recorder import Recorder
 from rig.sparse.layouts import is_sparse
+from rig.store.events import InvalidSparse
 
 State = dict[Any, Any]  # an optimizer's, for one parameter
 SWEEP_BYTES = 1 << 20
@@ -54,6 +56,19 @@ class Rows(Struct, frozen=True):
 
 
 EVERY_ROW = Rows(None, None)
+
+
+def journal_violation(recorder: Recorder, tensor: Tensor, event: Callable[[str], InvalidSparse | None]) -> str | None:
+    if not is_sparse(tensor):
+        return None
+    problem = recorder.meter.violation(tensor)
+    recorder.emit(recorder.meter.derive(lambda problem: event(problem) if problem else None, problem))
+    return problem
+
+
+def spread(tensor: Tensor, most: int) -> Tensor:
+    """At most so many evenly spaced values. It is a view, unless the tensor is not contiguous."""
+    return tensor.detach().reshape(-1)[:: -(-tensor.numel() // most) | 1]  # an even step could keep to a few columns
 
 
 def mismatch(parameter: Tensor, gradient: Tensor) -> str | None:

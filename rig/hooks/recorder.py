@@ -51,6 +51,7 @@ class Recorder:
         self.sampled = True  # whether this step is checked
         self.joining = False  # inside torch's Join, where ranks may make different numbers of updates
         self.reductions = 0  # forward passes of this step that armed a reducer
+        self.no_sync = False  # DDP's latest forward pass was under `no_sync`
         self.device_failure: Exception | None = None  # after which no value can be read from the device
         self._last_write = time.monotonic()
         self._write, self._every, self._origin = write, every, 0

@@ -16,7 +16,8 @@ import torch
 from msgspec import Struct, structs
 from torch import Tensor
 
-from rig.hooks.collectives import Call, Kind, Node, Ranks, is_inside_module, running_node
+from rig.hooks import frames
+from rig.hooks.collectives import Call, Kind, Node, Ranks, running_node
 
 _MARKS = "rig.collectives"  # keys of a node's metadata
 RECOMPUTES = "rig.recomputes"
@@ -97,7 +98,7 @@ class Regions:
         elif call.kind == "all_to_all":
             self._exchanged = call.ranks
             self._walk_if_new(call.ranks)
-        elif call.kind == "all_reduce" and self._due and call.tensors[0].dim() > 1 and is_inside_module():
+        elif call.kind == "all_reduce" and self._due and call.tensors[0].dim() > 1 and frames.is_inside_module():
             self._detached.setdefault(call.ranks, set()).add(call.tensors[0].shape)
 
     def _mark(self, call: Call, by_group: dict[Ranks, _Marks]) -> None:

@@ -31,6 +31,8 @@ class ScalingHooks:
         self._scaled: dict[int, str] = {}  # by id, the parameters whose gradients hold the factor
         self._all_scaled = False  # none has been unscaled since backward
         self._reported: set[str] = set()
+        self.on_unscale: list[Callable[[], None]] = []
+        self.on_overflow: list[Callable[[], None]] = []
 
     def install(self, patches: Patches) -> None:
         self._patch(patches, GradScaler)
@@ -68,6 +70,8 @@ class ScalingHooks:
 
     def _unscale(self, original: Function, scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         self._all_scaled = False
+        for listener in self.on_unscale:
+            listener()
         with self._recorder.observing("scaled gradients", "gradient"):
             for _, parameter in parameters_of(optimizer):
                 self._scaled.pop(id(parameter), None)
@@ -77,6 +81,8 @@ class ScalingHooks:
         steps, result = self._optimizers.steps, self._unscale(original, *args, **kwargs)
         if self._optimizers.steps == steps:
             self._recorder.emit(Overflowed())
+            for listener in self.on_overflow:
+                listener()
         return result
 
     def before_clipping(self, limit: Any) -> None:

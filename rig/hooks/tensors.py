@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.jit import _builtins
 
 from rig.hooks import frames
-from rig.hooks.forward import journal_violation
 from rig.hooks.model_tensors import is_readable
 from rig.hooks.models import Models
+from rig.hooks.readings import journal_violation
 from rig.hooks.recorder import Recorder, around, is_off
 from rig.patching import Patches
 from rig.store.events import InvalidSparse, Resized

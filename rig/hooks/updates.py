@@ -12,11 +12,10 @@ from torch.optim import Optimizer
 from rig.hooks import frames
 from rig.hooks.adapters.zero import holder_of, owner_of
 from rig.hooks.final_weights import FinalWeights
-from rig.hooks.forward import journal_violation
 from rig.hooks.meter import Read
 from rig.hooks.model_tensors import is_readable, may_be_sharded
 from rig.hooks.models import Models
-from rig.hooks.readings import EVERY_ROW, Rows, mismatch, misplaced_state, read_state, setting
+from rig.hooks.readings import EVERY_ROW, Rows, journal_violation, mismatch, misplaced_state, read_state, setting
 from rig.hooks.recorder import Recorder
 from rig.hooks.reductions import ReductionHooks
 from rig.sparse.layouts import is_sparse, layout_name, parts
@@ -53,17 +52,13 @@ class UpdateReader:
                 reductions=recorder.reductions,
                 unfinished=self._reductions.unfinished(),
                 in_join=recorder.joining,
+                no_sync=recorder.no_sync,
                 where=frames.caller(),
             )
             reads = chain.from_iterable(self._read_before(optimizer, entry, event) for entry in readable)
             recorder.emit(self._unless_skipped(optimizer, self._meter.fill(event, reads), Overflowed()))
         for entry in readable:
-            history = self._models.history[entry.name]
-            history.updates, history.stale = history.updates + 1, None
-            history.applied, history.added_to = entry.parameter.grad is not None, False
-            if history.applied:
-                history.reached = history.ever_applied = True
-                history.applications += 1
+            self._models.history[entry.name].note_update(entry.parameter.grad is not None)
 
     def after(self, optimizer: Optimizer) -> None:
         if (entries := self._open.pop(optimizer, None)) is None:

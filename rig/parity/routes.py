@@ -13,7 +13,7 @@ from typing import Literal
 import numpy as np
 from msgspec import structs
 
-from rig.parity import places, schedules
+from rig.parity import noise, places, schedules
 from rig.parity.places import Places
 from rig.parity.runs import is_fed, needs_other_batches
 from rig.parity.shards import Run, data_ranks
@@ -85,7 +85,9 @@ def _result(recorded: Run, routes: "Routes") -> ParityResult:
         world_size=size,
         steps=result.steps + len(result.doubted),
         compared=result.compared,
-        mismatches=result.mismatches + [each for each in routes.schedule if isinstance(each, Mismatch)],
+        mismatches=result.mismatches
+        + [each for each in routes.schedule if isinstance(each, Mismatch)]
+        + noise.compare(recorded),
         modules=result.modules,
         skipped=result.skipped
         + skipped

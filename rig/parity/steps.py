@@ -191,6 +191,8 @@ def _updates(got: Run, want: Run, step: int) -> Iterator[_Tensor]:
 
     If only `got` fuses a table, its changes are all that the runs have in common.
     """
+    if got[0].manual:
+        return
     rounded, skipped = _rounded(got, want), want[0].fused  # a fused table's change has been compared as its gradient
     before, ours, theirs = got[0].steps[step].weights, _weights_after(got[0], step), _weights_after(want[0], step)
     for name in (name for name in got[0].steps[step].gradients if name in before and name in ours and name in theirs):
@@ -219,7 +221,9 @@ def _left_out(got: Run, want: Run, step: int, updates: Sequence[_Tensor]) -> Ite
     if names := sorted(_rounded(got, want)):
         what = f"differences below {_IN_BF16:.0%} in the update of {listed(names, 1)}"
         yield Skipped(what=what, reason="its optimizer computes in bf16")
-    if not updates and got[0].steps[step].gradients.keys() - got[0].fused:
+    if got[0].manual:
+        yield Skipped(what="the updates", reason="no torch optimizer makes them, so only their gradients are compared")
+    elif not updates and got[0].steps[step].gradients.keys() - got[0].fused:
         reason = "the ranks' weights differ after it, or a run ended before they were read"
         yield Skipped(what=f"the update of step {step}", reason=reason)
 

@@ -48,7 +48,9 @@ class RankSession:
             folder, algorithm = spec.run_folder.rank(spec.attempt, spec.rank), events.algorithm(spec.measures_on_device)
             write = JournalWriter(folder.journal, spec.run_id, spec.rank, algorithm).write
         meter = DeviceMeter() if spec.measures_on_device else Meter()
-        self.observer = Observer(write, meter, in_script=not own_loop, every=spec.every, limit=limit)
+        self.observer = Observer(
+            write, meter, in_script=not own_loop, every=spec.every, limit=limit, probes=spec.probes
+        )
         self._spec, self._device, self._own_loop = spec, device, own_loop
         self._begin()
         with ExitStack() as stack:

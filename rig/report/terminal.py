@@ -153,10 +153,20 @@ def _shortened(line: str) -> str:
 
 def _checks(report: ReportRecord) -> Text:
     warnings = Counter(each.code.partition(".")[0] for each in report.findings if each.severity == "warning")
-    return Text("\n").join(_check(family, result, warnings[family]) for family, result in report.checks.items())
+    shown, idle = report.checks, list[str]()
+    if report.verdict == "fail" and shown.get("run", CheckResult(status="passed", compared=0)).status != "passed":
+        # The run broke off, which is why these were not checked.
+        idle = [family for family, result in shown.items() if result.status == "not_checked" and not warnings[family]]
+    lines = [
+        _check(family, result, warnings[family], brief=bool(idle))
+        for family, result in shown.items()
+        if family not in idle
+    ]
+    lines += [Text(printable(f"  not checked, since the run ended early: {', '.join(idle)}"), "yellow")] * bool(idle)
+    return Text("\n").join(lines)
 
 
-def _check(family: str, result: CheckResult, warnings: int) -> Text:
+def _check(family: str, result: CheckResult, warnings: int, brief: bool) -> Text:
     status, style = result.status.replace("_", " "), _STATUS_STYLES[result.status]
     if warnings and result.status == "passed":
         status, style = f"passed, {count(warnings, 'warning')} ", "yellow"
@@ -165,7 +175,7 @@ def _check(family: str, result: CheckResult, warnings: int) -> Text:
         beyond = "beyond " if result.status == "not_checked" else ""
         text.append(f" {beyond}{count(result.compared, UNITS.get(family, 'comparison'))}")
     text.rstrip()
-    notes = [f"not checked: {skipped.what}: {skipped.reason}" for skipped in result.skipped]
+    notes = [f"not checked: {skipped.what}: {skipped.reason}" for skipped in result.skipped if not brief]
     if len(notes) > _MOST_SKIPPED + 1:
         notes[_MOST_SKIPPED:] = [f"and {len(notes) - _MOST_SKIPPED} more not checked, in report.json"]
     for note in notes:

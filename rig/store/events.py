@@ -7,6 +7,7 @@ from msgspec import Struct, field
 FORMAT = 1
 MAKING_THE_BATCH = "making the batch"  # the phase with which a step of the rig's own loop begins
 MEETING = "waiting in init_process_group"
+MANUAL = "the script"  # in place of an optimizer's name, for an update that no torch optimizer made
 ENTERING_DDP = "the start of DDP's forward pass"
 # The errors that leave a CUDA context unusable. Both the hooks and the checks look for them.
 DEVICE_FAILED = (
@@ -48,6 +49,7 @@ class TensorInfo(Record, kw_only=True):
     trainable: bool = False
     aliases: tuple[str, ...] = ()  # the other names of a tied tensor
     sparse_table: bool = False  # the weight of an Embedding or EmbeddingBag with sparse=True
+    table: bool = False  # of any Embedding or EmbeddingBag
     max_norm: bool = False
     model: int = 0  # which of the process's models it is in
     where: str | None = None
@@ -304,6 +306,10 @@ class Fed(Event, kw_only=True):
     batch_statistics: bool = False
     eval_mode: bool = False  # every module with parameters was in it
     autocast: str | None = None
+    # In the first steps: each input's fingerprint and length, and the state of torch's generators before forward.
+    parts: list[str] = []
+    lengths: list[int] = []
+    generators: str = ""
     # Only earlier releases wrote these, for a comparison with a one-rank run. They are hashes that add up over rows:
     rows: dict[str, int] = {}  # of each input
     ids: int | None = None  # of the ids that were looked up
@@ -317,6 +323,81 @@ class Shuffled(Event, kw_only=True):
     head: list[int]  # its first indices
     shard: tuple[int, int] | None = None  # a DistributedSampler's rank and number of replicas
     seed: int | None = None  # its seed plus its epoch
+    where: str | None = None
+
+
+class Pass(Event, kw_only=True):
+    """The first batch of a pass over a DataLoader has been used. Indices are those of the dataset under all Subsets."""
+
+    number: int
+    trains: bool = False  # otherwise it feeds an evaluation
+    dataset: int  # a number for the dataset under all Subsets
+    view: int  # and one for the loader's own dataset
+    size: int | None = None  # of `dataset`; None for a stream
+    pool: list[int] | None = None  # the followed indices that it can draw; None: all; empty: unknown
+    sharded: bool = False  # by a DistributedSampler
+    shuffles: bool = False  # it is meant to, by a sampler or a stream that is not torch's
+    replacement: bool = False
+    workers: int = 0
+    where: str | None = None
+
+
+class Loaded(Event, kw_only=True):
+    """A batch of that pass has been used."""
+
+    number: int
+    size: int
+    indices: list[int] = []  # of the first samples of the pass, and later of the followed ones
+    fingerprints: list[str] = []  # of the first samples of the pass
+
+
+class PassEnded(Event, kw_only=True):
+    """The loader is exhausted, and all of its batches have been used."""
+
+    number: int
+    samples: int
+
+
+class SampleField(Record, kw_only=True):
+    """One tensor of a batch that has a single sample, for each of the indices that were read."""
+
+    fingerprints: list[str] = []
+    ids: list[list[int]] = []  # its first values, if they are integers
+
+
+class Probed(Event, kw_only=True):
+    """After training, the dataset was read at evenly spaced indices. Fields that are random are left out."""
+
+    size: int
+    fields: dict[str, SampleField]
+
+
+class Vocabulary(Event, kw_only=True):
+    """A dict of the script's that maps tokens to consecutive ids."""
+
+    name: str
+    rows: int  # one more than its largest id
+    ids: dict[str, int]  # some of them, by a hash of the token
+    by_text: bool = False  # its tokens are strings
+
+
+class Dropped(Event, kw_only=True):
+    """The gradients of a backward pass were cleared, and no update had used any of them."""
+
+    name: str  # one of the parameters
+    where: str | None = None
+    next: str | None = None  # the place of the following pass
+    moved: bool | None = None  # the weights changed between the two passes; None: they were not read
+    read: bool = False  # the script may have used them: it clipped or replaced gradients, or wanted those of its inputs
+
+
+class Masked(Event, kw_only=True):
+    """Of a sample of a parameter's entries: those whose gradient the script had set to zero at the last update."""
+
+    name: str
+    entries: int
+    moved: int  # their weights have changed since
+    released: int = 0  # entries that were masked at some update, and have a gradient now
     where: str | None = None
 
 
@@ -478,6 +559,7 @@ class Updating(Event, kw_only=True):
     reductions: int = 0  # forward passes of this step that armed DDP's reducer
     unfinished: list[str] = []  # parameters whose gradients DDP is still waiting for
     in_join: bool = False
+    no_sync: bool = False  # the step's last forward pass through DDP was under `no_sync`
     where: str | None = None
 
 

@@ -25,7 +25,10 @@ Kind = Literal[
     "none",  # a gradient is None in one run, and zero in the other
     "scheduler-steps",  # the user's code steps a scheduler more or less often
     "schedule",  # the ratio of the learning rates changes
+    "same-noise",  # a random draw for each sample is the same on all ranks
+    "repeated-noise",  # or at all steps
 ]
+_BESIDE_GRADIENTS = ("none", "scheduler-steps", "schedule", "same-noise", "repeated-noise")
 
 
 class Mismatch(Struct, kw_only=True, omit_defaults=True):
@@ -41,6 +44,7 @@ class Mismatch(Struct, kw_only=True, omit_defaults=True):
     where: str | None = None
     fused: bool = False  # a kernel updates `tensor`, so its change was compared in place of its gradient
     model_parallel: bool = False  # no data-parallel reduction averages the gradients that differ
+    line: str | None = None  # the text of the line that draws random numbers
 
 
 class ParityResult(Struct, kw_only=True):
@@ -57,5 +61,5 @@ class ParityResult(Struct, kw_only=True):
     def gradients_matched(self, step: int) -> bool:
         """Whether all of that step's gradients were compared, and no step's gradient or update differed."""
         left_out = any(each.what == f"step {step}" or each.reason == IN_ONE_RUN for each in self.skipped)
-        differed = any(each.kind not in ("none", "scheduler-steps", "schedule") for each in self.mismatches)
+        differed = any(each.kind not in _BESIDE_GRADIENTS for each in self.mismatches)
         return self.no_verdict is None and self.compared > 0 and step < self.steps and not (left_out or differed)

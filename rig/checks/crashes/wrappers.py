@@ -1,5 +1,6 @@
 """Crashes on tensors that DataParallel, DDP or the back end does not support."""
 
+import re
 from collections.abc import Iterator
 
 from rig.checks.crashes.context import CrashContext
@@ -44,6 +45,13 @@ def _sparse_input(context: CrashContext) -> Iterator[RawFinding]:
             yield RawFinding("placement.sparse-input", message, tensor.name if side == "input" else "output")
 
 
+def _unequal_outputs(context: CrashContext) -> Iterator[RawFinding]:
+    shapes = re.search(r"index (\d+) has invalid shape (\[.*?\]), but expected (\[.*?\])", context.error.message)
+    if shapes and context.within(r"DataParallel\.gather"):
+        message = f"Replica {shapes[1]} returned an output of shape {shapes[2]}, and to be joined it needs {shapes[3]}."
+        yield RawFinding("placement.outputs-differ", message, ranks=[int(shapes[1])])
+
+
 def _nccl(context: CrashContext) -> Iterator[RawFinding]:
     if context.says("nccl.*sparse|sparse.*nccl|must be CUDA and dense") and "nccl" in (context.state.backend or ""):
         # The table that reached the reducer is among those that have their gradient.
@@ -82,4 +90,13 @@ def _shapes(context: CrashContext) -> Iterator[RawFinding]:
             return
 
 
-EXPLAINERS = (_shapes, _unsupported_layout, _sparse_parameter, _sparse_input, _nccl, _offsets, _renorm_on_replica)
+EXPLAINERS = (
+    _shapes,
+    _unsupported_layout,
+    _sparse_parameter,
+    _sparse_input,
+    _unequal_outputs,
+    _nccl,
+    _offsets,
+    _renorm_on_replica,
+)

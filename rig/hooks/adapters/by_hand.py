@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rig.hooks import frames
 from rig.hooks.adapters.adapter import Adapter
-from rig.hooks.collectives import Call, Collectives, Ranks, is_inside_module, running_node
+from rig.hooks.collectives import Call, Collectives, Ranks, running_node
 from rig.hooks.exchanges import ExchangeHooks
 from rig.hooks.meter import is_only_rank
 from rig.hooks.model_tensors import dtype_name, is_readable
@@ -118,7 +118,7 @@ class ByHandAdapter(Adapter):
         return list(shards.values())
 
     def _note(self, call: Call) -> None:
-        if call.kind in _SPREADS and call.node is None and self._updates < _FIRST_UPDATES and is_inside_module():
+        if call.kind in _SPREADS and call.node is None and self._updates < _FIRST_UPDATES and frames.is_inside_module():
             self._spread_inputs.add(call.ranks)
         if call.kind not in ("all_reduce", "broadcast") or not call.tensors[0].is_floating_point():
             return

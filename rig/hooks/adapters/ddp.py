@@ -134,6 +134,8 @@ class DDPAdapter(Adapter):
         return _Wrapper(reduced, parameter_count=len(parameters), buffers=buffers)
 
     def _after_forward(self, original: Function, ddp: DistributedDataParallel, output: Any) -> Any:
+        if torch.is_grad_enabled():
+            self._recorder.no_sync = not ddp.require_backward_grad_sync
         if torch.is_grad_enabled() and ddp.require_backward_grad_sync and _is_followed(ddp.module):
             self._clock.training_continues()  # a compiled forward pass may have run no other hook
             self._recorder.reductions += 1

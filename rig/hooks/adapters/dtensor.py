@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from rig import devices
 from rig.hooks import frames
 from rig.hooks.adapters.adapter import Adapter
-from rig.hooks.collectives import has_compiled, is_inside_module
+from rig.hooks.collectives import has_compiled
 from rig.hooks.meter import Meter
 from rig.hooks.model_tensors import dtype_name, is_readable
 from rig.hooks.recorder import around
@@ -75,7 +75,7 @@ class DTensorAdapter(Adapter):
 
     def _from_local(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        if self._unseen and is_inside_module():
+        if self._unseen and frames.is_inside_module():
             self._unseen.discard(ranks_of(result.device_mesh))
         # Outside a forward pass, the values are often those of an empty tensor that is to be filled.
         if self._inputs is not None and torch.is_grad_enabled():

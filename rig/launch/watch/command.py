@@ -40,7 +40,7 @@ def run(request: Request, announce: Announce) -> Report:
         while (report := background.poll(own.folder_timeout())) is None:
             relay.forward()
     killed_or_failed = any(each.poll() != 0 for each in relay.scripts)
-    if (request.max_steps and killed_or_failed) or (
+    if (request.limit and killed_or_failed) or (
         report.checks["run"].status != "passed" and (relay.arrived or killed_or_failed)
     ):
         process_tree.end_children()
@@ -59,7 +59,7 @@ class _CommandBackend(backend.WatchBackend):
         self._relay, self._port = relay, 0
         self.shared_settings = (
             f"--every {request.every}\n--parity {request.parity}\n--virtual-gpus {request.virtual_gpus}"
-            f"\n--max-steps {request.max_steps}"
+            f"\n--max-steps {request.limit}"
         )
 
     def start(self, run: StoredRun, rank: int, folder: RankFolder) -> "_Script":

@@ -28,6 +28,7 @@ class Request(Policy):
     warn_after: Seconds = WARN_AFTER_SECONDS
     every: Annotated[int, whole(1, 10**9)] = 1
     max_steps: Annotated[int, whole(1, 10**9)] | None = None
+    stops_after: int | None = None  # without `max_steps`. It does not change how many steps parity compares
     fail_fast: bool = False
     parity: bool = False
     parity_args: list[str] = field(default_factory=list)
@@ -47,6 +48,10 @@ class Request(Policy):
             )
         return request
 
+    @property
+    def limit(self) -> int | None:
+        return self.max_steps or self.stops_after
+
     def plan(self) -> Plan:
         return Plan(
             run_id=secrets.token_hex(8),
@@ -58,7 +63,7 @@ class Request(Policy):
             timeout=self.timeout,
             warn_after=self.timeout or self.warn_after,
             every=self.every,
-            max_steps=self.max_steps,
+            max_steps=self.limit,
             command=self.command,
             rank_local=self.rank_local,
             strict=self.strict,

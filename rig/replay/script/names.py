@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +28,7 @@ class Names:
         self.unreadable: list[str] = []
         """For each trained tensor that cannot be read, a sentence that says so."""
         self._by_id: dict[int, list[str]] = {}  # the members of a flat parameter share a tensor
+        self.on_optimizer: list[Callable[[], None]] = []
         for owner, method in ((nn.Module, "__init__"), (nn.Module, "__setstate__"), (Optimizer, "__init__")):
             patches.wrap(owner, method, self._register)
 
@@ -42,6 +43,12 @@ class Names:
         """DataParallel's replicas are left out."""
         alive = (each for ref in self._modules for each in [ref()] if each is not None)
         return [each for each in alive if not vars(each).get("_is_replica")]
+
+    def models(self) -> list[nn.Module]:
+        """The modules with parameters that are part of no other, except a wrapper."""
+        alive = [each for each in self.modules() if wrapped_by(each) is None]
+        inner = {id(child) for module in alive for child in module._modules.values()}
+        return [each for each in alive if id(each) not in inner and any(True for _ in each.parameters())]
 
     def update(self, places: Mapping[str, Place] | None = None) -> None:
         """`places` are those of the tensors that the script shards by hand."""
@@ -83,6 +90,8 @@ class Names:
     def _register(self, original: Function, new: Any, *args: Any, **kwargs: Any) -> None:
         original(new, *args, **kwargs)
         (self._modules if isinstance(new, nn.Module) else self._optimizers).append(weakref.ref(new))
+        for listener in () if isinstance(new, nn.Module) else self.on_optimizer:
+            listener()
 
 
 # By the id of a module, and the attribute. None: a wrapper's own.

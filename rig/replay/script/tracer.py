@@ -31,6 +31,7 @@ from rig.replay.script.feed import Feed, rank_and_size
 from rig.replay.script.fused import FusedTables
 from rig.replay.script.loaders import Loaders
 from rig.replay.script.local_tensor import LocalTensor
+from rig.replay.script.manual import ManualOptimizer
 from rig.replay.script.names import Names
 from rig.replay.script.spec import TraceSpec
 from rig.store.traces import Array, Place, StepTrace, Trace, TraceFolder
@@ -46,6 +47,10 @@ class Tracer:
         self._trace = trace = Trace(torch=str(torch.__version__))
         self._feed = feed = Feed(spec, trace, self._source.load() if self._source else [])
         self._names, self._activations = Names(patches), Activations()
+        self._manual = ManualOptimizer(patches, self._names.modules, spec.manual)
+        self._direct: set[type] = set()  # the classes whose `forward` is patched
+        self._names.on_optimizer.append(partial(self._follow_direct_calls, patches))
+        trace.manual = spec.manual
         self._saver: saved.Saver | None = None
         self._fused = FusedTables(patches, feed)
         self._gradients: dict[tuple[str, int], saved.Saved] = {}  # the recorded ones of this step
@@ -78,7 +83,34 @@ class Tracer:
         if what not in self._trace.switched_off:
             self._trace.switched_off.append(what)
 
+    def _follow_direct_calls(self, patches: Patches) -> None:
+        """A script may call a model's `forward` itself. If the model calls no module either, nothing else shows it."""
+        plain = (each for each in self._names.models() if not isinstance(each, torch.jit.ScriptModule))
+        for kind in {type(each) for each in plain if each._parameters} - self._direct:
+            self._direct.add(kind)
+            patches.wrap(kind, "forward", self._direct_call)
+
+    def _direct_call(self, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if frames.is_inside_module():
+            return original(module, *args, **kwargs)
+        return self._forward(original, module, *args, **kwargs)
+
+    def _look_for_manual_update(self) -> None:
+        if self._spec.manual and torch.is_grad_enabled():
+            self._manual.begin()
+        if not self._manual.has_updated():
+            return
+        if self._manual.optimizer is None:  # the recording is made again, from before the first step
+            self._trace.manual, (self._trace.rank, self._trace.ranks) = True, rank_and_size()
+            self._finish()
+            return
+        with self._manual.gradients_restored():
+            self._before_update(self._manual.optimizer)
+        self._after_step()
+
     def _forward(self, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if self._lacks_optimizer and not self._activations.depth:
+            self._look_for_manual_update()
         if self._feed.paused or not self._names.has_optimizer or torchrec_kind(module) == "internal":
             return original(module, *args, **kwargs)
         if not self._activations.depth:
@@ -152,6 +184,8 @@ class Tracer:
     def _backward(self, original: Function, roots: Any, *args: Any, **kwargs: Any) -> None:
         if self._feed.paused or self._step is None:
             original(roots, *args, **kwargs)
+            if self._lacks_optimizer:
+                self._manual.after_backward()
             return
         with self._feed.unrecorded():  # checkpointing calls modules again
             original(roots, *args, **kwargs)
@@ -160,6 +194,8 @@ class Tracer:
             loss = sum(float(each.detach().sum().real) for each in tensors)
         self._step.micro_batches.append(self._activations.take(loss))
         self._step.where = self._step.where or frames.caller()
+        if self._lacks_optimizer:
+            self._manual.after_backward()
 
     def _clip(self, original: Function, parameters: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any) -> Any:
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
@@ -181,6 +217,10 @@ class Tracer:
         owners = (frames.owner(frame.f_code.co_filename) for frame in frames.stack())
         self._scheduler_steps[next((each for each in owners if each in ("user", "library")), None) != "user"] += 1
         return original(*args, **kwargs)
+
+    @property
+    def _lacks_optimizer(self) -> bool:
+        return not self._feed.paused and (self._spec.manual or not self._names.has_optimizer)
 
     @property
     def _in_optimizer(self) -> bool:

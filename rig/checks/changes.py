@@ -1,0 +1,86 @@
+"""Checks that a weight changes by its updates and keeps them, and that an entry with a masked gradient does not."""
+
+from dataclasses import dataclass, replace
+
+from rig.checks.check import Context, JournalCheck, Outputs
+from rig.checks.findings import RawFinding, Skip
+from rig.checks.updates import PairedStep, Update
+from rig.report.wording import count, listed
+from rig.store.events import Masked, Restored, Wrapping
+
+_FEWEST_UPDATES = 3
+_HALF = ("bfloat16", "float16")
+
+
+@dataclass
+class _Course:
+    """The updates of one parameter on one rank."""
+
+    first: Update
+    last: Update
+    updates: int = 0  # with a gradient and a learning rate
+    changed: int = 0
+    followed: int = 0  # the changes after which another update was seen
+    undone: int = 0
+    written: bool = False  # between two updates
+
+
+class ChangeCheck(JournalCheck):
+    family = "step"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._courses: dict[tuple[int, str], _Course] = {}
+        self._masks: dict[tuple[int, str], list[Masked]] = {}
+        self._half: set[str] = set()
+
+    def see(self, step: PairedStep) -> tuple[()]:
+        loaded = {rank for kind in (Restored, Wrapping) for rank, _ in step.of(kind)}
+        for rank, update in step.each_update():
+            if update.after is not None and update.before.period == 1:
+                self._follow(rank, update, rank in loaded)
+        for rank, masked in step.of(Masked):
+            self._masks.setdefault((rank, masked.name), []).append(masked)
+        return ()
+
+    def _follow(self, rank: int, update: Update, loaded: bool) -> None:
+        before, after = update.before, update.after
+        course = self._courses.setdefault((rank, before.name), _Course(update, update))
+        last, course.last = course.last, update
+        if last is not update and last.after is not None and self.plan.every == 1:
+            course.written |= before.swept != last.after.weights and not loaded
+            if last.after.weights != last.before.swept:
+                course.followed += 1
+                course.undone += before.swept == last.before.swept
+        if before.gradient and before.gradient.peak and update.settings.get("lr", "0") != "0":
+            course.updates += 1
+            course.changed += after is not None and after.weights != before.swept
+            if (tensor := self.ranks[rank].tensors.get(before.name)) and tensor.dtype in _HALF:
+                self._half.add(before.name)
+
+    def finish(self) -> Outputs:
+        firsts: dict[str, RawFinding] = {}
+        any_change = any(each.changed for each in self._courses.values())
+        for (rank, name), course in self._courses.items():
+            if _FEWEST_UPDATES <= course.followed == course.undone:
+                message = f"After every update, {name} was set back to its earlier weights, so it never learns."
+                raw = RawFinding("step.update-undone", message, name)
+            elif course.updates >= _FEWEST_UPDATES and not course.changed and any_change and name in self._half:
+                message = f"{count(course.updates, 'update')} left {name} as it was: its dtype rounds them away."
+                raw = RawFinding("step.lost-in-rounding", message, name)
+            else:
+                continue
+            first = firsts.setdefault(raw.code, raw)
+            yield self.at(rank, course.first.event, replace(raw, cause=None if first.key == raw.key else first))
+        if written := dict.fromkeys(
+            name for (_, name), each in self._courses.items() if each.written and not each.undone
+        ):
+            yield Skip(f"changes of {listed(written, 1)} between updates", "no optimizer made them")
+        for (rank, name), seen in self._masks.items():
+            if len(seen) > 1 and all(each.moved and not each.released for each in seen):
+                message = (
+                    f"The script sets the gradient of some entries of {name} to zero at every step, and they move all "
+                    f"the same: {seen[-1].moved:,} of {seen[-1].entries:,} that were followed."
+                )
+                raw = RawFinding("step.masked-entries-move", message, name, where=seen[0].where)
+                yield replace(self.at(rank, seen[0], raw), step=max(0, seen[0].step - 1))

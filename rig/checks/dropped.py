@@ -1,0 +1,47 @@
+"""Checks that the gradients of every backward pass reach an update."""
+
+from collections import defaultdict
+
+from rig.checks.check import Context, JournalCheck, Outputs
+from rig.checks.findings import RawFinding, Skip
+from rig.checks.updates import PairedStep
+from rig.store.events import Dropped, Loss, PassEnded
+from rig.store.report import Severity
+
+_FEWEST_STEPS = 2  # once can be a warm-up, or a batch that is skipped
+
+
+class DroppedCheck(JournalCheck):
+    family = "gradient"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._by_line: dict[tuple[int, str | None], dict[int, Dropped]] = defaultdict(dict)  # and then by step
+        self._used: set[tuple[int, str | None]] = set()  # the script does something else with that line's gradients
+        self._epoch_ends: set[tuple[int, int]] = set()
+
+    def see(self, step: PairedStep) -> tuple[()]:
+        self._epoch_ends.update((rank, step.number) for rank, _ in step.of(PassEnded))
+        if all(loss.value is not None for _, loss in step.of(Loss)):
+            for rank, each in step.of(Dropped):
+                self._by_line[rank, each.where].setdefault(step.number, each)
+                if each.moved or each.read:
+                    self._used.add((rank, each.where))
+        return ()
+
+    def finish(self) -> Outputs:
+        for (rank, where), by_step in self._by_line.items():
+            first, steps = next(iter(by_step.values())), list(by_step)
+            in_a_row = len(steps) >= _FEWEST_STEPS and steps[-1] - steps[0] == (len(steps) - 1) * self.plan.every
+            at_ends = all((rank, step) in self._epoch_ends for step in steps[:3])
+            if (rank, where) in self._used or not (in_a_row or at_ends):
+                yield Skip(f"some gradients from {where}", "they were cleared before any update, which may be meant")
+            elif at_ends:
+                message = "The last micro-batches of an epoch fill no step, and their gradients are cleared unused."
+                yield self.at(
+                    rank, first, RawFinding("gradient.dropped", message, where=where, case="At an epoch's end")
+                )
+            else:
+                message = "In each step, the gradients of this backward pass are cleared before any update uses them."
+                severity: Severity | None = "error" if first.next == where and len(steps) > _FEWEST_STEPS else None
+                yield self.at(rank, first, RawFinding("gradient.dropped", message, where=where, severity=severity))

@@ -1,0 +1,64 @@
+"""Checks that data-parallel ranks draw different random numbers for their samples, and new ones at each step."""
+
+from collections import defaultdict
+
+from rig.checks.check import Context, JournalCheck, Outputs
+from rig.checks.findings import RawFinding, Skip
+from rig.checks.updates import PairedStep
+from rig.store.events import Fed, Updating, Wrapping
+
+_FEWEST_STEPS = 3
+
+
+class NoiseCheck(JournalCheck):
+    """It sees the draws that reach the model as inputs. Parity's recording also has those inside the model."""
+
+    family = "data"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._shared: dict[int, list[Fed]] = defaultdict(list)  # by position: the inputs that all ranks have had alike
+        self._own: set[int] = set()  # the positions of the others
+        self._same_generators: bool | None = None
+        self._random = False
+        self._starts: dict[tuple[int, str], int] = {}  # by rank and state: the step whose forward pass drew from it
+
+    def see(self, step: PairedStep) -> Outputs:
+        if any(step.of(Wrapping)) or any(p.start for _, each in step.of(Updating) for p in each.parameters):
+            self._starts.clear()  # a new model may begin from the seed of the last one
+        firsts = {rank: each for rank, each in reversed(list(step.of(Fed))) if each.generators}
+        for rank, fed in firsts.items():
+            if fed.random and (earlier := self._starts.setdefault((rank, fed.generators), step.number)) < step.number:
+                message = f"The forward pass draws the same random numbers as in step {earlier}."
+                yield self.at(rank, fed, RawFinding("data.repeated-noise", message, subject="noise"))
+        if len(firsts) == len(self.ranks) > 1 and self.context.copies.are_data_parallel(list(self.ranks)):
+            self._compare([firsts[rank] for rank in self.ranks])
+
+    def _compare(self, fed: list[Fed]) -> None:
+        first = fed[0]
+        self._same_generators = self._same_generators is not False and len({each.generators for each in fed}) == 1
+        self._random |= first.random
+        columns = list(zip(*(each.parts for each in fed), strict=False))
+        batch = {length for length, column in zip(first.lengths, columns, strict=False) if len(set(column)) > 1}
+        for position, (length, column) in enumerate(zip(first.lengths, columns, strict=False)):
+            if len(set(column)) == 1 and length > 1 and length in batch:
+                self._shared[position].append(first)
+            else:
+                self._own.add(position)
+
+    def finish(self) -> Outputs:
+        if not self._same_generators:
+            return
+        for position, steps in self._shared.items():
+            values = {each.parts[position] for each in steps}, {each.generators for each in steps}
+            if position not in self._own and _FEWEST_STEPS <= len(steps) == min(map(len, values)):
+                message = (
+                    f"The model's input {position} is new at every step and the same on all ranks, although their "
+                    "samples differ. The ranks' random generators are in the same state."
+                )
+                yield self.at(0, steps[0], RawFinding("data.same-noise", message, None, [*self.ranks], subject="noise"))
+                return
+        if self._random:
+            yield Skip(
+                "random numbers inside forward", "all ranks draw the same ones, which does little harm in dropout"
+            )

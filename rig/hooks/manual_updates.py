@@ -1,0 +1,169 @@
+"""Finds updates that no torch optimizer makes: the script's own, another library's, or the copy from master weights.
+
+The weights are read after each backward pass, and again when training goes on. If they have changed, that is an update.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Struct
+from torch import Tensor, nn
+
+from rig.hooks import frames
+from rig.hooks.clock import Clock
+from rig.hooks.final_weights import FinalWeights
+from rig.hooks.model_tensors import is_readable
+from rig.hooks.models import Models
+from rig.hooks.optimizers import OptimizerHooks
+from rig.hooks.readings import Rows
+from rig.hooks.recorder import Recorder, around
+from rig.hooks.reductions import ReductionHooks
+from rig.patching import Function, Patches
+from rig.sparse.layouts import is_sparse, layout_name, parts
+from rig.store.events import MANUAL, AfterUpdate, BeforeUpdate, Gradient, Updated, Updating
+
+_WHAT = "updates that no torch optimizer makes"
+_IDLE_STEPS, _IDLE_PASSES = 4, 1024  # after which a parameter that has never changed is no longer read
+
+
+class _Before(Struct):
+    record: BeforeUpdate
+    rows: Rows
+    weights: str  # as in AfterUpdate
+
+
+class _Owner:
+    """It stands for an optimizer, and is freed with the model."""
+
+
+class ManualUpdates:
+    def __init__(
+        self,
+        recorder: Recorder,
+        models: Models,
+        clock: Clock,
+        optimizers: OptimizerHooks,
+        reductions: ReductionHooks,
+        finals: FinalWeights,
+    ) -> None:
+        self._recorder, self._models, self._clock, self._meter = recorder, models, clock, recorder.meter
+        self._optimizers, self._reductions, self._finals = optimizers, reductions, finals
+        self._before: dict[str, _Before] = {}
+        self._first_step: dict[str, int] = {}
+        self._passes: Counter[str] = Counter()
+        self._owners: weakref.WeakKeyDictionary[nn.Module, _Owner] = weakref.WeakKeyDictionary()
+        self._where: str | None = None
+        self._looked = False  # since a forward pass began
+        self.on_update: list[Callable[[], None]] = []
+
+    def install(self, patches: Patches) -> None:
+        around(patches, nn.Module, "zero_grad", self._zero_grad)
+        around(patches, nn.Module, "load_state_dict", self._load)
+
+    def after_backward(self, trainables: dict[str, Tensor]) -> None:
+        self._before, self._looked = {}, False
+        if not self._clock.running:
+            return
+        with self._recorder.observing(_WHAT, "step"):
+            held = self._optimizers.held()
+            own = {
+                name: each for name, each in trainables.items() if id(each) not in held and self._is_read(name, each)
+            }
+            self._before = {name: self._read(name, each) for name, each in own.items()}
+            self._where = frames.caller() if own else None
+
+    def training_continues(self) -> None:
+        """Before a forward or backward pass. A forward pass may itself change weights, as `max_norm` does."""
+        if self._before and not self._looked:
+            self._looked = True
+            self.look()
+
+    def look(self) -> None:
+        """This waits for the GPU, since the number of the step depends on the result."""
+        if not self._before:
+            return
+        with self._recorder.observing(_WHAT, "step"):
+            parameters, meter = self._models.parameters(), self._meter
+            alive = {name: parameters[name] for name in self._before if name in parameters}
+            readings = {name: [self._before[name].weights, self._weights(name, each)] for name, each in alive.items()}
+            meter.fetch()
+            changed = {name: new for name, (old, new) in meter.resolve(readings).items() if old != new}
+            if changed:
+                self._journal({name: alive[name] for name in changed}, changed)
+
+    def _zero_grad(self, original: Function, *args: Any, **kwargs: Any) -> None:
+        if not self._looked:
+            self.look()
+        original(*args, **kwargs)
+
+    def _load(self, original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """To load a checkpoint is no update."""
+        self.look()
+        if self._before:
+            with self._recorder.observing(_WHAT, "step"):
+                own, parameters = {id(each) for each in module.parameters()}, self._models.parameters()
+                self._before = {
+                    name: each for name, each in self._before.items() if id(parameters.get(name)) not in own
+                }
+        return original(module, *args, **kwargs)
+
+    def _is_read(self, name: str, parameter: Tensor) -> bool:
+        history = self._models.history[name]
+        if history.shard is not None or parameter.grad is None or not history.added_to:
+            return False
+        self._passes[name] += 1
+        idle = self._recorder.step - self._first_step.setdefault(name, self._recorder.step)
+        given_up = not history.updates and (idle >= _IDLE_STEPS or self._passes[name] > _IDLE_PASSES)
+        return not given_up and is_readable(parameter) and is_readable(parameter.grad) and not is_sparse(parameter)
+
+    def _read(self, name: str, parameter: Tensor) -> _Before:
+        meter, history, gradient = self._meter, self._models.history[name], parameter.grad
+        assert gradient is not None
+        rows = Rows.of(parameter, gradient, history.sweep)
+        described = Gradient(layout=layout_name(gradient), peak=meter.measure_one("peak", parts(gradient)[-1]))
+        described.stale = history.stale is not None and history.stale
+        if history.synced:  # otherwise the script may yet reduce it
+            described.fingerprint = meter.fingerprint(meter.canonical(gradient))
+        record = BeforeUpdate(name=name, group=0, gradient=described, period=rows.period)
+        record.swept = weights = meter.fingerprint(rows.swept(parameter))
+        if touched := rows.beyond_sweep(parameter):
+            weights = meter.fingerprint(rows.swept(parameter), *touched)
+        if not history.read and not history.synced:
+            record.start = meter.fingerprint(parameter)
+        return _Before(record, rows, weights)
+
+    def _weights(self, name: str, parameter: Tensor) -> str:
+        rows = self._before[name].rows
+        return self._meter.fingerprint(rows.swept(parameter), *rows.beyond_sweep(parameter))
+
+    def _journal(self, parameters: dict[str, Tensor], weights: dict[str, str]) -> None:
+        recorder, before = self._recorder, {name: self._before.pop(name) for name in parameters}
+        for listener in self.on_update:
+            listener()
+        if recorder.sampled:
+            self._reductions.before_update(parameters)
+            records = [each.record for each in before.values()]
+            begun = Updating(optimizer=MANUAL, groups=[{}], parameters=records, where=self._where)
+            begun.reductions, begun.in_join, begun.no_sync = recorder.reductions, recorder.joining, recorder.no_sync
+            recorder.emit(begun)
+            after = (
+                AfterUpdate(
+                    name=name, weights=weights[name], finite=self._meter.measure_one("finite", rows.swept(each))
+                )
+                for name, each in parameters.items()
+                for rows in [before[name].rows]
+            )
+            recorder.emit(Updated(parameters=list(after)))
+        for name, parameter in parameters.items():
+            history = self._models.history[name]
+            history.note_update(True)
+            history.applied = parameter.grad is not None
+            history.sweep, history.read = history.sweep + recorder.sampled, history.read or recorder.sampled
+        module = next((each for name, each in self._models.owners() if name in parameters), None)
+        owner = _Owner() if module is None else self._owners.setdefault(module, _Owner())
+        self._finals.note(
+            owner, parameters, {name: weights[name] for name, each in before.items() if each.rows.window is None}
+        )
+        self._clock.after_manual_update()
