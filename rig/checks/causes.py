@@ -20,7 +20,7 @@ def linked(plan: Plan, found: Sequence[RawFinding], codes: Mapping[str, Entry]) 
     def origin(raw: RawFinding) -> RawFinding:
         return origin(causes[raw]) if raw in causes else raw
 
-    levels = {raw: level for raw in found if (level := policy.level(plan, raw, codes[origin(raw).code].no_verdict))}
+    levels = {raw: level for raw in found if (level := policy.level(plan, raw, codes[origin(raw).code]))}
     if any(level == "error" and not raw.unless_error for raw, level in levels.items()):
         levels = {raw: level for raw, level in levels.items() if not raw.unless_error}
 
@@ -81,5 +81,6 @@ def _direct_causes(found: Sequence[RawFinding], codes: Mapping[str, Entry]) -> d
             causes[raw] = min(possible, key=order.__getitem__)
     for raw in found:
         for code in codes[raw.code].confirms:
-            causes |= {hint: raw for hint in by_code[code] if hint.level == "warning" and hint not in causes}
+            hints = (each for each in by_code[code] if each.level == "warning" or codes[code].may_silence)
+            causes |= {hint: raw for hint in hints if hint not in causes}
     return causes

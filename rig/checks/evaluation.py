@@ -41,7 +41,7 @@ def finds_error(run: StoredRun, checks: Checks, until: threading.Event) -> bool:
     evaluation = _Evaluation(run, checks)
     for step in reader.steps(journals):
         evaluation.see(step)
-        levels = (policy.level(run.plan, raw, checks.codes[raw.code].no_verdict) for raw in evaluation.found.values())
+        levels = (policy.level(run.plan, raw, checks.codes[raw.code]) for raw in evaluation.found.values())
         if "error" in levels:
             return True
     return False

@@ -2,6 +2,7 @@
 
 import signal
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from msgspec import structs
@@ -118,6 +119,8 @@ def _unmet_requirements(report: Report, run: StoredRun) -> Iterator[str]:
     """`--parity` implies that parity is required, but needs no second reason where there is an error."""
     plan = run.plan
     implied = ["parity"] if plan.strategy == WATCH and plan.parity and report.verdict != "fail" else []
+    with suppress(UsageError):
+        implied = implied if implied and run.parity().applies else []
     for family in dict.fromkeys([*plan.require, *implied]):
         if (result := report.checks.get(family)) and result.status == "not_checked":
             reasons = (f"{each.what}: {each.reason}" for each in result.skipped)

@@ -19,6 +19,8 @@ _AGAINST = {
     "optimizer replay": "one process's from the same gradient and state",
     "exact twin": "plain indexing in float64",
 }
+_GLOBAL = "parity.global-batch-differs"
+_PAIRS = "If the loss pairs samples"
 _SHARDING = {"dropped": "lack samples of", "repeated": "repeat samples of"}
 
 
@@ -28,7 +30,7 @@ class ParityCheck(JournalCheck):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._first: RawFinding | None = None
-        self._any_tensor = self._any_gradient = False
+        self._any_tensor = self._any_gradient = self._other_objective = False
 
     @property
     def applies(self) -> bool:
@@ -43,6 +45,8 @@ class ParityCheck(JournalCheck):
                 yield ModuleTable(compared.modules)
             for index, difference in enumerate(each for each in compared.differences if each.exceeds):
                 raw = self._finding(compared, difference, None if index else compared.mismatch)
+                if raw.code == _GLOBAL and compared.pairs_samples and self._may_be_meant(compared.mismatch):
+                    raw = replace(raw, severity="warning", case=_PAIRS)
                 yield self.at(rank, compared, replace(raw, cause=self._first))
                 self._first = self._first or raw
 
@@ -52,6 +56,12 @@ class ParityCheck(JournalCheck):
         elif self._any_tensor and not self._any_gradient:
             yield Skip("the gradients", "they were all zero, or neither shard replay nor the global batch applied")
             yield Inconclusive(self.family)
+
+    def _may_be_meant(self, mismatch: Mismatch | None) -> bool:
+        """Each rank may use its own samples as negatives. Only the first step that differs has a mismatch."""
+        if mismatch is not None:
+            self._other_objective = mismatch.kind in ("objective", "unlocated")
+        return self._other_objective and _GLOBAL not in self.plan.expect
 
     def _finding(self, compared: Compared, difference: Difference, mismatch: Mismatch | None) -> RawFinding:
         code, case = self._classify(compared, difference, mismatch)
@@ -85,14 +95,14 @@ class ParityCheck(JournalCheck):
             return "parity.update-differs", None
         if compared.sharding:
             return "parity.wrong-shards", None
-        code, world = "parity.global-batch-differs", self.plan.world_size
+        code, world = _GLOBAL, self.plan.world_size
         case = fix_case(mismatch, world) if mismatch else None
         if mismatch and mismatch.kind == "activation":
             return code, case
         if world > 1 and math.isclose(difference.scale or 0, 1 / world, rel_tol=0.02):
             return code, "If the loss is a sum"
         # The other cases are about the reduction across ranks, which DataParallel does not have.
-        return code, case if self.plan.ranks > 1 and case in CODES[code].cases else None
+        return code, case if self.plan.ranks > 1 and case in CODES[code].cases and case != _PAIRS else None
 
     def _details(self, difference: Difference) -> list[str]:
         details = []

@@ -4,13 +4,16 @@ from collections.abc import Iterable
 
 from rig.checks.findings import RawFinding
 from rig.patterns import matches, matches_any
+from rig.report.codes import Entry
 from rig.store.records import Plan
 from rig.store.report import Severity
 
 
-def level(plan: Plan, raw: RawFinding, no_verdict: bool) -> Severity | None:
-    """`None`: it is silenced. The user cannot change an error, or a warning that prevents a verdict."""
-    if raw.level != "warning" or no_verdict or raw.code == "run.stall":
+def level(plan: Plan, raw: RawFinding, code: Entry) -> Severity | None:
+    """`None`: it is silenced. The user cannot change a warning that prevents a verdict, or most errors."""
+    if code.may_silence and _named(raw, plan.silence):
+        return None
+    if raw.level != "warning" or code.no_verdict or raw.code == "run.stall":
         return raw.level
     if _named(raw, plan.silence):
         return None

@@ -60,7 +60,6 @@ class ManualUpdates:
 
     def install(self, patches: Patches) -> None:
         around(patches, nn.Module, "zero_grad", self._zero_grad)
-        around(patches, nn.Module, "load_state_dict", self._load)
 
     def after_backward(self, trainables: dict[str, Tensor]) -> None:
         self._before, self._looked = {}, False
@@ -98,7 +97,7 @@ class ManualUpdates:
             self.look()
         original(*args, **kwargs)
 
-    def _load(self, original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def before_load(self, module: nn.Module) -> None:
         """To load a checkpoint is no update."""
         self.look()
         if self._before:
@@ -107,7 +106,6 @@ class ManualUpdates:
                 self._before = {
                     name: each for name, each in self._before.items() if id(parameters.get(name)) not in own
                 }
-        return original(module, *args, **kwargs)
 
     def _is_read(self, name: str, parameter: Tensor) -> bool:
         history = self._models.history[name]

@@ -85,11 +85,12 @@ class Observer:
         self._hooks: list[Any] = [models, forward, self._backward, *adapters, inputs, self._caught, optimizers, scaling]
         self._hooks += [TensorHooks(recorder, models), GraphHooks(recorder, clock)]
         self._hooks += [
-            restores := RestoreHooks(recorder, models, optimizers, finals),
+            restores := RestoreHooks(recorder, models, optimizers),
             CheckpointHooks(recorder, restores),
             loaders,
             manual,
         ]
+        restores.before_load += [manual.before_load, finals.before_load]
 
     @contextmanager
     def installed(self) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Records what a load restores, and what the models and optimizers hold when training goes on after it."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 from rig.hooks import frames
 from rig.hooks.adapters import CLAIMS, dtensor
 from rig.hooks.adapters.zero import holder_of
-from rig.hooks.final_weights import FinalWeights
 from rig.hooks.meter import Read, is_only_rank
 from rig.hooks.model_tensors import ModelTensors, NamedTensor, dtype_name, is_readable
 from rig.hooks.models import Models
@@ -26,14 +25,15 @@ Live = dict[tuple[str, str], Tensor]  # by a parameter's name, and the key in it
 
 
 class RestoreHooks:
-    def __init__(self, recorder: Recorder, models: Models, optimizers: OptimizerHooks, finals: FinalWeights) -> None:
-        self._recorder, self._models, self._optimizers, self._finals = recorder, models, optimizers, finals
+    def __init__(self, recorder: Recorder, models: Models, optimizers: OptimizerHooks) -> None:
+        self._recorder, self._models, self._optimizers = recorder, models, optimizers
         # By the id of a parameter: the fingerprint of the state that torch made up for it.
         self._placeholders: weakref.WeakKeyDictionary[Optimizer, dict[int, str]] = weakref.WeakKeyDictionary()
         # Since the last update:
         self._incomplete = False  # a load has left out some parameters
         self._read = False  # a distributed checkpoint was read
         self._read_copies = False  # and with it optimizer state, into tensors that no optimizer holds
+        self.before_load: list[Callable[[nn.Module], None]] = []
         optimizers.on_update.append(self._before_update)
 
     def install(self, patches: Patches) -> None:
@@ -93,7 +93,8 @@ class RestoreHooks:
         return result
 
     def _load_weights(self, original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        self._finals.before_load(module)
+        for listener in self.before_load:
+            listener(module)
         result = original(module, *args, **kwargs)
         with self._recorder.observing("a restored model", "step"):
             self._models.adopt(module)

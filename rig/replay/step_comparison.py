@@ -196,7 +196,7 @@ class StepComparison:
         if training_effects:
             self._skip("the global batch in training mode", _describe(training_effects))
         self._global_exempt &= not exceeds(differences)
-        self._record("global batch", differences, sharding=split)
+        self._record("global batch", differences, sharding=split, pairs_samples=rerun.trace.pairs_samples)
 
     def _comparable(self, trace: Trace) -> Gradients:
         """The gradients of a rerun that correspond to `_applied`."""

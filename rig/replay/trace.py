@@ -19,6 +19,8 @@ from rig.replay.snapshot import duplicate
 from rig.sparse.layouts import peak
 
 Gradients = dict[str, Tensor | None]
+_PAIRWISE = ("MmBackward", "CdistBackward", "EuclideanDistBackward")
+_VIEWS = ("TBackward", "TransposeBackward", "PermuteBackward", "ToCopyBackward")
 
 
 @dataclass
@@ -45,6 +47,7 @@ class Trace:
         self.backward: Gradients = {}  # after the last of those passes
         self.updates: list[Update] = []
         self.accumulates = False  # the first backward pass added to the gradients of an earlier step
+        self.pairs_samples = False
 
     @property
     def applied(self) -> Gradients:
@@ -74,6 +77,9 @@ class Trace:
         if self.in_backward or _builds_a_graph():  # checkpointing and torch function modes call it again
             return original(tensors, *args, **kwargs)
         self.in_backward = True
+        self.pairs_samples |= not self.updates and _pairs_samples(
+            tensors if isinstance(tensors, Sequence) else [tensors]
+        )
         self.accumulates |= not self.losses and self._has_gradients()
         try:
             original(tensors, *args, **kwargs)
@@ -106,6 +112,28 @@ class Trace:
         with devices.current.suspended():
             found = {name: _local_gradient(self.trained[name]) if self._copying else None for name in names}
             return {name: duplicate(g) if g is not None and is_readable(g) else None for name, g in found.items()}
+
+
+def _pairs_samples(roots: Sequence[Any]) -> bool:
+    """Whether the loss has a square matrix of products or distances between two activations."""
+    nodes = [each.grad_fn for each in roots if isinstance(each, Tensor) and each.grad_fn is not None]
+    seen = set(nodes)
+    for node in nodes:
+        inputs = [each for each, _ in node.next_functions if each is not None]
+        if node.name().startswith(_PAIRWISE) and not any(map(_is_weight, inputs)):
+            shape = node._input_metadata[0].shape
+            if len(shape) == 2 and shape[0] > 1 and shape[1] % shape[0] == 0:
+                return True
+        nodes += (each for each in inputs if each not in seen)
+        seen.update(inputs)
+    return False
+
+
+def _is_weight(node: Any) -> bool:
+    """Also if it is transposed or cast."""
+    while node.name().startswith(_VIEWS) and node.next_functions[0][0] is not None:
+        node = node.next_functions[0][0]
+    return hasattr(node, "variable")
 
 
 def _local_gradient(tensor: Tensor) -> Tensor | None:

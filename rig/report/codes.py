@@ -44,6 +44,8 @@ class Entry(Code):
     """Remedies for particular causes, each under the words that introduce it."""
     no_verdict: bool = False
     """The run says nothing about the training, so it cannot pass."""
+    may_silence: bool = False
+    """`silence` also applies where it is an error."""
     caused_by: CausedBy = CausedBy()
     confirms: tuple[str, ...] = ()
     """Warnings with these codes follow from this finding, unless they have another cause."""

@@ -39,6 +39,7 @@ class Compared(Event, kw_only=True):
     differences: list[Difference] = field(default_factory=list)  # those beyond their thresholds, or else the closest
     sharding: Literal["dropped", "repeated"] | None = None  # what the shards do to samples of the global batch
     hooked: bool = False  # DDP has a communication hook of the user's
+    pairs_samples: bool = False  # the loss relates the samples of a batch to each other
     modules: list[ModuleErrors] = field(default_factory=list)  # at the first step, and at the first that differs
     mismatch: Mismatch | None = None  # the first wrong module
 

@@ -57,6 +57,7 @@ class ParityResult(Struct, kw_only=True):
     modules: list[ModuleErrors] = []
     skipped: list[Skipped] = []
     no_verdict: str | None = None  # the reason
+    applies: bool = True  # False: `rig check` found a script that is written for one device
 
     def gradients_matched(self, step: int) -> bool:
         """Whether all of that step's gradients were compared, and no step's gradient or update differed."""

@@ -68,7 +68,7 @@ def test_a_parameter_that_no_backward_pass_showed_is_not_checked():
     assert "nothing shows that other ranks hold copies" in skipped(report, "step")
 
 
-@pair(Found("data.same-samples", None, 0, [0, 1]))
+@pair(Found("data.same-samples", None, 0, [0, 1], severity="error"))
 def test_replicas_that_send_each_other_tensors_are_no_pipeline(faulty):
     run = ddp().add(ModelParallel(how="pipeline", ranks=BOTH))
     return same_batches(run) if faulty else run

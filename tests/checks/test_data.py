@@ -15,12 +15,12 @@ def same_batches(run, ranks=None, steps=range(4), gradients=True):
     return run
 
 
-@pair(Found("data.same-samples", None, 0, [0, 1]))
+@pair(Found("data.same-samples", None, 0, [0, 1], severity="error"))
 def test_all_ranks_get_the_same_batch_at_every_step(faulty):
     return same_batches(ddp(), steps=range(4 if faulty else 3))
 
 
-@pair(Found("data.same-samples", None, 0, [0, 2]), leads_to=["data.same-samples"])
+@pair(Found("data.same-samples", None, 0, [0, 2], severity="error"), leads_to=["data.same-samples"])
 def test_batches_are_sharded_by_local_rank(faulty):
     run = same_batches(ddp(ranks=4), [0, 2], gradients=faulty)
     same_batches(run, [1, 3], gradients=faulty)
@@ -35,7 +35,7 @@ def test_equal_inputs_with_different_gradients_count_only_under_dropout(faulty):
     return same_batches(ddp(), gradients=False).change(Fed, random=faulty)
 
 
-@pair(Found("data.same-samples"))
+@pair(Found("data.same-samples", severity="error"))
 def test_one_input_that_never_changes_is_a_whole_graph(faulty):
     run = same_batches(ddp())
     return run if faulty else run.change(Fed, inputs="the graph")
@@ -46,7 +46,7 @@ def epochs(run, first, second, **fields):
     return run.add(Shuffled(**shuffled | first), step=0).add(Shuffled(**shuffled | second), step=2)
 
 
-@pair(Found("data.repeated-shuffle", None, 2, [0, 1]))
+@pair(Found("data.repeated-shuffle", None, 2, [0, 1], severity="error"))
 def test_set_epoch_is_never_called(faulty):
     return epochs(ddp(), {"seed": 0}, {"seed": 0 if faulty else 1}, shard=(0, 2))
 
@@ -61,13 +61,13 @@ def test_fewer_than_eight_samples_may_repeat_their_order_by_chance(faulty):
     return epochs(single(), {}, {}, size=8 if faulty else 7)
 
 
-@pair(Found("data.repeated-shuffle"))
+@pair(Found("data.repeated-shuffle", severity="error"))
 def test_a_new_model_may_begin_with_the_same_order(faulty):
     run = epochs(ddp(script=True), {}, {}, seed=0)
     return run if faulty else run.add(run.find(Wrapping)[0], step=1)
 
 
-@pair(Found("data.overlapping-shards", None, 0, [2]))
+@pair(Found("data.overlapping-shards", None, 0, [2], severity="error"))
 def test_one_ranks_sampler_has_another_seed(faulty):
     run = ddp(ranks=3)
     for rank in range(3):

@@ -37,7 +37,7 @@ def test_a_frozen_table_is_trained_unless_its_rate_is_zero(faulty):
     return fused(lr="0.1" if faulty else "0").change(e.TensorInfo, TABLE, trainable=False)
 
 
-@pair(Found(IGNORED, TABLE, 0, says="weight_decay=0.01"))
+@pair(Found(IGNORED, TABLE, 0, says="weight_decay=0.01", severity="error"))
 def test_decay_needs_a_mode(faulty):
     given = {"learning_rate": "0.1", "weight_decay": "0.01", "weight_decay_mode": "NONE" if faulty else "L2"}
     return fused("row-wise Adagrad", given=given)
@@ -57,7 +57,7 @@ def test_the_default_optimizer_is_meant_if_its_rate_is_set(faulty):
     return fused("SGD", lr="0.01" if faulty else "0.5", given={}, rates=[0.01 if faulty else 0.5])
 
 
-@pair(Found(IGNORED, TABLE, 0, [1], remedy="For initial weights"))
+@pair(Found(IGNORED, TABLE, 0, [1], remedy="For initial weights", severity="error"))
 def test_weights_are_drawn_anew(faulty):
     return fused().add(*[e.Redrawn(name=TABLE)] * faulty, rank=1)
 

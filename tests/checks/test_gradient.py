@@ -79,7 +79,7 @@ def test_the_scaler_may_skip_many_updates_while_it_finds_its_range():
     assert "5 updates" in skipped(report, "gradient")
 
 
-@pair(Found("gradient.still-scaled", None, 1, [0], says="65536"))
+@pair(Found("gradient.still-scaled", None, 1, [0], says="65536", severity="error"))
 def test_scaled_gradients_are_clipped(faulty):
     return single().add(*[StillScaled(how="clipped", name=None, scale=65536.0)] * faulty, step=1)
 

@@ -70,7 +70,7 @@ def test_the_remedy_fits_the_kind_and_the_factor(kind, factor, remedy, says):
     assert report.findings[0].where == "train.py:9"
 
 
-@pytest.mark.parametrize("kind", get_args(Kind))
+@pytest.mark.parametrize("kind", [each for each in get_args(Kind) if "noise" not in each])
 def test_a_certain_mismatch_of_any_kind_fails_the_run(kind):
     report = script(kind).judge()
     assert (report.verdict, report.checks["parity"].status, len(report.findings)) == ("fail", "failed", 1)

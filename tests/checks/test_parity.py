@@ -72,8 +72,12 @@ def test_the_shards_drop_samples(faulty):
     return off(ddp(), "global batch").change(Compared, "global batch", sharding="dropped" if faulty else None)
 
 
-@pair(Found("parity.wrong-shards", WEIGHT), leads_to=["data.same-samples"], otherwise=[Found("data.same-samples")])
-def test_repeated_samples_confirm_the_warning_about_equal_batches(faulty):
+@pair(
+    Found("parity.wrong-shards", WEIGHT),
+    leads_to=["data.same-samples"],
+    otherwise=[Found("data.same-samples", severity="error")],
+)
+def test_repeated_samples_explain_the_equal_batches(faulty):
     return off(same_batches(ddp()), "global batch", faulty).change(Compared, "global batch", sharding="repeated")
 
 

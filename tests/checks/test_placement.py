@@ -94,6 +94,6 @@ def test_replicas_lose_what_max_norm_rescaled(faulty):
     return (losing(TABLE, "in place") if faulty else dp()).change(TensorInfo, TABLE, max_norm=True)
 
 
-@pair(Found("placement.unsplit-input", None, 0, [0]))
+@pair(Found("placement.unsplit-input", None, 0, [0], severity="error"))
 def test_every_replica_gets_the_whole_input(faulty):
     return dp().change(Replicated, unsplit=faulty)

@@ -30,7 +30,7 @@ def test_a_mask_of_infinities_is_on_one_rank_only(faulty):
     return parallel(ddp()).change(ReplicatedInput, rank=1 if faulty else None, sketch=[None] * 5)
 
 
-@pair(Found("data.same-samples", None, 0, [0, 1, 2, 3]))
+@pair(Found("data.same-samples", None, 0, [0, 1, 2, 3], severity="error"))
 def test_only_the_ranks_of_one_group_may_share_a_batch(faulty):
     run = same_batches(ddp(ranks=4))
     for group in ((0, 1), (2, 3)):

@@ -284,7 +284,7 @@ def test_the_last_steps_of_the_optimizer_raise(faulty):
     return single(script=True).drop(AfterUpdate, name=TABLE, step=[2, 3] if faulty else [1, 2])
 
 
-@pair(Found("run.nothing-compared", says="No optimizer"))
+@pair(Found("run.nothing-compared", says="No update"))
 def test_no_optimizer_steps(faulty):
     run = single().drop(Updating, Updated, step=range(4 if faulty else 3))
     return run.change(FinalParameter, optimized=not faulty, applied=not faulty)

@@ -164,7 +164,7 @@ def test_a_parameter_outside_ddp_diverges(faulty):
     return diverged(run.change(BeforeUpdate, TABLE, step=0, start="same"), TABLE, 1, step=1)
 
 
-@pair(Found("step.unsynchronised", BIAS, 0, [1], remedy="If gradients are reduced by hand"))
+@pair(Found("step.unsynchronised", BIAS, 0, [1], remedy="If gradients are reduced by hand", severity="error"))
 def test_ranks_share_gradients_and_start_from_different_weights(faulty):
     return unwrapped().change(BeforeUpdate, BIAS, rank=on(faulty), step=0, start="other")
 

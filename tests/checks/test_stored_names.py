@@ -9,6 +9,7 @@ KINDS = """
     checkpoint dividedagain held staged unconsolidated
     columnsreordered keysreordered redrawn
     modelparallel packed replicatedinput rescaled exchanged followed sumgradient slicing oldweights uncleared
+    pass loaded passended probed vocabulary dropped masked
 """
 
 

@@ -21,7 +21,7 @@ def requests(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("check train.py --max-steps 9", (True, 5, False)),
+        ("check train.py --max-steps 9", (True, 20, False)),
         ("check --max-steps 2 --unprotected train.py", (True, 2, True)),
         ("watch train.py", (False, None, False)),
         ("watch --parity --unprotected --max-steps 2 train.py", (True, 2, True)),
@@ -31,7 +31,7 @@ def test_the_request_and_the_command_that_repeats_it(line, expected, requests):
     assert main(line.split()) == 0
     assert main(shlex.split(requests[0].command)[3:]) == 0
     first, again = requests
-    assert ((first.parity, first.max_steps, first.unprotected), again) == (expected, first)
+    assert ((first.parity, first.limit, first.unprotected), again) == (expected, first)
 
 
 @pytest.mark.parametrize(

@@ -39,3 +39,17 @@ def fault(code, tensor, *, remedy=None, severity=None, says="", fixed_keys=None,
         return workload
 
     return register
+
+
+SCRIPTS = []
+
+
+def script_fault(code, tensor=None, *, remedy=None, severity=None, says=""):
+    """For a function of `fixed` that trains under `rig.watch`."""
+
+    def register(function):
+        level = severity or CODES[code].severity
+        SCRIPTS.append(Case(function, code, tensor, remedy, level, says, {}, {}, {}, None))
+        return function
+
+    return register

@@ -8,7 +8,7 @@ from tests.faults.cases import fault
 from tests.toys import Net, Toy, my_rank
 
 
-@fault("data.same-samples", None, attributes={"dropout": False}, parity=False)
+@fault("data.same-samples", None, severity="error", attributes={"dropout": False}, parity=False)
 @fault("data.same-samples", None, attributes={"dropout": True}, parity=False)
 class Unsharded(Toy):
     def model(self):
@@ -18,7 +18,7 @@ class Unsharded(Toy):
         return super().batch(step, rank if self.fixed else 0, world_size)
 
 
-@fault("data.same-samples", None, says="ranks 0, 2", world_size=3, device="cpu", parity=False)
+@fault("data.same-samples", None, severity="error", says="ranks 0, 2", world_size=3, device="cpu", parity=False)
 class ShardedByLocalRank(Toy):
     def batch(self, step, rank, world_size):
         return super().batch(step, rank if self.fixed else rank % 2, world_size)
@@ -38,7 +38,7 @@ class Sampled(Toy):
         return ids[order], target[order]
 
 
-@fault("data.repeated-shuffle", None, says="same epoch", parity=False)
+@fault("data.repeated-shuffle", None, severity="error", says="same epoch", parity=False)
 class EpochNeverSet(Sampled):
     def build(self, ids, rank, world_size):
         return DistributedSampler(ids, world_size, rank)
@@ -57,7 +57,7 @@ class SeededInEveryEpoch(Sampled):
             torch.manual_seed(0)
 
 
-@fault("data.overlapping-shards", None, says="rank 1", parity=False)
+@fault("data.overlapping-shards", None, severity="error", says="rank 1", parity=False)
 class SeededByRank(Sampled):
     def build(self, ids, rank, world_size):
         return DistributedSampler(ids, world_size, rank, seed=0 if self.fixed else rank)

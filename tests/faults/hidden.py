@@ -92,7 +92,7 @@ class BoxNet(Net):
         return super().forward(box if isinstance(box, torch.Tensor) else box.ids.to(self.head.bias.device))
 
 
-@fault("placement.unsplit-input", None, strategy="dp")
+@fault("placement.unsplit-input", None, severity="error", strategy="dp")
 class BoxedInput(Toy):
     def model(self):
         return BoxNet()
@@ -263,8 +263,8 @@ class ResumedWithoutSparseAdam(TwoOptimizers):
         super().zero(optimizers)
 
 
-@fault("gradient.still-scaled", "table.weight", says="applied", attributes={"clip": False}, steps=2)
-@fault("gradient.still-scaled", None, says="clipped", attributes={"clip": True}, steps=2)
+@fault("gradient.still-scaled", "table.weight", severity="error", says="applied", attributes={"clip": False}, steps=2)
+@fault("gradient.still-scaled", None, severity="error", says="clipped", attributes={"clip": True}, steps=2)
 class NeverUnscaled(TwoOptimizers):
     def optimizer(self, model):
         self.scaler = torch.amp.GradScaler("cuda")

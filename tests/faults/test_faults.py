@@ -4,8 +4,8 @@ import pytest
 
 from corpus import score
 from rig.report.codes import CODES
-from tests.faults import data, gradient, hidden, parity, placement, runs, step  # noqa: F401 (they register cases)
-from tests.faults.cases import CASES
+from tests.faults import data, gradient, hidden, parity, placement, runs, scripts, step  # noqa: F401 (they register cases)
+from tests.faults.cases import CASES, SCRIPTS
 from tests.toys import roots
 
 # Their remedies are to read a log, to run again or to mend another finding. tests/launch covers the codes.
@@ -47,7 +47,7 @@ def test_fault_is_named_and_its_fix_works(case, run):
 
 def test_every_remedy_has_a_case():
     remedies = {(name, case) for name, code in CODES.items() for case in (None, *code.cases)}
-    tried = {(case.code, case.remedy) for case in CASES}
+    tried = {(case.code, case.remedy) for case in CASES + SCRIPTS}
     # Only a script can get some remedies. `make corpus` requires them, and that the script's fixed twin passes.
     tried |= {(each["code"], each["case"]) for label in score.FAULTS.values() if (each := label.get("remedy"))}
     assert tried <= remedies

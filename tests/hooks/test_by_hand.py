@@ -355,7 +355,7 @@ def test_copies_are_compared_within_their_groups(watched):
         ("averaged", "sequence", None),
         ("averaged", "one forgotten", (*APART, "words.weight")),
         ("ddp", "sequence", "terms not summed", (*APART, "blocks.0.bias")),
-        ("averaged", "one batch", ("warning", "data.same-samples", None)),
+        ("averaged", "one batch", ("error", "data.same-samples", None)),
     ]
     expect(watched, megatron, cases, tensor=near, data=across)
     expect(watched, copies, [("bucket", None)], group=near)

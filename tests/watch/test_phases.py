@@ -74,7 +74,7 @@ EXPECTED = {
     each_rank_goes_on_with_a_model_of_its_own: [("warning", "step.unsynchronised", "table.weight")],
     one_epoch_for_each_of_two_models: [],
     evaluation_records_gradients: [],
-    a_new_sampler_in_each_epoch: [("warning", "data.repeated-shuffle", None)],
+    a_new_sampler_in_each_epoch: [("error", "data.repeated-shuffle", None)],
     ranks_part_after_rank_zero_trained_first: [("error", "step.weights-differ", "head.bias")],
 }
 

@@ -24,7 +24,12 @@ def compare(request: Request, ranks: int | None, protection: sandbox.Method | No
     try:
         with tempfile.TemporaryDirectory(prefix="rig-") as scratch:
             runs = ExtraRuns(request, ranks, protection, Path(scratch))
-            result = routes.against_one_process(runs.record(), runs.replay, runs.record)
+            recorded, asked = runs.record(), request.nproc_per_node or request.virtual_gpus or ranks
+            if request.stops_after and not asked and len(recorded) == 1 and recorded[0].one_device:
+                return ParityResult(
+                    run_id=plan.run_id, no_verdict="the script is written for one device", applies=False
+                )
+            result = routes.against_one_process(recorded, runs.replay, runs.record)
         if runs.world_size is not None:
             result = with_limits(result, runs.world_size, starts_ranks=ranks is None)
     except (NoVerdict, SeveralRanks) as reason:

@@ -25,7 +25,7 @@ from rig.hooks.model_tensors import torchrec_kind
 from rig.patching import Function, Patches
 from rig.replay.activations import Activations
 from rig.replay.optimizer_steps import OptimizerSteps
-from rig.replay.script import one_process, precision, saved, sharding, state, switches
+from rig.replay.script import one_process, precision, saved, several_devices, sharding, state, switches
 from rig.replay.script.draws import Draws
 from rig.replay.script.feed import Feed, rank_and_size
 from rig.replay.script.fused import FusedTables
@@ -66,6 +66,9 @@ class Tracer:
         if spec.one_process:
             one_process.install(patches)
             sharding.shrink_meshes(patches, partial(setattr, trace, "mesh"))
+        elif spec.source is None:
+            trace.one_device = True
+            several_devices.install(patches, partial(setattr, trace, "one_device", False))
         Loaders(patches, feed)
         Draws(patches, feed, lambda: self._names.has_optimizer, lambda: self._activations.depth)
         patches.wrap(nn.Module, "_call_impl", self._forward)

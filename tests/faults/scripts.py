@@ -1,0 +1,336 @@
+"""Faults that only a script can have. Each function trains on two ranks, and with `fixed` does what the rig advises."""
+
+import random
+from contextlib import nullcontext
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    get_worker_info,
+    random_split,
+)
+
+from tests.faults.cases import script_fault
+
+
+def seeded(seed):
+    return torch.Generator().manual_seed(seed)
+
+
+def features(size=64, seed=0):
+    return torch.randn(size, 4, generator=seeded(seed))
+
+
+def batches(steps=6):
+    return features(steps * 4, dist.get_rank()).split(4)
+
+
+def wrapped(net=None, optimizer=torch.optim.SGD):
+    torch.manual_seed(0)
+    model = DistributedDataParallel(net() if net else nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1)))
+    return model, optimizer(model.parameters(), lr=0.05)
+
+
+def step(model, optimizer, *inputs):
+    optimizer.zero_grad()
+    model(*inputs).square().mean().backward()
+    optimizer.step()
+
+
+def train(loader, epochs=2, begin=None, held_out=None, net=None):
+    model, optimizer = wrapped(net)
+    for epoch in range(epochs):
+        (begin or getattr(loader.sampler, "set_epoch", int))(epoch)
+        for batch in loader:
+            step(model, optimizer, *batch)
+        with torch.no_grad():
+            for batch in held_out or ():
+                model.module(*batch)
+
+
+def sharded(dataset, size=4, **options):
+    return DataLoader(dataset, size, sampler=DistributedSampler(dataset), **options)
+
+
+class Jittered(TensorDataset):
+    def __getitem__(self, index):
+        return (self.tensors[0][index] + random.SystemRandom().random(),)
+
+
+@script_fault("data.same-samples", says="in the same order")
+def same_indices_behind_augmentation(fixed):
+    data = Jittered(features(24))
+    train(sharded(data) if fixed else DataLoader(data, 4), epochs=1)
+
+
+@script_fault("data.same-samples", severity="error")
+def same_batch_behind_a_constant_input(fixed):
+    class Ranker(nn.Sequential):
+        def forward(self, token):
+            return token
+
+    model, optimizer = wrapped(lambda: Ranker(nn.Embedding(30, 4)))
+    torch.manual_seed(dist.get_rank() * fixed)
+    for _ in range(5):
+        optimizer.zero_grad()
+        model(torch.zeros(1))
+        model.module[0](torch.randint(30, (8,))).square().mean().backward()
+        optimizer.step()
+
+
+@script_fault("data.overlapping-shards", remedy="If the data differs", severity="error", says="another Subset")
+def split_with_the_ranks_own_seed(fixed):
+    own, test = random_split(TensorDataset(features(80)), [64, 16], seeded(0 if fixed else dist.get_rank()))
+    train(sharded(own), held_out=DataLoader(test, 8))
+
+
+@script_fault("data.overlapping-shards", remedy="Without a DistributedSampler")
+def each_rank_shuffles_for_itself(fixed):
+    order = torch.randperm(64, generator=seeded(0 if fixed else dist.get_rank())).tolist()
+    train(DataLoader(TensorDataset(features()), 4, sampler=order[dist.get_rank() :: 2]), epochs=1)
+
+
+@script_fault("data.overlapping-shards", remedy="Without a DistributedSampler", says="in earlier steps")
+def the_position_advances_by_one_ranks_batch(fixed):
+    model, optimizer = wrapped()
+    for number in range(6):
+        step(model, optimizer, features().split(4)[number * (2 if fixed else 1) + dist.get_rank()])
+
+
+@script_fault("data.datasets-differ", severity="error", says="another order")
+def files_listed_in_another_order(fixed):
+    order = torch.randperm(40, generator=seeded(0 if fixed else dist.get_rank()))
+    train(sharded(TensorDataset(features(40)[order])))
+
+
+@script_fault("data.datasets-differ", says="other samples")
+def own_files_are_sharded_again(fixed):
+    data = TensorDataset(features(24, dist.get_rank()))
+    train(DataLoader(data, 4, shuffle=True) if fixed else sharded(data))
+
+
+@script_fault("data.samples-left-out", severity="error", says="50%")
+def a_shard_is_sharded_again(fixed):
+    data = TensorDataset(features())
+    train(sharded(data if fixed else Subset(data, range(dist.get_rank(), 64, 2)), num_workers=1))
+
+
+@script_fault("data.trained-on-held-out")
+def two_splits_of_one_dataset(fixed):
+    data = TensorDataset(features(80))
+    own, test = (random_split(data, [48, 32], seeded(0 if fixed else part))[part] for part in (0, 1))
+    train(sharded(own), held_out=DataLoader(test, 8))
+
+
+class Sentences(Dataset):
+    def __init__(self, numbering):
+        self.words = torch.randint(12, (32, 5), generator=seeded(0))
+        self.ids = torch.randperm(12, generator=seeded(numbering))
+
+    def __len__(self):
+        return len(self.words)
+
+    def __getitem__(self, index):
+        return (self.ids[self.words[index]],)
+
+
+@script_fault("data.ids-differ", "weight", says="The same sample")
+def the_dataset_numbers_its_tokens_by_rank(fixed):
+    train(sharded(Sentences(0 if fixed else dist.get_rank())), net=lambda: nn.EmbeddingBag(12, 4))
+
+
+@script_fault("data.ids-differ", "weight", says="`vocabulary`")
+def the_vocabulary_comes_from_the_ranks_own_text(fixed):
+    texts = ["the cat sat on a mat", "a dog sat by the cat"]
+    own = texts[dist.get_rank()].split()
+    vocabulary = {word: n for n, word in enumerate(dict.fromkeys(" ".join(texts).split() if fixed else own))}
+    model, optimizer = wrapped(lambda: nn.EmbeddingBag(8, 4))
+    for start in range(4):
+        step(model, optimizer, torch.tensor([[vocabulary[word] for word in own[start : start + 3]]]))
+
+
+class Stream(IterableDataset):
+    def __init__(self, by_worker, epoch):
+        self.by_worker, self.epoch, self.rank = by_worker, epoch, dist.get_rank()
+
+    def set_epoch(self, epoch):
+        self.epoch += epoch - self.epoch
+
+    def __iter__(self):
+        worker, own = (
+            get_worker_info(),
+            features(32)[torch.randperm(32, generator=seeded(int(self.epoch)))][self.rank :: 2],
+        )
+        return ((row,) for row in (own[worker.id :: worker.num_workers] if self.by_worker else own))
+
+
+@script_fault("data.repeated-batches", severity="error", says="2 workers")
+def every_worker_reads_the_whole_stream(fixed):
+    train(DataLoader(Stream(fixed, 0), 4, num_workers=2), epochs=1)
+
+
+@script_fault("data.repeated-shuffle", remedy="With a stream and workers")
+def persistent_workers_miss_the_epoch(fixed):
+    stream = Stream(True, torch.tensor(0).share_memory_() if fixed else 0)
+    train(DataLoader(stream, 4, num_workers=1, persistent_workers=True), begin=stream.set_epoch)
+
+
+class Denoiser(nn.Linear):
+    def forward(self, x, noise):
+        return super().forward(x + noise) - noise
+
+
+@script_fault("data.same-noise")
+def one_seed_for_all_ranks(fixed):
+    model, optimizer = wrapped(lambda: Denoiser(4, 4))
+    torch.manual_seed(dist.get_rank() * fixed)
+    for x in batches():
+        step(model, optimizer, x, torch.randn_like(x))
+
+
+@script_fault("data.repeated-noise")
+def the_evaluation_sets_the_seed(fixed):
+    model, optimizer = wrapped(lambda: nn.Sequential(nn.Dropout(0.2), nn.Linear(4, 1)))
+    for x in batches():
+        step(model, optimizer, x)
+        with torch.random.fork_rng() if fixed else nullcontext():
+            torch.manual_seed(7)
+
+
+@script_fault("gradient.dropped", severity="error")
+def cleared_before_each_micro_batch(fixed):
+    model, optimizer = wrapped()
+    for x in batches():
+        for number, part in enumerate(x.split(2)):
+            if not (fixed and number):
+                optimizer.zero_grad(set_to_none=False)
+            model(part).square().mean().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+
+@script_fault("gradient.dropped", remedy="At an epoch's end")
+def the_last_micro_batch_fills_no_step(fixed):
+    (model, optimizer), loader = wrapped(), sharded(TensorDataset(features(40)))
+    for epoch in range(3):
+        loader.sampler.set_epoch(epoch)
+        optimizer.zero_grad()
+        for number, (x,) in enumerate(loader, 1):
+            (model(x).square().mean() / (1 if number == 5 else 2)).backward()
+            if number % 2 == 0 or (fixed and number == len(loader)):
+                optimizer.step()
+                optimizer.zero_grad()
+
+
+@script_fault("step.masked-entries-move", "0.weight")
+def a_hook_masks_rows_that_decay(fixed):
+    model, optimizer = wrapped(optimizer=torch.optim.AdamW)
+    weight = model.module[0].weight
+    frozen = weight[:2].detach().clone()
+    weight.register_hook(lambda gradient: gradient * torch.tensor([[0], [0], [1], [1]]))
+    for x in batches():
+        step(model, optimizer, x)
+        if fixed:
+            weight.data[:2] = frozen
+
+
+@script_fault("step.update-undone", "0.weight")
+def the_average_is_copied_the_wrong_way(fixed):
+    model, optimizer = wrapped()
+    weight = model.module[0].weight
+    average = weight.detach().clone()
+    for x in batches():
+        step(model, optimizer, x)
+        average.copy_(weight.data) if fixed else weight.data.copy_(average)
+
+
+@script_fault("step.lost-in-rounding", "1.weight")
+def a_norm_in_bfloat16(fixed):
+    class Normed(nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x).to(self[1].weight.dtype)).float() - x
+
+    model, optimizer = wrapped(
+        lambda: Normed(nn.Linear(4, 4), nn.LayerNorm(4, dtype=torch.float32 if fixed else torch.bfloat16))
+    )
+    optimizer.param_groups[0]["lr"] = 1e-4
+    for x in batches():
+        step(model, optimizer, x)
+
+
+@script_fault("step.gradients-differ", "0.weight", remedy="If the model was converted")
+def converted_and_converted_back(fixed):
+    model, optimizer = wrapped()
+    for number, x in enumerate(batches()):
+        if number == 3:
+            (nn.Linear(4, 1) if fixed else model.module).double().float()
+        step(model, optimizer, x)
+
+
+def by_hand(parameters):
+    for each in parameters:
+        each.data.add_(each.grad, alpha=-0.1)
+
+
+@script_fault("gradient.stale", "weight")
+def an_update_by_hand_keeps_its_gradients(fixed):
+    model, _ = wrapped(lambda: nn.Linear(4, 1), lambda *_, **__: None)
+    for x in batches():
+        model(x).square().mean().backward()
+        by_hand(model.parameters())
+        if fixed:
+            model.zero_grad()
+
+
+@script_fault("step.weights-differ", "weight")
+def an_update_by_hand_on_one_rank_is_larger(fixed):
+    model, _ = wrapped(lambda: nn.Linear(4, 1), lambda *_, **__: None)
+    for x in batches():
+        model.zero_grad()
+        model(x).square().mean().backward()
+        for _ in range(1 if fixed else 1 + dist.get_rank()):
+            by_hand(model.parameters())
+
+
+@script_fault("step.gradients-differ", "0.weight", remedy="If DDP did not reduce")
+def local_steps_are_never_averaged(fixed):
+    """With the averaging, it is local SGD."""
+    model, optimizer = wrapped()
+    for number, x in enumerate(batches(7), 1):
+        with model.no_sync():
+            step(model, optimizer, x)
+        for each in model.parameters() if fixed and number % 3 == 0 else ():
+            dist.all_reduce(each.data.div_(2))
+
+
+@script_fault("data.same-samples", severity="error")
+def forward_is_called_directly(fixed):
+    class Own(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(4))
+
+        def forward(self, x):
+            return x @ self.weight
+
+    optimizer = torch.optim.SGD((net := Own()).parameters(), 0.1)
+    for x in batches() if fixed else features(24).split(4):
+        optimizer.zero_grad()
+        net.forward(x).square().mean().backward()
+        dist.all_reduce(net.weight.grad.div_(2))
+        optimizer.step()
+
+
+def dealt_out(loader):
+    """As Accelerate shards a loader."""
+    own = list(BatchSampler(loader.sampler, 4, drop_last=False))[dist.get_rank() :: 2]
+    return DataLoader(loader.dataset, batch_sampler=own)

@@ -1,0 +1,172 @@
+"""A script's fault gets its finding and the remedy mends it. Healthy scripts that resemble one get none."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+from msgspec import structs
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset, WeightedRandomSampler, random_split
+
+import rig
+from rig.launch.watch.backend import WatchBackend
+from rig.report.codes import CODES
+from tests.checks.pairs import skipped
+from tests.faults.cases import SCRIPTS
+from tests.faults.scripts import Denoiser, batches, by_hand, dealt_out, features, seeded, sharded, step, train, wrapped
+from tests.toys import roots
+
+pytestmark = pytest.mark.distributed(device="cpu")
+
+
+@pytest.fixture
+def watched(tmp_path, monkeypatch):
+    """With the probes that `rig check` adds."""
+    spec, numbers = WatchBackend.spec, itertools.count()
+    monkeypatch.setattr(WatchBackend, "spec", lambda *given: structs.replace(spec(*given), probes=True))
+
+    def watched(function, *arguments):
+        with rig.watch(out=tmp_path / str(next(numbers))) as watch:
+            function(*arguments)
+        return watch.report
+
+    return watched
+
+
+@pytest.mark.parametrize("case", SCRIPTS, ids=lambda case: case.id)
+def test_fault_is_named_and_its_fix_works(case, watched):
+    faulty, fixed = watched(case.workload, False), watched(case.workload, True)
+    assert roots(faulty)[:1] == [(case.severity, case.code, case.tensor)], str(faulty)
+    assert case.says in faulty.findings[0].message
+    assert faulty.findings[0].fix == CODES[case.code].fix_for(case.tensor, case.remedy)
+    assert (fixed.verdict, roots(fixed)) == ("pass", []), str(fixed)
+
+
+HEALTHY = []
+healthy = HEALTHY.append
+
+
+@healthy
+def a_padded_last_batch_and_an_evaluation_on_the_training_set():
+    data = TensorDataset(features(37))
+    train(sharded(data), held_out=DataLoader(Subset(data, range(9)), 4))
+
+
+@healthy
+def whole_batches_are_dealt_out():
+    train(dealt_out(DataLoader(TensorDataset(features()))))
+
+
+@healthy
+def the_last_batch_is_dropped():
+    data = TensorDataset(features(31))
+    train(DataLoader(data, 8, sampler=DistributedSampler(data, drop_last=True), drop_last=True), epochs=3)
+
+
+@healthy
+def sampling_with_replacement():
+    sampler = WeightedRandomSampler([1.0] * 32, 16, generator=seeded(dist.get_rank()))
+    train(DataLoader(TensorDataset(features(32)), 4, sampler=sampler))
+
+
+@healthy
+def each_rank_slices_the_global_batch():
+    model, optimizer = wrapped()
+    for (x,) in DataLoader(TensorDataset(features()), 8, shuffle=True, generator=seeded(0)):
+        step(model, optimizer, x[dist.get_rank() :: 2])
+
+
+@healthy
+def cross_validation():
+    data = TensorDataset(features(48))
+    for fold in range(3):
+        parts = random_split(data, [16] * 3, seeded(0))
+        held_out = parts.pop(fold)
+        train(sharded(Subset(data, parts[0].indices + parts[1].indices)), 1, held_out=DataLoader(held_out, 8))
+
+
+@healthy
+def noise_for_the_global_batch_is_sliced():
+    model, optimizer = wrapped(lambda: Denoiser(4, 4))
+    for x in batches():
+        step(model, optimizer, x, torch.randn(8, 4)[dist.get_rank() :: 2])
+
+
+@healthy
+def adversarial_inputs():
+    model, optimizer = wrapped()
+    for x in batches():
+        model(own := x.clone().requires_grad_()).square().mean().backward()
+        step(model, optimizer, x + 0.1 * own.grad.sign())
+
+
+@healthy
+def gradients_are_taken_out_and_combined():
+    model, optimizer = wrapped()
+    for x in batches():
+        kept = []
+        for part in x.split(2):
+            optimizer.zero_grad()
+            model(part).square().mean().backward()
+            kept.append([each.grad.clone() for each in model.parameters()])
+        for each, first, second in zip(model.parameters(), *kept, strict=True):
+            each.grad.copy_((first + second) / 2)
+        optimizer.step()
+
+
+@healthy
+def a_gradient_keeps_its_largest_entries():
+    model, optimizer = wrapped(optimizer=torch.optim.AdamW)
+    for x in batches(8):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        for each in model.parameters():
+            each.grad.mul_(each.grad.abs() >= each.grad.abs().median())
+        optimizer.step()
+
+
+@healthy
+def an_average_gets_gradients_that_nothing_uses():
+    model, optimizer = wrapped()
+    teacher = copy.deepcopy(model.module)
+    for x in batches():
+        optimizer.zero_grad()
+        (model(x) - teacher(x + 0.1)).square().mean().backward()
+        optimizer.step()
+        for slow, fast in zip(teacher.parameters(), model.parameters(), strict=True):
+            slow.data.lerp_(fast.data, 0.1)
+
+
+@pytest.mark.parametrize("function", HEALTHY, ids=lambda function: function.__name__)
+def test_a_healthy_script_passes(function, watched):
+    report = watched(function)
+    assert (report.verdict, roots(report)) == ("pass", []), str(report)
+
+
+def test_updates_by_hand_are_steps(watched):
+    def run():
+        torch.manual_seed(0)
+        table = nn.EmbeddingBag(40_000, 8, sparse=True)
+        for number in range(5):
+            table(torch.tensor([[number, 9 + dist.get_rank()]])).sum().backward()
+            dist.all_reduce(table.weight.grad)
+            table.weight.grad /= 2
+            by_hand(table.parameters())
+            table.weight.grad = None
+        run.kept = table
+
+    report = watched(run)
+    assert (report.verdict, roots(report), report.run.steps, report.checks["step"].compared) == ("pass", [], 5, 10)
+
+
+def test_data_passes_only_where_samples_were_told_apart(watched):
+    def run():
+        model, optimizer = wrapped()
+        for _ in range(3):
+            step(model, optimizer, features(4))
+
+    report = watched(run)
+    assert (report.verdict, report.checks["data"].status) == ("pass", "not_checked")
+    assert "no DataLoader" in skipped(report, "data")
