@@ -33,6 +33,7 @@ class AgreementCheck(JournalCheck):
         self._first_of_step: dict[str, RawFinding] = {}  # by code
         self._apart: dict[str, RawFinding] = {}  # the copies that differ, of those that no wrapper manages
         self._held_back: dict[str, list[RawFinding]] = {}  # the differences that began under `no_sync`
+        self._own_state: set[str] = set()
         self._averaging = Averaging()
         self._compared: set[str] = set()
         self._local_sgd: set[str] = set()
@@ -62,6 +63,9 @@ class AgreementCheck(JournalCheck):
                 yield from self._compare_counts(name, peers, step)
                 for aligned in _aligned(peers):
                     self._compared.add(name)
+                    if differences.has_own_state(aligned):
+                        self._own_state.add(name)
+                        yield Skip("the state of an optimizer that is not torch's", "each rank keeps its own part")
                     found = differences.between_updates(name, aligned, self.ranks[min(aligned)])
                     yield from self._report_updates(name, found, aligned)
         self._compare_renamed(step)
@@ -121,6 +125,7 @@ class AgreementCheck(JournalCheck):
                     yield Skip(f"{name} at the end", "the ranks made different numbers of updates")
                 elif len(peers) > 1 and all(each.weights for each in peers.values()):
                     found = differences.between_finals(name, peers, self.ranks[min(peers)])
+                    found = (raw for raw in found if raw.code != "step.state-differs" or name not in self._own_state)
                 elif name not in self._first_difference:
                     found = differences.after_last_update(name, peers)
                 if wrapped:
@@ -161,6 +166,7 @@ class AgreementCheck(JournalCheck):
         for peers in self._copies(name, by_rank):
             for aligned in _aligned(peers):
                 self._compared.add(name)
+                self._own_state.update([name] * differences.has_own_state(aligned))
                 found = differences.between_updates(name, aligned, self.ranks[min(aligned)])
                 self._note_difference(name, found, {rank: update.event for rank, update in aligned.items()})
 
@@ -203,7 +209,7 @@ class AgreementCheck(JournalCheck):
                 yield Skip("agreement across ranks", _LOCAL_SGD)
             else:
                 self._unsynchronised.add(name)
-                raw = replace(raw, severity="error") if raw.case in _NEVER_MEANT else raw
+                raw = raw.as_error(raw.case in _NEVER_MEANT or self.context.copies.is_reduced(name))
                 first = firsts.setdefault(raw.case, raw)
                 yield raw if first is raw or first.step != raw.step else replace(raw, cause=first)
 

@@ -29,6 +29,9 @@ class Averaging:
                 if all(map(weights.isdisjoint, held)):
                     self.names.add(name)
                     met = True
+            elif groups and held and _meet_in_an_update(step.updates[name], groups, held):
+                self.names.add(name)
+                met = True
             updates = [update for made in step.updates[name].values() for update in made]
             held.append({each.before.swept for each in updates} | {e.after.weights for e in updates if e.after})
         for name, groups in large.items() if met else ():  # only some rows were read, and those can be equal by chance
@@ -37,6 +40,14 @@ class Averaging:
     def forget(self, name: str) -> None:
         self.names.discard(name)
         self._held.pop(name, None)
+
+
+def _meet_in_an_update(
+    made: Mapping[int, list[Update]], groups: list[dict[int, Update]], held: Iterable[set[str]]
+) -> bool:
+    """A second optimizer may apply the average of the ranks' changes, as in DiLoCo."""
+    afters = [{each.weights if (each := made[rank][-1].after) else str(rank) for rank in group} for group in groups]
+    return all(len(each) == 1 and all(map(each.isdisjoint, held)) for each in afters)
 
 
 def _are_equal(updates: Mapping[int, Update]) -> bool:

@@ -1,5 +1,6 @@
 """Checks that a weight changes by its updates and keeps them, and that an entry with a masked gradient does not."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from rig.checks.check import Context, JournalCheck, Outputs
@@ -9,6 +10,7 @@ from rig.report.wording import count, listed
 from rig.store.events import Masked, Restored, Wrapping
 
 _FEWEST_UPDATES = 3
+_LEAST_STEP, _LEAST_IN_HALF = 1e-5, 1e-8  # fp32 may round a smaller one away, or its gradient is only rounding
 _HALF = ("bfloat16", "float16")
 
 
@@ -52,11 +54,12 @@ class ChangeCheck(JournalCheck):
             if last.after.weights != last.before.swept:
                 course.followed += 1
                 course.undone += before.swept == last.before.swept
-        if before.gradient and before.gradient.peak and update.settings.get("lr", "0") != "0":
-            course.updates += 1
-            course.changed += after is not None and after.weights != before.swept
-            if (tensor := self.ranks[rank].tensors.get(before.name)) and tensor.dtype in _HALF:
-                self._half.add(before.name)
+        course.changed += after is not None and after.weights != before.swept
+        with suppress(ValueError):  # a learning rate can be None
+            size = float(update.settings.get("lr", 0)) * ((before.gradient and before.gradient.peak) or 0)
+            half = (tensor := self.ranks[rank].tensors.get(before.name)) and tensor.dtype in _HALF
+            course.updates += size > (_LEAST_IN_HALF if half else _LEAST_STEP)
+            self._half.update([before.name] if half else [])
 
     def finish(self) -> Outputs:
         firsts: dict[str, RawFinding] = {}
@@ -65,9 +68,11 @@ class ChangeCheck(JournalCheck):
             if _FEWEST_UPDATES <= course.followed == course.undone:
                 message = f"After every update, {name} was set back to its earlier weights, so it never learns."
                 raw = RawFinding("step.update-undone", message, name)
-            elif course.updates >= _FEWEST_UPDATES and not course.changed and any_change and name in self._half:
-                message = f"{count(course.updates, 'update')} left {name} as it was: its dtype rounds them away."
-                raw = RawFinding("step.lost-in-rounding", message, name)
+            elif course.updates >= _FEWEST_UPDATES and not course.changed and any_change:
+                message = f"{count(course.updates, 'update')} with a gradient left {name} exactly as it was."
+                raw = RawFinding(
+                    "step.never-changed", message, name, case="In half precision" if name in self._half else None
+                )
             else:
                 continue
             first = firsts.setdefault(raw.code, raw)
@@ -76,8 +81,9 @@ class ChangeCheck(JournalCheck):
             name for (_, name), each in self._courses.items() if each.written and not each.undone
         ):
             yield Skip(f"changes of {listed(written, 1)} between updates", "no optimizer made them")
-        for (rank, name), seen in self._masks.items():
-            if len(seen) > 1 and all(each.moved and not each.released for each in seen):
+        varying = any(each.released for seen in self._masks.values() for each in seen)  # as when it keeps the largest
+        for (rank, name), seen in () if varying else self._masks.items():
+            if len(seen) > 1 and all(each.moved for each in seen):
                 message = (
                     f"The script sets the gradient of some entries of {name} to zero at every step, and they move all "
                     f"the same: {seen[-1].moved:,} of {seen[-1].entries:,} that were followed."

@@ -64,6 +64,10 @@ class Copies:
         reducing = (each for each in (wrapper, *self._shared.get(("gradient", name), ())) if rank in each)
         return any(len({*each} & {*region.ranks}) > 1 for each in reducing)
 
+    def is_reduced(self, name: str) -> bool:
+        """Whether the script itself combines the ranks' gradients of it."""
+        return bool(self._shared.get(("gradient", name)))
+
     def tensor_group(self, rank: int) -> Ranks:
         return self._tensor.get(rank, ())
 

@@ -27,11 +27,19 @@ def between_updates(name: str, updates: Mapping[int, Update], state: RankState) 
     yield from _settings(name, updates)
     afters = {rank: update.after for rank, update in updates.items() if update.after is not None}
     if len(afters) > 1:
-        if held := {rank: after.state for rank, after in afters.items() if after.owner in (None, rank)}:
+        held = {rank: after.state for rank, after in afters.items() if after.owner in (None, rank)}
+        if held and not has_own_state(updates):
             yield from _states(name, held, state)
         others, sides = _sides({rank: after.weights for rank, after in afters.items()})
         if others:
             yield RawFinding("step.weights-differ", f"{name} differs {sides} after the optimizer step.", name, others)
+
+
+def has_own_state(updates: Mapping[int, Update]) -> bool:
+    """Whether the optimizer divides its work among the ranks: their states differ, and their new weights do not."""
+    afters = [update.after for update in updates.values() if update.after is not None and update.event.custom]
+    same_weights = len(afters) == len(updates) and len({each.weights for each in afters}) == 1
+    return same_weights and any(each.state != afters[0].state for each in afters)
 
 
 def between_shards(name: str, updates: Mapping[int, Update], state: RankState) -> Iterator[RawFinding]:

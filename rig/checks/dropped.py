@@ -1,11 +1,11 @@
-"""Checks that the gradients of every backward pass reach an update."""
+"""Checks that the gradients of every backward pass reach an update, and that clipping gets them on the way."""
 
 from collections import defaultdict
 
 from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import RawFinding, Skip
 from rig.checks.updates import PairedStep
-from rig.store.events import Dropped, Loss, PassEnded
+from rig.store.events import Dropped, IdleClip, Loss, PassEnded
 from rig.store.report import Severity
 
 _FEWEST_STEPS = 2  # once can be a warm-up, or a batch that is skipped
@@ -18,16 +18,20 @@ class DroppedCheck(JournalCheck):
         super().__init__(context)
         self._by_line: dict[tuple[int, str | None], dict[int, Dropped]] = defaultdict(dict)  # and then by step
         self._used: set[tuple[int, str | None]] = set()  # the script does something else with that line's gradients
+        self._idle_clips: dict[tuple[int, str | None], int] = {}
         self._epoch_ends: set[tuple[int, int]] = set()
 
-    def see(self, step: PairedStep) -> tuple[()]:
+    def see(self, step: PairedStep) -> Outputs:
+        for rank, clip in step.of(IdleClip):
+            if step.number > self._idle_clips.setdefault((rank, clip.where), step.number):  # it recurs
+                message = "This clipping gets none of the gradients that the next update applies."
+                yield RawFinding("gradient.not-clipped", message, None, [rank], step.number - 1, clip.time, clip.where)
         self._epoch_ends.update((rank, step.number) for rank, _ in step.of(PassEnded))
         if all(loss.value is not None for _, loss in step.of(Loss)):
             for rank, each in step.of(Dropped):
                 self._by_line[rank, each.where].setdefault(step.number, each)
                 if each.moved or each.read:
                     self._used.add((rank, each.where))
-        return ()
 
     def finish(self) -> Outputs:
         for (rank, where), by_step in self._by_line.items():

@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from rig.checks.crashes import gradients, operands, wrappers
+from rig.checks.crashes import gradients, loads, operands, wrappers
 from rig.checks.crashes.context import CrashContext
 from rig.checks.findings import RawFinding
 from rig.checks.ranks import RankState
 from rig.store.events import Crashed, Raised
 
-_EXPLAINERS = (*wrappers.EXPLAINERS, *gradients.EXPLAINERS, operands.explain)  # the first that finds a fault is used
+# The first that finds a fault is used.
+_EXPLAINERS = (*wrappers.EXPLAINERS, *gradients.EXPLAINERS, *loads.EXPLAINERS, operands.explain)
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe.*gloo|gloo.*(Broken pipe|Connection refused|[Rr]ead error)"
     r"|remote process exited|NCCL communicator was aborted|Application timeout caused pair closure",

@@ -5,14 +5,14 @@ import math
 from rig.store.parity import Mismatch
 
 
-def meaning(scale: float, ranks: int) -> str:
+def meaning(scale: float, ranks: int, tolerance: float = 0.01) -> str:
     """The likely cause of a gradient that is `scale` times the correct one."""
     for factor, words in (
         (ranks, "the world size: summed, not averaged"),
         (1 / ranks, "one over the world size: averaged twice"),
         (ranks**-0.5, "one over the root of the world size: clipped by a norm that was summed over ranks"),
     ):
-        if ranks > 1 and math.isclose(scale, factor, rel_tol=0.01):
+        if ranks > 1 and math.isclose(scale, factor, rel_tol=tolerance):
             return f", {words}"
     return ""
 

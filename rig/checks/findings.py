@@ -37,6 +37,10 @@ class RawFinding:
     def level(self) -> Severity:
         return self.severity or CODES[self.code].severity
 
+    def as_error(self, proven: bool = True) -> "RawFinding":
+        """For a code that is a warning unless the evidence rules out that it was meant."""
+        return replace(self, severity="error") if proven else self
+
     def merged(self, later: "RawFinding") -> "RawFinding":
         """The first finding stays. A duplicate can raise it to an error, and add ranks of the same step."""
         kept = self

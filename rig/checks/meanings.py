@@ -1,6 +1,6 @@
 """Checks that an index gives the same sample, and a token the same id, on every rank."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -25,7 +25,7 @@ class MeaningCheck(JournalCheck):
     def see(self, step: PairedStep) -> tuple[()]:
         for rank, each in step.of(Vocabulary):
             self._vocabularies[each.name].setdefault(rank, each)
-            self._tensors = self._tensors or self.ranks[rank].tensors
+        self._tensors |= next(iter(self.ranks.values())).tensors  # the model may be freed before the end
         return ()
 
     def finish(self) -> Outputs:
@@ -74,6 +74,7 @@ class MeaningCheck(JournalCheck):
         varied = any(len(set(usual.fields[path].fingerprints)) > 1 for path in paths if path not in differing)
         renumbered = [path for path in differing if _is_renumbered(usual.fields[path], own.fields[path])]
         with_ids = [path for path in differing if _have_equal_lengths(usual.fields[path], own.fields[path])]
+        moved = any(_is_reordered(usual, own, path) for path in differing) and not renumbered
         if renumbered or (varied and with_ids and read.begun.sharded):
             path = (renumbered or with_ids)[0]
             rows = 1 + max(each for ids in own.fields[path].ids for each in ids)
@@ -84,7 +85,6 @@ class MeaningCheck(JournalCheck):
                     "data.ids-differ", message, name, severity=None if renumbered else "warning", subject="ids"
                 )
         elif read.begun.sharded and first.begun.sharded and not varied:
-            moved = any(_is_reordered(usual, own, path) for path in differing)
             what = "has its samples in another order" if moved else "has other samples"
             message = f"A DistributedSampler shards a dataset that {what} {ranks}."
             yield RawFinding("data.datasets-differ", message, severity="error" if moved else None, subject="samples")
@@ -104,11 +104,15 @@ def _is_renumbered(one: SampleField, other: SampleField) -> bool:
     if not _have_equal_lengths(one, other):
         return False
     pairs = [pair for a, b in zip(one.ids, other.ids, strict=False) for pair in zip(a, b, strict=True)]
-    changed = [pair for pair in pairs if pair[0] != pair[1]]
-    distinct = min(len({pair[side] for pair in changed}) for side in (0, 1))
-    # An id that occurs again either repeats a pair, or contradicts one.
-    repeated = len(changed) - len(set(changed))
-    return distinct > 2 and repeated >= max(_FEWEST_REPEATS, _LEAST_CONSISTENT * (len(changed) - distinct))
+    commonest = Counter(pairs).most_common(1)[0][0]
+    counts = Counter(pair for pair in pairs if pair != commonest)
+    for side in (0, 1):
+        # An id that occurs again either has its usual partner, or another.
+        usual = {pair[side]: times for pair, times in reversed(counts.most_common())}
+        consistent, repeats = sum(usual.values()) - len(usual), counts.total() - len(usual)
+        if consistent < max(_FEWEST_REPEATS, _LEAST_CONSISTENT * repeats):
+            return False
+    return True
 
 
 def _is_reordered(one: Probed, other: Probed, path: str) -> bool:

@@ -9,7 +9,7 @@ from rig.checks.ranks import split_by_majority
 from rig.checks.updates import PairedStep
 from rig.patterns import matches_any
 from rig.report.wording import listed, numbered
-from rig.store.events import Buffers, Connected, Inspected, LostUpdate, Replicated, Updating
+from rig.store.events import Buffers, Connected, Inspected, LostUpdate, Replicated, Uninitialised, Updating, Wrapping
 
 
 class PlacementCheck(JournalCheck):
@@ -27,6 +27,10 @@ class PlacementCheck(JournalCheck):
             if tables := connected.forced_by:
                 message = f"The gradients of {listed(tables)} are sparse, so the rig used gloo. NCCL would crash."
                 yield RawFinding("placement.needs-gloo", message, tables[0], [rank], time=connected.time)
+        yield from self._compare_order(step)
+        for rank, empty in step.of(Uninitialised):
+            message = f"{empty.name} still has whatever its memory held after `to_empty`."
+            yield self.at(rank, empty, RawFinding("placement.uninitialised", message, empty.name, where=empty.where))
         inspections = dict(step.of(Inspected))
         for rank, inspected in inspections.items():
             yield from self._check_devices(rank, inspected)
@@ -60,6 +64,18 @@ class PlacementCheck(JournalCheck):
         devices = {tensor.device for state in self.ranks.values() for tensor in state.tensors.values()}
         if devices == {"cpu"} and not any(state.on_gpus for state in self.ranks.values()):
             yield Skip("devices", "every tensor is on the CPU")
+
+    def _compare_order(self, step: PairedStep) -> Outputs:
+        """DDP pairs the ranks' tensors by their positions, and compares only their shapes."""
+        firsts: dict[tuple[tuple[int, ...], frozenset[str]], tuple[int, Wrapping]] = {}
+        for rank, own in (each for each in step.of(Wrapping) if each[1].ranks):
+            first, usual = firsts.setdefault((own.ranks, frozenset(own.carried)), (rank, own))
+            for name, other in zip(own.carried, usual.carried, strict=False):
+                if name != other and rank != first:
+                    message = f"DDP pairs {name} on rank {rank} with {other} on rank {first}."
+                    raw = RawFinding("placement.order-differs", message, name, where=own.where, subject="order")
+                    yield self.at(rank, own, raw)
+                    break
 
     def _check_devices(self, rank: int, inspected: Inspected) -> Outputs:
         state = self.ranks[rank]
@@ -98,13 +114,19 @@ class PlacementCheck(JournalCheck):
                 yield Skip(f"{name} across ranks", "it is listed in rank_local")
             elif len(shapes) > 1:
                 yield Skip(f"{name} across ranks", "its shape differs by rank, so each rank has its own")
-            elif any(self._is_beside_shard(name, rank) for rank in values):
+            elif any(self._is_beside_shard(name, rank) or self._is_part(name, rank) for rank in values):
                 yield Skip(f"{name} across ranks", "its module is sharded by hand, so each rank has its own")
             elif (split := split_by_majority(values))[1]:
                 agreeing, others = split
                 message = f"{name} differs on {numbered('rank', others)} from {numbered('rank', agreeing)}."
                 raw = RawFinding("placement.operands-differ", message, name, others)
                 yield self.at(others[0], inspections[others[0]], raw)
+
+    def _is_part(self, name: str, rank: int) -> bool:
+        """A frozen parameter gets no gradient that would show whether it is a shard."""
+        state = self.ranks[rank]
+        divided = state.followed.shards or len(self.context.copies.sharers(rank)) > 1
+        return bool(divided) and name in state.tensors and state.tensors[name].role == "parameter"
 
     def _is_beside_shard(self, name: str, rank: int) -> bool:
         module = name.rpartition(".")[0]

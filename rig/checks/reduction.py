@@ -17,7 +17,7 @@ from rig.checks.findings import Count, RawFinding, Skip
 from rig.checks.sketches import Vector
 from rig.checks.updates import PairedStep
 from rig.errors import UsageError
-from rig.store.events import Reduced, Reduction, Sketch
+from rig.store.events import Aliased, Reduced, Reduction, Sketch
 from rig.store.parity import ParityResult
 
 _LEAST_TOLERANCE = 2e-5  # healthy fp32 stays under 5e-7, and one dropped row in 8,192 gives 6e-4
@@ -43,6 +43,14 @@ class ReductionCheck(JournalCheck):
                 name, begun = update.before.name, update.event
                 message = f"{begun.optimizer} stepped while FSDP held a gradient of {name} that it had not reduced."
                 yield self.at(rank, begun, RawFinding("reduction.too-late", message, name, where=begun.where))
+        for rank, aliased in step.of(Aliased):
+            table = self.ranks[rank].tensors.get(aliased.name)
+            message = f"DDP divides the sparse gradient of {aliased.name} in place, and other layers share its values."
+            yield self.at(
+                rank,
+                aliased,
+                RawFinding("reduction.shared-values", message, aliased.name, where=table.where if table else None),
+            )
         for rank, event in step.of(Reduced):
             for gradient in event.gradients:
                 state, name = self.ranks[rank], gradient.name
@@ -114,7 +122,7 @@ class ReductionCheck(JournalCheck):
             yield Count()
         elif event.by == "hand" and scale is None and ranks == 1 and _keeps_parts(gradients):
             yield Skip("changes to the gradients of shards after backward", "no other rank holds the same shard")
-        elif event.by == "hand" and scale is not None and not meaning(scale, len(gradients)):
+        elif event.by == "hand" and scale is not None and not meaning(scale, len(gradients), max(1e-4, relative)):
             yield Skip("the scale of gradients reduced by hand", "it was changed before the update, as by clipping")
         elif event.by == "hand" and scale is not None and self._is_rightly_summed(first.name, event.step, scale):
             yield Count()

@@ -38,8 +38,10 @@ from rig.checks.restores import RestoreCheck
 from rig.checks.resumes import ResumeCheck
 from rig.checks.run import RunCheck
 from rig.checks.saves import SaveCheck
+from rig.checks.schedules import ScheduleCheck
 from rig.checks.shards import ShardCheck
 from rig.checks.step import StepCheck
+from rig.checks.tables import TableCheck
 from rig.config.spelling import nearest, unknown
 from rig.errors import UsageError
 from rig.patterns import matches
@@ -96,6 +98,8 @@ _BUILT_IN = (
     StageRateCheck,
     HandShardCheck,
     ChangeCheck,
+    TableCheck,
+    ScheduleCheck,
     EvalModeCheck,
     MeaningCheck,
     DataCheck,

@@ -1,11 +1,15 @@
 """Hooks the backward pass: which old gradients it adds to, and which parameters it reaches."""
 
+import inspect
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 import torch
 
+from rig.hooks import frames
 from rig.hooks.caught import CaughtHooks
 from rig.hooks.clock import Clock
 from rig.hooks.compiled import uncompiled
@@ -22,7 +26,9 @@ from rig.hooks.recorder import Recorder, around
 from rig.hooks.reductions import ReductionHooks
 from rig.hooks.scaling import ScalingHooks
 from rig.patching import Function, Patches
-from rig.store.events import Loss
+from rig.store.events import IdleClip, Loss
+
+_CLIPPED_STEPS = 4
 
 
 @dataclass
@@ -56,10 +62,22 @@ class BackwardHooks:
         )
 
     def _clip(self, original: Function, *args: Any, **kwargs: Any) -> Any:
-        self._scaling.before_clipping(args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value")))
+        limit = args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value"))
+        self._scaling.before_clipping(limit)
         self._reductions.before_clipping()
         self._dropped.before_rescaling()
+        if self._recorder.step < _CLIPPED_STEPS and isinstance(limit, Real) and math.isfinite(limit):
+            with self._recorder.observing("gradients before clipping", "gradient"):
+                if self._has_nothing_to_clip(args[0] if args else kwargs.get("parameters")):
+                    self._recorder.tell(IdleClip(where=frames.caller()))
         return original(*args, **kwargs)
+
+    def _has_nothing_to_clip(self, given: object) -> bool:
+        """Either its generator is used up, or no backward pass has followed the last update."""
+        if inspect.isgenerator(given) and inspect.getgeneratorstate(given) == inspect.GEN_CLOSED:
+            return True
+        histories = self._models.history.values()
+        return any(each.reached for each in histories) and not any(each.added_to for each in histories)
 
     def _backward(self, original: Function, *args: Any, **kwargs: Any) -> None:
         roots = args[0] if args else kwargs.get("tensors")

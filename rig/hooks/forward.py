@@ -17,6 +17,7 @@ from rig.hooks.inputs import InputHooks
 from rig.hooks.manual_updates import ManualUpdates
 from rig.hooks.model_tensors import TABLES, NamedTensor, is_readable, keeps_statistics, tensors_in
 from rig.hooks.models import Models
+from rig.hooks.padding import PaddingHooks
 from rig.hooks.readings import journal_violation
 from rig.hooks.recorder import Recorder, around, is_off
 from rig.patching import Function, Patches
@@ -82,7 +83,7 @@ class ForwardHooks:
         self._patches: Patches | None = None  # until a forward pass has been seen
         self._inspected = False
         self._inspections = 0
-        self._lookups = _Lookups(recorder, models)
+        self._lookups, self._padding = _Lookups(recorder, models), PaddingHooks(recorder, models)
         self._operands: dict[str, tuple[Hashable, str]] = {}  # by name: the meter's stamp, and the fingerprint
         self._seen: set[tuple[int, int]] = set()  # id and nnz of the sparse tensors validated in this step
         recorder.on_step.append(self._reset)
@@ -130,6 +131,8 @@ class ForwardHooks:
         if isinstance(module, TABLES):
             self._models.tables_called.add(id(module))
             self._lookups.note(module, inputs)
+            if training and not replica and self._recorder.sampled:
+                self._padding.before_lookup(module)
         if not replica:
             self._read(module, inputs)
             self._input_hooks.before_forward(module, inputs, outermost)
@@ -171,7 +174,7 @@ class ForwardHooks:
         self._recorder.emit(Inspected(operands=operands, constants=meter.fingerprints(constants)))
 
     def _may_be_constant(self, named: NamedTensor) -> bool:
-        fixed = named.role != "parameter" and not named.tensor.requires_grad and is_readable(named.tensor)
+        fixed = named.shard is None and not named.tensor.requires_grad and is_readable(named.tensor)
         return fixed and not self._models.history[named.name].synced and not keeps_statistics(named.module, named.name)
 
     def _fingerprint(self, name: str, tensor: Tensor) -> str:

@@ -31,7 +31,7 @@ _IDLE_STEPS, _IDLE_PASSES = 4, 1024  # after which a parameter that has never ch
 class _Before(Struct):
     record: BeforeUpdate
     rows: Rows
-    weights: str  # as in AfterUpdate
+    weights: str  # a fingerprint of the swept rows and the gradient's
 
 
 class _Owner:
@@ -136,6 +136,11 @@ class ManualUpdates:
         rows = self._before[name].rows
         return self._meter.fingerprint(rows.swept(parameter), *rows.beyond_sweep(parameter))
 
+    def _after(self, name: str, parameter: Tensor, rows: Rows) -> AfterUpdate:
+        """Without the gradient's rows, which were read before any reduction by hand, and so may differ by rank."""
+        swept, meter = rows.swept(parameter), self._meter
+        return AfterUpdate(name=name, weights=meter.fingerprint(swept), finite=meter.measure_one("finite", swept))
+
     def _journal(self, parameters: dict[str, Tensor], weights: dict[str, str]) -> None:
         recorder, before = self._recorder, {name: self._before.pop(name) for name in parameters}
         for listener in self.on_update:
@@ -146,14 +151,9 @@ class ManualUpdates:
             begun = Updating(optimizer=MANUAL, groups=[{}], parameters=records, where=self._where)
             begun.reductions, begun.in_join, begun.no_sync = recorder.reductions, recorder.joining, recorder.no_sync
             recorder.emit(begun)
-            after = (
-                AfterUpdate(
-                    name=name, weights=weights[name], finite=self._meter.measure_one("finite", rows.swept(each))
-                )
-                for name, each in parameters.items()
-                for rows in [before[name].rows]
+            recorder.emit(
+                Updated(parameters=[self._after(name, each, before[name].rows) for name, each in parameters.items()])
             )
-            recorder.emit(Updated(parameters=list(after)))
         for name, parameter in parameters.items():
             history = self._models.history[name]
             history.note_update(True)

@@ -11,6 +11,7 @@ from rig.hooks.caught import CaughtHooks
 from rig.hooks.checkpoints import CheckpointHooks
 from rig.hooks.clock import Clock, Limit
 from rig.hooks.dropped import DroppedHooks
+from rig.hooks.empty import EmptyHooks
 from rig.hooks.final_weights import FinalWeights
 from rig.hooks.forward import ForwardHooks
 from rig.hooks.graphs import GraphHooks
@@ -26,7 +27,9 @@ from rig.hooks.recorder import Recorder
 from rig.hooks.reductions import ReductionHooks
 from rig.hooks.restores import RestoreHooks
 from rig.hooks.scaling import ScalingHooks
+from rig.hooks.schedules import ScheduleHooks
 from rig.hooks.tensors import TensorHooks
+from rig.hooks.ties import TieHooks
 from rig.hooks.updates import UpdateReader
 from rig.patching import Patches
 from rig.sparse.layouts import layout_name
@@ -61,7 +64,9 @@ class Observer:
         self._manual = manual = ManualUpdates(recorder, models, clock, optimizers, reductions, finals)
         forward = ForwardHooks(recorder, models, clock, inputs, manual, adapters)
         dropped, masks = DroppedHooks(recorder, models), MaskHooks(recorder, models)
-        optimizers.on_update += [dropped.at_update, masks.at_update]
+        optimizers.on_update += [dropped.at_update, masks.at_update, (ties := TieHooks(recorder, models)).at_update]
+        schedules, empty = ScheduleHooks(recorder), EmptyHooks(recorder, models)
+        optimizers.on_update += [schedules.at_update, empty.at_update]
         manual.on_update.append(dropped.at_update)
         scaling.on_unscale.append(dropped.before_rescaling)
         scaling.on_overflow.append(dropped.at_overflow)
@@ -82,6 +87,8 @@ class Observer:
         for adapter in adapters:
             adapter.before_gradients.append(self._backward.note_leftovers)
             adapter.after_gradients.append(reductions.read_again)
+            adapter.before_broadcast.append(empty.forget_written)
+            adapter.after_broadcast.append(empty.accept_versions)
         self._hooks: list[Any] = [models, forward, self._backward, *adapters, inputs, self._caught, optimizers, scaling]
         self._hooks += [TensorHooks(recorder, models), GraphHooks(recorder, clock)]
         self._hooks += [
@@ -89,6 +96,9 @@ class Observer:
             CheckpointHooks(recorder, restores),
             loaders,
             manual,
+            ties,
+            schedules,
+            empty,
         ]
         restores.before_load += [manual.before_load, finals.before_load]
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
@@ -15,7 +16,7 @@ from rig.hooks.recorder import Recorder
 from rig.hooks.shards import Part
 from rig.sparse.layouts import is_sparse, parts
 from rig.sparse.sketches import NOTHING
-from rig.store.events import Reduced, ReducedBy, Reduction, Rescaled, Sketch
+from rig.store.events import Aliased, Reduced, ReducedBy, Reduction, Rescaled, Sketch
 
 
 class ReductionHooks:
@@ -24,6 +25,7 @@ class ReductionHooks:
         self._handles: list[RemovableHandle] = []
         self._local: dict[str, tuple[Sketch, int, str]] = {}  # with the most repeats of a row, and the part it covers
         self._reached: set[str] = set()
+        self._divided: set[str] = set()  # in place, by DDP, during this pass
         self._followed: set[str] = set()  # their DDP was seen to reduce since their last update
 
     def before_clipping(self) -> None:
@@ -40,6 +42,7 @@ class ReductionHooks:
         if is_only_rank():
             return
         armed = {name: reducer for reducer in self._reducers() if reducer.armed for name in reducer.parameters}
+        self._divided = {name for name, reducer in armed.items() if not reducer.hooked}
         for name, parameter in trainables.items():
             if name in armed:
                 if name in armed[name].awaited:
@@ -153,6 +156,8 @@ class ReductionHooks:
         if self._wanted():
             with self._recorder.observing("local gradients", "reduction"):
                 self._sketch_local(name, parameter)
+                if name in self._divided and _is_aliased(parameter.grad):
+                    self._recorder.emit(Aliased(name=name))
 
     def _sketch_local(self, name: str, parameter: Tensor) -> None:
         meter, history = self._recorder.meter, self._models.history[name]
@@ -183,6 +188,21 @@ def _record(name: str, local: tuple[Sketch, int, str], read: Read, part: str) ->
     record.dtype, record.size = dtype_name(gradient), parts(gradient)[-1].numel()
     read.record, read.field = record, "reduced"
     return record
+
+
+def _is_aliased(gradient: Tensor | None) -> bool:
+    """A lookup passes its output's gradient on as the values, and a sum gives all its terms that same tensor."""
+    if gradient is None or not gradient.is_sparse or not is_readable(gradient):
+        return False
+    alone = torch.empty((1,), layout=torch.sparse_coo, device="cpu")
+    whole = gradient._values().nbytes == gradient._values().untyped_storage().nbytes() > 0
+    return whole and _holders(gradient) > _holders(alone) + 1  # autograd keeps the incoming one for DDP's hook
+
+
+def _holders(gradient: Tensor) -> int:
+    values = gradient._values()
+    storage = values.untyped_storage()
+    return int(torch._C._storage_Use_Count(storage._cdata))
 
 
 def _can_sketch(tensor: Tensor) -> bool:

@@ -66,6 +66,8 @@ class Regions:
         """By name, for each parameter that a walk has reached. It is empty for a copy."""
         self.compiled: set[str] = set()
         """Those in or before a compiled graph, whose collectives cannot be seen."""
+        self.after_gather: set[str] = set()
+        """Those that get the samples of all ranks, as the classes of a sharded softmax do."""
         self.neighbours: set[int] = set()
         """The adjacent stages of a pipeline."""
         self.in_graph = False
@@ -187,6 +189,8 @@ class Regions:
         for node in reversed(order):
             own = {ranks for ranks, each in marks[node].items() if _sums_gradient(each)}
             closed[node] = own.union(*(closed[each] for each in _inputs(node)))
+        if until is None and any(closed.values()):
+            self.after_gather |= {names[each] for each in _only_after(order, closed, marks) if each in names}
         states, compiled, continues = dict.fromkeys(roots, start), set(), self._continues
         for node in (each for each in order if each in states):
             if node is until:
@@ -228,6 +232,15 @@ class Regions:
             elif key[0] == "tensor":
                 own[key] = structs.replace(each, deep=each.layers > (not each.gathered))
         self.found[name] = _common(self.found[name], own) if name in self.found else own
+
+
+def _only_after(order: list[Node], closed: Mapping[Node, set[Ranks]], marks: Mapping[Node, object]) -> set[int]:
+    """The ids of the leaves that meet the result of a collective, and that no collective depends on."""
+    meeting, before = {node for node in order if closed[node]}, set[Node]()
+    for node in order:
+        before.update(_inputs(node) if marks[node] or node in before else ())
+        meeting.update(_inputs(node) if node in meeting else ())
+    return {id(node.variable) for node in meeting - before if hasattr(node, "variable")}
 
 
 def sends_gradient(node: Node, ranks: Ranks) -> bool:

@@ -52,6 +52,7 @@ class UpdateReader:
                 reductions=recorder.reductions,
                 unfinished=self._reductions.unfinished(),
                 in_join=recorder.joining,
+                custom=not type(optimizer).step.__module__.startswith("torch."),
                 no_sync=recorder.no_sync,
                 where=frames.caller(),
             )

@@ -75,10 +75,10 @@ class ModuleComparison:
         if factor is not None:
             return Location("scaled", key and key[0], (factor, factor))
         if key is None:
-            return Location("parameters" if self._gradients or self._same_loss() else "unlocated")
+            return Location("parameters" if self._gradients or self.same_loss() else "unlocated")
         if factors := self._factors(self._gradients[key]):
             return Location("scaled" if factors[1] - factors[0] < 1e-4 else "weighted", key[0], factors)
-        return Location("same-loss" if self._same_loss() else "objective", key[0])
+        return Location("same-loss" if self.same_loss() else "objective", key[0])
 
     def table(self, parameters: Mapping[str, Deviation], *, matched: bool) -> list[ModuleErrors]:
         """In forward order. If the parameters `matched`, an output that differs was only aligned wrongly."""
@@ -140,7 +140,7 @@ class ModuleComparison:
         )
         return math.hypot(*gaps) / (base.ranks if part == "gradients" else 1)
 
-    def _same_loss(self) -> bool:
+    def same_loss(self) -> bool:
         noise = abs(self._perturbed[0].loss - self._perturbed[1].loss) if self._perturbed else 0.0
         return abs(self._got.loss - self._want.loss) <= HEADROOM * noise + self._relative / 5 * abs(self._want.loss)
 

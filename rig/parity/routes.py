@@ -137,7 +137,9 @@ class Routes:
             result = self._regrouped(result, single)
         if result.failed_steps and self._fed and self._data_ranks > 1:
             self._mirrored()
-            if not result.mismatches[0].certain:
+            if result.mismatches[0].kind == "same-loss" and not recorded[0].gathers:
+                result.mismatches[0] = self._attached_loss(result.mismatches[0])
+            elif not result.mismatches[0].certain:
                 result.mismatches[0] = self._other_loss(result.mismatches[0], oversize=reference[0].oversize)
         return result
 
@@ -210,6 +212,14 @@ class Routes:
         single = self.fitted(Replay(one_process=True, grouping="mirrored"), "one process on that batch")
         return mirrored, self._runs[single], self.confirmed(mirrored, self._runs[single], single, mirrored=True)
 
+    def _attached_loss(self, first: Mismatch) -> Mismatch:
+        """An autograd Function can add a term in backward alone, such as the load balancing of a batch's experts."""
+        with suppress(NoVerdict):
+            *_, own = self._on_one_batch()
+            if own.steps and not own.failed_steps and not first.regrouped:
+                return structs.replace(first, kind="objective", certain=False)
+        return first
+
     def _other_loss(self, first: Mismatch, *, oversize: bool) -> Mismatch:
         """A loss that differs can be meant only if each rank computes what one process does on that rank's batch."""
         with suppress(NoVerdict):
@@ -235,7 +245,8 @@ class Routes:
                     for key, output in first.outputs.items():
                         if not _is_close(output, other.outputs.get(key, output)):
                             raise NoVerdict(f"on the same batch, {key[0] or 'the model'} differs by rank, {advice}")
-                    if not math.isclose(first.loss, other.loss, rel_tol=1e-4):
+                    # After a gather, the loss is meant to depend on the rank: it picks the rank's own samples.
+                    if not math.isclose(first.loss, other.loss, rel_tol=1e-4) and not run[0].gathers:
                         raise NoVerdict(f"on the same batch, the loss differs by rank, {advice}")
         return run
 

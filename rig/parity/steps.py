@@ -252,6 +252,8 @@ def _doubt_of_places(wrong: Sequence[_Tensor], located: ModuleComparison) -> str
     factors = (modules.fit(each.got[:-1], each.want[:-1]) for each in wrong if each.part != "weights")
     if all(each is not None and abs(each - 1) > _LEAST_FACTOR for each in factors):
         return None
+    if located.same_loss() and any(abs(each.got[-1] - each.want[-1]) > each.allowed for each in wrong):
+        return None  # the weights are in their places, and no order changes a norm
     if located.locate(None).kind in ("scaled", "weighted", "same-loss", "objective"):
         return None
     return (

@@ -56,6 +56,11 @@ class Activations:
                     output.register_hook(partial(self._keep, self._gradients, key, replica))
         return result
 
+    @property
+    def has_outputs(self) -> bool:
+        """Whether a forward pass awaits its backward pass."""
+        return bool(self._outputs)
+
     def take(self, loss: float) -> MicroBatch:
         """After a backward pass: all that was recorded since the one before."""
         batch = MicroBatch(inputs=self._inputs, outputs=_joined(self._outputs), gradients=_joined(self._gradients))

@@ -17,6 +17,7 @@ DEVICE_FAILED = (
 
 ReducedBy = Literal["DDP", "a communication hook", "hand", "FSDP", "TorchRec"]
 ShardedBy = Literal["FSDP", "DTensor", "TorchRec", "hand"]
+SchedulerProblem = Literal["restarted", "overrun", "detached"]
 Ranges = tuple[tuple[int, int], ...]  # along one dimension, each from its start to before its stop
 Sketch = list[float | None]  # projections, then the norm; None: not finite
 
@@ -401,6 +402,49 @@ class Masked(Event, kw_only=True):
     where: str | None = None
 
 
+class Untied(Event, kw_only=True):
+    """The script had tied this parameter to another, and at an update they are two."""
+
+    name: str
+    other: str
+    assigned: bool = False  # the script itself replaced one of them, or its module
+    where: str | None = None  # of the tie
+
+
+class PaddingUsed(Event, kw_only=True):
+    """The loss depends on a lookup of the table's padding row, which is not zero."""
+
+    name: str
+    row: int
+
+
+class Aliased(Event, kw_only=True):
+    """DDP is about to divide this sparse gradient in place, and backward still needs its values for other layers."""
+
+    name: str
+
+
+class Uninitialised(Event, kw_only=True):
+    """Nothing has written to this tensor between `to_empty` and the first update."""
+
+    name: str
+    where: str | None = None
+
+
+class Misscheduled(Event, kw_only=True):
+    """A learning-rate scheduler does not fit the update that is about to be made."""
+
+    scheduler: str
+    problem: SchedulerProblem
+    where: str | None = None  # at which it was built
+
+
+class IdleClip(Event, kw_only=True):
+    """A clipping function was given no gradient that an update has yet to apply."""
+
+    where: str | None = None
+
+
 class Restored(Event, kw_only=True):
     """`load_state_dict` has set these parameters' weights, or an optimizer's state for them."""
 
@@ -559,6 +603,7 @@ class Updating(Event, kw_only=True):
     reductions: int = 0  # forward passes of this step that armed DDP's reducer
     unfinished: list[str] = []  # parameters whose gradients DDP is still waiting for
     in_join: bool = False
+    custom: bool = False  # its `step` is not torch's
     no_sync: bool = False  # the step's last forward pass through DDP was under `no_sync`
     where: str | None = None
 

@@ -80,6 +80,7 @@ class Trace(Struct, kw_only=True):
     fused: list[str] = []  # a kernel updates them, and their "gradient" is their change, divided by the learning rate
     rounded: list[str] = []  # the parameters of an optimizer that computes in bf16, as Muon does
     one_device: bool = False  # nothing in the script asked for a rank, a number of GPUs or a wrapper
+    gathers: bool = False  # between a forward and a backward pass
     manual: bool = False  # the script updates its weights without a torch optimizer
     doubts: dict[str, str] = {}  # why a tensor's gradient could differ in a healthy run
     unreadable: list[str] = []  # for each trained tensor that the rig cannot read, a sentence that says so

@@ -18,6 +18,7 @@ class Case:
     fixed_keys: dict
     attributes: dict
     gone: Callable[[], bool] | None  # whether this version of torch has mended the fault
+    raises: type | tuple = ()
 
     @property
     def id(self):
@@ -44,12 +45,12 @@ def fault(code, tensor, *, remedy=None, severity=None, says="", fixed_keys=None,
 SCRIPTS = []
 
 
-def script_fault(code, tensor=None, *, remedy=None, severity=None, says=""):
+def script_fault(code, tensor=None, *, remedy=None, severity=None, says="", raises=()):
     """For a function of `fixed` that trains under `rig.watch`."""
 
     def register(function):
         level = severity or CODES[code].severity
-        SCRIPTS.append(Case(function, code, tensor, remedy, level, says, {}, {}, {}, None))
+        SCRIPTS.append(Case(function, code, tensor, remedy, level, says, {}, {}, {}, None, raises))
         return function
 
     return register

@@ -1,6 +1,7 @@
 """Faults that only a script can have. Each function trains on two ranks, and with `fixed` does what the rig advises."""
 
 import random
+import tempfile
 from contextlib import nullcontext
 
 import torch
@@ -51,7 +52,7 @@ def train(loader, epochs=2, begin=None, held_out=None, net=None):
     for epoch in range(epochs):
         (begin or getattr(loader.sampler, "set_epoch", int))(epoch)
         for batch in loader:
-            step(model, optimizer, *batch)
+            step(model, optimizer, batch[0])
         with torch.no_grad():
             for batch in held_out or ():
                 model.module(*batch)
@@ -63,7 +64,7 @@ def sharded(dataset, size=4, **options):
 
 class Jittered(TensorDataset):
     def __getitem__(self, index):
-        return (self.tensors[0][index] + random.SystemRandom().random(),)
+        return (self.tensors[0][index] + random.SystemRandom().random(), index)
 
 
 @script_fault("data.same-samples", says="in the same order")
@@ -253,7 +254,7 @@ def the_average_is_copied_the_wrong_way(fixed):
         average.copy_(weight.data) if fixed else weight.data.copy_(average)
 
 
-@script_fault("step.lost-in-rounding", "1.weight")
+@script_fault("step.never-changed", "1.weight", remedy="In half precision")
 def a_norm_in_bfloat16(fixed):
     class Normed(nn.Sequential):
         def forward(self, x):
@@ -328,6 +329,221 @@ def forward_is_called_directly(fixed):
         net.forward(x).square().mean().backward()
         dist.all_reduce(net.weight.grad.div_(2))
         optimizer.step()
+
+
+class Added(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense, self.table = nn.Linear(4, 4), nn.Embedding(9, 4, sparse=True)
+
+    def forward(self, x):
+        return self.dense(x) + self.table(x.argmax(1))
+
+
+@script_fault("reduction.shared-values", "table.weight")
+def a_sparse_lookup_is_added_to_an_activation(fixed):
+    def net():
+        model = Added()
+        if fixed:
+            model.table.weight.register_hook(torch.clone)
+        return model
+
+    (model, optimizer), [x] = wrapped(net), batches(1)
+    torch.manual_seed(0)
+    alone = Added()
+    [expected] = torch.autograd.grad(alone(x).square().mean() / 2, alone.dense.weight)
+    dist.all_reduce(expected)
+    del alone
+    step(model, optimizer, x)
+    assert torch.allclose(model.module.dense.weight.grad, expected if fixed else expected / 2)
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(4, 4), nn.Linear(4, 4, bias=False)
+        self.tie()
+
+    def tie(self):
+        self.head.weight = self.table.weight
+        return self
+
+    def forward(self, x):
+        return self.head(self.table(x.argmax(1)) + x)
+
+
+def train_on_batches(net, optimizer=torch.optim.SGD):
+    model, optimizer = wrapped(net, optimizer)
+    for x in batches():
+        step(model, optimizer, x)
+
+
+@script_fault("step.untied", "head.weight", severity="error")
+def a_load_assigns_tied_weights_apart(fixed):
+    def net():
+        model = Tied()
+        model.load_state_dict({key: each.clone() for key, each in model.state_dict().items()}, assign=True)
+        return model.tie() if fixed else model
+
+    train_on_batches(net)
+
+
+@script_fault("step.untied", "head.weight")
+def a_tied_table_is_replaced(fixed):
+    def net():
+        model = Tied()
+        model.table = nn.Embedding(6, 4)
+        return model.tie() if fixed else model
+
+    train_on_batches(net)
+
+
+@script_fault("step.padding-not-zero", "table.weight")
+def the_initialisation_fills_the_padding_row(fixed):
+    class Pooled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(3, 4, padding_idx=0)
+            nn.init.normal_(self.table.weight)
+
+        def forward(self, x):
+            ids = x.abs().long().clamp(max=2)
+            return (self.table(ids) * ((ids != 0)[..., None] if fixed else 1)).sum(1)
+
+    train_on_batches(Pooled)
+
+
+@script_fault("step.never-changed", "0.weight")
+def the_optimizer_leaves_out_a_parameter(fixed):
+    class Descent(torch.optim.Optimizer):
+        def __init__(self, parameters, lr):
+            super().__init__(parameters, {"lr": lr})
+
+        def step(self):
+            by_hand(self.param_groups[0]["params"][0 if fixed else 1 :])
+
+    train_on_batches(None, Descent)
+
+
+@script_fault("placement.order-differs", "b.weight")
+def layers_are_made_in_the_order_of_a_set(fixed):
+    class Towers(nn.ModuleDict):
+        def forward(self, x):
+            return self["a"](x) - self["b"](x.square())
+
+    names = ["ab", "ba"][dist.get_rank()]
+    train_on_batches(lambda: Towers([(name, nn.Linear(4, 1)) for name in (sorted(names) if fixed else names)]))
+
+
+@script_fault("placement.sparse-size", "adjacency", raises=RuntimeError)
+def a_sparse_matrix_has_no_size(fixed):
+    model, optimizer = wrapped()
+    adjacency = torch.sparse_coo_tensor([[0, 3], [1, 2]], [1.0, 1.0], *[(4, 4)] * fixed)
+    for x in batches():
+        step(model, optimizer, torch.sparse.mm(adjacency, x))
+
+
+@script_fault("placement.wrapper-attribute", says="`in_features`", raises=AttributeError)
+def the_wrapper_is_asked_for_an_attribute(fixed):
+    model, optimizer = wrapped(lambda: nn.Linear(4, 1))
+    for x in batches():
+        step(model, optimizer, x / (model.module if fixed else model).in_features)
+
+
+@script_fault("step.lost-on-resume", "weight", remedy="If shapes do not match", raises=RuntimeError)
+def a_layer_is_resized_before_the_load(fixed):
+    saved, net = nn.Linear(4, 2).state_dict(), nn.Linear(4, 2 if fixed else 3)
+    net.load_state_dict(saved)
+    train_on_batches(lambda: net)
+
+
+@script_fault("step.lost-on-resume", remedy="For a scheduler", raises=KeyError)
+def a_scheduler_is_built_with_last_epoch(fixed):
+    model, optimizer = wrapped()
+    torch.optim.lr_scheduler.StepLR(optimizer, 2, last_epoch=-1 if fixed else 3)
+    for x in batches():
+        step(model, optimizer, x)
+
+
+@script_fault("step.lost-on-resume", remedy="If it is not written yet", raises=FileNotFoundError)
+def a_rank_loads_before_the_save(fixed):
+    train_on_batches(None)
+    dist.broadcast_object_list(folder := [tempfile.mkdtemp(dir=".") if dist.get_rank() == 0 else None])
+    if fixed and dist.get_rank() == 0:
+        torch.save({}, f"{folder[0]}/last.pt")
+    dist.barrier()
+    if dist.get_rank() == 1:
+        torch.load(f"{folder[0]}/last.pt")
+
+
+def scheduled(model, optimizer, scheduler):
+    for x in batches():
+        step(model, optimizer, x)
+        scheduler.step()
+
+
+@script_fault("step.lost-on-resume", remedy="For a scheduler", severity="warning", says="at its start")
+def only_the_optimizer_is_restored(fixed):
+    model, first = wrapped(optimizer=torch.optim.Adam)
+    scheduled(model, first, earlier := torch.optim.lr_scheduler.StepLR(first, 4))
+    scheduler = torch.optim.lr_scheduler.StepLR(second := torch.optim.Adam(model.parameters()), 4)
+    second.load_state_dict(first.state_dict())
+    if fixed:
+        scheduler.load_state_dict(earlier.state_dict())
+    scheduled(model, second, scheduler)
+
+
+@script_fault("step.schedule-misplaced", says="T_max")
+def a_schedule_in_epochs_is_stepped_for_each_batch(fixed):
+    model, optimizer = wrapped()
+    scheduled(model, optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 6 if fixed else 2))
+
+
+@script_fault("step.schedule-misplaced", says="down to zero")
+def the_schedule_is_divided_by_the_world_size_twice(fixed):
+    model, optimizer = wrapped()
+    scheduled(model, optimizer, torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 6 if fixed else 3))
+
+
+@script_fault("step.schedule-misplaced", remedy="If it has another optimizer")
+def the_optimizer_is_built_again_without_its_scheduler(fixed):
+    model, first = wrapped()
+    second = torch.optim.SGD(model.parameters(), 0.05)
+    scheduled(model, second, torch.optim.lr_scheduler.StepLR(second if fixed else first, 1))
+
+
+@script_fault("gradient.not-clipped")
+def the_generator_of_parameters_is_used_up(fixed):
+    model, optimizer = wrapped()
+    parameters = [*model.parameters()] if fixed else model.parameters()
+    for x in batches():
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+
+
+@script_fault("placement.uninitialised", "1.positions")
+def a_buffer_is_not_computed_after_to_empty(fixed):
+    def net():
+        with torch.device("meta"):
+            model = nn.Sequential(nn.Linear(4, 1), nn.Identity())
+            model[1].register_buffer("positions", torch.arange(8.0), persistent=False)
+        model.to_empty(device="cpu")[0].reset_parameters()
+        if fixed:
+            model[1].positions.copy_(torch.arange(8.0))
+        return model
+
+    train_on_batches(net)
+
+
+@script_fault("placement.operands-differ", "Linear#2.weight")
+def a_frozen_teacher_starts_from_the_ranks_seed(fixed):
+    model, optimizer = wrapped(lambda: nn.Linear(4, 1))
+    torch.manual_seed(0 if fixed else dist.get_rank())
+    teacher = nn.Linear(4, 4, bias=False).requires_grad_(False)
+    for x in batches():
+        step(model, optimizer, teacher(x))
 
 
 def dealt_out(loader):

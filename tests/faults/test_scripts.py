@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from contextlib import suppress
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset, WeightedRandomSampler, random_split
 
 import rig
+from rig.launch import verdicts
 from rig.launch.watch.backend import WatchBackend
 from rig.report.codes import CODES
+from rig.store.folder import RunFolder
 from tests.checks.pairs import skipped
 from tests.faults.cases import SCRIPTS
 from tests.faults.scripts import Denoiser, batches, by_hand, dealt_out, features, seeded, sharded, step, train, wrapped
@@ -27,17 +30,19 @@ def watched(tmp_path, monkeypatch):
     spec, numbers = WatchBackend.spec, itertools.count()
     monkeypatch.setattr(WatchBackend, "spec", lambda *given: structs.replace(spec(*given), probes=True))
 
-    def watched(function, *arguments):
-        with rig.watch(out=tmp_path / str(next(numbers))) as watch:
+    monkeypatch.chdir(tmp_path)
+
+    def watched(function, *arguments, raises=()):
+        with suppress(raises), rig.watch(out=(out := tmp_path / str(next(numbers)))):
             function(*arguments)
-        return watch.report
+        return verdicts.stored(RunFolder(out))
 
     return watched
 
 
 @pytest.mark.parametrize("case", SCRIPTS, ids=lambda case: case.id)
 def test_fault_is_named_and_its_fix_works(case, watched):
-    faulty, fixed = watched(case.workload, False), watched(case.workload, True)
+    faulty, fixed = watched(case.workload, False, raises=case.raises), watched(case.workload, True)
     assert roots(faulty)[:1] == [(case.severity, case.code, case.tensor)], str(faulty)
     assert case.says in faulty.findings[0].message
     assert faulty.findings[0].fix == CODES[case.code].fix_for(case.tensor, case.remedy)

@@ -24,6 +24,8 @@ def explain(context: CrashContext) -> Iterator[RawFinding]:
         yield from (_unmoved(tensor, context) for tensor in misplaced if tensor.role == "attribute")
     elif context.says(_DTYPES):
         yield from _uncast(context)
+    elif context.says(_SIZES):
+        yield from _too_small(context)
 
 
 def _on_other_devices(tensors: list[TensorInfo], context: CrashContext) -> list[TensorInfo]:
@@ -67,6 +69,18 @@ def _uncast(context: CrashContext) -> Iterator[RawFinding]:
     for tensor in context.on_line:
         if tensor.role == "attribute" and "float" in tensor.dtype and weights and tensor.dtype not in weights:
             yield _unregistered(tensor, f"it stayed {tensor.dtype}, while the weights are {', '.join(sorted(weights))}")
+            return
+
+
+def _too_small(context: CrashContext) -> Iterator[RawFinding]:
+    named = {int(number) for number in re.findall(r"\d+", context.error.message)}
+    for matrix in (each for each in context.on_line if each.layout != "dense" and len(each.shape) == 2):
+        rows = (each.shape[0] for each in context.on_line if each.layout == "dense" and each.shape)
+        if needed := next((each for each in rows if each in named and each > min(matrix.shape) in named), None):
+            message = (
+                f"{matrix.name} is {matrix.shape[0]} x {matrix.shape[1]}, and the other operand has {needed} rows."
+            )
+            yield RawFinding("placement.sparse-size", message, matrix.name)
             return
 
 

@@ -52,6 +52,12 @@ def _unequal_outputs(context: CrashContext) -> Iterator[RawFinding]:
         yield RawFinding("placement.outputs-differ", message, ranks=[int(shapes[1])])
 
 
+def _wrapper_attribute(context: CrashContext) -> Iterator[RawFinding]:
+    found = re.match(r"'((?:Distributed)?DataParallel)' object has no attribute '(\w+)'", context.error.message)
+    if found and context.error.type == "AttributeError":
+        yield RawFinding("placement.wrapper-attribute", f"The script asks {found[1]} for the model's `{found[2]}`.")
+
+
 def _nccl(context: CrashContext) -> Iterator[RawFinding]:
     if context.says("nccl.*sparse|sparse.*nccl|must be CUDA and dense") and "nccl" in (context.state.backend or ""):
         # The table that reached the reducer is among those that have their gradient.
@@ -96,6 +102,7 @@ EXPLAINERS = (
     _sparse_parameter,
     _sparse_input,
     _unequal_outputs,
+    _wrapper_attribute,
     _nccl,
     _offsets,
     _renorm_on_replica,

@@ -30,6 +30,9 @@ class Adapter:
         # A wrapper that writes gradients outside `backward` calls these before and after, with the parameters' names.
         self.before_gradients: list[Callable[[list[str]], None]] = []
         self.after_gradients: list[Callable[[list[str]], None]] = []
+        # One that copies weights between ranks as it is built calls these before and after.
+        self.before_broadcast: list[Callable[[], None]] = []
+        self.after_broadcast: list[Callable[[], None]] = []
 
     @staticmethod
     def claims(module: nn.Module) -> Iterable[Claim]:

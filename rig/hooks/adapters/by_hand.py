@@ -97,6 +97,8 @@ class ByHandAdapter(Adapter):
             for ranks in self._passed_through(parameter.grad):
                 self._shared["gradient", ranks].add(name)
         copies = {name for name in (whole if any(found.values()) else own) if name in found and not found[name]}
+        if all(region.doubtful for each in found.values() for region in each.values()):
+            copies -= self._regions.after_gather  # only equal starts show that these are copies
         tables = (each.name for each in self._models.model_tensors() if each.table is not None) if own else ()
         return Followed(
             shards=self._shards(found),

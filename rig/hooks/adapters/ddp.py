@@ -70,7 +70,11 @@ class DDPAdapter(Adapter):
                     wrapper = self._describe(given["module"], group, given.get("broadcast_buffers") is not False)
                     for name in wrapper.parameters:
                         self._models.history[name].sweep = 0
+        for listener in self.before_broadcast:
+            listener()
         original(*args, **kwargs)
+        for listener in self.after_broadcast:
+            listener()
         if aligned:
             self._clock.after_synchronising()
         if wrapper is not None:

@@ -76,6 +76,8 @@ class Tracer:
         patches.wrap(LRScheduler, "step", self._schedule)
         for name in ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"):
             patches.wrap(nn.utils, name, self._clip)
+        for name in ("all_gather", "all_gather_into_tensor"):
+            patches.wrap(torch.distributed, name, self._gather)
         patches.wrap(Tensor, "bfloat16", self._round)
         sharding.on_clipping(patches, self._before_clipping)
         self._optimizer.install(patches, lambda: self._done, self._before_update, self._after_step)
@@ -210,6 +212,10 @@ class Tracer:
             for name, held in self._unfused(parameters).items():
                 if (gradient := held.gradient()) is not None and name not in self._step.unclipped:
                     self._step.unclipped[name] = state.sketch(gradient, held.box)
+
+    def _gather(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        self._trace.gathers |= self._activations.has_outputs and not self._feed.paused
+        return original(*args, **kwargs)
 
     def _round(self, original: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self._optimizer.depth and tensor.dtype != torch.bfloat16:
