@@ -18,9 +18,9 @@ def between_updates(name: str, updates: Mapping[int, Update], state: RankState) 
         message = f"{name} differed {sides} before the optimizer step, which did not cause it."
         yield _weights(name, ranks, message, state)
     ranks, sides = compare(lambda update: (each := update.before.gradient) and (each.partial or each.fingerprint))
-    if ranks:
+    if ranks and not _agree_afterwards(updates):  # such an optimizer may reduce the gradients itself
         yield _gradients(name, ranks, sides, updates, state)
-    else:
+    elif not ranks:
         ranks, sides = compare(lambda update: update.before.touched)
         if ranks:
             yield _weights(name, ranks, f"The rows of {name} in use differed {sides} before the optimizer step.", state)
@@ -37,9 +37,15 @@ def between_updates(name: str, updates: Mapping[int, Update], state: RankState) 
 
 def has_own_state(updates: Mapping[int, Update]) -> bool:
     """Whether the optimizer divides its work among the ranks: their states differ, and their new weights do not."""
-    afters = [update.after for update in updates.values() if update.after is not None and update.event.custom]
-    same_weights = len(afters) == len(updates) and len({each.weights for each in afters}) == 1
-    return same_weights and any(each.state != afters[0].state for each in afters)
+    states = [update.after.state for update in updates.values() if update.after is not None]
+    return _agree_afterwards(updates) and any(each != states[0] for each in states)
+
+
+def _agree_afterwards(updates: Mapping[int, Update]) -> bool:
+    """Whether an optimizer that is not torch's has changed the weights, and alike on all ranks."""
+    afters = [each.after.weights for each in updates.values() if each.after is not None and each.event.custom]
+    changed = any(each.before.swept not in afters for each in updates.values())
+    return changed and len(afters) == len(updates) and len(set(afters)) == 1
 
 
 def between_shards(name: str, updates: Mapping[int, Update], state: RankState) -> Iterator[RawFinding]:

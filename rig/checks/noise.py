@@ -7,7 +7,7 @@ from rig.checks.findings import RawFinding, Skip
 from rig.checks.updates import PairedStep
 from rig.store.events import Fed, Updating, Wrapping
 
-_FEWEST_STEPS = 3
+_FEWEST_STEPS, _MOST_STARTS = 3, 64
 
 
 class NoiseCheck(JournalCheck):
@@ -20,7 +20,7 @@ class NoiseCheck(JournalCheck):
         self._shared: dict[int, list[Fed]] = defaultdict(list)  # by position: the inputs that all ranks have had alike
         self._own: set[int] = set()  # the positions of the others
         self._same_generators: bool | None = None
-        self._random = False
+        self._random = self._own_streams = False
         self._starts: dict[tuple[int, str], int] = {}  # by rank and state: the step whose forward pass drew from it
 
     def see(self, step: PairedStep) -> Outputs:
@@ -28,10 +28,20 @@ class NoiseCheck(JournalCheck):
             self._starts.clear()  # a new model may begin from the seed of the last one
         firsts = {rank: each for rank, each in reversed(list(step.of(Fed))) if each.generators}
         for rank, fed in firsts.items():
+            if len(self._starts) > _MOST_STARTS * len(self.ranks):
+                del self._starts[next(reversed(self._starts))]  # the first ones are the likeliest to come again
             if fed.random and (earlier := self._starts.setdefault((rank, fed.generators), step.number)) < step.number:
                 message = f"The forward pass draws the same random numbers as in step {earlier}."
                 yield self.at(rank, fed, RawFinding("data.repeated-noise", message, subject="noise"))
         if len(firsts) == len(self.ranks) > 1 and self.context.copies.are_data_parallel(list(self.ranks)):
+            same = len({each.generators for each in firsts.values()}) == 1
+            if same and self._own_streams and firsts[0].random:
+                message = "The ranks drew different random numbers, and from here on they all draw the same."
+                raw = RawFinding(
+                    "data.same-noise", message, None, [*self.ranks], case="After a resume", subject="noise"
+                )
+                yield self.at(0, firsts[0], raw)
+            self._own_streams |= not same and firsts[0].random and step.number > 0
             self._compare([firsts[rank] for rank in self.ranks])
 
     def _compare(self, fed: list[Fed]) -> None:

@@ -13,6 +13,7 @@ from rig.checks.epochs import EpochCheck
 from rig.checks.eval_mode import EvalModeCheck
 from rig.checks.exchanges import ExchangeCheck
 from rig.checks.features import FeatureCheck
+from rig.checks.files import FileCheck
 from rig.checks.fused import FusedCheck
 from rig.checks.gradient import GradientCheck
 from rig.checks.hand_shards import HandShardCheck
@@ -88,6 +89,7 @@ _BUILT_IN = (
     ExchangeCheck,
     StepCheck,
     SaveCheck,
+    FileCheck,
     LoadCheck,
     RestoreCheck,
     ReplicatedInputCheck,

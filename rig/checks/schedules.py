@@ -11,6 +11,7 @@ _FEWEST_IDLE = 3
 _PROBLEMS = {
     "restarted": ("step.lost-on-resume", "For a scheduler", "is at its start, and the optimizer's state was restored"),
     "overrun": (_CODE, None, "has been stepped beyond its `T_max`, so the learning rate rises again"),
+    "repeated": (_CODE, "On a plateau", "is stepped again with the same value, which counts as no improvement"),
     "detached": (_CODE, "If it has another optimizer", "sets the rate of an optimizer that makes no update"),
 }
 

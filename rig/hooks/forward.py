@@ -14,10 +14,10 @@ from rig.hooks.adapters.adapter import Adapter
 from rig.hooks.clock import Clock
 from rig.hooks.host_copies import SLOTS, HostCopies, can_copy
 from rig.hooks.inputs import InputHooks
+from rig.hooks.lookups import LookupHooks
 from rig.hooks.manual_updates import ManualUpdates
 from rig.hooks.model_tensors import TABLES, NamedTensor, is_readable, keeps_statistics, tensors_in
 from rig.hooks.models import Models
-from rig.hooks.padding import PaddingHooks
 from rig.hooks.readings import journal_violation
 from rig.hooks.recorder import Recorder, around, is_off
 from rig.patching import Function, Patches
@@ -83,7 +83,7 @@ class ForwardHooks:
         self._patches: Patches | None = None  # until a forward pass has been seen
         self._inspected = False
         self._inspections = 0
-        self._lookups, self._padding = _Lookups(recorder, models), PaddingHooks(recorder, models)
+        self._lookups, self._first_lookups = _Lookups(recorder, models), LookupHooks(recorder, models)
         self._operands: dict[str, tuple[Hashable, str]] = {}  # by name: the meter's stamp, and the fingerprint
         self._seen: set[tuple[int, int]] = set()  # id and nnz of the sparse tensors validated in this step
         recorder.on_step.append(self._reset)
@@ -132,7 +132,7 @@ class ForwardHooks:
             self._models.tables_called.add(id(module))
             self._lookups.note(module, inputs)
             if training and not replica and self._recorder.sampled:
-                self._padding.before_lookup(module)
+                self._first_lookups.before_lookup(module, inputs)
         if not replica:
             self._read(module, inputs)
             self._input_hooks.before_forward(module, inputs, outermost)

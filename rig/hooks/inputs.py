@@ -103,6 +103,7 @@ class InputHooks:
                 if self._described < _DESCRIBED_PASSES:
                     self._described += 1
                     event.parts, event.lengths = self._fingerprints[:_MOST_PARTS], self._lengths[:_MOST_PARTS]
+                if event.parts or event.random:
                     event.generators = xxhash.xxh3_64_hexdigest(self._random_state or b"")
                 recorder.emit(event)
         self._clear()

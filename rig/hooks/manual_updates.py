@@ -109,15 +109,17 @@ class ManualUpdates:
 
     def _is_read(self, name: str, parameter: Tensor) -> bool:
         history = self._models.history[name]
-        if history.shard is not None or parameter.grad is None or not history.added_to:
+        if (gradient := history.local_gradient(parameter)) is None or not history.added_to:
             return False
         self._passes[name] += 1
         idle = self._recorder.step - self._first_step.setdefault(name, self._recorder.step)
         given_up = not history.updates and (idle >= _IDLE_STEPS or self._passes[name] > _IDLE_PASSES)
-        return not given_up and is_readable(parameter) and is_readable(parameter.grad) and not is_sparse(parameter)
+        weights = history.local(parameter)
+        return not given_up and is_readable(weights) and is_readable(gradient) and not is_sparse(weights)
 
     def _read(self, name: str, parameter: Tensor) -> _Before:
-        meter, history, gradient = self._meter, self._models.history[name], parameter.grad
+        meter, history = self._meter, self._models.history[name]
+        parameter, gradient = history.local(parameter), history.local_gradient(parameter)
         assert gradient is not None
         rows = Rows.of(parameter, gradient, history.sweep)
         described = Gradient(layout=layout_name(gradient), peak=meter.measure_one("peak", parts(gradient)[-1]))
@@ -133,12 +135,12 @@ class ManualUpdates:
         return _Before(record, rows, weights)
 
     def _weights(self, name: str, parameter: Tensor) -> str:
-        rows = self._before[name].rows
+        rows, parameter = self._before[name].rows, self._models.history[name].local(parameter)
         return self._meter.fingerprint(rows.swept(parameter), *rows.beyond_sweep(parameter))
 
     def _after(self, name: str, parameter: Tensor, rows: Rows) -> AfterUpdate:
         """Without the gradient's rows, which were read before any reduction by hand, and so may differ by rank."""
-        swept, meter = rows.swept(parameter), self._meter
+        swept, meter = rows.swept(self._models.history[name].local(parameter)), self._meter
         return AfterUpdate(name=name, weights=meter.fingerprint(swept), finite=meter.measure_one("finite", swept))
 
     def _journal(self, parameters: dict[str, Tensor], weights: dict[str, str]) -> None:

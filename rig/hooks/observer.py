@@ -26,6 +26,7 @@ from rig.hooks.probes import probe_dataset
 from rig.hooks.recorder import Recorder
 from rig.hooks.reductions import ReductionHooks
 from rig.hooks.restores import RestoreHooks
+from rig.hooks.saves import SaveHooks
 from rig.hooks.scaling import ScalingHooks
 from rig.hooks.schedules import ScheduleHooks
 from rig.hooks.tensors import TensorHooks
@@ -99,6 +100,7 @@ class Observer:
             ties,
             schedules,
             empty,
+            SaveHooks(recorder, models),
         ]
         restores.before_load += [manual.before_load, finals.before_load]
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import xxhash
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rig import containers
@@ -113,7 +113,7 @@ def _inside(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if type(value) in (list, tuple, dict) and len(value) <= 32:
         items = value.items() if type(value) is dict else enumerate(value)
         yield from ((f"{name}[{key!r}]", each) for key, each in items if isinstance(key, str | int))
-    elif not inspect.ismodule(value) and (issubclass(type(value), nn.Module) or not callable(value)):
+    elif not inspect.ismodule(value) and not inspect.isroutine(value):
         attributes = inspect.getattr_static(value, "__dict__", None) and object.__getattribute__(value, "__dict__")
         yield from ((f"{name}.{key}", each) for key, each in islice(dict(attributes or {}).items(), 64))
 

@@ -267,7 +267,8 @@ def _through(node: Node, by_group: dict[Ranks, _Marks], after: Inside) -> tuple[
             continue
         key = "tensor", ranks
         whole = not marks.sizes.isdisjoint(math.prod(each.shape) for each in node._input_metadata)
-        if "reduce_scatter" in forward or (whole and not backward):
+        sliced = forward == {"all_reduce"} and backward == {"all_gather"} and not whole  # a reduce-scatter by hand
+        if "reduce_scatter" in forward or sliced or (whole and not backward):
             weights[key] = before[key] = Region(summed=whole)
             if "all_gather" in forward:
                 del before[key]

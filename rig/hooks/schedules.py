@@ -26,11 +26,14 @@ class ScheduleHooks:
         self._recorder = recorder
         self._schedulers: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
         self._updating: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._measured: tuple[int, float] | None = None  # since the last update: a plateau scheduler's id and value
 
     def install(self, patches: Patches) -> None:
         around(patches, LRScheduler, "__init__", self._construct)
+        around(patches, ReduceLROnPlateau, "step", self._step_on_plateau)
 
     def at_update(self, optimizer: Optimizer) -> None:
+        self._measured = None
         first = optimizer not in self._updating
         self._updating.add(optimizer)
         if not self._schedulers:
@@ -50,8 +53,17 @@ class ScheduleHooks:
 
     def _construct(self, original: Function, scheduler: Any, *args: Any, **kwargs: Any) -> None:
         original(scheduler, *args, **kwargs)
-        if type(scheduler).__hash__ is not None and not isinstance(scheduler, ReduceLROnPlateau):
+        if type(scheduler).__hash__ is not None:
             self._schedulers[scheduler] = _Known(frames.caller())
+
+    def _step_on_plateau(self, original: Function, scheduler: Any, metrics: Any, *args: Any, **kwargs: Any) -> None:
+        original(scheduler, metrics, *args, **kwargs)
+        with self._recorder.observing(_WHAT, "step"):
+            earlier, self._measured = self._measured, (id(scheduler), float(metrics))  # torch has read it too
+            if earlier == self._measured:
+                self._recorder.tell(
+                    Misscheduled(scheduler="ReduceLROnPlateau", problem="repeated", where=frames.caller())
+                )
 
     def _is_replaced(self, scheduled: Optimizer, updating: Optimizer) -> bool:
         """Whether it has the same parameters, but not the same settings, and never steps."""

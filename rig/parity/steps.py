@@ -201,6 +201,8 @@ def _updates(got: Run, want: Run, step: int) -> Iterator[_Tensor]:
                 np.append((after - before[name])[:-1], distance(after, before[name]))
                 for after in (ours[name], theirs[name])
             )
+            if x[-1] and not y[-1]:  # an optimizer that divides its work may need all ranks
+                continue
             relative = _IN_BF16 if name in rounded else _FUSED if name in got[0].fused else RELATIVE
             yield _Tensor(
                 "weights", name, x, y, float(2 * _epsilon(got, want, name) * ours[name][-1] + relative * y[-1])
@@ -221,6 +223,11 @@ def _left_out(got: Run, want: Run, step: int, updates: Sequence[_Tensor]) -> Ite
     if names := sorted(_rounded(got, want)):
         what = f"differences below {_IN_BF16:.0%} in the update of {listed(names, 1)}"
         yield Skipped(what=what, reason="its optimizer computes in bf16")
+    compared, after = {each.name for each in updates}, _weights_after(want[0], step)
+    if updates and (
+        names := [n for n in got[0].steps[step].gradients if n in after and n not in {*compared, *want[0].fused}]
+    ):
+        yield Skipped(what=f"the update of {listed(names, 1)}", reason="it differs by rank, or one process makes none")
     if got[0].manual:
         yield Skipped(what="the updates", reason="no torch optimizer makes them, so only their gradients are compared")
     elif not updates and got[0].steps[step].gradients.keys() - got[0].fused:

@@ -17,7 +17,7 @@ DEVICE_FAILED = (
 
 ReducedBy = Literal["DDP", "a communication hook", "hand", "FSDP", "TorchRec"]
 ShardedBy = Literal["FSDP", "DTensor", "TorchRec", "hand"]
-SchedulerProblem = Literal["restarted", "overrun", "detached"]
+SchedulerProblem = Literal["restarted", "overrun", "detached", "repeated"]
 Ranges = tuple[tuple[int, int], ...]  # along one dimension, each from its start to before its stop
 Sketch = list[float | None]  # projections, then the norm; None: not finite
 
@@ -307,10 +307,9 @@ class Fed(Event, kw_only=True):
     batch_statistics: bool = False
     eval_mode: bool = False  # every module with parameters was in it
     autocast: str | None = None
-    # In the first steps: each input's fingerprint and length, and the state of torch's generators before forward.
-    parts: list[str] = []
-    lengths: list[int] = []
-    generators: str = ""
+    generators: str = ""  # a fingerprint of the state of torch's generators before forward
+    parts: list[str] = []  # in the first steps, each input's fingerprint
+    lengths: list[int] = []  # and its length
     # Only earlier releases wrote these, for a comparison with a one-rank run. They are hashes that add up over rows:
     rows: dict[str, int] = {}  # of each input
     ids: int | None = None  # of the ids that were looked up
@@ -409,6 +408,24 @@ class Untied(Event, kw_only=True):
     other: str
     assigned: bool = False  # the script itself replaced one of them, or its module
     where: str | None = None  # of the tie
+
+
+class LookedUp(Event, kw_only=True):
+    """One of a table's first lookups."""
+
+    name: str
+    zero: bool = False  # a sample of its weights is all zero
+    lowest: list[int] = []  # for a matrix of ids, in each column
+    highest: list[int] = []
+
+
+class Saved(Event, kw_only=True):
+    """A file is about to get weights of a model. The lists have that model's trained parameters."""
+
+    names: list[str] = []
+    joined: list[str] = []  # it has them in another shape, as after the shards were gathered
+    missing: list[str] = []
+    where: str | None = None
 
 
 class PaddingUsed(Event, kw_only=True):

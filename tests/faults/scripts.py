@@ -1,5 +1,6 @@
 """Faults that only a script can have. Each function trains on two ranks, and with `fixed` does what the rig advises."""
 
+import io
 import random
 import tempfile
 from contextlib import nullcontext
@@ -544,6 +545,92 @@ def a_frozen_teacher_starts_from_the_ranks_seed(fixed):
     teacher = nn.Linear(4, 4, bias=False).requires_grad_(False)
     for x in batches():
         step(model, optimizer, teacher(x))
+
+
+class Fields(nn.Module):
+    def __init__(self, sizes):
+        super().__init__()
+        self.table = nn.Embedding(12, 4)
+        self.offsets = torch.tensor([0, *sizes[:-1]]).cumsum(0)
+
+    def forward(self, x):
+        return self.table((x[:, :3].abs() * 1000).long() % torch.tensor([2, 4, 3]) + self.offsets)
+
+
+@script_fault("data.fields-share-rows", "table.weight")
+def a_fields_size_is_its_largest_id(fixed):
+    train_on_batches(lambda: Fields([2, 4, 3] if fixed else [1, 3, 2]))
+
+
+@script_fault("step.zero-table", "table.weight")
+def the_whole_table_is_taken_for_its_padding_row(fixed):
+    def net():
+        model = Added()
+        model.table.sparse = False
+        nn.init.zeros_(model.table.weight[0 if fixed else None])
+        return model
+
+    train_on_batches(net)
+
+
+@script_fault("step.schedule-misplaced", remedy="On a plateau")
+def a_plateau_scheduler_is_stepped_once_for_each_rank(fixed):
+    model, optimizer = wrapped()
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+    for number, x in enumerate(batches()):
+        step(model, optimizer, x)
+        for _ in range(1 if fixed else 2):
+            scheduler.step(-number)
+
+
+@script_fault("data.same-noise", remedy="After a resume")
+def all_ranks_restore_one_random_state(fixed):
+    model, optimizer = wrapped(lambda: nn.Sequential(nn.Dropout(0.2), nn.Linear(4, 1)))
+    torch.manual_seed(dist.get_rank())
+    for number, x in enumerate(batches()):
+        if number == 3:
+            torch.set_rng_state(seeded(9 + dist.get_rank() * fixed).get_state())
+        step(model, optimizer, x)
+
+
+@script_fault("step.lost-on-save", "0.weight", remedy="If a trained weight is left out", severity="warning")
+def only_the_head_is_saved(fixed):
+    model, optimizer = wrapped()
+    step(model, optimizer, batches()[0])
+    torch.save({key: each for key, each in model.state_dict().items() if fixed or ".2." in key}, io.BytesIO())
+
+
+class Summed(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        dist.all_reduce(total := x.clone())
+        return total
+
+    @staticmethod
+    def backward(_, gradient):
+        return gradient
+
+
+@script_fault("step.lost-on-save", "weight", remedy="For a shard made by hand", severity="warning")
+def only_the_first_rank_saves_its_shard(fixed):
+    torch.manual_seed(dist.get_rank())
+    optimizer = torch.optim.SGD((shard := nn.Linear(4, 4, bias=False)).parameters(), 0.1)
+    for x in features(12).split(4):
+        step(lambda x: Summed.apply(shard(x)), optimizer, x)
+    if fixed or dist.get_rank() == 0:
+        torch.save(shard.state_dict(), io.BytesIO())
+
+
+@script_fault("gradient.id-out-of-range", remedy="For a label", raises=IndexError)
+def labels_are_shifted_without_a_gather(fixed):
+    train_on_batches(None)
+    nn.functional.cross_entropy(features(4), torch.arange(4) + (0 if fixed else 4))
+
+
+@script_fault("placement.collective-operands", says="all_gather", raises=RuntimeError)
+def a_gather_gets_too_few_tensors(fixed):
+    train_on_batches(None)
+    dist.all_gather([torch.zeros(2) for _ in range(2 if fixed else 1)], torch.ones(2))
 
 
 def dealt_out(loader):

@@ -111,6 +111,10 @@ def _bad_id(context: CrashContext) -> Iterator[RawFinding]:
     if table and context.says("out of range|valid range|idx < num_weights|i < index_size|out of bounds"):
         message = f"An id is outside {table.name}, whose rows are 0 to {table.shape[0] - 1}."
         yield RawFinding("gradient.id-out-of-range", message, table.name)
+    elif (label := re.search(r"Target (-?\d+) is out of bounds", context.error.message)) and context.within(
+        r"cross_entropy|nll_loss"
+    ):
+        yield RawFinding("gradient.id-out-of-range", f"The logits have no class {label[1]}.", case="For a label")
 
 
 def _undeclared_sparse(context: CrashContext) -> Iterator[RawFinding]:

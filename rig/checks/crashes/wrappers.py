@@ -8,6 +8,9 @@ from rig.checks.findings import RawFinding
 from rig.checks.ranks import split_by_majority
 from rig.report.wording import listed, numbered
 
+_MISFIT = r"invalid (output |input )?tensor (list|size|type)|be contiguous|split sizes|equal to world_size|same size"
+_COLLECTIVES = r"(all_gather|all_to_all|reduce_scatter|all_reduce)\w*|gather|scatter|broadcast"
+
 
 def _unsupported_layout(context: CrashContext) -> Iterator[RawFinding]:
     copying = r"DistributedDataParallel\.(__init__|_sync_buffers)|DataParallel\.replicate"
@@ -58,6 +61,13 @@ def _wrapper_attribute(context: CrashContext) -> Iterator[RawFinding]:
         yield RawFinding("placement.wrapper-attribute", f"The script asks {found[1]} for the model's `{found[2]}`.")
 
 
+def _collective_operands(context: CrashContext) -> Iterator[RawFinding]:
+    call = next((each for each in context.error.calls if re.fullmatch(_COLLECTIVES, each)), None)
+    if call and context.says(_MISFIT):
+        message = f"The tensors given to {call} do not fit each other, or the {len(context.ranks)} ranks."
+        yield RawFinding("placement.collective-operands", message)
+
+
 def _nccl(context: CrashContext) -> Iterator[RawFinding]:
     if context.says("nccl.*sparse|sparse.*nccl|must be CUDA and dense") and "nccl" in (context.state.backend or ""):
         # The table that reached the reducer is among those that have their gradient.
@@ -103,6 +113,7 @@ EXPLAINERS = (
     _sparse_input,
     _unequal_outputs,
     _wrapper_attribute,
+    _collective_operands,
     _nccl,
     _offsets,
     _renorm_on_replica,

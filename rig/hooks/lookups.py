@@ -1,0 +1,67 @@
+"""Reads the first lookups of each table: which rows its columns of ids use, and what those rows hold."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from rig.hooks.model_tensors import is_readable
+from rig.hooks.models import Models
+from rig.hooks.readings import spread
+from rig.hooks.recorder import Recorder
+from rig.store.events import LookedUp, PaddingUsed
+
+_WHAT = "the first lookups"
+_STEPS = 4
+_FEWEST_FIELDS, _MOST_FIELDS = 3, 256
+
+
+class LookupHooks:
+    def __init__(self, recorder: Recorder, models: Models) -> None:
+        self._recorder, self._models = recorder, models
+
+    def before_lookup(self, table: nn.Module, inputs: tuple[Any, ...]) -> None:
+        if self._recorder.step >= _STEPS:
+            return
+        with self._recorder.observing(_WHAT, "step"):
+            ids, weight = inputs[0] if inputs else None, table._parameters.get("weight")
+            if not isinstance(ids, Tensor) or weight is None or not all(map(_is_dense, (ids, weight))):
+                return
+            if (name := next((n for n, each in self._models.parameters().items() if each is weight), None)) is None:
+                return
+            meter = self._recorder.meter
+            event = LookedUp(
+                name=name, zero=meter.derive(lambda nonzero: not nonzero, meter.read(spread(weight, 4096).any()))
+            )
+            if (
+                ids.dim() == 2
+                and len(ids) > 1
+                and _FEWEST_FIELDS <= ids.shape[1] <= _MOST_FIELDS
+                and not ids.is_floating_point()
+            ):
+                event.lowest, event.highest = meter.read(ids.amin(0)), meter.read(ids.amax(0))
+            self._recorder.emit(event)
+            # EmbeddingBag leaves its padding out by itself.
+            if isinstance(table, nn.Embedding) and (row := table.padding_idx) is not None and row < len(weight):
+                padded, handle = (ids == row) & weight[row].ne(0).any(), list[RemovableHandle]()
+                hook = partial(self._after_lookup, handle, PaddingUsed(name=name, row=row), padded)
+                handle.append(table.register_forward_hook(hook, prepend=True, always_call=True))
+
+    def _after_lookup(self, handle: list[RemovableHandle], event: PaddingUsed, padded: Tensor, *call: Any) -> None:
+        handle.pop().remove()
+        with self._recorder.observing(_WHAT, "step"):
+            output = call[-1]
+            if isinstance(output, Tensor) and output.requires_grad and output.shape[:-1] == padded.shape:
+                output.register_hook(partial(self._journal, event, padded))
+
+    def _journal(self, event: PaddingUsed, padded: Tensor, gradient: Tensor | None) -> None:
+        with self._recorder.observing(_WHAT, "step"):
+            if gradient is not None and _is_dense(gradient):
+                used = self._recorder.meter.read((gradient.ne(0).any(-1) & padded).any())
+                self._recorder.emit(self._recorder.meter.derive(lambda used: event if used else None, used))
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return is_readable(tensor) and tensor.layout is torch.strided and tensor.numel() > 0
