@@ -209,9 +209,16 @@ class AgreementCheck(JournalCheck):
                 yield Skip("agreement across ranks", _LOCAL_SGD)
             else:
                 self._unsynchronised.add(name)
-                raw = raw.as_error(raw.case in _NEVER_MEANT or self.context.copies.is_reduced(name))
+                raw = raw.as_error(
+                    raw.case in _NEVER_MEANT or self.context.copies.is_reduced(name) or self._is_left_out(raw)
+                )
                 first = firsts.setdefault(raw.case, raw)
                 yield raw if first is raw or first.step != raw.step else replace(raw, cause=first)
+
+    def _is_left_out(self, raw: RawFinding) -> bool:
+        """The ranks gave it the same start, and DDP synchronises the rest of what they train."""
+        starts = self.context.copies.starts.get(raw.tensor or "", {})
+        return raw.case is None and len(set(starts.values())) == 1 and bool(self._compared - self._apart.keys())
 
     def _report_undecided(self) -> Outputs:
         copies = self.context.copies

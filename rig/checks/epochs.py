@@ -84,7 +84,8 @@ class EpochCheck(JournalCheck):
         if len(missing) * samples.stride(size) < len(reads) * batch or any(each.begun.replacement for each in reads):
             return
         sharded = all(each.begun.sharded for each in reads)
-        if share > (_MOST_COVERED if sharded else 1 / len(reads) + 0.05):
+        repeats = sum(len(each.indices) for each in reads) > len({index for each in reads for index in each.indices})
+        if (repeats and not sharded) or share > (_MOST_COVERED if sharded else 1 / len(reads) + 0.05):
             yield Skip(f"{1 - share:.0%} of the samples", "the sampler leaves them out of an epoch, which may be meant")
             return
         message = f"In a whole epoch, all ranks together trained on {share:.0%} of the samples."

@@ -98,7 +98,9 @@ class GradientCheck(JournalCheck):
         models = {each.name: state.tensors[each.name].model for each in final.parameters if each.name in state.tensors}
         trained = {models.get(each.name) for each in final.parameters if each.optimized}
         for each in final.parameters:
-            if each.trainable and models.get(each.name) in trained:
+            # An unused attribute is no part of training. Lightning keeps a copy of the model among its hyperparameters.
+            spare = each.name in state.tensors and state.tensors[each.name].role == "attribute" and not each.optimized
+            if each.trainable and models.get(each.name) in trained and not spare:
                 prefix = each.name.partition(".")[0] if "#" in each.name else ""
                 model = each.generation, prefix, models.get(each.name)
                 use = self._uses.setdefault((each.name, each.generation, state.stages_of(each.name)), _Use(model))

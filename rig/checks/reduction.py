@@ -17,7 +17,7 @@ from rig.checks.findings import Count, RawFinding, Skip
 from rig.checks.sketches import Vector
 from rig.checks.updates import PairedStep
 from rig.errors import UsageError
-from rig.store.events import Aliased, Reduced, Reduction, Sketch
+from rig.store.events import Aliased, Loss, Reduced, Reduction, Sketch
 from rig.store.parity import ParityResult
 
 _LEAST_TOLERANCE = 2e-5  # healthy fp32 stays under 5e-7, and one dropped row in 8,192 gives 6e-4
@@ -35,9 +35,11 @@ class ReductionCheck(JournalCheck):
         super().__init__(context)
         self._open: dict[_Key, dict[int, tuple[Reduced, Reduction]]] = {}
         self._rightly_summed: set[str] = set()
+        self._divided = False
 
     def see(self, step: PairedStep) -> Outputs:
         everyone = tuple(self.ranks)
+        self._divided = any(loss.divisor > 1 and not loss.divisor % len(everyone) for _, loss in step.of(Loss))
         for rank, update in step.each_update():
             if update.before.unreduced:
                 name, begun = update.before.name, update.event
@@ -126,6 +128,8 @@ class ReductionCheck(JournalCheck):
             yield Skip("the scale of gradients reduced by hand", "it was changed before the update, as by clipping")
         elif event.by == "hand" and scale is not None and self._is_rightly_summed(first.name, event.step, scale):
             yield Count()
+        elif event.by == "hand" and scale is not None and self._divided and math.isclose(scale, ranks, rel_tol=0.01):
+            yield Skip("the scale of gradients summed by hand", "the loss is divided by a multiple of the world size")
         else:
             yield Count()
             what = f"off the mean of the ranks' local gradients by {error:.3g}; rounding explains {tolerance:.3g}"

@@ -1,5 +1,7 @@
 """Checks how tables are set up: their ties, their first weights, their padding rows, and the rows of their fields."""
 
+from dataclasses import replace
+
 from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import RawFinding
 from rig.checks.updates import PairedStep
@@ -43,6 +45,9 @@ class TableCheck(JournalCheck):
             table = self.ranks[rank].tensors.get(padding.name)
             message = f"The padding row {padding.row} of {padding.name} is not zero, and the loss depends on it."
             raw = RawFinding("step.padding-not-zero", message, padding.name, where=table.where if table else None)
+            if padding.masked is not None:
+                message = f"The model masks the id {padding.masked} and uses {padding.row}, which is the `padding_idx`."
+                raw = replace(raw, code="step.wrong-padding", message=message)
             yield self.at(rank, padding, raw)
 
 

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -18,7 +19,7 @@ from rig.hooks.forward import ForwardHooks
 from rig.hooks.inputs import InputHooks
 from rig.hooks.manual_updates import ManualUpdates
 from rig.hooks.masks import MaskHooks
-from rig.hooks.meter import Read
+from rig.hooks.meter import Read, is_only_rank
 from rig.hooks.model_tensors import is_readable
 from rig.hooks.models import Models
 from rig.hooks.optimizers import OptimizerHooks
@@ -143,7 +144,8 @@ class BackwardHooks:
         """A script's loss is what it calls backward on. The rig's own loop journals its loss itself."""
         wanted = self._clock.running and self._recorder.sampled
         if wanted and isinstance(root, torch.Tensor) and is_readable(root) and root.numel() == 1:
-            self._recorder.emit(Loss(value=self._recorder.meter.number(root.reshape(())), accumulated=accumulated))
+            value = self._recorder.meter.number(root.reshape(()))
+            self._recorder.emit(Loss(value=value, accumulated=accumulated, divisor=_divisor(root)))
 
     def note_leftovers(self, names: list[str]) -> None:
         trainables = self._models.trainables()
@@ -188,6 +190,19 @@ class BackwardHooks:
             ):
                 history.reached = history.added_to = True
                 self._last_gradient = name, id(gradient), gradient._version
+
+
+def _divisor(loss: torch.Tensor) -> float:
+    """autograd keeps a Python number as a tensor on the CPU."""
+    node: Any = loss.grad_fn
+    if is_only_rank() or node is None or node.name() != "DivBackward0":
+        return 1.0
+    if node._raw_saved_other.unpack_hook is not None:  # reading it would run the script's hook
+        return 1.0
+    with suppress(RuntimeError):  # an earlier pass has freed it, which this one will report
+        if (other := node._saved_other).is_cpu and not other.dim() and math.isfinite(value := float(other)):
+            return value
+    return 1.0
 
 
 def _is_still_stale(so_far: bool | None, peaks: list[float | None], index: int) -> bool:

@@ -1,5 +1,6 @@
 """Records which samples each DataLoader gave to training, and which to an evaluation."""
 
+import math
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sized
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
+from msgspec import structs
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DistributedSampler, IterableDataset, RandomSampler, Subset, SubsetRandomSampler
@@ -39,6 +41,7 @@ class _Reading:
     indices: deque[Any] = field(default_factory=deque)  # of the batches that the workers have been asked for
     samples: int = 0
     role: bool | None = None  # whether it trains; None until one of its batches has been used
+    planned: int | None = None  # by its DistributedSampler
     ended: bool = False
     source: tuple[Any, Callable[[Any], Any] | None] | None = None  # its dataset and `collate_fn`, for a probe
 
@@ -80,6 +83,8 @@ class LoaderHooks:
     def before_backward(self) -> None:
         while self._pending:
             batch = self._pending.popleft()
+            if batch.reading.role is False and not batch.evaluated:  # it was read ahead, before an evaluation
+                batch.reading.role, batch.reading.begun = None, structs.replace(batch.reading.begun)
             self._journal(batch, batch.reading.role is not False)
 
     def finish(self) -> None:
@@ -109,7 +114,10 @@ class LoaderHooks:
             raise
         with self._recorder.observing(_WHAT, "data"):
             if (reading := self._reading(iterator)) is not None:
-                self._pending.append(_Batch(reading, _describe(iterator, reading, batch)))
+                self._pending.append(last := _Batch(reading, _describe(iterator, reading, batch)))
+                # Lightning takes as many batches as the loader's length, and so never exhausts it.
+                rest = math.inf if reading.planned is None else reading.planned - reading.samples
+                reading.ended = not rest or (rest < last.event.size and iterator._drop_last)
         return batch
 
     def _reading(self, iterator: Any) -> _Reading | None:
@@ -118,6 +126,8 @@ class LoaderHooks:
                 return None
             root = _root(iterator._dataset)
             self._readings[iterator] = reading = _Reading(self._begin(iterator, root))
+            sharding = (each for each in _chain(iterator._index_sampler) if isinstance(each, DistributedSampler))
+            reading.planned = _attribute(next(sharding, None), "num_samples")
             if self._keeps_dataset and not is_only_rank() and self.source is None and reading.begun.size is not None:
                 reading.source = root, iterator._collate_fn if iterator._auto_collation else None
         return self._readings[iterator]

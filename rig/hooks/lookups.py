@@ -1,7 +1,7 @@
 """Reads the first lookups of each table: which rows its columns of ids use, and what those rows hold."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,13 @@ from rig.store.events import LookedUp, PaddingUsed
 _WHAT = "the first lookups"
 _STEPS = 4
 _FEWEST_FIELDS, _MOST_FIELDS = 3, 256
+
+
+class _Lookup(NamedTuple):
+    name: str
+    row: int  # for padding
+    ids: Tensor
+    nonzero: Tensor  # whether that row is
 
 
 class LookupHooks:
@@ -45,22 +52,34 @@ class LookupHooks:
             self._recorder.emit(event)
             # EmbeddingBag leaves its padding out by itself.
             if isinstance(table, nn.Embedding) and (row := table.padding_idx) is not None and row < len(weight):
-                padded, handle = (ids == row) & weight[row].ne(0).any(), list[RemovableHandle]()
-                hook = partial(self._after_lookup, handle, PaddingUsed(name=name, row=row), padded)
+                handle: list[RemovableHandle] = []
+                hook = partial(self._after_lookup, handle, _Lookup(name, row, ids.clone(), weight[row].ne(0).any()))
                 handle.append(table.register_forward_hook(hook, prepend=True, always_call=True))
 
-    def _after_lookup(self, handle: list[RemovableHandle], event: PaddingUsed, padded: Tensor, *call: Any) -> None:
+    def _after_lookup(self, handle: list[RemovableHandle], lookup: _Lookup, *call: Any) -> None:
         handle.pop().remove()
         with self._recorder.observing(_WHAT, "step"):
             output = call[-1]
-            if isinstance(output, Tensor) and output.requires_grad and output.shape[:-1] == padded.shape:
-                output.register_hook(partial(self._journal, event, padded))
+            if isinstance(output, Tensor) and output.requires_grad and output.shape[:-1] == lookup.ids.shape:
+                output.register_hook(partial(self._journal, lookup))
 
-    def _journal(self, event: PaddingUsed, padded: Tensor, gradient: Tensor | None) -> None:
+    def _journal(self, lookup: _Lookup, gradient: Tensor | None) -> None:
         with self._recorder.observing(_WHAT, "step"):
             if gradient is not None and _is_dense(gradient):
-                used = self._recorder.meter.read((gradient.ne(0).any(-1) & padded).any())
-                self._recorder.emit(self._recorder.meter.derive(lambda used: event if used else None, used))
+                meter, ids, used = self._recorder.meter, lookup.ids, gradient.ne(0).any(-1)
+                masked = ids.masked_fill(used, -1).max()
+                is_padding = ((ids == masked) != used).all() & (masked != lookup.row) & ((~used).sum() > 1)
+                flags = meter.read(torch.stack([(used & (ids == lookup.row)).any(), lookup.nonzero, is_padding]))
+                self._recorder.emit(meter.derive(partial(_event, lookup.name, lookup.row), flags, meter.read(masked)))
+
+
+def _event(name: str, row: int, flags: list[bool], masked: int) -> PaddingUsed | None:
+    used, nonzero, is_padding = flags
+    return (
+        PaddingUsed(name=name, row=row, masked=masked if is_padding else None)
+        if used and (nonzero or is_padding)
+        else None
+    )
 
 
 def _is_dense(tensor: Tensor) -> bool:

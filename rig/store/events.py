@@ -91,6 +91,7 @@ class Phase(Event, kw_only=True):
 class Loss(Event, kw_only=True):
     value: float | None  # None: not finite
     accumulated: bool = False  # its gradients are added to those of the loss before
+    divisor: float = 1.0  # the number by which its last operation divided it
 
 
 class Finished(Event, kw_only=True):
@@ -429,10 +430,11 @@ class Saved(Event, kw_only=True):
 
 
 class PaddingUsed(Event, kw_only=True):
-    """The loss depends on a lookup of the table's padding row, which is not zero."""
+    """The loss depends on a lookup of the table's padding row, which is not zero or is not the padding."""
 
     name: str
     row: int
+    masked: int | None = None  # the id that the model does leave out; None: the row is not zero
 
 
 class Aliased(Event, kw_only=True):

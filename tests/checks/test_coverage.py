@@ -26,6 +26,8 @@ FILES = [
     "pipelines",
     "by_hand",
     "fused",
+    "samples",
+    "changes",
 ]
 WITHOUT_A_PAIR = {
     **dict.fromkeys(

@@ -1,6 +1,9 @@
+from collections import OrderedDict
+
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.nn.functional import all_gather
 
 from tests.faults.cases import fault
 from tests.toys import DuplicateDroppingTable, Net, Toy, TwoOptimizers, my_rank, world_size
@@ -225,3 +228,18 @@ class OneFileForEachShard(Toy):
         saved = torch.cat(shards).chunk(world_size())[my_rank()] if self.fixed else shards[my_rank() % len(shards)]
         own = model.rows.to_local().detach()
         own[: len(saved)] = saved[: len(own)]
+
+
+@fault(
+    "parity.global-batch-differs", "table.weight", remedy="If the loss pairs samples", severity="warning", device="cpu"
+)
+class LocalNegatives(Toy):
+    def model(self):
+        return nn.Sequential(OrderedDict(table=nn.EmbeddingBag(30, 4, sparse=True)))
+
+    def loss(self, model, batch):
+        queries, keys = model(torch.cat([batch[0][:, :1], batch[0][:, 1:2]])).chunk(2)
+        labels = torch.arange(len(queries))
+        if self.fixed and world_size() > 1:
+            keys, labels = torch.cat(all_gather(keys)), labels + my_rank() * len(labels)
+        return nn.functional.cross_entropy(queries @ keys.T, labels)

@@ -299,3 +299,18 @@ class UpdateInForward(Toy):
                 dist.all_reduce(total)
             self.net.seen += total
         return loss
+
+
+@fault("placement.outputs-differ", None, strategy="dp", parity=False)
+class PaddedToOwnLength(Toy):
+    def model(self):
+        fixed = self.fixed
+
+        class Padding(Net):
+            def forward(self, ids):
+                return super().forward(ids).expand(-1, 2 if fixed else 1 + ids.device.index)
+
+        return Padding()
+
+    def loss(self, model, batch):
+        return model(batch[0]).square().mean()

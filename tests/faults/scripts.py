@@ -633,6 +633,53 @@ def a_gather_gets_too_few_tensors(fixed):
     dist.all_gather([torch.zeros(2) for _ in range(2 if fixed else 1)], torch.ones(2))
 
 
+@script_fault("step.wrong-padding", "table.weight")
+def the_padding_id_is_a_real_token(fixed):
+    class Masking(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(3, 4, padding_idx=2 if fixed else 0)
+
+        def forward(self, x):
+            ids = (x.abs() * 2).long().clamp(max=2)
+            return (self.table(ids) * (ids != 2)[..., None]).sum(1) - x
+
+    train_on_batches(Masking)
+
+
+@script_fault("gradient.id-out-of-range", "weight", remedy="If the ids were cast", raises=RuntimeError)
+def the_ids_are_cast_with_the_other_inputs(fixed):
+    model, optimizer = wrapped(lambda: nn.Embedding(4, 4))
+    for x in batches():
+        step(model, optimizer, x.argmax(1) if fixed else x.argmax(1).half())
+
+
+@script_fault("gradient.unreached", "bias", remedy="If only some steps use it", severity="error", raises=TypeError)
+def a_missing_gradient_is_reduced(fixed):
+    torch.manual_seed(0)
+    optimizer = torch.optim.SGD((net := nn.Linear(4, 1)).parameters(), 0.1)
+    for number, x in enumerate(batches()):
+        optimizer.zero_grad()
+        (net(x) if number < 2 else x @ net.weight.T).square().mean().backward()
+        for each in net.parameters():
+            each.grad = (torch.zeros_like(each) if fixed and each.grad is None else each.grad) / 2
+            dist.all_reduce(each.grad)
+        optimizer.step()
+
+
+@script_fault("step.unsynchronised", "weight", remedy="Without DDP, or for a shard", severity="error")
+def the_reduced_bucket_is_not_copied_back(fixed):
+    torch.manual_seed(0)
+    optimizer = torch.optim.SGD((net := nn.Linear(4, 1)).parameters(), 0.1)
+    for x in batches():
+        optimizer.zero_grad()
+        (net(x).square().mean() / 2).backward()
+        dist.all_reduce(bucket := torch.cat([net.weight.grad[0], net.bias.grad]))
+        if fixed:
+            net.weight.grad[0], net.bias.grad[0] = bucket.split(4)
+        optimizer.step()
+
+
 def dealt_out(loader):
     """As Accelerate shards a loader."""
     own = list(BatchSampler(loader.sampler, 4, drop_last=False))[dist.get_rank() :: 2]

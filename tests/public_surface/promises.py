@@ -121,24 +121,27 @@ OVERRIDES = """strategy=single | strategy=dp | world_size=1024 | device=cuda | d
 CODES = {
     "error": {
         "placement": """unregistered-tensor wrong-device optimizer-state split-operand split-offsets sparse-buffer
-            sparse-parameter sparse-input shapes-differ""",
+            sparse-parameter sparse-input shapes-differ order-differs sparse-size wrapper-attribute
+            collective-operands outputs-differ""",
         "gradient": """activation-resized mismatch invalid-sparse id-out-of-range non-finite stale sparse-unused
             sparse-unsupported dense-unsupported sparse-clipping half-sparse join-sparse undeclared-sparse
             sparse-operation ready-twice divided-again""",
-        "reduction": "not-the-mean different-parameters too-late not-the-transpose partial-gradient",
-        "data": "inputs-differ keys-reordered",
+        "reduction": "not-the-mean different-parameters too-late not-the-transpose partial-gradient shared-values",
+        "data": "inputs-differ keys-reordered ids-differ",
         "step": """gradients-differ hyperparameters-differ weights-differ state-differs skipped replaced-parameter
             untouched-rows non-finite lost-on-save lost-on-resume shards-scaled-unequally shapes-differ shards-averaged
-            wrong-update frozen-updated old-weights""",
+            wrong-update frozen-updated old-weights update-undone masked-entries-move""",
         "parity": """replay-differs global-batch-differs wrong-shards wrong-kernel saturated-sum update-differs
             runs-differ setup-differs""",
         "run": "crash raised died stall peer-lost collective-mismatch",
     },
     "warning": {
-        "placement": "needs-gloo operands-differ update-lost unsplit-input",
-        "gradient": "still-scaled unreached turned-dense all-zero discarded",
-        "step": "unsynchronised not-optimized updated-twice eval-mode setting-ignored",
-        "data": "same-samples repeated-shuffle overlapping-shards repeated-batches columns-reordered",
+        "placement": "needs-gloo operands-differ update-lost unsplit-input uninitialised",
+        "gradient": "still-scaled unreached turned-dense all-zero discarded dropped not-clipped",
+        "step": """unsynchronised not-optimized updated-twice eval-mode setting-ignored never-changed untied
+            wrong-padding zero-table padding-not-zero schedule-misplaced""",
+        "data": """same-samples repeated-shuffle overlapping-shards repeated-batches columns-reordered datasets-differ
+            samples-left-out trained-on-held-out fields-share-rows same-noise repeated-noise""",
         "parity": "none-gradient one-rank-differs schedule-differs",
         "run": "killed evidence-missing nothing-compared not-checked ended-early not-emulated rig-failed check-failed",
     },

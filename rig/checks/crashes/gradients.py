@@ -117,6 +117,20 @@ def _bad_id(context: CrashContext) -> Iterator[RawFinding]:
         yield RawFinding("gradient.id-out-of-range", f"The logits have no class {label[1]}.", case="For a label")
 
 
+def _ids_are_floats(context: CrashContext) -> Iterator[RawFinding]:
+    ids = (each for each in context.on_line if each.role == "other" and "float" in each.dtype)
+    if context.table and context.says("scalar types: Long, Int") and (cast := next(ids, None)):
+        message = f"The ids for {context.table.name} are {cast.dtype}."
+        yield RawFinding("gradient.id-out-of-range", message, context.table.name, case="If the ids were cast")
+
+
+def _missing_gradient(context: CrashContext) -> Iterator[RawFinding]:
+    without = [each.name for each in context.on_line if each.trainable and each.name not in context.crash.gradients]
+    if without and context.says("NoneType") and context.state.step is not None and not context.in_backward:
+        message = f"The script uses the gradient of {without[0]}, and backward gave it none on this rank."
+        yield RawFinding("gradient.unreached", message, without[0], severity="error", case="If only some steps use it")
+
+
 def _undeclared_sparse(context: CrashContext) -> Iterator[RawFinding]:
     in_reducer = context.ddp_ranks and context.in_backward
     if in_reducer and context.says("SparseTensorImpl|to have dense gradient|dense and sparse"):
@@ -149,6 +163,7 @@ def _sparse_operation(context: CrashContext) -> Iterator[RawFinding]:
 EXPLAINERS = (
     _device_failure,
     _bad_id,
+    _ids_are_floats,
     _seen_by_hook,
     _mismatch,
     _join,
@@ -160,4 +175,5 @@ EXPLAINERS = (
     _clipping,
     _half,
     _sparse_operation,
+    _missing_gradient,
 )

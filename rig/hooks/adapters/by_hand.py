@@ -40,6 +40,7 @@ class ByHandAdapter(Adapter):
         self._shared: dict[tuple[Literal["gradient", "weights"], Ranks], set[str]] = defaultdict(set)
         self._collectives = Collectives([self._regions.note, self._exchanges.note, self._note], self._guard)
         self._spread_inputs: set[Ranks] = set()  # the groups in which the model itself passes its inputs around
+        self._buckets: set[tuple[Ranks, int]] = set()  # the sizes of what was all-reduced between backward and update
         self._journaled = Followed()
         self._neighbours: set[int] = set()
         self._entered: list[bool] = []
@@ -96,6 +97,9 @@ class ByHandAdapter(Adapter):
                 self._shared["weights", ranks].add(name)
             for ranks in self._passed_through(parameter.grad):
                 self._shared["gradient", ranks].add(name)
+        size = sum(each.numel() for each in own.values() if each.grad is not None)
+        for ranks in (ranks for ranks, values in self._buckets if values == size > 1):  # all gradients in one tensor
+            self._shared["gradient", ranks].update(name for name, each in own.items() if each.grad is not None)
         copies = {name for name in (whole if any(found.values()) else own) if name in found and not found[name]}
         if all(region.doubtful for each in found.values() for region in each.values()):
             copies -= self._regions.after_gather  # only equal starts show that these are copies
@@ -124,12 +128,18 @@ class ByHandAdapter(Adapter):
             self._spread_inputs.add(call.ranks)
         if call.kind not in ("all_reduce", "broadcast") or not call.tensors[0].is_floating_point():
             return
+        if call.node is None and call.kind == "all_reduce" and self._updates < _FIRST_UPDATES and self._pending():
+            self._buckets.add((call.ranks, call.tensors[0].numel()))
         if call.node is None or call.backward:
             for storage, start, stop in (span for each in call.tensors for span in _span(each)):
                 if len(spans := self._spans.setdefault(storage, set())) < _MOST_SPANS:
                     spans.add((start, stop, call.ranks))
         elif call.kind == "all_reduce" and self._recorder.sampled and _SUM not in call.node.metadata:
             self._follow_sum(call)
+
+    def _pending(self) -> bool:
+        """Whether there are gradients that no update has applied."""
+        return any(each.added_to for each in self._models.history.values())
 
     def _passed_through(self, tensor: Tensor | None) -> Iterator[Ranks]:
         for storage, start, stop in _span(tensor):

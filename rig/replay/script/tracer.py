@@ -72,6 +72,7 @@ class Tracer:
         Loaders(patches, feed)
         Draws(patches, feed, lambda: self._names.has_optimizer, lambda: self._activations.depth)
         patches.wrap(nn.Module, "_call_impl", self._forward)
+        patches.wrap(nn.DataParallel, "forward", self._direct_call)
         patches.wrap(torch.autograd, "backward", self._backward)
         patches.wrap(LRScheduler, "step", self._schedule)
         for name in ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"):
