@@ -20,6 +20,7 @@ def page() -> str:
         lines += [f"## {family}", "", "| code | severity | cause | fix |", "|---|---|---|---|"]
         for code in codes:
             severity = "no verdict" if code.no_verdict else code.severity
+            severity += "; may be silenced" * code.may_silence
             lines.append(f"| `{code.name}` | {severity} | {code.cause} | {code.fix} |")
         lines.append("")
     return "\n".join(lines)
