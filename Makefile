@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 TEST_TOOLS := $(VENV)/.test-tools
 
-.PHONY: demo test test-quick test-gpu test-torch lint corpus bench docs install
+.PHONY: demo test test-quick test-gpu test-torch lint corpus rounds bench docs install
 
 demo: install
 	$(BIN)/python -m rig +scenario=spmm_dp
@@ -40,6 +40,9 @@ lint: install
 
 corpus: install
 	$(BIN)/python corpus/score.py $(ARGS)
+
+rounds: install
+	$(BIN)/python -m corpus.score_rounds $(ARGS)
 
 BENCHMARKS ?= watching fingerprint scenario judging merge plugin check
 bench: install

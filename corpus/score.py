@@ -17,6 +17,7 @@ from rig.store.folder import RunFolder
 from rig.store.report import Finding
 from rig.store.run import load_plan
 
+_NO_CAUSE = ("run.crash", "run.peer-lost")
 HERE = Path(__file__).parent
 FAULTS: dict[str, dict[str, Any]] = {case["name"]: case for case in json.loads((HERE / "index.json").read_text())}
 _LABELS = json.loads((HERE / "healthy.json").read_text())
@@ -36,12 +37,12 @@ class Outcome:
         return f"exit {self.status} {[(each.code, each.tensor, each.step) for each in self.findings[:3]]}"
 
 
-def watch(script: Path, flags: list[str], *arguments: str) -> Outcome:
+def watch(script: Path, flags: list[str], *arguments: str, command: str = "watch") -> Outcome:
     with tempfile.TemporaryDirectory() as scratch:
         copy = shutil.copy(script, Path(scratch, "train.py"))  # so that its name cannot give the fault away
         folder = RunFolder(Path(scratch, "out"))
-        command = [sys.executable, "-m", "rig", "watch", *flags, "--timeout", "20", "--out", str(folder.path)]
-        status = subprocess.run([*command, copy, *arguments], cwd=scratch, capture_output=True, check=False).returncode
+        start = [sys.executable, "-m", "rig", command, *flags, "--timeout", "20", "--out", str(folder.path)]
+        status = subprocess.run([*start, copy, *arguments], cwd=scratch, capture_output=True, check=False).returncode
         findings = [each for each in verdicts.stored(folder).findings if each.severity != "note"]
         return Outcome(status, findings, _weights_differ(folder))
 
@@ -55,9 +56,13 @@ def healthy(name: str) -> Outcome:
 
 
 def diagnosis(name: str, broken: Outcome, fixed: Outcome) -> Finding | None:
+    return first_new(FAULTS[name], broken, fixed)
+
+
+def first_new(case: dict[str, Any], broken: Outcome, fixed: Outcome) -> Finding | None:
     """The first finding that the fixed twin lacks, if it names the culprit and comes within a step."""
-    case, usual = FAULTS[name], {(each.code, each.tensor) for each in fixed.findings}
-    new = (each for each in broken.findings if each.code != "run.crash" and (each.code, each.tensor) not in usual)
+    usual = {(each.code, each.tensor) for each in fixed.findings}
+    new = (each for each in broken.findings if each.code not in _NO_CAUSE and (each.code, each.tensor) not in usual)
     if (first := next(new, None)) is None or broken.status not in ((0, 1) if case["kind"] == "silent" else (1,)):
         return None
     on_time = not case["step"] if first.step is None else first.step <= (case["step"] or 0) + 1

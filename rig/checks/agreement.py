@@ -21,7 +21,9 @@ T = TypeVar("T")
 _BY_HAND = "Without DDP, or for a shard"
 _REDUCED = "If gradients are reduced by hand"
 _NEVER_MEANT = (_REDUCED, "In a tensor-parallel group")
-_LOCAL_SGD = "local SGD lets the ranks differ until it averages them"
+_LOCAL_SGD = (
+    "local SGD lets the ranks differ until it combines them, and the rig does not check that this is their mean"
+)
 
 
 class AgreementCheck(JournalCheck):
@@ -166,7 +168,8 @@ class AgreementCheck(JournalCheck):
         for peers in self._copies(name, by_rank):
             for aligned in _aligned(peers):
                 self._compared.add(name)
-                self._own_state.update([name] * differences.has_own_state(aligned))
+                if differences.has_own_state(aligned):
+                    self._own_state.add(name)
                 found = differences.between_updates(name, aligned, self.ranks[min(aligned)])
                 self._note_difference(name, found, {rank: update.event for rank, update in aligned.items()})
 

@@ -7,7 +7,7 @@ from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import RawFinding, Skip
 from rig.checks.updates import PairedStep, Update
 from rig.report.wording import count, listed
-from rig.store.events import Masked, Restored, Wrapping
+from rig.store.events import MANUAL, Masked, Restored, StaleMaster, Wrapping
 
 _FEWEST_UPDATES = 3
 _LEAST_STEP, _LEAST_IN_HALF = 1e-5, 1e-8  # fp32 may round a smaller one away, or its gradient is only rounding
@@ -34,6 +34,7 @@ class ChangeCheck(JournalCheck):
         super().__init__(context)
         self._courses: dict[tuple[int, str], _Course] = {}
         self._masks: dict[tuple[int, str], list[Masked]] = {}
+        self._stale: dict[str, tuple[int, StaleMaster]] = {}
         self._half: set[str] = set()
 
     def see(self, step: PairedStep) -> tuple[()]:
@@ -41,6 +42,8 @@ class ChangeCheck(JournalCheck):
         for rank, update in step.each_update():
             if update.after is not None and update.before.period == 1:
                 self._follow(rank, update, rank in loaded)
+        for rank, stale in step.of(StaleMaster):
+            self._stale.setdefault(stale.name, (rank, stale))
         for rank, masked in step.of(Masked):
             self._masks.setdefault((rank, masked.name), []).append(masked)
         return ()
@@ -50,7 +53,7 @@ class ChangeCheck(JournalCheck):
         course = self._courses.setdefault((rank, before.name), _Course(update, update))
         last, course.last = course.last, update
         if last is not update and last.after is not None and self.plan.every == 1:
-            course.written |= before.swept != last.after.weights and not loaded
+            course.written |= before.swept != last.after.weights and not (loaded or last.event.in_join)
             if last.after.weights != last.before.swept:
                 course.followed += 1
                 course.undone += before.swept == last.before.swept
@@ -63,6 +66,10 @@ class ChangeCheck(JournalCheck):
 
     def finish(self) -> Outputs:
         firsts: dict[str, RawFinding] = {}
+        for name, (rank, stale) in self._stale.items():
+            if (course := self._courses.get((rank, name))) and course.last.event.optimizer == MANUAL:
+                message = f"The optimizer's master copy does not have the weights of {name}, and overwrites them."
+                yield self.at(rank, stale, RawFinding("step.stale-master", message, name, where=stale.where))
         any_change = any(each.changed for each in self._courses.values())
         for (rank, name), course in self._courses.items():
             if _FEWEST_UPDATES <= course.followed == course.undone:

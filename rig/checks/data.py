@@ -26,6 +26,7 @@ class DataCheck(JournalCheck):
         self._alike: dict[tuple[int, ...], list[Fed]] = {tuple(self.ranks): []}
         self._own_gradients: set[tuple[int, ...]] = set()  # those sets whose local gradients have differed
         self._all_inputs: list[dict[int, tuple[str, ...]]] = []  # by step and rank
+        self._shuffles = 0
         self._synchronised = False  # a wrapper or the script averages the ranks' gradients
         self._passes: dict[tuple[int, int], Shuffled] = {}  # the latest, by rank and sampler
 
@@ -37,12 +38,14 @@ class DataCheck(JournalCheck):
         if 0 in fed and len(self._first_inputs) < _FIRST_STEPS:
             self._first_inputs.append((fed[0][0], inputs[0]))
         if len(fed) == len(self.ranks) > 1:
-            self._all_inputs += [inputs] * (len(self._all_inputs) < _FIRST_STEPS)
+            if len(self._all_inputs) < _FIRST_STEPS:
+                self._all_inputs.append(inputs)
             self._synchronised |= any(each.groups or each.followed.shared for each in self.ranks.values())
             yield from self._compare_ranks(step, inputs, fed)
         yield from self._compare_tensor_parallel(inputs, fed)
         for rank, each in step.of(Event):
             if isinstance(each, Shuffled):
+                self._shuffles += rank == 0
                 yield from self._check_epoch(rank, each)
             elif isinstance(each, Wrapping):  # a new model may begin with the order that the last one had
                 self._passes = {key: last for key, last in self._passes.items() if key[0] != rank}
@@ -56,14 +59,28 @@ class DataCheck(JournalCheck):
                 who = "all ranks" if len(ranks) == len(self.ranks) else numbered("rank", ranks)
                 message = f"At every step, {who} trained on the same batch."
                 # With dropout their gradients differ, which may also come from each rank's own part of the outputs.
-                certain = self._synchronised and (ranks not in self._own_gradients or self._are_loaded_alike(ranks))
+                certain = (
+                    self._synchronised
+                    and not batches[0].by_loss
+                    and (ranks not in self._own_gradients or self._are_loaded_alike(ranks))
+                )
                 raw = RawFinding("data.same-samples", message, ranks=ranks, severity="error" if certain else None)
                 yield self.at(ranks[0], batches[0], replace(raw, subject=f"ranks {list(ranks)}"))
         yield from self._shifted_batches()
+        yield from self._cached_epoch()
         runs = [len(list(run)) for _, run in groupby(inputs for _, inputs in self._first_inputs)][:-1]
         if len(runs) > 1 and min(runs) == max(runs) > 1:
             message = f"Each batch was trained on in {count(runs[0], 'step')} in a row."
             yield self.at(0, self._first_inputs[1][0], RawFinding("data.repeated-batches", message, subject="batches"))
+
+    def _cached_epoch(self) -> Outputs:
+        """One pass over a sampler that shuffles, whose batches then come again in the same order."""
+        order = [inputs for _, inputs in self._first_inputs]
+        period = order.index(order[0], 1) if order and order[0] in order[1:] else 0
+        if self._shuffles == 1 and 1 < period < len(order) - 1 and order[period:] == order[:-period]:
+            message = "The batches of the first epoch come again in the same order, and the sampler is not asked again."
+            raw = RawFinding("data.repeated-shuffle", message, case="With itertools.cycle")
+            yield self.at(0, self._first_inputs[period][0], raw)
 
     def _shifted_batches(self) -> Outputs:
         """Before any rank repeats a batch of its own, the first epoch has not ended."""

@@ -35,7 +35,7 @@ class RawFinding:
 
     @property
     def level(self) -> Severity:
-        return self.severity or CODES[self.code].severity
+        return self.severity or CODES[self.code].level
 
     def as_error(self, proven: bool = True) -> "RawFinding":
         """For a code that is a warning unless the evidence rules out that it was meant."""

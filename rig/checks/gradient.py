@@ -43,7 +43,7 @@ class GradientCheck(JournalCheck):
             how, case = ("applied in backward", "If fused") if scaled.how == "fused" else (scaled.how, None)
             message = f"{what} {how} while still scaled by GradScaler's factor of {scaled.scale:g}."
             raw = RawFinding("gradient.still-scaled", message, scaled.name, where=scaled.where, case=case)
-            yield self.at(rank, scaled, replace(raw, severity="error"))
+            yield self.at(rank, scaled, raw)
         for rank, uncleared in step.of(events.Uncleared):
             message = f"zero_grad() left a gradient of {uncleared.name} that FSDP had not reduced, for a later update."
             raw = RawFinding("gradient.stale", message, uncleared.name, where=uncleared.where, case="With FSDP2")

@@ -21,7 +21,8 @@ class NoiseCheck(JournalCheck):
         self._own: set[int] = set()  # the positions of the others
         self._same_generators: bool | None = None
         self._random = self._own_streams = False
-        self._starts: dict[tuple[int, str], int] = {}  # by rank and state: the step whose forward pass drew from it
+        self._recent: dict[int, list[str]] = {}  # by rank: the last three states
+        self._starts: dict[tuple[int, str], int] = {}  # by rank and state: the first step that had it
 
     def see(self, step: PairedStep) -> Outputs:
         if any(step.of(Wrapping)) or any(p.start for _, each in step.of(Updating) for p in each.parameters):
@@ -30,8 +31,10 @@ class NoiseCheck(JournalCheck):
         for rank, fed in firsts.items():
             if len(self._starts) > _MOST_STARTS * len(self.ranks):
                 del self._starts[next(reversed(self._starts))]  # the first ones are the likeliest to come again
-            if fed.random and (earlier := self._starts.setdefault((rank, fed.generators), step.number)) < step.number:
-                message = f"The forward pass draws the same random numbers as in step {earlier}."
+            recent = self._recent[rank] = [*self._recent.get(rank, ())[-2:], fed.generators]
+            draws = fed.random or len(set(recent)) == 3  # in the forward pass, or between them
+            if (earlier := self._starts.setdefault((rank, fed.generators), step.number)) < step.number and draws:
+                message = f"The step draws the same random numbers as step {earlier}."
                 yield self.at(rank, fed, RawFinding("data.repeated-noise", message, subject="noise"))
         if len(firsts) == len(self.ranks) > 1 and self.context.copies.are_data_parallel(list(self.ranks)):
             same = len({each.generators for each in firsts.values()}) == 1

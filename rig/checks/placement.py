@@ -43,7 +43,7 @@ class PlacementCheck(JournalCheck):
             self._most_replicas = max(self._most_replicas, replicated.replicas)
             if replicated.unsplit:
                 message = f"DataParallel gave each of its {replicated.replicas} replicas the whole input."
-                yield self.at(rank, replicated, RawFinding("placement.unsplit-input", message, severity="error"))
+                yield self.at(rank, replicated, RawFinding("placement.unsplit-input", message))
             for lost in replicated.lost:
                 yield self.at(rank, replicated, self._lost_update(lost, rank))
         for rank, updating in step.of(Updating):

@@ -39,7 +39,8 @@ class ReductionCheck(JournalCheck):
 
     def see(self, step: PairedStep) -> Outputs:
         everyone = tuple(self.ranks)
-        self._divided = any(loss.divisor > 1 and not loss.divisor % len(everyone) for _, loss in step.of(Loss))
+        divisors = [loss.divisor for rank, loss in step.of(Loss) if rank == 0]
+        self._divided = bool(divisors) and set(divisors) == {len(everyone) * len(divisors)}
         for rank, update in step.each_update():
             if update.before.unreduced:
                 name, begun = update.before.name, update.event
@@ -129,7 +130,7 @@ class ReductionCheck(JournalCheck):
         elif event.by == "hand" and scale is not None and self._is_rightly_summed(first.name, event.step, scale):
             yield Count()
         elif event.by == "hand" and scale is not None and self._divided and math.isclose(scale, ranks, rel_tol=0.01):
-            yield Skip("the scale of gradients summed by hand", "the loss is divided by a multiple of the world size")
+            yield Skip("the scale of gradients summed by hand", "the loss is divided by the world size")
         else:
             yield Count()
             what = f"off the mean of the ranks' local gradients by {error:.3g}; rounding explains {tolerance:.3g}"

@@ -7,7 +7,9 @@ from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import Count, RawFinding, Skip
 from rig.checks.updates import Finals, PairedStep, Update
 from rig.report.wording import numbered
-from rig.store.events import AfterUpdate, Final, Unchecked
+from rig.store.events import MANUAL, AfterUpdate, Final, Unchecked
+
+_LEAST_DESCENT = 0.1
 
 
 class StepCheck(JournalCheck):
@@ -21,6 +23,8 @@ class StepCheck(JournalCheck):
         self._raised: dict[str, tuple[int, Update]] = {}  # each parameter's first failed update since its last good one
         self._returned: set[str] = set()
         self._hooks_failed = False
+        self._by_optimizer = False  # a torch optimizer updates a model, and not only master copies
+        self._descent: dict[str, tuple[float, int]] = {}  # of the updates by the script: their sum, and their number
         self._any_change: bool | None = None  # None: no update has shown whether weights change
         self._change_expected = False  # a non-zero gradient was applied with a non-zero learning rate
 
@@ -37,6 +41,11 @@ class StepCheck(JournalCheck):
             if update.after is not None:
                 yield Count()
                 self._returned.add(update.before.name)
+                if update.event.optimizer != MANUAL:
+                    self._by_optimizer |= "#" not in update.before.name
+                elif update.after.descent is not None:
+                    total, updates = self._descent.get(update.before.name, (0.0, 0))
+                    self._descent[update.before.name] = total + update.after.descent, updates + 1
                 self._note_change(update, update.after)
                 if self._raised.pop(update.before.name, None):
                     yield Skip("some updates", "the optimizer's step raised an exception, and the script went on")
@@ -52,6 +61,12 @@ class StepCheck(JournalCheck):
                     f"{name} on {numbered('rank', idle)} is no copy of another rank's, and no optimizer updates it."
                 )
                 yield RawFinding("step.not-optimized", message, name, idle)
+        for name, (total, updates) in self._descent.items() if self._by_optimizer else ():
+            if total < _LEAST_DESCENT * updates:  # as when the script only normalises it, or clears its padding row
+                message = (
+                    f"{name} gets gradients, and no optimizer updates it. The script's own changes do not follow them."
+                )
+                yield RawFinding("step.not-optimized", message, name)
         yield from self._check_finite(self.context.finals.latest)
         if self._change_expected and not self._any_change and self.context.finished:
             message = "No update changed any weight, though there were gradients and the learning rate was not zero."

@@ -34,7 +34,7 @@ _CLIPPED_STEPS = 4
 
 @dataclass
 class BackwardHooks:
-    """It holds the one hook on `backward`, and the one on each clipping function, and calls the others from there."""
+    """It holds the one hook on `backward`, `zero_grad` and each clipping function, and calls the others from there."""
 
     _recorder: Recorder
     _models: Models
@@ -55,12 +55,19 @@ class BackwardHooks:
     def install(self, patches: Patches) -> None:
         around(patches, torch.autograd, "backward", self._backward)
         uncompiled(torch.autograd.backward)
+        for owner in (torch.optim.Optimizer, torch.nn.Module):
+            around(patches, owner, "zero_grad", self._zero_grad)
         for name in ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"):  # the first calls the second
             around(patches, torch.nn.utils, name, self._clip)
         patches.after_import(
             "torch.distributed.fsdp.fully_sharded_data_parallel",
             lambda module: around(patches, module.FullyShardedDataParallel, "clip_grad_norm_", self._clip),
         )
+
+    def _zero_grad(self, original: Function, owner: Any, *args: Any, **kwargs: Any) -> Any:
+        self._manual.before_zero_grad()
+        self._reductions.before_zero_grad(owner)
+        return original(owner, *args, **kwargs)
 
     def _clip(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         limit = args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value"))
@@ -77,8 +84,8 @@ class BackwardHooks:
         """Either its generator is used up, or no backward pass has followed the last update."""
         if inspect.isgenerator(given) and inspect.getgeneratorstate(given) == inspect.GEN_CLOSED:
             return True
-        histories = self._models.history.values()
-        return any(each.reached for each in histories) and not any(each.added_to for each in histories)
+        # Without a backward pass, the gradients come from `torch.autograd.grad`.
+        return self._last_gradient is not None and not any(each.added_to for each in self._models.history.values())
 
     def _backward(self, original: Function, *args: Any, **kwargs: Any) -> None:
         roots = args[0] if args else kwargs.get("tensors")
@@ -90,7 +97,7 @@ class BackwardHooks:
         self._manual.training_continues()
         self._clock.before_backward()
         self._forward.before_backward()
-        self._inputs.before_backward()
+        self._inputs.before_backward(roots[0] if roots else None)
         self._recorder.phase("backward")
         self._models.updated_in_backward.clear()
         before: dict[str, tuple[torch.Tensor, int]] = {}
@@ -99,7 +106,7 @@ class BackwardHooks:
             before = self._find_leftovers(trainables)
             self._reductions.before_backward(trainables)
             self._dropped.before_backward(trainables)
-            self._masks.before_backward(trainables)
+            self._masks.before_backward(trainables, self._optimizers.held)
             self._journal_loss(self._scaling.unscaled(roots), self._accumulates(trainables))
         self._running = True
         try:

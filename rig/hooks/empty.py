@@ -63,7 +63,11 @@ class EmptyHooks:
             for each in empty:
                 if (tensor := each.tensor) is not None and id(tensor) in names and each.is_untouched:
                     event = Uninitialised(name=names[id(tensor)].name, where=each.where)
-                    self._recorder.emit(meter.derive(_if_equal, event, each.values, self._probe(tensor)))
+                    # New memory is often zero, and so is a weight that is set to zero through `.data`.
+                    shows = names[id(tensor)].role == "buffer" or meter.read(
+                        spread(dtensor.local(tensor), _PROBE).any()
+                    )
+                    self._recorder.emit(meter.derive(_if_equal, event, each.values, self._probe(tensor), shows))
 
     def _to_empty(self, original: Function, root: nn.Module, *args: Any, **kwargs: Any) -> Any:
         result = original(root, *args, **kwargs)
@@ -79,9 +83,7 @@ class EmptyHooks:
 
 
 def _own(module: nn.Module) -> dict[str, Tensor]:
-    """A bias is left out: it is often set to zero through `.data`, and new memory is often zero too."""
-    matrices = {key: each for key, each in module._parameters.items() if each is not None and each.dim() > 1}
-    found = ((key, each) for key, each in (matrices | module._buffers).items() if each is not None)
+    found = ((key, each) for key, each in (module._parameters | module._buffers).items() if each is not None)
     return {
         key: each
         for key, each in found
@@ -93,5 +95,5 @@ def _identity(tensor: Tensor) -> tuple[int, int]:
     return id(tensor), tensor._version + dtensor.local(tensor)._version
 
 
-def _if_equal(event: Uninitialised, before: str, now: str) -> Uninitialised | None:
-    return event if before == now else None
+def _if_equal(event: Uninitialised, before: str, now: str, shows: bool) -> Uninitialised | None:
+    return event if shows and before == now else None

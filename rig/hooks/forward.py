@@ -19,8 +19,8 @@ from rig.hooks.manual_updates import ManualUpdates
 from rig.hooks.model_tensors import TABLES, NamedTensor, is_readable, keeps_statistics, tensors_in
 from rig.hooks.models import Models
 from rig.hooks.readings import journal_violation
-from rig.hooks.recorder import Recorder, around, is_off
-from rig.patching import Function, Patches
+from rig.hooks.recorder import Recorder, is_off
+from rig.patching import Patches
 from rig.sparse.host import Array
 from rig.sparse.layouts import is_sparse
 from rig.store.events import Inspected, InvalidSparse, OutOfRange
@@ -80,7 +80,6 @@ class ForwardHooks:
     ) -> None:
         self._recorder, self._models, self._clock = recorder, models, clock
         self._input_hooks, self._manual, self._adapters = inputs, manual, adapters
-        self._patches: Patches | None = None  # until a forward pass has been seen
         self._inspected = False
         self._inspections = 0
         self._lookups, self._first_lookups = _Lookups(recorder, models), LookupHooks(recorder, models)
@@ -89,40 +88,26 @@ class ForwardHooks:
         recorder.on_step.append(self._reset)
 
     def install(self, patches: Patches) -> None:
-        patches.callback(register_module_forward_pre_hook(self._before_call).remove)
-        self._patches = patches
+        patches.callback(register_module_forward_pre_hook(self._before_forward).remove)
 
     def before_backward(self) -> None:
-        """If no module has been called so far, the script calls `forward` itself, which runs no hook."""
-        patches, self._patches = self._patches, None
-        dynamo = sys.modules.get("torch._dynamo.utils")
-        if patches is None or (dynamo is not None and dynamo.counters["stats"]):  # a compiled graph runs none either
-            return
-        with self._recorder.observing("direct calls of forward", "placement", "data"):
-            self._models.adopt_unused()
-            for kind in {type(each) for each in self._models.roots() if not isinstance(each, torch.jit.ScriptModule)}:
-                around(patches, kind, "forward", self._direct_call)
-
-    def _direct_call(self, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not frames.is_inside_module():
-            self._before_forward(module, (*args, kwargs), outermost=True)
-        return original(module, *args, **kwargs)
+        """A script may call `forward` itself, which runs no hook. If that calls no module either, look now."""
+        if self._recorder.sampled and not self._inspected:
+            with self._recorder.observing("the models at backward", "placement", "gradient"):
+                self._models.adopt_unused()
+                self._inspected = True
+                self._inspect()
 
     def _reset(self) -> None:
         self._inspected = False
         self._seen.clear()
 
-    def _before_call(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
+    def _before_forward(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         if is_off():
             return
         # A global pre-hook is not given the keyword arguments, but its caller has them.
         if keywords := sys._getframe(1).f_locals.get("kwargs"):
             inputs = (*inputs, keywords)
-        if self._patches is not None and torch.is_grad_enabled() and next(module.parameters(), None) is not None:
-            self._patches = None
-        self._before_forward(module, inputs, outermost=not frames.is_inside_module(beyond=1))
-
-    def _before_forward(self, module: nn.Module, inputs: tuple[Any, ...], outermost: bool) -> None:
         training, replica = torch.is_grad_enabled(), "_is_replica" in vars(module)
         if training and not replica:
             self._manual.training_continues()
@@ -135,7 +120,7 @@ class ForwardHooks:
                 self._first_lookups.before_lookup(module, inputs)
         if not replica:
             self._read(module, inputs)
-            self._input_hooks.before_forward(module, inputs, outermost)
+            self._input_hooks.before_forward(module, inputs, not frames.is_inside_module(beyond=1))
         for adapter in self._adapters:
             if adapter.matches(module):
                 adapter.before_forward(module)

@@ -28,7 +28,7 @@ class InputHooks:
         self._recorder, self._models, self._loaders, self._probes = recorder, models, loaders, probes
         self.differentiated = False
         """Whether an input of the latest backward pass needed a gradient."""
-        self._described = 0
+        self._described, self._called = 0, False
         self._samplers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._sampler_count = 0
         self._passes: dict[int, Shuffled] = {}  # begun, and not yet known to feed training
@@ -80,7 +80,7 @@ class InputHooks:
         elif is_root or self._random_state is None or (outermost and module._parameters):  # a part of the model
             self._read(inputs)
 
-    def before_backward(self) -> None:
+    def before_backward(self, loss: object) -> None:
         recorder, meter = self._recorder, self._recorder.meter
         for shuffled in self._passes.values():
             recorder.emit(shuffled)
@@ -91,6 +91,13 @@ class InputHooks:
         if self._probes:
             self._probes = False
             probes.journal_vocabularies(recorder)
+        self._called |= self._random_state is not None
+        if not self._called and recorder.sampled and isinstance(loss, Tensor) and is_readable(loss):
+            recorder.unchecked(
+                "data", "the model's inputs", "no module was called, so the losses stand for the batches"
+            )
+            with recorder.observing("the models' inputs", "data"):
+                recorder.emit(Fed(inputs=meter.fingerprint(loss.detach()), by_loss=True))
         if self._fingerprints:
             with recorder.observing("the models' inputs", "data"):
                 event = Fed(

@@ -1,9 +1,10 @@
 """Records which samples each DataLoader gave to training, and which to an evaluation."""
 
 import math
+import threading
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -63,6 +64,7 @@ class LoaderHooks:
         self._pending: deque[_Batch] = deque(maxlen=_MOST_PENDING)
         self._journaled: Counter[bool] = Counter()  # passes, by whether they train
         self._numbers = 0
+        self._lock = threading.RLock()  # a thread may fetch batches ahead
         self.source: tuple[Any, Callable[[Any], Any] | None] | None = None
         """With `keeps_dataset`: the first dataset with indices that was trained on, and its `collate_fn`."""
 
@@ -77,18 +79,28 @@ class LoaderHooks:
         self._journaled.clear()
 
     def evaluating(self) -> None:
-        for batch in self._pending:
-            batch.evaluated = batch.reading.role is not True
+        with self._lock:
+            for batch in self._pending:
+                batch.evaluated = batch.reading.role is not True
 
     def before_backward(self) -> None:
+        if self._pending:
+            with self._lock, self._recorder.observing(_WHAT, "data"):
+                self._journal_trained()
+
+    def _journal_trained(self) -> None:
         while self._pending:
-            batch = self._pending.popleft()
+            reading = (batch := self._pending.popleft()).reading
+            abandoned = reading.role is None and not reading.ended and reading not in self._readings.values()
+            if abandoned and self._pending and self._pending[-1].reading is not reading:
+                continue  # the script only looked at it, as in `next(iter(loader))`
             if batch.reading.role is False and not batch.evaluated:  # it was read ahead, before an evaluation
                 batch.reading.role, batch.reading.begun = None, structs.replace(batch.reading.begun)
             self._journal(batch, batch.reading.role is not False)
 
     def finish(self) -> None:
-        self._journal_evaluated()
+        with self._lock:
+            self._journal_evaluated()
 
     def _reset(self, original: Function, iterator: Any, *args: Any, **kwargs: Any) -> None:
         self._readings.pop(iterator, None)  # persistent workers keep their iterator
@@ -96,23 +108,26 @@ class LoaderHooks:
 
     def _next_index(self, original: Function, iterator: Any) -> Any:
         index = original(iterator)
-        with self._recorder.observing(_WHAT, "data"):
+        with self._lock, self._recorder.observing(_WHAT, "data"):
             if (reading := self._reading(iterator)) is not None and reading.begun.size is not None:
                 reading.indices.append(list(index) if type(index) is list else index)  # a sampler may reuse its list
         return index
 
     def _next(self, original: Function, iterator: Any) -> Any:
-        self._journal_evaluated()
+        if self._pending:
+            with self._lock, self._recorder.observing(_WHAT, "data"):
+                self._journal_evaluated()
         try:
             batch = original(iterator)
         except StopIteration:
-            self._end(iterator)
+            with self._lock, self._recorder.observing(_WHAT, "data"):
+                self._end(iterator)
             raise
         except Exception:  # the script may go on without that batch
             if (failed := self._readings.get(iterator)) is not None and failed.indices:
                 failed.indices.popleft()
             raise
-        with self._recorder.observing(_WHAT, "data"):
+        with self._lock, self._recorder.observing(_WHAT, "data"):
             if (reading := self._reading(iterator)) is not None:
                 self._pending.append(last := _Batch(reading, _describe(iterator, reading, batch)))
                 # Lightning takes as many batches as the loader's length, and so never exhausts it.
@@ -143,8 +158,9 @@ class LoaderHooks:
         event.replacement = any(_attribute(each, "replacement") is True for each in samplers)
         if isinstance(root, IterableDataset):
             event.shuffles = any(map(_means_to_shuffle, _chain(root)))
-        elif isinstance(root, Sized):
-            event.size, event.pool = len(root), _pool(dataset, samplers, len(root))
+        else:
+            with suppress(Exception):  # with a sampler of its own, a dataset need not have a length
+                event.size, event.pool = len(root), _pool(dataset, samplers, len(root))
             own = any(isinstance(each, DistributedSampler | RandomSampler) for each in samplers)  # InputHooks has these
             event.shuffles = not own and any(map(_means_to_shuffle, samplers))
         return event

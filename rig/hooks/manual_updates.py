@@ -6,8 +6,8 @@ The weights are read after each backward pass, and again when training goes on. 
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
+import torch
 from msgspec import Struct
 from torch import Tensor, nn
 
@@ -17,14 +17,14 @@ from rig.hooks.final_weights import FinalWeights
 from rig.hooks.model_tensors import is_readable
 from rig.hooks.models import Models
 from rig.hooks.optimizers import OptimizerHooks
-from rig.hooks.readings import Rows
-from rig.hooks.recorder import Recorder, around
+from rig.hooks.readings import Rows, spread
+from rig.hooks.recorder import Recorder
 from rig.hooks.reductions import ReductionHooks
-from rig.patching import Function, Patches
 from rig.sparse.layouts import is_sparse, layout_name, parts
 from rig.store.events import MANUAL, AfterUpdate, BeforeUpdate, Gradient, Updated, Updating
 
 _WHAT = "updates that no torch optimizer makes"
+_PROBE = 4096  # values
 _IDLE_STEPS, _IDLE_PASSES = 4, 1024  # after which a parameter that has never changed is no longer read
 
 
@@ -32,6 +32,7 @@ class _Before(Struct):
     record: BeforeUpdate
     rows: Rows
     weights: str  # a fingerprint of the swept rows and the gradient's
+    probe: tuple[Tensor, Tensor]  # some weights, and their gradient
 
 
 class _Owner:
@@ -57,9 +58,6 @@ class ManualUpdates:
         self._where: str | None = None
         self._looked = False  # since a forward pass began
         self.on_update: list[Callable[[], None]] = []
-
-    def install(self, patches: Patches) -> None:
-        around(patches, nn.Module, "zero_grad", self._zero_grad)
 
     def after_backward(self, trainables: dict[str, Tensor]) -> None:
         self._before, self._looked = {}, False
@@ -92,10 +90,9 @@ class ManualUpdates:
             if changed:
                 self._journal({name: alive[name] for name in changed}, changed)
 
-    def _zero_grad(self, original: Function, *args: Any, **kwargs: Any) -> None:
+    def before_zero_grad(self) -> None:
         if not self._looked:
             self.look()
-        original(*args, **kwargs)
 
     def before_load(self, module: nn.Module) -> None:
         """To load a checkpoint is no update."""
@@ -132,16 +129,23 @@ class ManualUpdates:
             weights = meter.fingerprint(rows.swept(parameter), *touched)
         if not history.read and not history.synced:
             record.start = meter.fingerprint(parameter)
-        return _Before(record, rows, weights)
+        values = parts(gradient)[-1]
+        return _Before(
+            record, rows, weights, (_probe(parameter, rows), _spread(values[:_PROBE] if gradient.is_sparse else values))
+        )
 
     def _weights(self, name: str, parameter: Tensor) -> str:
         rows, parameter = self._before[name].rows, self._models.history[name].local(parameter)
         return self._meter.fingerprint(rows.swept(parameter), *rows.beyond_sweep(parameter))
 
-    def _after(self, name: str, parameter: Tensor, rows: Rows) -> AfterUpdate:
+    def _after(self, name: str, parameter: Tensor, before: _Before) -> AfterUpdate:
         """Without the gradient's rows, which were read before any reduction by hand, and so may differ by rank."""
-        swept, meter = rows.swept(self._models.history[name].local(parameter)), self._meter
-        return AfterUpdate(name=name, weights=meter.fingerprint(swept), finite=meter.measure_one("finite", swept))
+        weights, meter, (old, gradient) = self._models.history[name].local(parameter), self._meter, before.probe
+        swept, new = before.rows.swept(weights), _probe(weights, before.rows)
+        record = AfterUpdate(name=name, weights=meter.fingerprint(swept), finite=meter.measure_one("finite", swept))
+        if new.shape == old.shape == gradient.shape:
+            record.descent = meter.number(nn.functional.cosine_similarity(old - new, gradient, dim=0, eps=1e-30))
+        return record
 
     def _journal(self, parameters: dict[str, Tensor], weights: dict[str, str]) -> None:
         recorder, before = self._recorder, {name: self._before.pop(name) for name in parameters}
@@ -154,7 +158,7 @@ class ManualUpdates:
             begun.reductions, begun.in_join, begun.no_sync = recorder.reductions, recorder.joining, recorder.no_sync
             recorder.emit(begun)
             recorder.emit(
-                Updated(parameters=[self._after(name, each, before[name].rows) for name, each in parameters.items()])
+                Updated(parameters=[self._after(name, each, before[name]) for name, each in parameters.items()])
             )
         for name, parameter in parameters.items():
             history = self._models.history[name]
@@ -167,3 +171,11 @@ class ManualUpdates:
             owner, parameters, {name: weights[name] for name, each in before.items() if each.rows.window is None}
         )
         self._clock.after_manual_update()
+
+
+def _probe(weights: Tensor, rows: Rows) -> Tensor:
+    return _spread(weights if rows.touched is None else weights.detach()[rows.touched[:_PROBE].to(weights.device)])
+
+
+def _spread(values: Tensor) -> Tensor:
+    return spread(values, _PROBE).real.to(torch.float32, copy=True)

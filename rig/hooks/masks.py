@@ -1,5 +1,6 @@
 """Finds entries whose gradient the script sets to zero, and records whether their weights move all the same."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -34,14 +35,21 @@ class MaskHooks:
     def __init__(self, recorder: Recorder, models: Models) -> None:
         self._recorder, self._models = recorder, models
         self._masks: dict[str, _Mask] = {}
+        self._held: set[int] | None = None  # the ids of the parameters in optimizers
         self._handles: list[RemovableHandle] = []
 
-    def before_backward(self, trainables: dict[str, Tensor]) -> None:
+    def before_backward(self, trainables: dict[str, Tensor], held: Callable[[], set[int]]) -> None:
         """The hook comes before the script's own, which may mask the gradient."""
+        self._held = held() if self._held is None or any(mask.left for mask in self._masks.values()) else self._held
         for name, parameter in trainables.items():
             hooks = parameter._backward_hooks
             if (mask := self._masks.get(name)) is None or len(hooks or ()) > mask.hooks:
                 self._masks[name] = mask = _Mask(hooks=len(hooks or ()))
+            if not self._models.history[name].added_to or parameter.grad is None:
+                mask.reached = None
+            elif mask.reached is not None and _is_dense(parameter.grad):  # the script may have cleared the last pass
+                with self._recorder.observing(_WHAT, "step"):
+                    mask.reached &= spread(parameter.grad, _ENTRIES).ne(0).any()
             if hooks and self._follows(name, parameter):
                 self._handles.append(parameter.register_hook(partial(self._reach, mask)))
                 for key in list(hooks)[:-1]:  # torch calls them in the order of the underlying dict
@@ -54,10 +62,12 @@ class MaskHooks:
     def after_backward(self, trainables: dict[str, Tensor]) -> None:
         for name, parameter in trainables.items():
             if parameter.grad is not None and self._follows(name, parameter):
+                if not self._masks[name].hooks:  # it has the sum of all passes, in which terms may cancel
+                    self._masks[name].reached = None
                 self._reach(self._masks[name], parameter.grad)
 
     def at_update(self, optimizer: Optimizer) -> None:
-        if not any(mask.left for mask in self._masks.values()):
+        if not any(mask.left and mask.reached is not None for mask in self._masks.values()):
             return
         with self._recorder.observing(_WHAT, "step"):
             names = {id(each): name for name, each in self._models.trainables().items()}
@@ -73,7 +83,8 @@ class MaskHooks:
     def _follows(self, name: str, parameter: Tensor) -> bool:
         if name not in self._masks or not self._masks[name].left or self._models.history[name].shard is not None:
             return False
-        return is_readable(parameter) and parameter.layout is torch.strided and parameter.numel() > 1
+        plain = is_readable(parameter) and parameter.layout is torch.strided and parameter.numel() > 1
+        return plain and id(parameter) in (self._held or ())
 
     def _reach(self, mask: _Mask, gradient: Tensor | None) -> None:
         with self._recorder.observing(_WHAT, "step"):

@@ -19,6 +19,7 @@ from rig.hooks.inputs import InputHooks
 from rig.hooks.loaders import LoaderHooks
 from rig.hooks.manual_updates import ManualUpdates
 from rig.hooks.masks import MaskHooks
+from rig.hooks.masters import MasterHooks
 from rig.hooks.meter import Meter
 from rig.hooks.models import Models
 from rig.hooks.optimizers import OptimizerHooks
@@ -67,7 +68,11 @@ class Observer:
         dropped, masks = DroppedHooks(recorder, models), MaskHooks(recorder, models)
         optimizers.on_update += [dropped.at_update, masks.at_update, (ties := TieHooks(recorder, models)).at_update]
         schedules, empty = ScheduleHooks(recorder), EmptyHooks(recorder, models)
-        optimizers.on_update += [schedules.at_update, empty.at_update]
+        optimizers.on_update += [
+            schedules.at_update,
+            empty.at_update,
+            (masters := MasterHooks(recorder, models)).at_update,
+        ]
         manual.on_update.append(dropped.at_update)
         scaling.on_unscale.append(dropped.before_rescaling)
         scaling.on_overflow.append(dropped.at_overflow)
@@ -96,13 +101,12 @@ class Observer:
             restores := RestoreHooks(recorder, models, optimizers),
             CheckpointHooks(recorder, restores),
             loaders,
-            manual,
             ties,
             schedules,
             empty,
             SaveHooks(recorder, models),
         ]
-        restores.before_load += [manual.before_load, finals.before_load]
+        restores.before_load += [manual.before_load, finals.before_load, masters.before_load]
 
     @contextmanager
     def installed(self) -> Iterator[None]:

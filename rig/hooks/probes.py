@@ -74,7 +74,8 @@ def _fields(
 
 def _tensors(value: Any, path: str, depth: int = 4) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
-        yield from [(path, value)] * is_readable(value)
+        if is_readable(value):
+            yield path, value
     elif depth:
         for key, member in islice(containers.members(value, any_object=True) or (), 32):
             if isinstance(key, str | int):

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from rig.hooks import frames
@@ -33,6 +34,10 @@ class ReductionHooks:
         if self._local:
             with self._recorder.observing("gradients before clipping", "reduction"):
                 self._journal_manual(self._models.trainables())
+
+    def before_zero_grad(self, owner: Optimizer | nn.Module) -> None:
+        for adapter in self._adapters:
+            adapter.before_zero_grad(owner)
 
     def before_backward(self, trainables: dict[str, Tensor]) -> None:
         """Hooks are added for this pass alone, so they come after the user's, and unfrozen parameters get one too."""

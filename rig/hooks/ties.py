@@ -40,6 +40,7 @@ class TieHooks:
 
     def at_update(self, *_: Any) -> None:
         self._slots.clear()
+        self._ties = [tie for tie in self._ties if all(module() is not None for module, _ in tie.slots)]
         if not self._ties or self._inventory == self._models.inventories:
             return
         self._inventory = self._models.inventories
@@ -51,7 +52,6 @@ class TieHooks:
                     event = Untied(name=names[id(second)], other=names[id(first)], assigned=tie.assigned)
                     event.where = tie.where
                     self._recorder.tell(event)
-            self._ties = [tie for tie in self._ties if all(module() is not None for module, _ in tie.slots)]
 
     def _parameter_set(self, module: nn.Module, key: str, parameter: Tensor | None) -> None:
         if is_off() or parameter is None:

@@ -44,11 +44,17 @@ class Entry(Code):
     """Remedies for particular causes, each under the words that introduce it."""
     no_verdict: bool = False
     """The run says nothing about the training, so it cannot pass."""
+    raised: bool = False
+    """Its findings are errors. `severity` is public, and stays as it was released."""
     may_silence: bool = False
     """`silence` also applies where it is an error."""
     caused_by: CausedBy = CausedBy()
     confirms: tuple[str, ...] = ()
     """Warnings with these codes follow from this finding, unless they have another cause."""
+
+    @property
+    def level(self) -> Severity:
+        return "error" if self.raised else self.severity
 
     @property
     def fix(self) -> str:

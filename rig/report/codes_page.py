@@ -19,7 +19,7 @@ def page() -> str:
     for family, codes in groupby(CODES.values(), lambda code: code.family):
         lines += [f"## {family}", "", "| code | severity | cause | fix |", "|---|---|---|---|"]
         for code in codes:
-            severity = "no verdict" if code.no_verdict else code.severity
+            severity: str = "no verdict" if code.no_verdict else code.level
             severity += "; may be silenced" * code.may_silence
             lines.append(f"| `{code.name}` | {severity} | {code.cause} | {code.fix} |")
         lines.append("")

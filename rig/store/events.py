@@ -308,6 +308,7 @@ class Fed(Event, kw_only=True):
     batch_statistics: bool = False
     eval_mode: bool = False  # every module with parameters was in it
     autocast: str | None = None
+    by_loss: bool = False  # no module was called, so `inputs` is a fingerprint of the loss
     generators: str = ""  # a fingerprint of the state of torch's generators before forward
     parts: list[str] = []  # in the first steps, each input's fingerprint
     lengths: list[int] = []  # and its length
@@ -441,6 +442,13 @@ class Aliased(Event, kw_only=True):
     """DDP is about to divide this sparse gradient in place, and backward still needs its values for other layers."""
 
     name: str
+
+
+class StaleMaster(Event, kw_only=True):
+    """An optimizer holds copies of the trained parameters, and none of them has this one's weights."""
+
+    name: str
+    where: str | None = None
 
 
 class Uninitialised(Event, kw_only=True):
@@ -635,6 +643,7 @@ class AfterUpdate(Record, kw_only=True):
     touched: str = ""  # as in BeforeUpdate, at updates 1, 2, 4, 8 and so on
     strayed: list[int] | None = None  # rows without a gradient that changed; None: the optimizer promises nothing
     wrong: list[int] | None = None  # rows that did not move as their gradient implies; None: that was not computed
+    descent: float | None = None  # of an update by the script: the cosine between it and the negative gradient
     owner: int | None = None  # under ZeroRedundancyOptimizer, the one rank that holds its state
 
 

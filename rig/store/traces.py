@@ -81,6 +81,7 @@ class Trace(Struct, kw_only=True):
     rounded: list[str] = []  # the parameters of an optimizer that computes in bf16, as Muon does
     one_device: bool = False  # nothing in the script asked for a rank, a number of GPUs or a wrapper
     gathers: bool = False  # between a forward and a backward pass
+    direct: bool = False  # it calls `forward` itself, and that calls no module
     manual: bool = False  # the script updates its weights without a torch optimizer
     doubts: dict[str, str] = {}  # why a tensor's gradient could differ in a healthy run
     unreadable: list[str] = []  # for each trained tensor that the rig cannot read, a sentence that says so

@@ -58,7 +58,7 @@ def test_a_copy_is_reported_however_it_starts(faulty):
     return table_outside_ddp().add(Followed(copies=[TABLE]) if faulty else shards("all-to-all", TABLE))
 
 
-@pair(Found("step.unsynchronised", TABLE, 0, [1]))
+@pair(Found("step.unsynchronised", TABLE, 0, [1], severity="error"))
 def test_shards_may_start_equal(faulty):
     return table_outside_ddp("same").add(Followed(copies=[TABLE]) if faulty else shards("all-to-all", TABLE))
 

@@ -151,4 +151,4 @@ def test_the_heat_map_hides_a_difference_that_is_intended():
         run = unwrapped(**plan).change(AfterUpdate, BIAS, rank=1, step=[2, 3], weights="other")
         return run.judge().heat_map.rows[BIAS]
 
-    assert (rows(), rows(rank_local=[BIAS])) == ("==?w", "==--")
+    assert (rows(), rows(rank_local=[BIAS])) == ("==!w", "==--")

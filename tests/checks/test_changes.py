@@ -37,7 +37,7 @@ def test_a_sparse_gradient_shares_its_values(faulty):
 
 @pair(Found("reduction.not-the-mean", BIAS, severity="warning", remedy="By hand or in a communication hook"))
 def test_a_sum_is_right_for_a_loss_that_is_divided_by_the_world_size(faulty):
-    run = unwrapped().change(e.Loss, divisor=3.0 if faulty else 4.0)
+    run = unwrapped().change(e.Loss, divisor=4.0 if faulty else 2.0)
     for each in run.find(e.Reduction, BIAS):
         each.reduced = [2 * value for value in each.reduced]
     return run
@@ -46,6 +46,12 @@ def test_a_sum_is_right_for_a_loss_that_is_divided_by_the_world_size(faulty):
 @pair(Found("step.update-undone", BIAS, 0))
 def test_every_update_begins_from_the_first_weights(faulty):
     return single().change(e.BeforeUpdate, BIAS, step=range(4 if faulty else 3), swept="first")
+
+
+@pair(Found("step.stale-master", BIAS, 0))
+def test_other_tensors_are_masters_only_if_the_script_writes_the_weights(faulty):
+    run = single().add(e.StaleMaster(name=BIAS))
+    return run.change(e.Updating, "Adam", optimizer=e.MANUAL if faulty else "Adam")
 
 
 @pair(Found("step.never-changed", BIAS, 0))

@@ -158,7 +158,7 @@ def test_one_rank_goes_on_to_a_second_backward_pass(faulty):
     return run.change(Gradient, TABLE, rank=on(faulty), step=2, fingerprint="later")
 
 
-@pair(Found("step.unsynchronised", TABLE, 1, [1]))
+@pair(Found("step.unsynchronised", TABLE, 1, [1], severity="error"))
 def test_a_parameter_outside_ddp_diverges(faulty):
     run = ddp(rank_local=[] if faulty else ["table.*"]).change(Wrapping, carried=[WEIGHT, BIAS])
     return diverged(run.change(BeforeUpdate, TABLE, step=0, start="same"), TABLE, 1, step=1)

@@ -133,7 +133,7 @@ class ChangedInsideBackward(Toy):
         values.mul_(1.01) if self.how == "scale" else values[3].zero_()
 
 
-@fault("step.unsynchronised", "head.bias", remedy="If gradients are reduced by hand", parity=False)
+@fault("step.unsynchronised", "head.bias", remedy="If gradients are reduced by hand", severity="error", parity=False)
 class NeverBroadcast(Toy):
     def wrap(self, model):
         model.head.bias.data += my_rank()

@@ -137,7 +137,14 @@ class DuplicatesDropped(Toy):
         return model
 
 
-@fault("parity.saturated-sum", "table.weight", says="bfloat16", dtype="bf16", fixed_keys={"autocast": True})
+@fault(
+    "parity.saturated-sum",
+    "table.weight",
+    says="bfloat16",
+    dtype="bf16",
+    silence="step.never-changed",
+    fixed_keys={"autocast": True},
+)
 class OneIdInHalfPrecision(Toy):
     def batch(self, step, rank, world_size):
         return torch.zeros(8 // world_size, 500, dtype=torch.long)

@@ -24,7 +24,7 @@ class SlowStep(Toy):
         time.sleep(3)
 
 
-@fault("run.nothing-compared", None, says="No optimizer", attributes={"how": "no step"})
+@fault("run.nothing-compared", None, says="No update", attributes={"how": "no step"})
 @fault("run.nothing-compared", None, says="was zero", attributes={"how": "no gradient"})
 class NothingLearnt(Toy):
     def loss(self, model, batch):

@@ -1,6 +1,7 @@
 """Faults that only a script can have. Each function trains on two ranks, and with `fixed` does what the rig advises."""
 
 import io
+import itertools
 import random
 import tempfile
 from contextlib import nullcontext
@@ -314,7 +315,7 @@ def local_steps_are_never_averaged(fixed):
             dist.all_reduce(each.data.div_(2))
 
 
-@script_fault("data.same-samples", severity="error")
+@script_fault("data.same-samples")
 def forward_is_called_directly(fixed):
     class Own(nn.Module):
         def __init__(self):
@@ -678,6 +679,55 @@ def the_reduced_bucket_is_not_copied_back(fixed):
         if fixed:
             net.weight.grad[0], net.bias.grad[0] = bucket.split(4)
         optimizer.step()
+
+
+@script_fault("step.stale-master", "weight")
+def masters_are_copied_before_the_load(fixed):
+    def copies():
+        return [each.detach().float().clone() for each in model.parameters()]
+
+    model, _ = wrapped(lambda: nn.Linear(4, 1, bias=False).bfloat16(), lambda *_, **__: None)
+    early = copies()
+    model.module.load_state_dict({"weight": torch.ones(1, 4)})
+    optimizer = torch.optim.SGD(masters := copies() if fixed else early, 0.1)
+    for x in batches():
+        model(x.bfloat16()).square().mean().backward()
+        masters[0].grad, model.module.weight.grad = model.module.weight.grad.float(), None
+        optimizer.step()
+        model.module.weight.data.copy_(masters[0])
+
+
+@script_fault("data.repeated-shuffle", remedy="With itertools.cycle")
+def the_loader_is_cycled(fixed):
+    def epochs():
+        for epoch in itertools.count():
+            loader.sampler.set_epoch(epoch)
+            yield from loader
+
+    (model, optimizer), loader = wrapped(), sharded(TensorDataset(features(24)))
+    for (x,) in itertools.islice(epochs() if fixed else itertools.cycle(loader), 7):
+        step(model, optimizer, x)
+
+
+@script_fault("data.repeated-noise")
+def each_epoch_begins_from_one_seed(fixed):
+    model, optimizer = wrapped()
+    for number, x in enumerate(batches()):
+        if not number or (number == 3 and not fixed):
+            torch.manual_seed(dist.get_rank())
+        step(model, optimizer, x + torch.randn_like(x))
+
+
+@script_fault("step.not-optimized", "0.weight", says="do not follow")
+def a_weight_is_normalised_and_never_updated(fixed):
+    model, _ = wrapped(optimizer=lambda *_, **__: None)
+    weight, *others = model.parameters()
+    optimizer = torch.optim.SGD(others, 0.05)
+    for x in batches():
+        model.zero_grad()
+        step(model, optimizer, x)
+        by_hand([weight] * fixed)
+        weight.data[0] *= 0.999
 
 
 def dealt_out(loader):

@@ -89,8 +89,8 @@ class SkippedOnOneRank(Toy):
             super().update(optimizers)
 
 
-@fault("step.unsynchronised", "table.weight", attributes={"by": "wrapping"})
-@fault("step.unsynchronised", "table.weight", attributes={"by": "rank_local"})
+@fault("step.unsynchronised", "table.weight", severity="error", attributes={"by": "wrapping"})
+@fault("step.unsynchronised", "table.weight", severity="error", attributes={"by": "rank_local"})
 class TableOutsideDDP(Toy):
     @property
     def rank_local(self):

@@ -1,6 +1,5 @@
 """A script's fault gets its finding and the remedy mends it. Healthy scripts that resemble one get none."""
 
-import copy
 import itertools
 from contextlib import suppress
 
@@ -133,15 +132,35 @@ def a_gradient_keeps_its_largest_entries():
 
 
 @healthy
-def an_average_gets_gradients_that_nothing_uses():
-    model, optimizer = wrapped()
-    teacher = copy.deepcopy(model.module)
-    for x in batches():
-        optimizer.zero_grad()
-        (model(x) - teacher(x + 0.1)).square().mean().backward()
-        optimizer.step()
-        for slow, fast in zip(teacher.parameters(), model.parameters(), strict=True):
-            slow.data.lerp_(fast.data, 0.1)
+def the_first_steps_overflow():
+    model, optimizer = wrapped(lambda: nn.Embedding(40, 4), torch.optim.AdamW)
+    scaler = torch.amp.GradScaler("cpu")
+    for number in range(8):
+        optimizer.zero_grad(set_to_none=number % 2)
+        loss = model(torch.tensor([4 * number + dist.get_rank()])).square().mean()
+        scaler.scale(loss * (1e38 if number < 2 else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
+@healthy
+def one_rank_looks_at_a_batch_first():
+    if dist.get_rank() == 0:
+        next(iter(sharded(TensorDataset(features(24, 1)))))
+    train(sharded(TensorDataset(features())))
+
+
+@healthy
+def a_dataset_has_no_length_and_a_model_lists_its_parameters():
+    class Endless(TensorDataset):
+        def __len__(self):
+            raise NotImplementedError
+
+    class Listing(nn.Linear):
+        def parameters(self):
+            return [self.weight, self.bias]
+
+    train(DataLoader(Endless(features()), 4, sampler=range(dist.get_rank(), 32, 2)), net=lambda: Listing(4, 1))
 
 
 @pytest.mark.parametrize("function", HEALTHY, ids=lambda function: function.__name__)

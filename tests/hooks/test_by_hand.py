@@ -17,7 +17,7 @@ from tests.toys import roots
 
 STEPS = 3
 WORDS, WIDTH = 12, 4
-APART = "warning", "step.unsynchronised"
+APART, DIVERGED = ("warning", "step.unsynchronised"), ("error", "step.unsynchronised")
 
 
 def draw(seed):
@@ -308,7 +308,7 @@ def test_tensor_parallel_layers(watched):
         ("detached", None),
         ("own batches", ("error", "data.inputs-differ", None)),
         ("rates differ", ("error", "step.hyperparameters-differ", "blocks.0.up.weight")),
-        ("seeded apart", (*APART, "mix.weight")),
+        ("seeded apart", (*DIVERGED, "mix.weight")),
         ("local clip", ("error", "step.shards-scaled-unequally", "words.weight")),
     ]
     expect(watched, megatron, cases)
@@ -339,7 +339,7 @@ def test_copies_and_stages(watched):
         ("seeded apart", "logged", apart),
         ("negatives", apart),
         ("bucket", None),
-        ("bucket", "seeded apart", apart),
+        ("bucket", "seeded apart", (*DIVERGED, "0.weight")),
         ("federated", None),
         ("overwritten", apart),
     ]
@@ -354,7 +354,7 @@ def test_copies_are_compared_within_their_groups(watched):
     cases = [
         ("averaged", "sequence", None),
         ("averaged", "one forgotten", (*APART, "words.weight")),
-        ("ddp", "sequence", "terms not summed", (*APART, "blocks.0.bias")),
+        ("ddp", "sequence", "terms not summed", (*DIVERGED, "blocks.0.bias")),
         ("averaged", "one batch", ("error", "data.same-samples", None)),
     ]
     expect(watched, megatron, cases, tensor=near, data=across)

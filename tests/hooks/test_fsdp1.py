@@ -120,8 +120,7 @@ def test_two_ranks(original, watched):
         ("branches", "reduction.different-parameters"),
         ("still scaled", "gradient.still-scaled") if original else ("early optimizer", "step.replaced-parameter"),
     ]:
-        severity = "warning" if idiom == "still scaled" else "error"
-        assert (severity, code) in {each[:2] for each in roots(watched(idiom, use_orig_params=original))}, idiom
+        assert ("error", code) in {each[:2] for each in roots(watched(idiom, use_orig_params=original))}, idiom
 
 
 @pytest.mark.distributed(device="cpu", world_size=4)

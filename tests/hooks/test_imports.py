@@ -126,7 +126,7 @@ def test_the_hooks_patch_each_function_once(monkeypatch):
     monkeypatch.setattr(Patches, "decorate", counting)
     with Observer(lambda event: None).installed():
         assert (torch.autograd, "backward") in targets
-    assert len(targets) == len(set(targets))
+    assert [each for each in targets if targets.count(each) > 1] == []
 
 
 def test_a_module_is_patched_once_it_is_imported_and_only_while_the_patches_last(tmp_path, monkeypatch):

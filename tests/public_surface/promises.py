@@ -130,7 +130,7 @@ CODES = {
         "data": "inputs-differ keys-reordered ids-differ",
         "step": """gradients-differ hyperparameters-differ weights-differ state-differs skipped replaced-parameter
             untouched-rows non-finite lost-on-save lost-on-resume shards-scaled-unequally shapes-differ shards-averaged
-            wrong-update frozen-updated old-weights update-undone masked-entries-move""",
+            wrong-update frozen-updated old-weights update-undone stale-master masked-entries-move""",
         "parity": """replay-differs global-batch-differs wrong-shards wrong-kernel saturated-sum update-differs
             runs-differ setup-differs""",
         "run": "crash raised died stall peer-lost collective-mismatch",

@@ -107,13 +107,13 @@ def test_a_statistic_that_training_does_not_read_is_a_warning(run):
     assert roots(run(Tallying(), resume=2, strategy="single")) == [("warning", "step.lost-on-resume", "total")]
 
 
-def test_a_load_that_raises_is_reported_as_a_crash(run):
+def test_a_load_that_raises_is_explained(run):
     class Renamed(Toy):
         def load(self, model, optimizers, schedulers, folder):
             super().load(nn.Sequential(model), optimizers, schedulers, folder)
 
     finding = run(Renamed(), resume=1, strategy="single").findings[0]
-    assert (finding.code, finding.step) == ("run.crash", 1)
+    assert (finding.code, finding.step) == ("step.lost-on-resume", 1)
     assert "loading state_dict" in finding.message
 
 

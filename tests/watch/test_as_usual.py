@@ -95,7 +95,7 @@ def test_under_torchrun_it_ends_bit_identical_with_one_verdict(watch, tmp_path):
         (["--nproc-per-node", "0", "train.py"], "--nproc-per-node must be a whole number from 1 to 64"),
         (["--virtual-gpus", "many", "train.py"], "--virtual-gpus"),
         (["--timeout", "nan", "train.py"], "--timeout must be a number of seconds"),
-        (["--silence", "data.same", "train.py"], "Did you mean data.same-samples?"),
+        (["--silence", "data.same-sample", "train.py"], "Did you mean data.same-samples?"),
         (["--parity-args", "--batch 8", "train.py"], "--parity-args needs --parity"),
         (["--out", "train.py", "train.py"], "not a folder"),
     ],

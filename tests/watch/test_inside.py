@@ -25,7 +25,11 @@ def train(model, steps=4, device="cpu", after=lambda step: None):
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     for step in range(steps):
         optimizer.zero_grad()
-        ids = torch.arange(12, device=device).view(4, 3) + step % 9 + (dist.get_rank() if dist.is_initialized() else 0)
+        ids = (
+            torch.arange(12, device=device).view(4, 3)
+            + step % 9
+            + (9 * dist.get_rank() if dist.is_initialized() else 0)
+        )
         model(ids).square().mean().backward()
         optimizer.step()
         after(step)

@@ -305,7 +305,7 @@ def test_updates_by_hand_after_a_checkpoint_is_loaded(rank, tmp_path):
         model.zero_grad()
         (net(torch.tensor([[1]])).sum() * (1 + rank)).backward()
         net.head.bias.data -= net.head.bias.grad
-    assert roots(watch.report) == [("error", "step.weights-differ", "head.bias")]
+    assert roots(watch.report) == [("error", "step.gradients-differ", "head.bias")]
 
 
 @TWO_RANKS

@@ -76,7 +76,9 @@ def _too_small(context: CrashContext) -> Iterator[RawFinding]:
     named = {int(number) for number in re.findall(r"\d+", context.error.message)}
     for matrix in (each for each in context.on_line if each.layout != "dense" and len(each.shape) == 2):
         rows = (each.shape[0] for each in context.on_line if each.layout == "dense" and each.shape)
-        if needed := next((each for each in rows if each in named and each > min(matrix.shape) in named), None):
+        if needed := next(
+            (each for each in rows if each > (size := min(matrix.shape)) and {each, size} <= named), None
+        ):
             message = (
                 f"{matrix.name} is {matrix.shape[0]} x {matrix.shape[1]}, and the other operand has {needed} rows."
             )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from msgspec import Struct
 from torch import nn
+from torch.optim import Optimizer
 
 from rig.hooks.clock import Clock
 from rig.hooks.models import Models
@@ -57,6 +58,9 @@ class Adapter:
 
     def leave_graph(self, completed: bool) -> None:
         """That pass has returned or raised."""
+
+    def before_zero_grad(self, owner: Optimizer | nn.Module) -> None:
+        """An optimizer or a module is about to clear its gradients."""
 
     def before_update(self) -> None:
         """An optimizer is about to apply its gradients, in a step that is checked."""

@@ -64,8 +64,6 @@ class FSDP2Adapter(Adapter):
         around(patches, module.FSDPParamGroup, "__init__", self._slice)
         around(patches, module.FSDPParamGroup, "_to_unsharded", self._gather)
         around(patches, module.FSDPParamGroup, "pre_forward", self._forward)
-        around(patches, Optimizer, "zero_grad", self._clear)
-        around(patches, nn.Module, "zero_grad", self._clear)
 
     def _slice(self, original: Function, *args: Any, **kwargs: Any) -> None:
         with self._recorder.observing("FSDP's parameters", "step"):
@@ -89,7 +87,7 @@ class FSDP2Adapter(Adapter):
                 self._recorder.emit(OldWeights(name=name, where=frames.caller()))
         return original(group, *args, **kwargs)
 
-    def _clear(self, original: Function, owner: Optimizer | nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def before_zero_grad(self, owner: Optimizer | nn.Module) -> None:
         if self._deferring and self._recorder.sampled:
             with self._recorder.observing("FSDP's gradients", "gradient"):
                 groups = owner.param_groups if isinstance(owner, Optimizer) else [{"params": owner.parameters()}]
@@ -97,7 +95,6 @@ class FSDP2Adapter(Adapter):
                 names = (name for name, each in self._models.parameters().items() if id(each) in own)
                 if name := next((name for name in names if (shard := history[name].shard) and shard.unreduced()), None):
                     self._recorder.emit(Uncleared(name=name, where=frames.caller()))
-        return original(owner, *args, **kwargs)
 
     def _reduce(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         with self._recorder.observing("FSDP's gradients", "reduction"):  # the call empties the list of gradients

@@ -73,7 +73,7 @@ class ExtraRuns:
         self._request, self._ranks, self._protection, self._scratch = request, ranks, protection, scratch
         self._numbers, self._recording = itertools.count(1), stored or TraceFolder(scratch / "recording")
         self._stored = stored is not None
-        self._has_ranks, self._manual = True, False
+        self._has_ranks, self._manual, self._direct = True, False, False
         self.world_size: WorldSize | None = None
         """It is known after the recording."""
         self.places: Places | None = None
@@ -86,10 +86,10 @@ class ExtraRuns:
         if places:
             shutil.rmtree(self._recording.path)
         run = self._run(self._recording, None, Replay(), f"recording {'the shards' if places else 'the first steps'}")
-        if run[0].manual and not self._manual:  # that showed only after the first step
-            self._manual = True
+        if not run[0].steps:  # its first step showed what the recording has to look for
+            self._manual, self._direct = run[0].manual, run[0].direct
             shutil.rmtree(self._recording.path)
-            run = self._run(self._recording, None, Replay(), "recording the script's own updates")
+            run = self._run(self._recording, None, Replay(), "recording the script's own updates or calls of forward")
         if shards.is_sharded(run) or len(shards.data_ranks(run)) < len(run):
             for trace in run:
                 self._recording.save(trace)
@@ -144,7 +144,7 @@ class ExtraRuns:
             run = folder.load()
         except UsageError:
             raise NoVerdict(f"in {name}, not every rank updated its weights after a module's forward pass") from None
-        if run[0].manual and not run[0].steps:
+        if not run[0].steps and (run[0].manual, run[0].direct) != (self._manual, self._direct):
             return run
         if reason := shards.unjoinable(run):
             raise NoVerdict(reason)
@@ -164,6 +164,7 @@ class ExtraRuns:
             stored=self._stored,
             follows=self.follows,
             manual=self._manual,
+            direct=self._direct,
             **asdict(replay),
         )
         count = self._ranks and (1 if replay.one_process else self._ranks)

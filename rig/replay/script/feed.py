@@ -63,7 +63,7 @@ class Feed:
         batches = [(n, own, size) for n in range(first, first + span) for own, size in enumerate(sizes(n))]
         rows = [(n, own, row) for n, own, size in batches for row in range(size)]
         if shuffled:
-            random.Random(first).shuffle(rows)
+            rows = _regrouped(rows)
         parts, part = span * ratio * ranks, (index - first * ratio) * ranks + rank
         if len(batches) % parts:
             return rows[len(rows) * part // parts : len(rows) * (part + 1) // parts]
@@ -117,6 +117,17 @@ class Feed:
         """Note the global generators that were used by a function that is not recorded."""
         earlier, self._states = self._states, _random_states()
         self.random_states += [now for now, then in zip(self._states, earlier, strict=False) if now != then]
+
+
+def _regrouped(rows: list[Row]) -> list[Row]:
+    """The same order at every step: loaders count batches by epoch, and a sample must keep its random draws."""
+    shuffled, generator = list(rows), random.Random(len(rows))
+    for _ in range(8):
+        generator.shuffle(shuffled)
+        pairs = {(old[:2], new[:2]) for old, new in zip(rows, shuffled, strict=True)}
+        if len(pairs) > len({old for old, _ in pairs}):  # some batch now has samples of several
+            break
+    return shuffled
 
 
 def rank_and_size() -> tuple[int, int]:

@@ -27,7 +27,8 @@ class TraceSpec(Struct, kw_only=True, frozen=True):
     source: str | None = None  # the folder of the recording that is replayed
     stored: bool = False  # for `rig record`: mixed precision stays on, and what a replay overwrites is noted
     world_size: WorldSize | None = None  # in a one-process run
-    manual: bool = False  # as in the recording's trace
+    manual: bool = False  # these two as in the recording's trace
+    direct: bool = False
     follows: tuple[int | None, ...] = ()  # for each rank, as in its trace
 
     # As in `rig.parity.routes.Replay`.

@@ -49,8 +49,9 @@ class Tracer:
         self._names, self._activations = Names(patches), Activations()
         self._manual = ManualOptimizer(patches, self._names.modules, spec.manual)
         self._direct: set[type] = set()  # the classes whose `forward` is patched
-        self._names.on_optimizer.append(partial(self._follow_direct_calls, patches))
-        trace.manual = spec.manual
+        if spec.direct:
+            self._names.on_optimizer.append(partial(self._follow_direct_calls, patches))
+        trace.manual, trace.direct = spec.manual, spec.direct
         self._saver: saved.Saver | None = None
         self._fused = FusedTables(patches, feed)
         self._gradients: dict[tuple[str, int], saved.Saved] = {}  # the recorded ones of this step
@@ -92,7 +93,7 @@ class Tracer:
     def _follow_direct_calls(self, patches: Patches) -> None:
         """A script may call a model's `forward` itself. If the model calls no module either, nothing else shows it."""
         plain = (each for each in self._names.models() if not isinstance(each, torch.jit.ScriptModule))
-        for kind in {type(each) for each in plain if each._parameters} - self._direct:
+        for kind in {type(each) for each in plain} - self._direct:
             self._direct.add(kind)
             patches.wrap(kind, "forward", self._direct_call)
 
@@ -106,9 +107,9 @@ class Tracer:
             self._manual.begin()
         if not self._manual.has_updated():
             return
-        if self._manual.optimizer is None:  # the recording is made again, from before the first step
-            self._trace.manual, (self._trace.rank, self._trace.ranks) = True, rank_and_size()
-            self._finish()
+        if self._manual.optimizer is None:
+            self._trace.manual = True
+            self._give_up()
             return
         with self._manual.gradients_restored():
             self._before_update(self._manual.optimizer)
@@ -192,6 +193,9 @@ class Tracer:
             original(roots, *args, **kwargs)
             if self._lacks_optimizer:
                 self._manual.after_backward()
+            elif not (self._feed.paused or self._trace.steps or self._spec.direct or self._source):
+                self._trace.direct = True
+                self._give_up()
             return
         with self._feed.unrecorded():  # checkpointing calls modules again
             original(roots, *args, **kwargs)
@@ -285,6 +289,11 @@ class Tracer:
         # The script may end at any time. The weights after an earlier step are read when the next one begins.
         self._trace.last_weights = self._sketch_weights() if len(self._trace.steps) >= self._steps else {}
         self._folder.save(self._trace)
+
+    def _give_up(self) -> None:
+        """The recording is made again, and then looks for what its trace now says from the start."""
+        self._trace.rank, self._trace.ranks = rank_and_size()
+        self._finish()
 
     def _finish(self) -> None:
         """The script goes on until the supervisor ends it, since its peers may still need it in a collective."""
