@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from rig.checks.check import JournalCheck, Outputs
+from rig.checks.exceptions import timed_out
 from rig.checks.findings import Count, RawFinding, Skip
 from rig.checks.passes import Read
 from rig.report.wording import count, numbered
@@ -34,6 +35,7 @@ class EpochCheck(JournalCheck):
             reads = [by_rank[rank] for rank in data_ranks if rank in by_rank]
             if len(reads) == len(data_ranks) > 1 and copies.are_data_parallel(data_ranks):
                 yield from self._compare_ranks(reads)
+                yield from self._skipped_batch(reads)
             elif len(data_ranks) > 1:
                 yield Skip("overlap and coverage of some epochs", "not every rank began them in the same step")
 
@@ -63,6 +65,30 @@ class EpochCheck(JournalCheck):
                 yield Skip("whether an epoch covers the dataset", "no epoch ran to its end")
         elif by_index or not set(reads[0].indices) & set(reads[1].indices):
             yield from self._coverage(reads)
+
+    def _skipped_batch(self, reads: list[Read]) -> Outputs:
+        """It explains a later stall: a rank that skips a batch runs out of them before the others."""
+        if not any(each.ending and each.ending.cause == "stall" for each in self.context.exits.values()) and not any(
+            state.crash and timed_out(state.crash) for state in self.ranks.values()
+        ):
+            return
+        taken = {read.rank: Counter(each.step for each in read.batches if each.fingerprints) for read in reads}
+        for step in range(reads[0].begun.step, min(max(each, default=0) for each in taken.values())):
+            fewest = min(each[step] for each in taken.values())
+            if ranks := [rank for rank, each in taken.items() if each[step] > fewest]:
+                message = (
+                    f"{numbered('Rank', ranks)} took more batches for this step than the others, and so skipped one."
+                )
+                yield RawFinding(
+                    "step.skipped",
+                    message,
+                    None,
+                    ranks,
+                    step,
+                    where=reads[0].begun.where,
+                    case="If a rank skips a batch",
+                )
+                return
 
     def _same_samples(self, group: list[Read]) -> Iterator[RawFinding]:
         """Equal batches are found by their values. Augmentation changes those, and leaves the indices."""

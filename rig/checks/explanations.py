@@ -27,8 +27,8 @@ def explanation(mismatch: Mismatch, world_size: int) -> list[str]:
         "weighted": f"The first wrong module is {module}: a sample's gradient is {low:.4g} to {high:.4g} x the "
         "reference, depending on the batch that it is in.",
         "same-loss": f"The first wrong module is {module}: the loss is equal, but the gradient of its output is not.",
-        "objective": f"All outputs match, but the loss differs. The first wrong gradient is that of {module}'s output. "
-        "A sample's loss depends on the other samples of its batch, which may be intended.",
+        "objective": f"All outputs match, but the loss differs. The first wrong gradient is at the output of {module}"
+        ". A sample's loss depends on the other samples of its batch, which may be intended.",
         "global-loss": "The loss differs. It also differs if every rank and the one process get the same batch, so it "
         "uses the other ranks' samples or the world size, and not as one process does.",
         "batch-size": "The loss differs. It does not depend on which samples share a batch, but a part of it depends "

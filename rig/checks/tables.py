@@ -5,7 +5,7 @@ from dataclasses import replace
 from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import RawFinding
 from rig.checks.updates import PairedStep
-from rig.store.events import LookedUp, PaddingUsed, TensorInfo, Untied
+from rig.store.events import LookedUp, PaddingUsed, TensorInfo, Unfrozen, Untied
 
 _FEWEST_LOOKUPS = 3
 
@@ -26,6 +26,17 @@ class TableCheck(JournalCheck):
             message = f"{name} starts with all rows zero, and no other table tells its ids apart."
             yield self.at(0, first, RawFinding("step.zero-table", message, name, where=self._tables[name].where))
         for name, lookups in self._lookups.items():
+            if (
+                len(lookups) >= _FEWEST_LOOKUPS
+                and len({each.residue for each in lookups}) == 1
+                and lookups[0].residue is not None
+            ):
+                message = (
+                    f"The ids for {name} lie at multiples of 4 from each other, so most of its rows are never used."
+                )
+                yield self.at(
+                    0, lookups[0], RawFinding("data.ids-rounded", message, name, where=self._tables[name].where)
+                )
             if (field := _overlapping_field(lookups)) is not None:
                 message = f"Columns {field} and {field + 1} of the ids use some of the same rows of {name}."
                 yield self.at(
@@ -37,6 +48,9 @@ class TableCheck(JournalCheck):
             if table := self.ranks[rank].tensors.get(lookup.name):
                 self._tables[lookup.name] = table
                 self._lookups.setdefault(lookup.name, []).append(lookup)
+        for rank, unfrozen in step.of(Unfrozen):
+            message = f"{unfrozen.name} has replaced a frozen table, and is trained."
+            yield self.at(rank, unfrozen, RawFinding("step.unfrozen", message, unfrozen.name, where=unfrozen.where))
         for rank, untied in step.of(Untied):
             message = f"{untied.name} was tied to {untied.other}, and they now train as two parameters."
             raw = RawFinding("step.untied", message, untied.name, where=untied.where)

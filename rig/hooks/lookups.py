@@ -15,6 +15,7 @@ from rig.store.events import LookedUp, PaddingUsed
 
 _WHAT = "the first lookups"
 _STEPS = 4
+_FEWEST_IDS = 4
 _FEWEST_FIELDS, _MOST_FIELDS = 3, 256
 
 
@@ -49,6 +50,8 @@ class LookupHooks:
                 and not ids.is_floating_point()
             ):
                 event.lowest, event.highest = meter.read(ids.amin(0)), meter.read(ids.amax(0))
+            if not ids.is_floating_point() and ids.numel() >= _FEWEST_IDS:
+                event.residue = meter.derive(_residue, meter.read(torch.stack([*(ids % 4).aminmax(), *ids.aminmax()])))
             self._recorder.emit(event)
             # EmbeddingBag leaves its padding out by itself.
             if isinstance(table, nn.Embedding) and (row := table.padding_idx) is not None and row < len(weight):
@@ -71,6 +74,11 @@ class LookupHooks:
                 is_padding = ((ids == masked) != used).all() & (masked != lookup.row) & ((~used).sum() > 1)
                 flags = meter.read(torch.stack([(used & (ids == lookup.row)).any(), lookup.nonzero, is_padding]))
                 self._recorder.emit(meter.derive(partial(_event, lookup.name, lookup.row), flags, meter.read(masked)))
+
+
+def _residue(extremes: list[int]) -> int | None:
+    least, greatest, lowest, highest = extremes
+    return least if least == greatest and highest - lowest > 8 else None
 
 
 def _event(name: str, row: int, flags: list[bool], masked: int) -> PaddingUsed | None:

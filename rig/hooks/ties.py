@@ -1,4 +1,7 @@
-"""Follows weights that the script has tied, and records those that are two parameters by the time that they train."""
+"""Follows weights that the script has tied, and records those that are two parameters by the time that they train.
+
+It also follows frozen tables, since one that replaces them does not inherit that either.
+"""
 
 import weakref
 from typing import Any
@@ -11,11 +14,11 @@ from torch.nn.modules.module import (
 )
 
 from rig.hooks import frames
-from rig.hooks.model_tensors import is_readable
+from rig.hooks.model_tensors import TABLES, is_readable
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, is_off
 from rig.patching import Patches
-from rig.store.events import Untied
+from rig.store.events import Unfrozen, Untied
 
 _WHAT = "tied weights"
 _Slot = tuple[weakref.ref[nn.Module], str]
@@ -32,6 +35,7 @@ class TieHooks:
         self._recorder, self._models = recorder, models
         self._slots: dict[int, _Slot] = {}  # by the id of a parameter: where it was last registered
         self._ties: list[_Tie] = []
+        self._unfrozen: list[tuple[_Slot, str | None]] = []
         self._inventory = -1
 
     def install(self, patches: Patches) -> None:
@@ -41,6 +45,9 @@ class TieHooks:
     def at_update(self, *_: Any) -> None:
         self._slots.clear()
         self._ties = [tie for tie in self._ties if all(module() is not None for module, _ in tie.slots)]
+        if self._unfrozen:
+            with self._recorder.observing(_WHAT, "step"):
+                self._journal_unfrozen()
         if not self._ties or self._inventory == self._models.inventories:
             return
         self._inventory = self._models.inventories
@@ -52,6 +59,13 @@ class TieHooks:
                     event = Untied(name=names[id(second)], other=names[id(first)], assigned=tie.assigned)
                     event.where = tie.where
                     self._recorder.tell(event)
+
+    def _journal_unfrozen(self) -> None:
+        names = {id(each): name for name, each in self._models.trainables().items()}
+        while self._unfrozen:
+            slot, where = self._unfrozen.pop()
+            if name := names.get(id(_held(slot))):
+                self._recorder.tell(Unfrozen(name=name, where=where))
 
     def _parameter_set(self, module: nn.Module, key: str, parameter: Tensor | None) -> None:
         if is_off() or parameter is None:
@@ -66,8 +80,11 @@ class TieHooks:
 
     def _module_set(self, parent: nn.Module, key: str, new: nn.Module | None) -> None:
         """A table that is replaced, as by a larger one, stays tied only if the script ties it again."""
-        if is_off() or new is None or not self._ties or (old := vars(parent).get("_modules", {}).get(key)) is None:
+        if is_off() or new is None or (old := vars(parent).get("_modules", {}).get(key)) is None:
             return
+        weights = [vars(each).get("_parameters", {}).get("weight") for each in (old, new) if isinstance(each, TABLES)]
+        if [each.requires_grad for each in weights if each is not None] == [False, True]:
+            self._unfrozen.append(((weakref.ref(new), "weight"), frames.caller()))
         for tie in self._ties:
             for index, (module, name) in enumerate(tie.slots):
                 if module() is old and old is not new:

@@ -15,7 +15,7 @@ from msgspec import structs
 
 from rig.parity import noise, places, schedules
 from rig.parity.places import Places
-from rig.parity.runs import is_fed, needs_other_batches
+from rig.parity.runs import divides_its_batches, is_fed, needs_other_batches
 from rig.parity.shards import Run, data_ranks
 from rig.parity.steps import Comparison, NoVerdict, compare
 from rig.store.parity import Mismatch, ParityResult
@@ -135,7 +135,7 @@ class Routes:
                 return second
         elif self._fed and result.steps and not result.failed_steps and len(reference[0].steps[0].micro_batches) > 1:
             result = self._regrouped(result, single)
-        if result.failed_steps and self._fed and self._data_ranks > 1:
+        if result.failed_steps and self._fed and self._data_ranks > 1 and not divides_its_batches(recorded):
             self._mirrored()
             if result.mismatches[0].kind == "same-loss" and not recorded[0].gathers:
                 result.mismatches[0] = self._attached_loss(result.mismatches[0])

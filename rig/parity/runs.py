@@ -16,6 +16,19 @@ def is_fed(run: Run) -> bool:
     return bool(run[0].samples) or any(each.draws != run[0].draws for each in run)
 
 
+def divides_its_batches(run: Run) -> bool:
+    """Whether all ranks load the same batches, and each gives its model another part of them."""
+    first, *others = run
+    same = bool(others and first.first_batches) and all(each.first_batches == first.first_batches for each in others)
+    ids = [
+        [v.tobytes() for b in each.steps[0].micro_batches for v in b.inputs.values() if v.dtype.kind == "i"]
+        for each in run
+    ]
+    sizes = {len(value) for batch in first.steps[0].micro_batches for value in batch.inputs.values()}
+    # Noise of a rank's own changes neither integers nor the number of samples.
+    return same and (any(each != ids[0] for each in ids) or sizes.isdisjoint(first.batch_sizes.values()))
+
+
 def reuses_batches(run: Run) -> bool:
     """Whether one loaded batch serves several backward passes, as in a GAN, or if the script cuts it into chunks."""
     passes = accumulate(len(each.micro_batches) for each in run[0].steps)

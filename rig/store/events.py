@@ -412,11 +412,19 @@ class Untied(Event, kw_only=True):
     where: str | None = None  # of the tie
 
 
+class Unfrozen(Event, kw_only=True):
+    """This table has replaced a frozen one, and is trainable at an update."""
+
+    name: str
+    where: str | None = None
+
+
 class LookedUp(Event, kw_only=True):
     """One of a table's first lookups."""
 
     name: str
     zero: bool = False  # a sample of its weights is all zero
+    residue: int | None = None  # modulo 4, if all of the ids have the same and they are not all close together
     lowest: list[int] = []  # for a matrix of ids, in each column
     highest: list[int] = []
 

@@ -87,6 +87,11 @@ def test_the_loss_depends_on_the_padding_row(faulty):
     return single().add(*[e.PaddingUsed(name=TABLE, row=0)] * faulty)
 
 
+@pair(Found("step.unfrozen", TABLE, 0))
+def test_a_table_replaces_a_frozen_one(faulty):
+    return single().add(*[e.Unfrozen(name=TABLE)] * faulty)
+
+
 @pair(Found("step.zero-table", TABLE, 0))
 def test_a_table_may_start_at_zero_beside_another(faulty):
     run = single().add_tensor("words.weight", "buffer").add(e.LookedUp(name=TABLE, zero=True))

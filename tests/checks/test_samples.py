@@ -107,6 +107,25 @@ def test_the_ranges_of_two_fields_meet(faulty):
     return single().add(e.LookedUp(name=TABLE, lowest=[0, 2, 6 - faulty], highest=[1, 5, 9]), step=range(3))
 
 
+@pair(Found("data.ids-rounded", TABLE, 0))
+def test_the_ids_of_one_lookup_may_be_evenly_spaced(faulty):
+    run = single().add(e.LookedUp(name=TABLE, residue=0), step=range(3))
+    return run.change(e.LookedUp, step=2, residue=0 if faulty else 1)
+
+
+@pytest.mark.parametrize("stalls", [False, True])
+def test_a_skipped_batch_is_reported_if_the_job_hangs(stalls):
+    run = loaded(ddp(), [[0], [1]], sharded=True, ended=False)
+    for rank, step in [(0, 1), (1, 1), (1, 1), (0, 2), (1, 2)]:
+        run.add(
+            e.Loaded(number=1, size=1, fingerprints=[str(len(run.journals[rank]) + rank / 2)]), rank=rank, step=step
+        )
+    if stalls:
+        run.cut(step=3).end(-9, "stall")
+    found = [(each.code, each.step, each.ranks) for each in run.judge().findings]
+    assert found[:1] == [("step.skipped", 1, [1])] * stalls
+
+
 @pair(Found("data.same-noise", None, 0, [0, 1], says="input 1"))
 def test_an_input_is_noise_only_if_it_has_a_row_for_each_sample(faulty):
     run = ddp()

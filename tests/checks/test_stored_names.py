@@ -10,7 +10,7 @@ KINDS = """
     columnsreordered keysreordered redrawn
     modelparallel packed replicatedinput rescaled exchanged followed sumgradient slicing oldweights uncleared
     pass loaded passended probed vocabulary dropped masked
-    untied paddingused aliased uninitialised misscheduled idleclip lookedup saved stalemaster
+    untied paddingused aliased uninitialised misscheduled idleclip lookedup saved stalemaster unfrozen
 """
 
 

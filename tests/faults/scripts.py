@@ -730,6 +730,38 @@ def a_weight_is_normalised_and_never_updated(fixed):
         weight.data[0] *= 0.999
 
 
+@script_fault("step.unfrozen", "table.weight")
+def a_frozen_table_is_resized(fixed):
+    def net():
+        model = Added()
+        model.table.requires_grad_(False)
+        model.table = nn.Embedding(12, 4)
+        model.table.requires_grad_(not fixed)
+        return model
+
+    train_on_batches(net)
+
+
+@script_fault("data.ids-rounded", "weight")
+def ids_pass_through_float32(fixed):
+    model, optimizer = wrapped(lambda: nn.Embedding(64, 4))
+    for ids in 2**26 + torch.randint(56, (4, 8), generator=seeded(dist.get_rank())):
+        step(model, optimizer, (ids if fixed else ids.float().long()) - 2**26)
+
+
+@script_fault("gradient.still-scaled", remedy="If they are unscaled twice", severity="error", raises=RuntimeError)
+def each_micro_batch_is_unscaled(fixed):
+    (model, optimizer), scaler = wrapped(), torch.amp.GradScaler("cpu")
+    for number, x in enumerate(batches(), 1):
+        scaler.scale(model(x).square().mean()).backward()
+        if number % 2 == 0 or not fixed:
+            scaler.unscale_(optimizer)
+        if number % 2 == 0:
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+
+
 def dealt_out(loader):
     """As Accelerate shards a loader."""
     own = list(BatchSampler(loader.sampler, 4, drop_last=False))[dist.get_rank() :: 2]

@@ -139,9 +139,9 @@ CODES = {
         "placement": "needs-gloo operands-differ update-lost unsplit-input uninitialised",
         "gradient": "still-scaled unreached turned-dense all-zero discarded dropped not-clipped",
         "step": """unsynchronised not-optimized updated-twice eval-mode setting-ignored never-changed untied
-            wrong-padding zero-table padding-not-zero schedule-misplaced""",
+            unfrozen wrong-padding zero-table padding-not-zero schedule-misplaced""",
         "data": """same-samples repeated-shuffle overlapping-shards repeated-batches columns-reordered datasets-differ
-            samples-left-out trained-on-held-out fields-share-rows same-noise repeated-noise""",
+            samples-left-out trained-on-held-out fields-share-rows ids-rounded same-noise repeated-noise""",
         "parity": "none-gradient one-rank-differs schedule-differs",
         "run": "killed evidence-missing nothing-compared not-checked ended-early not-emulated rig-failed check-failed",
     },

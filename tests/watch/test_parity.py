@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from corpus import score
 from rig import sandbox
 from rig.errors import CannotStart, UsageError
 from rig.launch.watch.extra_runs import ExtraRuns, find_protection
@@ -16,6 +17,7 @@ from rig.launch.watch.parity import compare
 from rig.launch.watch.request import Request
 from rig.rank.script import extra_run
 from tests.clusters.needs import wait_until
+from tests.watch.conftest import SCRIPTS
 from tests.watch.test_as_usual import TORCHRUN
 
 UNCHECKED = ("warning", "run.not-checked", None)
@@ -97,3 +99,19 @@ def test_a_script_gets_its_own_module_although_another_of_that_name_is_loaded(tm
     (tmp_path / "colorsys.py").touch()
     extra_run._put_first_on_path(tmp_path)
     assert Path(import_module("colorsys").__file__).parent == tmp_path
+
+
+@pytest.mark.parametrize(
+    ("ranks", "arguments", "status", "code"),
+    [
+        (2, "by-hand", 0, None),
+        (2, "by-hand summed", 1, "parity.one-rank-differs"),
+        (2, "direct sliced summed", 1, "parity.one-rank-differs"),
+        (None, "alone", 0, None),
+        (None, "alone asks", 3, "run.not-checked"),
+    ],
+)
+def test_rig_check_on_a_script_without_an_optimizer_a_module_call_or_ranks(ranks, arguments, status, code):
+    flags = ["--nproc-per-node", str(ranks)] if ranks else []
+    outcome = score.watch(SCRIPTS / "unusual.py", flags, *arguments.split(), command="check")
+    assert (outcome.status, next((each.code for each in outcome.findings), None)) == (status, code)

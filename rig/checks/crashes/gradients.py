@@ -124,6 +124,14 @@ def _ids_are_floats(context: CrashContext) -> Iterator[RawFinding]:
         yield RawFinding("gradient.id-out-of-range", message, context.table.name, case="If the ids were cast")
 
 
+def _unscaled_twice(context: CrashContext) -> Iterator[RawFinding]:
+    if context.within(r"\w*GradScaler\.unscale_") and context.says(
+        "has already been called|is being called after step"
+    ):
+        message = "The script unscales an optimizer's gradients again, before `scaler.update()`."
+        yield RawFinding("gradient.still-scaled", message, case="If they are unscaled twice")
+
+
 def _missing_gradient(context: CrashContext) -> Iterator[RawFinding]:
     without = [each.name for each in context.on_line if each.trainable and each.name not in context.crash.gradients]
     if without and context.says("NoneType") and context.state.step is not None and not context.in_backward:
@@ -176,4 +184,5 @@ EXPLAINERS = (
     _half,
     _sparse_operation,
     _missing_gradient,
+    _unscaled_twice,
 )

@@ -20,7 +20,7 @@ import xxhash
 from rig import devices
 from rig.hooks import frames
 from rig.hooks.model_tensors import is_readable
-from rig.parity.runs import needs_other_batches, reuses_batches
+from rig.parity.runs import divides_its_batches, needs_other_batches, reuses_batches
 from rig.parity.shards import data_ranks
 from rig.replay.script.spec import TraceSpec
 from rig.sparse.fingerprints import fingerprint
@@ -47,13 +47,22 @@ class Feed:
         self.batch_size = 0  # of the latest batch from a data loader
         self.batches = 0  # as in StepTrace
         self.reuses_batches = bool(source) and reuses_batches(source)
+        self.divides_batches = bool(source) and divides_its_batches(self.source)
         self.collating: Collating | None = None
         self._states: list[str] = []
         self._sites: dict[str, str] = {}
 
-    def rows(self, sizes: Callable[[int], list[int]], index: int, *, each_micro_batch: bool = True) -> list[Row]:
-        """The rows of this rank's `index`th batch. `sizes(n)` lists those of the recorded ranks' `n`th batches."""
-        (rank, ranks), ratio = self._data_rank_and_size(), self.spec.ratio if each_micro_batch else 1
+    def rows(
+        self, sizes: Callable[[int], list[int]], index: int, *, each_micro_batch: bool = True, whole: bool = False
+    ) -> list[Row]:
+        """The rows of this rank's `index`th batch. `sizes(n)` lists those of the recorded ranks' `n`th batches.
+
+        `whole`: every rank gets them all.
+        """
+        (rank, ranks), ratio = (
+            (0, 1) if whole else self._data_rank_and_size(),
+            self.spec.ratio if each_micro_batch else 1,
+        )
         if self.spec.grouping == "mirrored":
             return [(index // ratio, 0, row) for row in range(sizes(index // ratio)[0])]
         shuffled = self.spec.grouping == "shuffled"

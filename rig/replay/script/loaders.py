@@ -33,7 +33,7 @@ class Loaders:
             return
         self._epochs[site := feed.site(lambda trace: trace.samples)] += 1
         epoch = f"{site} #{self._epochs[site]}"
-        recorded = [each.samples.get(epoch, []) for each in feed.source]
+        recorded = [each.samples.get(epoch, []) for each in feed.source[: 1 if feed.divides_batches else None]]
         feed.trace.batch_sizes[epoch] = _batch_size(loader)
         kept, read = feed.trace.samples.setdefault(epoch, []), feed.batches
         for samples, whole in (
@@ -79,7 +79,8 @@ class Loaders:
 
         # A script that reads ahead of the recording gets its first batches again.
         for index in range(count * feed.spec.ratio) if epoch in feed.source[0].finished_epochs else itertools.count():
-            samples = [pickle.loads(recorded[rank][n % count][row]) for n, rank, row in feed.rows(sizes, index)]
+            rows = feed.rows(sizes, index, whole=feed.divides_batches)
+            samples = [pickle.loads(recorded[rank][n % count][row]) for n, rank, row in rows]
             if (whole := any(isinstance(each, _Whole) for each in samples)) and len(samples) > 1:
                 raise RuntimeError("the dataset yields whole batches, which the rig cannot merge")
             feed.trace.oversize |= len(samples) > _batch_size(loader)
