@@ -69,7 +69,7 @@ class AgreementCheck(JournalCheck):
                         self._own_state.add(name)
                         yield Skip("the state of an optimizer that is not torch's", "each rank keeps its own part")
                     found = differences.between_updates(name, aligned, self.ranks[min(aligned)])
-                    yield from self._report_updates(name, found, aligned)
+                    yield from self._report_updates(name, self._beyond_own_state(name, found), aligned)
         self._compare_renamed(step)
         self._averaging.see(step, self._apart, self._copies)
         self._averaging.see(step, self._held_back, lambda name, by_rank: list(self._peers(name, by_rank)))
@@ -127,7 +127,7 @@ class AgreementCheck(JournalCheck):
                     yield Skip(f"{name} at the end", "the ranks made different numbers of updates")
                 elif len(peers) > 1 and all(each.weights for each in peers.values()):
                     found = differences.between_finals(name, peers, self.ranks[min(peers)])
-                    found = (raw for raw in found if raw.code != "step.state-differs" or name not in self._own_state)
+                    found = self._beyond_own_state(name, found)
                 elif name not in self._first_difference:
                     found = differences.after_last_update(name, peers)
                 if wrapped:
@@ -171,7 +171,12 @@ class AgreementCheck(JournalCheck):
                 if differences.has_own_state(aligned):
                     self._own_state.add(name)
                 found = differences.between_updates(name, aligned, self.ranks[min(aligned)])
-                self._note_difference(name, found, {rank: update.event for rank, update in aligned.items()})
+                events = {rank: update.event for rank, update in aligned.items()}
+                self._note_difference(name, self._beyond_own_state(name, found), events)
+
+    def _beyond_own_state(self, name: str, found: Iterable[RawFinding]) -> Iterator[RawFinding]:
+        """A state that is divided among the ranks stays so, also in a step that does not change the weights."""
+        return (raw for raw in found if raw.code != "step.state-differs" or name not in self._own_state)
 
     def _compare_renamed(self, step: PairedStep) -> None:
         for names in (each for each in self.context.copies.renamed if self._shared.issuperset(each.values())):

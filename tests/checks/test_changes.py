@@ -115,6 +115,13 @@ def test_only_the_scripts_own_optimizer_may_divide_its_state(custom):
     expect(report, *[Found("step.state-differs", BIAS)] * (not custom))
 
 
+@pytest.mark.parametrize("idle", [0, 2])
+def test_a_divided_state_stays_divided_in_a_step_that_changes_no_weight(idle):
+    run = ddp().change(e.AfterUpdate, BIAS, rank=1, state={}).change(e.Updating, custom=True)
+    run.change(e.BeforeUpdate, BIAS, step=idle, swept="same").change(e.AfterUpdate, BIAS, step=idle, weights="same")
+    assert ("step.state-differs" in [each.code for each in run.judge().findings]) == (idle == 0)
+
+
 @pair(Found("placement.order-differs", BIAS, ranks=[1]))
 def test_the_ranks_register_their_layers_in_other_orders(faulty):
     return ddp().change(e.Wrapping, rank=1 if faulty else None, carried=[TABLE, BIAS, WEIGHT])

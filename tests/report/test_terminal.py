@@ -44,6 +44,18 @@ def test_a_family_with_a_warning_has_no_bare_pass():
     assert "  step       passed, 1 warning  2 updates\n  data       passed       2 comparisons" in str(report)
 
 
+def test_a_run_that_broke_off_lists_the_unchecked_families_on_one_line():
+    unchecked = dict.fromkeys(["gradient", "step", "data"], CheckResult(status="not_checked", compared=0))
+    crashed, ended = (
+        replace(report_of(finding(1)), checks={"run": CheckResult(status=status, compared=1), **unchecked})
+        for status in ("failed", "passed")
+    )
+    assert [line for line in str(crashed).splitlines() if "not checked" in line] == [
+        "  not checked, since the run ended early: gradient, step, data"
+    ]
+    assert str(ended).count("not checked") == 3
+
+
 def test_many_findings_fit_one_screen():
     many = [finding(id, tensor=f"layer{id}", message="line\n" * 500) for id in range(1, 300)]
     assert len(str(report_of(*many)).splitlines()) < 25
