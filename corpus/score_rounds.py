@@ -62,7 +62,9 @@ def main(wanted: list[str]) -> int:
         grades: Counter[str] = Counter()
         for name, grade, outcome in _results(folder, wanted):
             grades[grade] += 1
-            worse += (is_new := grade not in ("named", "passed", KNOWN.get(name)))
+            known = KNOWN.get(name)
+            is_new = grade not in ("named", "passed", known) and (grade, known) != ("weak", "missed")
+            worse += is_new
             if grade != "passed":
                 print(f"{grade.upper() if is_new else grade:11}{name}: {outcome}", flush=True)
         if grades:
