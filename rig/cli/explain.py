@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> int:
         output.say("\n\n".join([_describe(_find(name, codes)) for name in names]))
     else:
         width = max(map(len, codes))
-        output.say("\n".join(f"{name:{width}}  {code.level}" for name, code in codes.items()))
+        output.say("\n".join(f"{name:{width}}  {code.severity}" for name, code in codes.items()))
     return 0
 
 
@@ -51,4 +51,5 @@ def _describe(code: Entry) -> str:
         fill(text, 100, initial_indent=label, subsequent_indent=" " * len(label), break_on_hyphens=False)
         for label, text in (("  cause: ", code.cause), ("  fix:   ", code.fix))
     ]
-    return "\n".join([f"{code.level} {code.name}", *paragraphs])
+    raised = ["  The rig reports its findings as errors."] * code.raised
+    return "\n".join([f"{code.severity} {code.name}", *paragraphs, *raised])

@@ -9,6 +9,7 @@ _INTRODUCTION = """\
 
 `rig explain CODE` prints any one of these. In a fix, NAME is the tensor's name in the model and ATTR its name in its
 own module; a finding gives the actual names. "No verdict" makes a run `incomplete`, unless it also has an error.
+`rig explain` lists a code under the severity that it was first released with, since programs read that list.
 
 <!-- Written by `make docs` from rig/report/catalogue/. -->
 """

@@ -39,13 +39,14 @@ def test_list_shows_built_in_and_own_scenarios(command, tmp_path):
 
 def test_explain_lists_the_codes(command):
     assert [line.split() for line in command("explain").out.splitlines()] == [
-        [code.name, code.level] for code in CODES.values()
+        [code.name, code.severity] for code in CODES.values()
     ]
 
 
 def test_explain_gives_each_cause_and_fix(command):
     for code in CODES.values():
-        expected = f"{code.level} {code.name} cause: {code.cause} fix: {code.fix}"
+        expected = f"{code.severity} {code.name} cause: {code.cause} fix: {code.fix}"
+        expected += " The rig reports its findings as errors." * code.raised
         assert command("explain", code.name).out.split() == expected.split()
 
 
