@@ -11,7 +11,7 @@ usage: rig check [FLAGS] train.py [ARGS...]
 
 Runs the first steps of a script under every check, and compares the first {STEPS} with the same steps in one process.
 Then it stops the script, and prints the verdict on stderr. The script writes its files as usual in these steps.
-To check a whole job, or a script with one process and one device, use `rig watch`.
+To check a whole job, use `rig watch`.
 For example: rig check --nproc-per-node 2 train.py --batch-size 32
 
   --max-steps N         stop the script once every rank has completed N steps (default {MAX_STEPS}), and compare all N

@@ -120,7 +120,7 @@ class ForwardHooks:
                 self._first_lookups.before_lookup(module, inputs)
         if not replica:
             self._read(module, inputs)
-            self._input_hooks.before_forward(module, inputs, not frames.is_inside_module(beyond=1))
+            self._input_hooks.before_forward(module, inputs)
         for adapter in self._adapters:
             if adapter.matches(module):
                 adapter.before_forward(module)

@@ -51,12 +51,12 @@ class InputHooks:
         for sampler in (DistributedSampler, RandomSampler):
             around(patches, sampler, "__iter__", self._iterate)
 
-    def before_forward(self, module: nn.Module, inputs: tuple[Any, ...], outermost: bool) -> None:
+    def before_forward(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         is_root = self._models.is_root(module)
         if not torch.is_grad_enabled():
             if is_root and self._passes and any(parameter.requires_grad for parameter in module.parameters()):
                 self._passes.clear()  # they feed an evaluation
-            if outermost and (module._parameters or module._modules):
+            if (module._parameters or module._modules) and _is_outermost():
                 self._loaders.evaluating()
             return
         if is_root and not module.training:
@@ -77,7 +77,7 @@ class InputHooks:
             self._wrapped = id(inner)
             self._modes.add(inner.training)
             self._read(inputs)
-        elif is_root or self._random_state is None or (outermost and module._parameters):  # a part of the model
+        elif is_root or self._random_state is None or (module._parameters and _is_outermost()):  # a part of the model
             self._read(inputs)
 
     def before_backward(self, loss: object) -> None:
@@ -153,6 +153,11 @@ class InputHooks:
         with suppress(TypeError):  # a list has no weak references
             self._readers[key] = weakref.ref(dataset), weakref.ref(sampler), number
         return number
+
+
+def _is_outermost() -> bool:
+    """Whether no other module is calling the one whose forward pass begins."""
+    return not frames.is_inside_module(beyond=1)
 
 
 def _recording_head(indices: Iterator[int], head: list[int]) -> Iterator[int]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from rig.hooks.model_tensors import is_readable
+from rig.hooks.model_tensors import has_dense_values
 from rig.hooks.models import Models
 from rig.hooks.readings import spread
 from rig.hooks.recorder import Recorder
@@ -35,7 +35,7 @@ class LookupHooks:
             return
         with self._recorder.observing(_WHAT, "step"):
             ids, weight = inputs[0] if inputs else None, table._parameters.get("weight")
-            if not isinstance(ids, Tensor) or weight is None or not all(map(_is_dense, (ids, weight))):
+            if not isinstance(ids, Tensor) or weight is None or not all(map(has_dense_values, (ids, weight))):
                 return
             if (name := next((n for n, each in self._models.parameters().items() if each is weight), None)) is None:
                 return
@@ -68,7 +68,7 @@ class LookupHooks:
 
     def _journal(self, lookup: _Lookup, gradient: Tensor | None) -> None:
         with self._recorder.observing(_WHAT, "step"):
-            if gradient is not None and _is_dense(gradient):
+            if gradient is not None and has_dense_values(gradient):
                 meter, ids, used = self._recorder.meter, lookup.ids, gradient.ne(0).any(-1)
                 masked = ids.masked_fill(used, -1).max()
                 is_padding = ((ids == masked) != used).all() & (masked != lookup.row) & ((~used).sum() > 1)
@@ -88,7 +88,3 @@ def _event(name: str, row: int, flags: list[bool], masked: int) -> PaddingUsed |
         if used and (nonzero or is_padding)
         else None
     )
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return is_readable(tensor) and tensor.layout is torch.strided and tensor.numel() > 0

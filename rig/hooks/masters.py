@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rig.hooks import frames
-from rig.hooks.model_tensors import is_readable
+from rig.hooks.model_tensors import has_dense_values
 from rig.hooks.models import Models
 from rig.hooks.optimizers import parameters_of
 from rig.hooks.readings import spread
@@ -39,17 +39,13 @@ class MasterHooks:
             if {*map(id, masters)} & {*map(id, self._models.parameters().values())}:
                 return
             weights = {name: history[name].local(each) for name, each in reached.items()}
-            if not all(map(_is_plain, [*masters, *weights.values()])):
+            if not all(map(has_dense_values, [*masters, *weights.values()])):
                 return
             if sorted(each.shape for each in masters) == sorted(each.shape for each in weights.values()):
                 for name, own in list(weights.items())[:_MOST_PAIRS]:
                     close = _is_near(own, [each for each in masters if each.shape == own.shape])
                     event = partial(_event, StaleMaster(name=name, where=frames.caller()))
                     self._recorder.emit(meter.derive(event, meter.read(close)))
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return is_readable(tensor) and tensor.layout is torch.strided and tensor.numel() > 0
 
 
 def _is_near(own: Tensor, masters: list[Tensor]) -> Tensor:

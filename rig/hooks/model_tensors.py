@@ -248,6 +248,10 @@ def dtype_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
+def has_dense_values(tensor: Tensor) -> bool:
+    return is_readable(tensor) and tensor.layout is torch.strided and tensor.numel() > 0
+
+
 def is_readable(tensor: Tensor) -> bool:
     """False for a tensor with no plain data of its own: lazy, meta, nested, quantised, DTensor and the like."""
     kind = type(tensor)
