@@ -6,7 +6,8 @@ import time
 
 import torch
 
-from rig.hooks.meter import DeviceMeter, Meter
+from rig.hooks.device_meter import DeviceMeter
+from rig.hooks.meter import Meter
 
 MEBIBYTES = 512
 ROUNDS = 15

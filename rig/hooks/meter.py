@@ -1,26 +1,20 @@
 """Turns tensors into the values of events.
 
-On a CPU that happens at once. On a GPU every value read back stalls the stream, so `DeviceMeter` computes on the
-device, returns placeholders, and fetches them all in one transfer. A hook must therefore never branch on a `Pending`
-value. It passes the value to `derive`, or puts it into an event.
+On a CPU that happens at once. On a GPU every value read back stalls the stream, so `DeviceMeter` returns placeholders.
+A hook must therefore never branch on a `Pending` value. It passes the value to `derive`, or puts it into an event.
 """
 
 import cmath
 import math
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from itertools import islice
 from operator import itemgetter
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar, cast
 
-import numpy as np
 import torch
 import torch.distributed as dist
-import xxhash
 from msgspec import Struct
 from torch import Tensor
 
-from rig.hooks.host_copies import HostCopies
 from rig.patching import Function
 from rig.sparse import fingerprints, host, invariants, layouts, sketches
 from rig.sparse.boxes import Box
@@ -32,8 +26,6 @@ Pending: TypeAlias = Annotated[T, "may be a placeholder"]
 Kind = Literal["fingerprint", "peak", "finite", "sketch"]
 Reading = Any  # by kind: `str`, `float | None` (`None`: not finite), `bool` or `Sketch`
 
-_INVALID = "its indices were invalid"
-
 
 class Read(Struct, gc=False):
     """A request for one value. A fingerprint or a test for finite values can cover several tensors."""
@@ -44,10 +36,6 @@ class Read(Struct, gc=False):
     record: Any = None
     field: str = ""
     box: Box | None = None  # for the sketch of a shard
-
-
-class TransferFailed(Exception):
-    """A placeholder has no value, because the transfer from the device failed."""
 
 
 class Meter:
@@ -121,7 +109,7 @@ class Meter:
 
     def number(self, scalar: Tensor) -> Pending[float | None]:
         """`None` if it is not finite."""
-        return self.derive(_finite, self.read(scalar.real))
+        return self.derive(finite_or_none, self.read(scalar.real))
 
     def most_repeats(self, tensor: Tensor) -> Pending[int]:
         indices = self._array(tensor._indices())
@@ -141,128 +129,14 @@ class Meter:
         return None if self.deferred else host.array(tensor)
 
 
-class _Placeholder:
-    def __init__(self, compute: Callable[[], Any]) -> None:
-        self.compute: Callable[[], Any] | None = compute
-        self.value: Any = None
-
-    def __bool__(self) -> bool:
-        raise TypeError("a hook branched on a value that is still on the device")
-
-
-class DeviceMeter(Meter):
-    deferred = True
-
-    def __init__(self) -> None:
-        self._unread: list[tuple[Tensor, list[int]]] = []  # as int64, each with the list that will take its numbers
-        self._copies = HostCopies()
-
-    @property
-    def waiting(self) -> bool:  # type: ignore[override]
-        return bool(self._unread)
-
-    def measure(self, reads: Iterable[Read]) -> Pending[list[Reading]]:
-        """The results of one device and dtype are joined, so that one kernel converts them for the transfer."""
-        groups, plans = defaultdict(list), []
-        for read in reads:
-            results, finish = _launch(read)
-            plans.append((finish, [((each.device, each.dtype), len(each)) for each in results]))
-            for each in results:
-                groups[each.device, each.dtype].append(each)
-
-        def readings(fetched: dict[Any, list[Any]]) -> list[Reading]:
-            numbers = {key: iter(each) for key, each in fetched.items()}
-            return [finish([list(islice(numbers[key], size)) for key, size in places]) for finish, places in plans]
-
-        joined = {key: torch.cat(group) if len(group) > 1 else group[0] for key, group in groups.items()}
-        return self.derive(readings, {key: self.read(tensor) for key, tensor in joined.items()})
-
-    def read(self, tensor: Tensor) -> Pending[Any]:
-        floating, shape, numbers = tensor.is_floating_point(), tensor.shape, list[int]()
-        words = tensor.detach().to(torch.float64 if floating else torch.int64, copy=True).reshape(-1)
-        self._unread.append((words.view(torch.int64), numbers))
-
-        def value() -> Any:
-            if len(numbers) < shape.numel():
-                raise TransferFailed
-            return np.array(numbers, np.int64).view(np.float64 if floating else np.int64).reshape(shape).tolist()
-
-        return _Placeholder(value)
-
-    def derive(self, function: Callable[..., T], *values: Any) -> Pending[T]:
-        return _Placeholder(lambda: function(*map(self.resolve, values)))  # type: ignore[return-value]
-
-    def fetch(self) -> None:
-        unread, self._unread = self._unread, []
-        for on_host in (True, False):
-            if group := [(words, numbers) for words, numbers in unread if words.is_cpu == on_host]:
-                device = group[0][0].device
-                fetched = iter(torch.cat([words.to(device, non_blocking=True) for words, _ in group]).tolist())
-                for words, numbers in group:
-                    numbers.extend(islice(fetched, len(words)))
-
-    def stamp(self, tensor: Tensor) -> Hashable:
-        """New at every call, unless reading the tensor again would wait. A write through `.data` is then missed."""
-        if not tensor.is_sparse or tensor.is_coalesced() or is_only_rank():
-            return object()
-        return id(tensor), *((part.data_ptr(), part._version) for part in layouts.parts(tensor))
-
-    def violation(self, tensor: Tensor) -> Pending[str | None]:
-        if not is_sparse(tensor):
-            return None
-        kept = tensor.detach()
-        flag = invariants.is_invalid(kept)
-        fetched, copy = self.read(flag), self._copies.add(flag)  # a kernel may fail on this very tensor
-
-        def describe() -> str | None:
-            try:
-                return (invariants.violation(kept) or _INVALID) if self.resolve(fetched) else None
-            except TransferFailed:
-                return _INVALID if copy[0] else None
-
-        return self.derive(describe)
-
-    def canonical(self, tensor: Tensor, problem: str | None = None) -> Tensor:
-        """Coalescing waits for the device. A single rank does not need it, and DDP's gradients come coalesced."""
-        return tensor.detach() if is_only_rank() else layouts.coalesced(tensor)
-
-    def resolve(self, value: Any) -> Any:
-        if isinstance(value, _Placeholder):
-            if value.compute is not None:
-                value.value, value.compute = self.resolve(value.compute()), None  # this frees its tensors
-            return value.value
-        if isinstance(value, Struct):
-            for name in value.__struct_fields__:
-                setattr(value, name, self.resolve(getattr(value, name)))
-        elif isinstance(value, list):
-            return list(map(self.resolve, value))
-        elif isinstance(value, dict):
-            return {key: self.resolve(item) for key, item in value.items()}
-        return value
-
-
 def is_only_rank() -> bool:
     return not dist.is_initialized() or dist.get_world_size() == 1
 
 
-def _launch(read: Read) -> tuple[list[Tensor], Callable[[list[list[Any]]], Reading]]:
-    """Start a read on the device. Returns short vectors, and the function that makes the reading of their numbers."""
-    if read.kind == "fingerprint":
-        outline = b"".join(map(fingerprints.outline, read.tensors))
-        words = [word for tensor in read.tensors for word in fingerprints.words_on_device(tensor)]
-        return words, lambda numbers: xxhash.xxh3_64_hexdigest(outline + repr(numbers).encode())
-    if read.kind == "sketch":
-        return [sketches.sketch(read.tensors[0], read.box)], lambda numbers: _with_norm(numbers[0])
-    peaks = [layouts.peak(tensor)[None] for tensor in read.tensors]
-    if read.kind == "peak":
-        return peaks, lambda numbers: _finite(numbers[0][0])
-    return peaks, lambda numbers: all(math.isfinite(peak) for [peak] in numbers)
-
-
 def _peak(tensor: Tensor) -> float | None:
     if (values := host.array(tensor)) is None or values.size > host.ONE_PASS_FROM:
-        return _finite(layouts.peak(tensor).item())
-    return _finite(host.peak(values))
+        return finite_or_none(layouts.peak(tensor).item())
+    return finite_or_none(host.peak(values))
 
 
 def _all_finite(*tensors: Tensor) -> bool:
@@ -274,19 +148,19 @@ def _all_finite(*tensors: Tensor) -> bool:
 
 
 def as_sketch(numbers: list[float]) -> Sketch:
-    return [_finite(each) for each in numbers]
+    return [finite_or_none(each) for each in numbers]
 
 
-def _finite(number: float) -> float | None:
+def finite_or_none(number: float) -> float | None:
     return float(number) if math.isfinite(number) else None
 
 
 def _sketch(read: Read) -> Sketch:
-    return _with_norm(sketches.sketch(read.tensors[0], read.box).tolist())
+    return with_norm(sketches.sketch(read.tensors[0], read.box).tolist())
 
 
-def _with_norm(sums: list[float]) -> Sketch:
-    return [*map(_finite, sums[:-1]), _finite(math.sqrt(sums[-1]))]
+def with_norm(sums: list[float]) -> Sketch:
+    return [*map(finite_or_none, sums[:-1]), finite_or_none(math.sqrt(sums[-1]))]
 
 
 _ON_HOST: dict[Kind, Function] = {

@@ -14,7 +14,8 @@ import torch
 from rig import devices
 from rig.errors import from_signal_handler
 from rig.hooks import activities, capture
-from rig.hooks.meter import Meter, TransferFailed
+from rig.hooks.device_meter import TransferFailed
+from rig.hooks.meter import Meter
 from rig.patching import Function, Patches, forget_own_frames
 from rig.store.events import DEVICE_FAILED, Event, Phase, Unchecked, Unwatched
 

@@ -14,7 +14,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from rig import virtual
 from rig.hooks import frames, process_groups
 from rig.hooks.clock import Limit
-from rig.hooks.meter import DeviceMeter, Meter
+from rig.hooks.device_meter import DeviceMeter
+from rig.hooks.meter import Meter
 from rig.hooks.observer import Observer
 from rig.hooks.recorder import is_off, paused
 from rig.patching import Patches

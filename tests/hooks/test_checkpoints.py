@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import rig
-from rig.hooks.meter import DeviceMeter
+from rig.hooks.device_meter import DeviceMeter
 from rig.rank import session
 from tests.hooks.test_dtensor import mesh_of
 from tests.toys import roots

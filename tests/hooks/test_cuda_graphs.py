@@ -10,7 +10,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rig.hooks import activities, process_groups
-from rig.hooks.meter import DeviceMeter, Meter
+from rig.hooks.device_meter import DeviceMeter
+from rig.hooks.meter import Meter
 from rig.hooks.observer import Observer
 from rig.replay.trace import Trace
 from rig.store.events import Phase, Started, Unchecked, Updated

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from rig.hooks.meter import DeviceMeter
+from rig.hooks.device_meter import DeviceMeter
 from rig.hooks.observer import Observer
 from rig.store.events import Restored, Started, Unchecked
 from tests.checks.stored import ending, judged

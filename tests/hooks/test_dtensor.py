@@ -9,7 +9,7 @@ from torch import nn
 
 import rig
 from rig.hooks.adapters import CLAIMS
-from rig.hooks.meter import DeviceMeter
+from rig.hooks.device_meter import DeviceMeter
 from rig.hooks.model_tensors import ModelTensors
 from rig.rank import session
 from tests.toys import roots

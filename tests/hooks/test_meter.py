@@ -5,7 +5,8 @@ import weakref
 import pytest
 import torch
 
-from rig.hooks.meter import DeviceMeter, Meter, Read
+from rig.hooks.device_meter import DeviceMeter
+from rig.hooks.meter import Meter, Read
 from rig.store.events import AfterUpdate
 
 pytestmark = pytest.mark.parametrize("meter", [Meter, DeviceMeter])

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from rig import devices, virtual
-from rig.hooks.meter import DeviceMeter, Meter, Read
+from rig.hooks.device_meter import DeviceMeter
+from rig.hooks.meter import Meter, Read
 from rig.hooks.observer import Observer
 from rig.hooks.readings import SWEEP_BYTES
 from rig.store.events import InvalidSparse, Phase, Reduced, Unchecked, Updated

@@ -10,7 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import rig
-from rig.hooks.meter import DeviceMeter
+from rig.hooks.device_meter import DeviceMeter
 from rig.rank import session
 from tests.checks.pairs import skipped
 from tests.toys import roots
