@@ -11,6 +11,7 @@ steps: 10         # training steps
 seed: 0           # seeds Python, numpy and torch
 timeout: 60       # seconds without progress on any rank, after which the run is stopped
 out: null         # the run's folder; null is a fresh one
+light: false      # read a rotating share of each large tensor's rows at most steps
 parity: true      # compare each step with references that one process computes
 tolerance: null   # the relative error that parity allows; null derives it from the dtype
 resume: null      # save and restore before this step, and require that the step gives the same result

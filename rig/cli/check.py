@@ -20,5 +20,5 @@ For example: rig check --nproc-per-node 2 train.py --batch-size 32
 
 def main(arguments: list[str]) -> int:
     return script_command.main(
-        "check", HELP, arguments, without=("parity", "every"), parity=True, stops_after=MAX_STEPS
+        "check", HELP, arguments, without=("parity", "every", "light"), parity=True, stops_after=MAX_STEPS
     )

@@ -40,7 +40,7 @@ _VALUES = {
     "parity-args": str,
     "like": str,
 }
-_SWITCHES = ("fail-fast", "parity", "unprotected", "strict")
+_SWITCHES = ("fail-fast", "light", "parity", "unprotected", "strict")
 _LISTS = ("silence", "promote", "rank-local", "require", "check")
 FLAGS = (*_VALUES, *_SWITCHES, *_LISTS)
 

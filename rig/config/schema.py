@@ -84,6 +84,7 @@ class Config(Policy):
     seed: Annotated[int, whole(0, MAX_SEED)] = 0
     timeout: Seconds = 60.0
     out: _Folder | None = None
+    light: bool = False
     parity: bool = True
     tolerance: Annotated[float, rule("a relative error from 0 to below 1", ge=0, lt=1)] | None = None
     resume: _Count | None = None

@@ -46,6 +46,7 @@ class Observer:
         *,
         in_script: bool = False,
         every: int = 1,
+        light: bool = False,
         limit: Limit | None = None,
         probes: bool = False,
     ) -> None:
@@ -53,7 +54,7 @@ class Observer:
 
         `probes`: also read the script's vocabularies, and at the end its dataset.
         """
-        self.recorder = recorder = Recorder(write, meter or Meter(), every)
+        self.recorder = recorder = Recorder(write, meter or Meter(), every, light)
         self.models = models = Models(recorder, CLAIMS)
         self._clock = clock = Clock(recorder, running=in_script, limit=limit)
         adapters = [adapter(recorder, models, clock) for adapter in ADAPTERS]

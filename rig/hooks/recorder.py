@@ -46,8 +46,9 @@ def is_off() -> bool:
 
 
 class Recorder:
-    def __init__(self, write: Callable[[Event], None], meter: Meter, every: int = 1) -> None:
+    def __init__(self, write: Callable[[Event], None], meter: Meter, every: int = 1, light: bool = False) -> None:
         self.meter = meter
+        self.light = light  # most steps read only a share of the rows
         self.step = 0
         self.sampled = True  # whether this step is checked
         self.joining = False  # inside torch's Join, where ranks may make different numbers of updates

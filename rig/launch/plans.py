@@ -32,6 +32,7 @@ def plan(config: Config, instance: Instance | None = None, trial: TrialResult | 
         dtype=config.dtype,
         autocast=config.autocast,
         timeout=config.timeout,
+        light=config.light,
         command=f"python -m rig {shlex.join(config.overrides)}" if instance is None and config.overrides else None,
         rank_local=trial.rank_local if trial else [],
         expect=config.expect,

@@ -24,7 +24,18 @@ from rig.store.reader import latest_step
 from rig.store.run import StoredRun
 
 # Paths may differ from node to node, so `workload` is not among them.
-_SAME_EVERYWHERE = ("strategy", "world_size", "device", "backend", "dtype", "autocast", "steps", "seed", "parity")
+_SAME_EVERYWHERE = (
+    "strategy",
+    "world_size",
+    "device",
+    "backend",
+    "dtype",
+    "autocast",
+    "steps",
+    "seed",
+    "parity",
+    "light",
+)
 
 
 @dataclass(frozen=True)
@@ -100,6 +111,7 @@ class _WorkloadBackend(Backend):
             ranks=plan.ranks,
             virtual_gpus=plan.world_size if plan.device == "virtual" else 0,
             on_gpus=plan.device == "cuda",
+            light=plan.light,
             config=self._config,
             workload=self._workload,
             local_rank=local_rank,

@@ -50,7 +50,7 @@ class RankSession:
             write = JournalWriter(folder.journal, spec.run_id, spec.rank, algorithm).write
         meter = DeviceMeter() if spec.measures_on_device else Meter()
         self.observer = Observer(
-            write, meter, in_script=not own_loop, every=spec.every, limit=limit, probes=spec.probes
+            write, meter, in_script=not own_loop, every=spec.every, light=spec.light, limit=limit, probes=spec.probes
         )
         self._spec, self._device, self._own_loop = spec, device, own_loop
         self._begin()

@@ -17,6 +17,7 @@ class RankSpec(Struct, kw_only=True, frozen=True):
     virtual_gpus: int = 0
     on_gpus: bool = False  # real ones
     every: int = 1
+    light: bool = False
     probes: bool = False  # also compare what an index and a token mean on each rank
 
     @property

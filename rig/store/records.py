@@ -36,6 +36,7 @@ class Plan(Struct, kw_only=True):
     resume: int | None = None  # the step that is made again from a checkpoint
     attempt: Annotated[int, Meta(ge=0, le=_MAX_ATTEMPTS)] = 0  # the latest; the other fields describe it
     every: int = 1  # a watched script is checked at every so many steps
+    light: bool = False  # most steps read only a share of the rows
     max_steps: int | None = None  # a watched script is stopped after so many
     warn_after: float | None = None  # seconds without an event, after which a watched script's stall is reported
     nodes: int = 1

@@ -40,6 +40,8 @@ def test_the_request_and_the_command_that_repeats_it(line, expected, requests):
         ("check", "check needs a script"),
         ("check --max-steps 0 train.py", "--max-steps must be a whole number from 1"),
         ("check --every 2 train.py", "unknown flag --every"),
+        ("check --light train.py", "unknown flag --light"),
+        ("watch --light --every 2 train.py", "with --every some would never be read"),
         ("watch --unprotected train.py", "--unprotected needs --parity"),
     ],
 )

@@ -7,7 +7,7 @@ PUBLIC = """Finding Report RunFailed UsageError Workload assert_close assert_pla
 SIGNATURES = {
     "rig:run": "workload=None, **keys",
     "rig:watch": "*, out=None, virtual_gpus=None, timeout=None, warn_after=60, every=1, fail_fast=False, "
-    "strict=False, silence=(), promote=(), rank_local=(), require=()",
+    "strict=False, silence=(), promote=(), rank_local=(), require=(), light=False",
     "rig:assert_close": "actual, expected, *, rtol=None, atol=None, equal_nan=False, check_dtype=True",
     "rig:assert_same_across_ranks": "value, *, group=None, rtol=0, atol=0, ignore=()",
     "rig:assert_placement": "value, device=None, *, ignore=()",
@@ -85,7 +85,7 @@ FLAGS = {
         | --strict | --version""",
     "watch": """--nproc-per-node 2 | --virtual-gpus 2 | --out x | --timeout 1.5 | --warn-after 1.5 | --fail-fast
         | --every 2 | --parity | --parity-args x | --strict | --silence x | --promote x | --rank-local x
-        | --require step | --module x | --max-steps 2 | --unprotected""",
+        | --require step | --module x | --max-steps 2 | --unprotected | --light""",
     "check": """--nproc-per-node 2 | --virtual-gpus 2 | --out x | --timeout 1.5 | --warn-after 1.5 | --fail-fast
         | --max-steps 2 | --parity-args x | --unprotected | --strict | --silence x | --promote x | --rank-local x
         | --require step | --check x | --module x""",
@@ -102,7 +102,7 @@ DEFAULTS = yaml.safe_load("""{
     require: [],
     launcher: local, steps: 10, seed: 0, timeout: 60, out: null, expect: [], strict: false, silence: [], promote: [],
     parity: true, tolerance: null, resume: null, resume_world_size: null, hunt: false, hunt_case: null,
-    description: ''}""")
+    description: '', light: false}""")
 SLURM_DEFAULTS = yaml.safe_load("""{
     partition: null, account: null, qos: null, constraint: null, time: null, mem: null, cpus_per_task: null,
     nodes: null, gpus: null, throttle: null, setup: [], options: {}, dry_run: false, wait: false}""")

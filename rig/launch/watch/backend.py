@@ -40,6 +40,7 @@ class WatchBackend(Backend, ABC):
             rank=rank,
             ranks=run.plan.ranks,
             every=request.every,
+            light=request.light,
             probes=request.parity,
             max_steps=request.limit,
             virtual_gpus=request.virtual_gpus or 0,

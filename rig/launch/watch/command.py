@@ -59,7 +59,7 @@ class _CommandBackend(backend.WatchBackend):
         self._relay, self._port = relay, 0
         self.shared_settings = (
             f"--every {request.every}\n--parity {request.parity}\n--virtual-gpus {request.virtual_gpus}"
-            f"\n--max-steps {request.limit}"
+            f"\n--max-steps {request.limit}\n--light {request.light}"
         )
 
     def start(self, run: StoredRun, rank: int, folder: RankFolder) -> "_Script":

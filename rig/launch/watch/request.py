@@ -27,6 +27,7 @@ class Request(Policy):
     timeout: Seconds | None = None
     warn_after: Seconds = WARN_AFTER_SECONDS
     every: Annotated[int, whole(1, 10**9)] = 1
+    light: bool = False
     max_steps: Annotated[int, whole(1, 10**9)] | None = None
     stops_after: int | None = None  # without `max_steps`. It does not change how many steps parity compares
     fail_fast: bool = False
@@ -46,6 +47,11 @@ class Request(Policy):
             raise UsageError(
                 f"{name('require')} names parity, which a script gets only from `rig check` or `rig watch --parity`."
             )
+        if request.light and request.every > 1:
+            raise UsageError(
+                f"{name('light')} reads other rows at each step, so with {name('every')} some would never be read. "
+                "Drop either."
+            )
         return request
 
     @property
@@ -63,6 +69,7 @@ class Request(Policy):
             timeout=self.timeout,
             warn_after=self.timeout or self.warn_after,
             every=self.every,
+            light=self.light,
             max_steps=self.limit,
             command=self.command,
             rank_local=self.rank_local,
