@@ -64,10 +64,7 @@ class AgreementCheck(JournalCheck):
             for peers in self._peers(name, by_rank):
                 yield from self._compare_counts(name, peers, step)
                 for aligned in _aligned(peers):
-                    self._compared.add(name)
-                    if differences.has_own_state(aligned):
-                        self._own_state.add(name)
-                        yield Skip("the state of an optimizer that is not torch's", "each rank keeps its own part")
+                    yield from self._note_compared(name, aligned)
                     found = differences.between_updates(name, aligned, self.ranks[min(aligned)])
                     yield from self._report_updates(name, self._beyond_own_state(name, found), aligned)
         self._compare_renamed(step)
@@ -167,12 +164,16 @@ class AgreementCheck(JournalCheck):
             yield from self._compare_starts(name, {rank: made[0] for rank, made in by_rank.items()})
         for peers in self._copies(name, by_rank):
             for aligned in _aligned(peers):
-                self._compared.add(name)
-                if differences.has_own_state(aligned):
-                    self._own_state.add(name)
+                yield from self._note_compared(name, aligned)
                 found = differences.between_updates(name, aligned, self.ranks[min(aligned)])
                 events = {rank: update.event for rank, update in aligned.items()}
                 self._note_difference(name, self._beyond_own_state(name, found), events)
+
+    def _note_compared(self, name: str, updates: Mapping[int, Update]) -> Outputs:
+        self._compared.add(name)
+        if differences.has_own_state(updates):
+            self._own_state.add(name)
+            yield Skip("the state of an optimizer that is not torch's", "each rank keeps its own part")
 
     def _beyond_own_state(self, name: str, found: Iterable[RawFinding]) -> Iterator[RawFinding]:
         """A state that is divided among the ranks stays so, also in a step that does not change the weights."""

@@ -31,6 +31,11 @@ class Context:
         """Whether every rank ran to its end."""
         return all(state.finished for state in self.ranks.values())
 
+    @property
+    def by_optimizer(self) -> bool:
+        """Whether a torch optimizer has updated a model on any rank."""
+        return any(state.by_optimizer for state in self.ranks.values())
+
 
 class JournalCheck:
     """Sees each step in turn, and keeps no state that grows with the number of steps.

@@ -1,4 +1,4 @@
-"""Checks that the ranks train on different samples, and that each epoch has a new order."""
+"""Checks that the ranks train on different samples."""
 
 from dataclasses import replace
 from itertools import groupby
@@ -8,11 +8,9 @@ from rig.checks.findings import Count, RawFinding, Skip
 from rig.checks.ranks import split_by_majority
 from rig.checks.updates import PairedStep
 from rig.report.wording import count, numbered
-from rig.store.events import Event, Fed, Reduced, Shuffled, Wrapping
+from rig.store.events import Fed, Reduced, Shuffled
 from rig.store.reader import Step
-from rig.store.report import Severity
 
-_FEWEST_TO_SHUFFLE = 8  # fewer samples can come in the same order by chance
 _FIRST_STEPS = 64
 
 
@@ -26,9 +24,7 @@ class DataCheck(JournalCheck):
         self._alike: dict[tuple[int, ...], list[Fed]] = {tuple(self.ranks): []}
         self._own_gradients: set[tuple[int, ...]] = set()  # those sets whose local gradients have differed
         self._all_inputs: list[dict[int, tuple[str, ...]]] = []  # by step and rank
-        self._shuffles = 0
         self._synchronised = False  # a wrapper or the script averages the ranks' gradients
-        self._passes: dict[tuple[int, int], Shuffled] = {}  # the latest, by rank and sampler
 
     def see(self, step: PairedStep) -> Outputs:
         fed: dict[int, list[Fed]] = {}
@@ -43,12 +39,6 @@ class DataCheck(JournalCheck):
             self._synchronised |= any(each.groups or each.followed.shared for each in self.ranks.values())
             yield from self._compare_ranks(step, inputs, fed)
         yield from self._compare_tensor_parallel(inputs, fed)
-        for rank, each in step.of(Event):
-            if isinstance(each, Shuffled):
-                self._shuffles += rank == 0
-                yield from self._check_epoch(rank, each)
-            elif isinstance(each, Wrapping):  # a new model may begin with the order that the last one had
-                self._passes = {key: last for key, last in self._passes.items() if key[0] != rank}
         yield from self._check_shards(list(step.of(Shuffled)))
 
     def finish(self) -> Outputs:
@@ -67,20 +57,10 @@ class DataCheck(JournalCheck):
                 raw = RawFinding("data.same-samples", message, ranks=ranks, severity="error" if certain else None)
                 yield self.at(ranks[0], batches[0], replace(raw, subject=f"ranks {list(ranks)}"))
         yield from self._shifted_batches()
-        yield from self._cached_epoch()
         runs = [len(list(run)) for _, run in groupby(inputs for _, inputs in self._first_inputs)][:-1]
         if len(runs) > 1 and min(runs) == max(runs) > 1:
             message = f"Each batch was trained on in {count(runs[0], 'step')} in a row."
             yield self.at(0, self._first_inputs[1][0], RawFinding("data.repeated-batches", message, subject="batches"))
-
-    def _cached_epoch(self) -> Outputs:
-        """One pass over a sampler that shuffles, whose batches then come again in the same order."""
-        order = [inputs for _, inputs in self._first_inputs]
-        period = order.index(order[0], 1) if order and order[0] in order[1:] else 0
-        if self._shuffles == 1 and 1 < period < len(order) - 1 and order[period:] == order[:-period]:
-            message = "The batches of the first epoch come again in the same order, and the sampler is not asked again."
-            raw = RawFinding("data.repeated-shuffle", message, case="With itertools.cycle")
-            yield self.at(0, self._first_inputs[period][0], raw)
 
     def _shifted_batches(self) -> Outputs:
         """Before any rank repeats a batch of its own, the first epoch has not ended."""
@@ -146,24 +126,6 @@ class DataCheck(JournalCheck):
                     self._own_gradients.add(tuple(part))
                 new = not batches or batches[0].inputs != batch.inputs
                 self._alike[tuple(part)] = [*batches[:1], batch] if new else batches
-
-    def _check_epoch(self, rank: int, shuffled: Shuffled) -> Outputs:
-        last = self._passes.get((rank, shuffled.sampler))
-        self._passes[rank, shuffled.sampler] = shuffled
-        if last is None or last.step == shuffled.step:
-            return
-        yield Count()
-        if shuffled.seed is not None:
-            repeated, why = shuffled.seed == last.seed, "its DistributedSampler is still at the same epoch"
-        else:
-            repeated = shuffled.size >= _FEWEST_TO_SHUFFLE and len(last.head) >= 4 and shuffled.head == last.head
-            why = "its sampler got the same seed again"
-        if repeated:
-            message = f"An epoch has the same order as the one before: {why}."
-            severity: Severity | None = None if shuffled.seed is None else "error"
-            yield self.at(
-                rank, shuffled, RawFinding("data.repeated-shuffle", message, where=shuffled.where, severity=severity)
-            )
 
     def _check_shards(self, shuffles: list[tuple[int, Shuffled]]) -> Outputs:
         for sampler in {shuffled.sampler for _, shuffled in shuffles}:

@@ -1,4 +1,4 @@
-"""Checks that an epoch gives each sample to one rank, once, and that the next epoch has another order."""
+"""Checks that an epoch gives each sample to one rank, once."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
@@ -12,7 +12,6 @@ from rig.report.wording import count, numbered
 from rig.store import samples
 from rig.store.report import Severity
 
-_FEWEST_TO_SHUFFLE = 8
 _FEWEST_EQUAL, _LEAST_SHARE = 4, 0.2  # of samples with equal values, before that counts as an overlap
 _MOST_COVERED = 0.75  # a batch sampler may drop more than its last batch, as one that makes buckets does
 
@@ -21,7 +20,7 @@ class EpochCheck(JournalCheck):
     family = "data"
 
     def finish(self) -> Outputs:
-        copies, latest = self.context.copies, dict[tuple[int, int], Read]()
+        copies = self.context.copies
         data_ranks = [rank for rank in self.ranks if copies.sharers(rank)[0] == rank]
         epochs = list(self.context.passes.epochs())
         if not epochs and len(data_ranks) > 1:
@@ -29,9 +28,6 @@ class EpochCheck(JournalCheck):
         for by_rank in epochs:
             for read in by_rank.values():
                 yield from self._report(read, _repeated_by_workers(read))
-                if (last := latest.get(key := (read.rank, read.begun.view))) and read.begun.shuffles:
-                    yield from self._report(read, _repeated_order(last, read))
-                latest[key] = read
             reads = [by_rank[rank] for rank in data_ranks if rank in by_rank]
             if len(reads) == len(data_ranks) > 1 and copies.are_data_parallel(data_ranks):
                 yield from self._compare_ranks(reads)
@@ -180,12 +176,3 @@ def _repeated_by_workers(read: Read) -> Iterator[RawFinding]:
     if read.begun.size is None and workers > 1 and repeated >= max(2 * _FEWEST_EQUAL, 0.9 * (copies.total() - rest)):
         message = f"Each of the DataLoader's {workers} workers yields the same samples."
         yield RawFinding("data.repeated-batches", message, severity="error", subject="batches")
-
-
-def _repeated_order(last: Read, read: Read) -> Iterator[RawFinding]:
-    length = min(len(last.order), len(read.order))
-    in_order = read.indices and read.indices == sorted(read.indices)
-    if length >= _FEWEST_TO_SHUFFLE and last.order[:length] == read.order[:length] and not in_order:
-        message = "An epoch has the same order as the one before, although its sampler or stream is meant to shuffle."
-        workers = read.begun.size is None and read.begun.workers
-        yield RawFinding("data.repeated-shuffle", message, case="With a stream and workers" if workers else None)

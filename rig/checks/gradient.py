@@ -30,7 +30,6 @@ class GradientCheck(JournalCheck):
         super().__init__(context)
         self._ever_nonzero: dict[tuple[str, tuple[int, ...]], bool] = {}  # by name and pipeline stages
         self._any_entries = False
-        self._by_optimizer = False  # a torch optimizer updates a model, and not only master copies
         self._last: dict[tuple[int, str], tuple[int, str]] = {}  # by rank and name: the step and gradient last applied
         self._uses: dict[tuple[str, int, tuple[int, ...]], _Use] = {}  # by name, generation and pipeline stages
         self._explained: set[str | None] = set()  # parameters that lack gradients for a known reason
@@ -49,11 +48,10 @@ class GradientCheck(JournalCheck):
             raw = RawFinding("gradient.stale", message, uncleared.name, where=uncleared.where, case="With FSDP2")
             yield self.at(rank, uncleared, replace(raw, severity="warning", subject="zero_grad"))
         for rank, updating in step.of(Updating):
-            self._by_optimizer |= updating.optimizer != MANUAL and any("#" not in e.name for e in updating.parameters)
             yield Count(sum(each.gradient is not None for each in updating.parameters))
             self._explained.update(each.name for each in updating.parameters if each.replaced)
             for raw in self._check_update(rank, updating):
-                if raw.code == "gradient.stale" and updating.optimizer == MANUAL and self._by_optimizer:
+                if raw.code == "gradient.stale" and updating.optimizer == MANUAL and self.context.by_optimizer:
                     continue  # an average of the weights changes without its gradient
                 if raw.code == "gradient.sparse-unused":
                     self._explained.add(raw.tensor)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from rig.checks.check import JournalCheck, Outputs
-from rig.checks.findings import Count, RawFinding
+from rig.checks.findings import Count, RawFinding, Skip
 from rig.checks.passes import Read
 from rig.report.wording import count, numbered
 from rig.store import samples
@@ -35,14 +35,21 @@ class HeldOutCheck(JournalCheck):
             own = first[read.rank]
             same_loader = (read.rank, read.begun.view) in views and read.begun.pool == own.begun.pool
             if not same_loader and (until is None or read.begun.step < until):
-                found = [*self._by_index(read, own, trained)] or [*_by_value(read, trained)]
-                yield Count(bool(read.order) and len(self.ranks) > 1)
-                yield from (self.at(read.rank, own.begun, replace(raw, where=read.begun.where)) for raw in found)
+                yield from self._compare(read, own, trained)
+
+    def _compare(self, read: Read, own: Read, trained: list[Read]) -> Outputs:
+        by_index = read.begun.dataset == own.begun.dataset and bool(read.begun.pool and own.begun.pool and read.indices)
+        by_value = read.has_distinct_values and all(each.has_distinct_values and each.begun.sharded for each in trained)
+        if not by_index and not by_value:
+            yield Skip("whether evaluation samples were trained on", "neither indices nor values could be compared")
+            return
+        yield Count(len(self.ranks) > 1)
+        found = [*(self._by_index(read, own, trained) if by_index else ())]
+        for raw in found or (_by_value(read, trained) if by_value else ()):
+            yield self.at(read.rank, own.begun, replace(raw, where=read.begun.where))
 
     def _by_index(self, read: Read, own: Read, trained: list[Read]) -> Iterator[RawFinding]:
-        if read.begun.dataset != own.begun.dataset or not read.begun.pool or not own.begun.pool:
-            return
-        held_out, pool = set(read.begun.pool), set(own.begun.pool)
+        held_out, pool = set(read.begun.pool or ()), set(own.begun.pool or ())
         shared = self.context.passes.share_indices
         usable = [each for each in trained if each.rank == own.rank or shared([own, each])]
         leaked = {each.rank: found for each in usable if (found := set(read.indices).intersection(each.indices))}
@@ -59,8 +66,6 @@ class HeldOutCheck(JournalCheck):
 
 def _by_value(read: Read, trained: list[Read]) -> Iterator[RawFinding]:
     """A rank that evaluates on the training set meets its own samples too."""
-    if not read.has_distinct_values or not all(each.has_distinct_values and each.begun.sharded for each in trained):
-        return
     leaked: dict[int, set[str]] = {}
     for each in trained:
         if found := set(read.fingerprints).intersection(each.fingerprints):

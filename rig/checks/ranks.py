@@ -41,6 +41,7 @@ class RankState:
     on_gpus: bool = False  # some tensor has been on a GPU
     trained: int = 0  # the number of steps, up to the last one that had a backward pass or an update
     joined: bool = False  # it has made updates inside Join
+    by_optimizer: bool = False  # a torch optimizer has updated a model, and not only master copies
     finished: bool = False
     stopped: bool = False  # it finished because of --max-steps
     last_event: float = 0.0  # the time of the last event other than a crash
@@ -72,6 +73,8 @@ class RankState:
                 self.replicated = event
             case events.Updating():
                 self.updating, self.joined = event, self.joined or event.in_join
+                if event.optimizer != events.MANUAL and not self.by_optimizer:
+                    self.by_optimizer = any("#" not in each.name for each in event.parameters)
                 for name in (
                     each.name for each in event.parameters if each.start is not None and each.name not in self.shardings
                 ):

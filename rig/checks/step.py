@@ -23,7 +23,6 @@ class StepCheck(JournalCheck):
         self._raised: dict[str, tuple[int, Update]] = {}  # each parameter's first failed update since its last good one
         self._returned: set[str] = set()
         self._hooks_failed = False
-        self._by_optimizer = False  # a torch optimizer updates a model, and not only master copies
         self._descent: dict[str, tuple[float, int]] = {}  # of the updates by the script: their sum, and their number
         self._any_change: bool | None = None  # None: no update has shown whether weights change
         self._change_expected = False  # a non-zero gradient was applied with a non-zero learning rate
@@ -41,9 +40,7 @@ class StepCheck(JournalCheck):
             if update.after is not None:
                 yield Count()
                 self._returned.add(update.before.name)
-                if update.event.optimizer != MANUAL:
-                    self._by_optimizer |= "#" not in update.before.name
-                elif update.after.descent is not None:
+                if update.event.optimizer == MANUAL and update.after.descent is not None:
                     total, updates = self._descent.get(update.before.name, (0.0, 0))
                     self._descent[update.before.name] = total + update.after.descent, updates + 1
                 self._note_change(update, update.after)
@@ -61,7 +58,7 @@ class StepCheck(JournalCheck):
                     f"{name} on {numbered('rank', idle)} is no copy of another rank's, and no optimizer updates it."
                 )
                 yield RawFinding("step.not-optimized", message, name, idle)
-        for name, (total, updates) in self._descent.items() if self._by_optimizer else ():
+        for name, (total, updates) in self._descent.items() if self.context.by_optimizer else ():
             if total < _LEAST_DESCENT * updates:  # as when the script only normalises it, or clears its padding row
                 message = (
                     f"{name} gets gradients, and no optimizer updates it. The script's own changes do not follow them."

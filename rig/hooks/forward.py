@@ -14,7 +14,7 @@ from rig.hooks.adapters.adapter import Adapter
 from rig.hooks.clock import Clock
 from rig.hooks.host_copies import SLOTS, HostCopies, can_copy
 from rig.hooks.inputs import InputHooks
-from rig.hooks.lookups import LookupHooks
+from rig.hooks.lookups import FirstLookups
 from rig.hooks.manual_updates import ManualUpdates
 from rig.hooks.model_tensors import TABLES, NamedTensor, is_readable, keeps_statistics, tensors_in
 from rig.hooks.models import Models
@@ -82,7 +82,7 @@ class ForwardHooks:
         self._input_hooks, self._manual, self._adapters = inputs, manual, adapters
         self._inspected = False
         self._inspections = 0
-        self._lookups, self._first_lookups = _Lookups(recorder, models), LookupHooks(recorder, models)
+        self._lookups, self._first_lookups = _Lookups(recorder, models), FirstLookups(recorder, models)
         self._operands: dict[str, tuple[Hashable, str]] = {}  # by name: the meter's stamp, and the fingerprint
         self._seen: set[tuple[int, int]] = set()  # id and nnz of the sparse tensors validated in this step
         recorder.on_step.append(self._reset)

@@ -26,7 +26,7 @@ class _Lookup(NamedTuple):
     nonzero: Tensor  # whether that row is
 
 
-class LookupHooks:
+class FirstLookups:
     def __init__(self, recorder: Recorder, models: Models) -> None:
         self._recorder, self._models = recorder, models
 

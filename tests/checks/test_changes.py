@@ -115,6 +115,12 @@ def test_only_the_scripts_own_optimizer_may_divide_its_state(custom):
     expect(report, *[Found("step.state-differs", BIAS)] * (not custom))
 
 
+@pytest.mark.parametrize("build", [ddp, unwrapped])
+def test_a_divided_state_is_listed_as_not_checked(build):
+    report = build().change(e.AfterUpdate, BIAS, rank=1, state={}).change(e.Updating, custom=True).judge()
+    assert "each rank keeps its own part" in skipped(report, "step")
+
+
 @pytest.mark.parametrize("idle", [0, 2])
 def test_a_divided_state_stays_divided_in_a_step_that_changes_no_weight(idle):
     run = ddp().change(e.AfterUpdate, BIAS, rank=1, state={}).change(e.Updating, custom=True)

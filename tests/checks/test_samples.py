@@ -82,6 +82,16 @@ def test_an_evaluation_may_use_a_part_of_the_training_set(faulty):
     return loaded(run, [held_out], 2, step=3, trains=False, view=2, pool=held_out)
 
 
+@pytest.mark.parametrize("distinct", [True, False])
+def test_an_evaluation_counts_only_if_its_samples_could_be_compared(distinct):
+    run = loaded(ddp(), halves(), sharded=True)
+    before = run.judge().checks["data"].compared
+    values = (lambda index: f"other {index}") if distinct else (lambda _: "same")
+    report = loaded(run, [range(8)], 2, step=3, values=values, trains=False, dataset=2, view=2).judge()
+    assert report.checks["data"].compared == before + distinct
+    assert ("evaluation samples" in skipped(report, "data")) != distinct
+
+
 @pair(Found("data.ids-differ", TABLE, 0, [1], says="2 of 3"))
 def test_a_vocabulary_differs(faulty):
     run = ddp().change(e.TensorInfo, TABLE, table=True)

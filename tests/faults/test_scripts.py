@@ -17,7 +17,18 @@ from rig.report.codes import CODES
 from rig.store.folder import RunFolder
 from tests.checks.pairs import skipped
 from tests.faults.cases import SCRIPTS
-from tests.faults.scripts import Denoiser, batches, by_hand, dealt_out, features, seeded, sharded, step, train, wrapped
+from tests.faults.scripts.training import (
+    Denoiser,
+    batches,
+    by_hand,
+    dealt_out,
+    features,
+    seeded,
+    sharded,
+    step,
+    train,
+    wrapped,
+)
 from tests.toys import roots
 
 pytestmark = pytest.mark.distributed(device="cpu")
