@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-import xxhash
 from msgspec import Struct
 from torch import Tensor
 
 from rig.hooks.host_copies import HostCopies
-from rig.hooks.meter import Meter, Pending, Read, Reading, finite_or_none, is_only_rank, with_norm
-from rig.sparse import fingerprints, invariants, layouts, sketches
+from rig.hooks.meter import Meter, Pending, is_only_rank
+from rig.sparse import invariants, layouts, scan
 from rig.sparse.layouts import is_sparse
+from rig.sparse.reads import Read, Reading, is_exact, reading, spans
 
 T = TypeVar("T")
 
@@ -128,13 +128,22 @@ class DeviceMeter(Meter):
 
 def _launch(read: Read) -> tuple[list[Tensor], Callable[[list[list[Any]]], Reading]]:
     """Start a read on the device. Returns short vectors, and the function that makes the reading of their numbers."""
-    if read.kind == "fingerprint":
-        outline = b"".join(map(fingerprints.outline, read.tensors))
-        words = [word for tensor in read.tensors for word in fingerprints.words_on_device(tensor)]
-        return words, lambda numbers: xxhash.xxh3_64_hexdigest(outline + repr(numbers).encode())
-    if read.kind == "sketch":
-        return [sketches.sketch(read.tensors[0], read.box)], lambda numbers: with_norm(numbers[0])
-    peaks = [layouts.peak(tensor)[None] for tensor in read.tensors]
-    if read.kind == "peak":
-        return peaks, lambda numbers: finite_or_none(numbers[0][0])
-    return peaks, lambda numbers: all(math.isfinite(peak) for [peak] in numbers)
+    found, results, fields = spans(read), [], []
+    for totals in map(scan.scan, found):
+        for field in totals.__struct_fields__:
+            if (value := getattr(totals, field)) is not None:
+                results.append(value.reshape(-1))
+                fields.append(field)
+    seeds, exact = sum(span.seed for span in found), is_exact(read)
+    kind = read.kind
+
+    def finish(numbers: list[list[Any]]) -> Reading:
+        def of(wanted: str) -> list[list[Any]]:
+            return [each for field, each in zip(fields, numbers, strict=True) if field == wanted]
+
+        peak = max((each if math.isfinite(each) else math.inf for [each] in of("peak")), default=0.0)
+        sums = [sum(column) for column in zip([0.0] * 5, *of("sums"), strict=True)]
+        hashed = seeds + sum(each for [each] in of("hashed"))
+        return reading(kind, exact, hashed, peak, any(each for [each] in of("invalid")), sums)
+
+    return results, finish

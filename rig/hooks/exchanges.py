@@ -17,11 +17,11 @@ from torch import Tensor
 
 from rig.hooks import frames
 from rig.hooks.collectives import Call, Node, Ranks, is_in_graph, running_functions, running_node
-from rig.hooks.meter import as_sketch
 from rig.hooks.model_tensors import dtype_name, is_readable
 from rig.hooks.recorder import Recorder, around
 from rig.hooks.regions import RECOMPUTES, Regions
 from rig.patching import Function, Patches
+from rig.sparse.reads import as_sketch
 from rig.store.events import Exchanged, ExchangedTensor
 
 _WHAT = "the gradients through some all-to-alls"

@@ -4,38 +4,22 @@ On a CPU that happens at once. On a GPU every value read back stalls the stream,
 A hook must therefore never branch on a `Pending` value. It passes the value to `derive`, or puts it into an event.
 """
 
-import cmath
-import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from operator import itemgetter
-from typing import Annotated, Any, Literal, TypeAlias, TypeVar, cast
+from typing import Annotated, Any, TypeAlias, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from msgspec import Struct
 from torch import Tensor
 
-from rig.patching import Function
-from rig.sparse import fingerprints, host, invariants, layouts, sketches
+from rig.sparse import fingerprints, host, invariants, layouts, scan
 from rig.sparse.boxes import Box
-from rig.sparse.layouts import is_sparse
+from rig.sparse.reads import Kind, Reading, finite_or_none
+from rig.sparse.reads import Read as Read
 from rig.store.events import Sketch
 
 T = TypeVar("T")
 Pending: TypeAlias = Annotated[T, "may be a placeholder"]
-Kind = Literal["fingerprint", "peak", "finite", "sketch"]
-Reading = Any  # by kind: `str`, `float | None` (`None`: not finite), `bool` or `Sketch`
-
-
-class Read(Struct, gc=False):
-    """A request for one value. A fingerprint or a test for finite values can cover several tensors."""
-
-    kind: Kind
-    tensors: Sequence[Tensor]
-    # Where `fill` stores the reading: in a record's field, or at the end of a dict's entry.
-    record: Any = None
-    field: str = ""
-    box: Box | None = None  # for the sketch of a shard
 
 
 class Meter:
@@ -44,7 +28,7 @@ class Meter:
 
     def measure(self, reads: Iterable[Read]) -> Pending[list[Reading]]:
         """It takes the reads one at a time, so a generator's temporary tensors need not all be in memory at once."""
-        return [_sketch(read) if read.kind == "sketch" else _ON_HOST[read.kind](*read.tensors) for read in reads]
+        return [scan.measure(read) for read in reads]
 
     def measure_one(self, kind: Kind, tensor: Tensor) -> Pending[Reading]:
         return self.derive(itemgetter(0), self.measure([Read(kind, [tensor])]))
@@ -131,40 +115,3 @@ class Meter:
 
 def is_only_rank() -> bool:
     return not dist.is_initialized() or dist.get_world_size() == 1
-
-
-def _peak(tensor: Tensor) -> float | None:
-    if (values := host.array(tensor)) is None or values.size > host.ONE_PASS_FROM:
-        return finite_or_none(layouts.peak(tensor).item())
-    return finite_or_none(host.peak(values))
-
-
-def _all_finite(*tensors: Tensor) -> bool:
-    """A sum is the quickest test, but finite values can overflow in it."""
-    for each in tensors:
-        if (is_sparse(each) or not cmath.isfinite(each.sum().item())) and _peak(each) is None:
-            return False
-    return True
-
-
-def as_sketch(numbers: list[float]) -> Sketch:
-    return [finite_or_none(each) for each in numbers]
-
-
-def finite_or_none(number: float) -> float | None:
-    return float(number) if math.isfinite(number) else None
-
-
-def _sketch(read: Read) -> Sketch:
-    return with_norm(sketches.sketch(read.tensors[0], read.box).tolist())
-
-
-def with_norm(sums: list[float]) -> Sketch:
-    return [*map(finite_or_none, sums[:-1]), finite_or_none(math.sqrt(sums[-1]))]
-
-
-_ON_HOST: dict[Kind, Function] = {
-    "fingerprint": fingerprints.fingerprint,
-    "peak": _peak,
-    "finite": _all_finite,
-}

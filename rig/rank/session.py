@@ -46,8 +46,8 @@ class RankSession:
         `on_group` gets the rank and the world size when the user's code makes its default process group.
         """
         if write is None:
-            folder, algorithm = spec.run_folder.rank(spec.attempt, spec.rank), events.algorithm(spec.measures_on_device)
-            write = JournalWriter(folder.journal, spec.run_id, spec.rank, algorithm).write
+            folder = spec.run_folder.rank(spec.attempt, spec.rank)
+            write = JournalWriter(folder.journal, spec.run_id, spec.rank, events.ALGORITHM).write
         meter = DeviceMeter() if spec.measures_on_device else Meter()
         self.observer = Observer(
             write, meter, in_script=not own_loop, every=spec.every, light=spec.light, limit=limit, probes=spec.probes

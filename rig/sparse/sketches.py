@@ -80,6 +80,11 @@ def project(tensor: Tensor) -> Tensor:
     return values
 
 
+def sums(values: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """As `sketch`, of a real matrix whose rows and columns have these ids."""
+    return torch.stack(list(_block_sums(values, rows, columns, torch.float32))).sum(0, dtype=torch.float64)
+
+
 def _block_sums(values: Tensor, rows: Tensor | None, columns: Tensor | None, dtype: torch.dtype) -> Iterator[Tensor]:
     """`rows` and `columns` are the values' indices. A block is whole rows or a part of one row, so it is contiguous."""
     dtype = dtype if values.dtype != torch.float64 and _is_exact(values.device) else torch.float64
@@ -126,7 +131,7 @@ def _cached_weights(length: int, axis: int, device: torch.device) -> Tensor:
 
 def index_weights(indices: Tensor, axis: int) -> Tensor:
     """From two short tables, one for the low bits and one for the rest, so that no table grows with the tensor."""
-    low, high = _tables(axis, indices.device)
+    low, high = tables(axis, indices.device)
     mask, rest = (1 << _BITS) - 1, indices >> _BITS
     return _rows(low, indices & mask).mul_(_rows(high, (rest ^ (rest >> _BITS)) & mask))
 
@@ -137,7 +142,7 @@ def _rows(table: Tensor, indices: Tensor) -> Tensor:
 
 
 @cache
-def _tables(axis: int, device: torch.device) -> tuple[Tensor, ...]:
+def tables(axis: int, device: torch.device) -> tuple[Tensor, ...]:
     """Magnitudes near 1 with random signs, so that every entry affects the sketch."""
     generator = torch.Generator().manual_seed(axis)
     draws = torch.rand(2, 1 << _BITS, PROJECTIONS, generator=generator, dtype=torch.float32, device="cpu") - 0.5

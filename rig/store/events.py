@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 FORMAT = 1
+ALGORITHM = "row-mix-64"  # how a journal's fingerprints are made. Only those of one algorithm can be compared
 MAKING_THE_BATCH = "making the batch"  # the phase with which a step of the rig's own loop begins
 MEETING = "waiting in init_process_group"
 MANUAL = "the script"  # in place of an optimizer's name, for an update that no torch optimizer made
@@ -20,11 +21,6 @@ ShardedBy = Literal["FSDP", "DTensor", "TorchRec", "hand"]
 SchedulerProblem = Literal["restarted", "overrun", "detached", "repeated"]
 Ranges = tuple[tuple[int, int], ...]  # along one dimension, each from its start to before its stop
 Sketch = list[float | None]  # projections, then the norm; None: not finite
-
-
-def algorithm(on_gpus: bool) -> str:
-    """How a journal's fingerprints are made. Only those of one algorithm can be compared."""
-    return "multiply-mix-64" if on_gpus else "xxh3-64"
 
 
 class Record(Struct, kw_only=True, omit_defaults=True, gc=False):

@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -76,7 +75,6 @@ def test_it_finds_the_same_faults(case, run, monkeypatch):
     monkeypatch.setenv("RIG_METER", "device")
     report = run(case.build(fixed=False), **{"device": "virtual", "parity": False, **case.keys})
     assert roots(report) == [(case.severity, case.code, case.tensor)], str(report)
-    assert "multiply-mix-64" in Path(report.run.out, "attempt-0/rank-0/journal.jsonl").read_text()
 
 
 @pytest.mark.parametrize("meter", [Meter, DeviceMeter])

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rig.sparse import fingerprints, layouts, sketches
+from rig.sparse import layouts, scan, sketches
+from rig.sparse.reads import Read, spans
 
 INT_MAX = 2**31 - 1
 
@@ -29,7 +30,7 @@ def test_a_tensor_of_2_to_the_31_values_is_read_in_parts(shape, monkeypatch):
         assert sketches.sketch(tensor).shape == (sketches.PROJECTIONS + 1,)
         assert layouts.peak(tensor).shape == ()
         if len(shape) == 1:
-            assert len(fingerprints.words_on_device(tensor)) == 256
+            assert scan.scan(*spans(Read("fingerprint", [tensor[: 2**26]]))).hashed.shape == ()
     assert limits.largest <= tensor.nbytes / 100
 
 

@@ -38,7 +38,7 @@ def test_an_exception_from_a_signal_handler_passes_through_a_hook(handler, tmp_p
     try:
         with rig.watch(out=tmp_path) as watch:
             with monkeypatch.context() as patch:
-                patch.setattr("rig.sparse.host.peak", lambda *_: signal.raise_signal(signal.SIGUSR1))
+                patch.setattr("rig.hooks.meter.Meter.read", lambda *_: signal.raise_signal(signal.SIGUSR1))
                 with pytest.raises(Preempted):
                     step(model, optimizer)
             step(model, optimizer)

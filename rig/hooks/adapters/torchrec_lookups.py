@@ -15,13 +15,13 @@ from torch import Tensor
 from rig.hooks.adapters.torchrec_tables import Table
 from rig.hooks.adapters.torchrec_updates import FusedUpdate
 from rig.hooks.clock import Clock
-from rig.hooks.meter import as_sketch
 from rig.hooks.model_tensors import coarsest
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, is_off
 from rig.hooks.shard_reductions import ShardReductions
 from rig.sparse import bags
 from rig.sparse.bags import Bags
+from rig.sparse.reads import as_sketch
 from rig.store.events import OutOfRange, Sketch, Updated, Updating
 
 FAMILIES = ("step", "gradient", "reduction")

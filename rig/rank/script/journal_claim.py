@@ -12,7 +12,7 @@ from typing import TextIO
 
 from rig.rank.script.background_writer import BackgroundWriter
 from rig.rank.script.spec import ScriptSpec
-from rig.store.events import Event, Phase, algorithm
+from rig.store.events import ALGORITHM, Event, Phase
 from rig.store.folder import STACK_SIGNAL, RankFolder, write_atomically
 from rig.store.writer import JournalWriter
 
@@ -142,7 +142,7 @@ class JournalClaim:
 
     def _create(self, folder: RankFolder, rank: int) -> _Files:
         folder.path.mkdir(parents=True, exist_ok=True)
-        writer = JournalWriter(folder.journal, self._spec.run_id, rank, algorithm(self._spec.measures_on_device))
+        writer = JournalWriter(folder.journal, self._spec.run_id, rank, ALGORITHM)
         return folder, writer, folder.stack.open("w")
 
 
