@@ -1,10 +1,14 @@
-"""What `rig watch` adds to a step: python -m benchmarks.watching [--device cuda] [CASE ...]
+"""What `rig watch` adds to the mean step: python -m benchmarks.watching [--device cuda] [--turns N] [CASE ...]
 
-A bare job and a watched one are alive together, and take turns of a few steps each.
+A bare job and the watched ones are alive together, and take turns of a few steps each, in shuffled order. A job's
+launcher and supervisor are suspended between its turns, so that their work slows no other job.
 """
 
 import argparse
 import os
+import random
+import shlex
+import shutil
 import socket
 import statistics
 import subprocess
@@ -12,119 +16,163 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
-SCRIPT = Path(__file__).parent / "scripts/dlrm.py"
-TURNS = 30
+import psutil
+
+SCRIPTS = Path(__file__).parent / "scripts"
+MODES = {"default": [], "light": ["--light"]}
+WARM_UP = 10  # steps, in which the hooks read more than they do later
+HASHED_TURNS = 3
 
 
 @dataclass(frozen=True)
 class Case:
-    tables: int = 4
-    rows: int = 1_000_000
-    width: int = 64
-    batch: int = 1024
-    hidden: int = 512
-    optimizer: str = "sgd"
+    script: str
+    kind: str
+    sizes: dict[str, int]
+    steps: int  # in a turn
     ranks: int = 2
-    steps: int = 4  # in a turn
 
 
-TINY = Case(tables=1, rows=1000, width=16, batch=128, hidden=64, optimizer="adam", ranks=1, steps=100)
-NARROW = Case(width=8)
-CASES = {  # those under one name take turns with each other too
-    "sgd": (Case(),),
-    "adam": (Case(optimizer="adam"),),
-    "growth": (NARROW, replace(NARROW, rows=10_000_000)),
-    "tiny": (TINY,),
-    "tiny-ddp": (replace(TINY, ranks=2, steps=50),),
+DLRM = {"tables": 4, "rows": 1_000_000, "width": 64, "batch": 1024, "hidden": 512}
+TINY = {"tables": 1, "rows": 1000, "width": 16, "batch": 128, "hidden": 64}
+# 3.4M weights and 256 tokens a rank and step: the ratio of GPT-2's 124M weights to 9 sequences of 1,024.
+TRANSFORMER = {"layers": 12, "width": 128, "vocabulary": 4096, "batch": 2, "length": 128}
+CASES = {
+    "sgd": Case("dlrm", "sgd", DLRM, steps=4),
+    "adam": Case("dlrm", "adam", DLRM | {"rows": 250_000}, steps=3),  # six ranks hold the tables and two moments each
+    "tiny": Case("dlrm", "adam", TINY, steps=100, ranks=1),
+    "tiny-ddp": Case("dlrm", "adam", TINY, steps=30),
+    "ddp": Case("transformer", "ddp", TRANSFORMER, steps=2),
+    "fsdp2": Case("transformer", "fsdp2", TRANSFORMER, steps=2),
+    "torchrec": Case("dlrm", "torchrec", DLRM, steps=8),
+}
+# Run only when named. The time that the rig adds should be the same for both.
+GROWTH = {
+    "narrow": Case("dlrm", "sgd", DLRM | {"width": 8}, steps=4),
+    "narrow-10x": Case("dlrm", "sgd", DLRM | {"width": 8, "rows": 10_000_000}, steps=4),
 }
 
 
 @dataclass
 class Job:
-    ranks: list[Connection]
-    times: list[float] = field(default_factory=list)
-    reading: list[float] = field(default_factory=list)  # steps that also read the bytes which a check must
+    process: psutil.Popen
+    listener: socket.socket
+    out: Path
+    ranks: list[Connection] = field(default_factory=list)
+    others: list[psutil.Process] = field(default_factory=list)  # its processes that are no ranks
+    turns: list[float] = field(default_factory=list)  # the mean step of each
     memory: int = 0
 
-    def turn(self, steps: int, extra: str = "") -> list[float]:
+    def connect(self, ranks: int) -> None:
+        while len(self.ranks) < ranks:
+            if wait([self.listener], 1):
+                self.ranks.append(Connection(self.listener.accept()[0].detach()))
+            elif self.process.poll() is not None:
+                raise EOFError("the job ended before it trained")
+        pids = {rank.recv() for rank in self.ranks}
+        self.others = [each for each in (self.process, *self.process.children(recursive=True)) if each.pid not in pids]
+
+    def turn(self, steps: int, hashing: bool = False) -> float:
+        """The mean time of a step. One more comes first and is not timed, since it finds the caches cold."""
+        self.resume()
         for rank in self.ranks:
-            rank.send((steps + 1, extra))
+            rank.send((steps + 1, hashing))
         answers = [rank.recv() for rank in self.ranks]
+        for each in self.others:
+            each.suspend()
         self.memory = max(memory for _, memory in answers)
-        return [max(times) for times in zip(*(times[1:] for times, _ in answers), strict=True)]  # the first is cold
+        return statistics.fmean(time for times, _ in answers for time in times[1:])
+
+    def resume(self) -> None:
+        for each in self.others:
+            with suppress(psutil.NoSuchProcess):
+                each.resume()
+
+    def totals(self) -> tuple[float, int]:
+        """So far: the CPU seconds outside the ranks, and the bytes in rank 0's folder."""
+        files = (each for each in self.out.glob("attempt-0/rank-0/**/*") if each.is_file())
+        return sum(sum(each.cpu_times()[:2]) for each in self.others), sum(each.stat().st_size for each in files)
 
 
 @contextmanager
-def started(case: Case, device: str, watched: bool) -> Iterator[Job]:
-    with tempfile.TemporaryDirectory() as scratch, socket.socket(socket.AF_UNIX) as listener:
+def started(case: Case, device: str, flags: list[str] | None) -> Iterator[Job]:
+    """Without `flags`, the job is bare. The folder of a job that fails is kept."""
+    with ExitStack() as removal, socket.socket(socket.AF_UNIX) as listener:
+        scratch = Path(tempfile.mkdtemp(prefix="watching-"))
+        removal.callback(shutil.rmtree, scratch)
         listener.bind(f"{scratch}/driver")
         listener.listen()
-        launcher = ["rig", "watch", "--out", f"{scratch}/out"]
-        if not watched:
-            launcher = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-        sizes = [f"--{name}={value}" for name, value in vars(case).items() if name not in ("ranks", "steps")]
-        script = ["--", str(SCRIPT), *sizes, f"--device={device}", f"--driver={scratch}/driver"]
-        command = [sys.executable, "-m", *launcher, "--nproc-per-node", str(case.ranks), *script]
+        launcher = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+        if flags is not None:
+            launcher = ["rig", "watch", *flags, "--out", f"{scratch}/out"]
+        given = {**case.sizes, "kind": case.kind, "device": device, "driver": scratch / "driver"}
+        script = [f"{SCRIPTS / case.script}.py", *(f"--{name}={value}" for name, value in given.items())]
+        command = [sys.executable, "-m", *launcher, "--nproc-per-node", str(case.ranks), "--", *script]
         environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        log, job = Path(scratch, "stderr"), Job([])
-        with log.open("w") as errors, subprocess.Popen(command, env=environment, stderr=errors) as process:
-            try:
-                while len(job.ranks) < case.ranks:
-                    if wait([listener], 1):
-                        job.ranks.append(Connection(listener.accept()[0].detach()))
-                    elif process.poll() is not None:
-                        sys.exit("The job ended before it trained.")
-                yield job
-            finally:
-                for rank in job.ranks:
-                    with suppress(BrokenPipeError):
-                        rank.send(None)
-                if process.wait():
-                    sys.exit(log.read_text())
-        if watched:
-            journal = Path(scratch, "out/attempt-0/rank-0/journal.jsonl").stat().st_size
-            print(f"  journal: {journal / (TURNS + 1) / (case.steps + 1):,.0f} bytes a step and rank")
+        with (scratch / "output").open("w") as log:
+            process = psutil.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
+        job = Job(process, listener, scratch / "out")
+        try:
+            yield job
+        finally:
+            job.resume()
+            for rank in job.ranks:
+                with suppress(ConnectionError):
+                    rank.send(None)
+            if unconnected := len(job.ranks) < case.ranks and process.poll() is None:  # another job has failed
+                process.terminate()
+            if (status := process.wait()) and not unconnected:
+                removal.pop_all()
+                output = (scratch / "output").read_text()
+                sys.exit(f"{output}\n{shlex.join(command)}\nended with {status}. Its files are in {scratch}.")
 
 
-def measure(cases: tuple[Case, ...], device: str, sha1: bool) -> None:
+def measure(case: Case, device: str, modes: list[str], turns: int) -> None:
     with ExitStack() as stack:
-        pairs = [[stack.enter_context(started(case, device, watched)) for watched in (False, True)] for case in cases]
-        for turn in range(TURNS + 1):
-            for case, (bare, watched) in zip(cases, pairs, strict=True):
-                bare.reading += bare.turn(case.steps, "read")
-                for job in (bare, watched):
-                    times = job.turn(case.steps)
-                    job.times += times if turn else []
-        added = [describe(case, bare, watched) for case, (bare, watched) in zip(cases, pairs, strict=True)]
-        if sha1:
-            bare = pairs[0][0]
-            hashing = statistics.median(bare.turn(5, "sha1")) - statistics.median(bare.times)
-            print(f"  SHA-1 of every weight adds {hashing * 1e3:.0f} ms: {hashing / added[0]:.0f}x as much")
-        if len(added) == 2:
-            print(f"  the second adds {added[1] / added[0]:.2f}x as much time as the first")
+        jobs = {mode: stack.enter_context(started(case, device, MODES.get(mode))) for mode in ("bare", *modes)}
+        for job in jobs.values():
+            job.connect(case.ranks)
+        for job in jobs.values():
+            job.turn(WARM_UP)
+        before, order = {mode: job.totals() for mode, job in jobs.items()}, random.Random(0)
+        for _ in range(turns):
+            for job in order.sample(list(jobs.values()), len(jobs)):
+                job.turns.append(job.turn(case.steps))
+        bare, steps = jobs["bare"], turns * (case.steps + 1)
+        print(f"  {'':8}{'mean step':>12}{'ratio':>16}{'other CPU a step':>18}{'peak memory':>14}{'disk a step':>14}")
+        for mode, job in jobs.items():
+            seconds, size = ((now - then) / steps for now, then in zip(job.totals(), before[mode], strict=True))
+            step, ratio = statistics.fmean(job.turns), "" if job is bare else compare(job.turns, bare.turns)
+            costs = f"{seconds * 1e3:15.2f} ms{job.memory >> 10:10} MiB{size:12,.0f} B"
+            print(f"  {mode:8}{step * 1e3:9.2f} ms{ratio:>16}{costs}")
+        pairs = [(bare.turn(case.steps // 4 + 1, True), bare.turn(case.steps)) for _ in range(HASHED_TURNS)]
+        hashed, plain = map(list, zip(*pairs, strict=True))
+        print(f"  {'SHA-1':8}{statistics.fmean(hashed) * 1e3:9.2f} ms{compare(hashed, plain):>16}", flush=True)
 
 
-def describe(case: Case, bare: Job, watched: Job) -> float:
-    """Returns the seconds added to a step."""
-    plain, checked = statistics.median(bare.times), statistics.median(watched.times)
-    print(f"  {case}")
-    print(f"  step: {plain * 1e3:.2f} ms bare, {checked * 1e3:.2f} ms watched: {checked / plain:.2f}x")
-    print(f"  merely reading the bytes: {statistics.median(bare.reading) / plain:.2f}x")
-    print(f"  peak memory of a rank: {watched.memory / bare.memory - 1:+.1%} on {bare.memory >> 10} MiB")
-    return checked - plain
+def compare(turns: list[float], bare: list[float]) -> str:
+    """The ratio of the means, and its standard error."""
+    ratio = sum(turns) / sum(bare)
+    spread = statistics.stdev(own - ratio * other for own, other in zip(turns, bare, strict=True))
+    return f"{ratio:.2f}x ± {spread / len(bare) ** 0.5 / statistics.fmean(bare):.2f}"
 
 
 if __name__ == "__main__":
+    known = CASES | GROWTH
     parser = argparse.ArgumentParser()
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
+    parser.add_argument("--turns", type=int, default=16)
+    parser.add_argument("--only", choices=MODES, help="watch in this mode alone")
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(known))
     options = parser.parse_args()
-    if unknown := set(options.cases) - CASES.keys():
+    if unknown := set(options.cases) - known.keys():
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    if options.turns < 2:
+        parser.error("--turns must be at least 2")
     for name in options.cases:
-        print(name)
-        measure(CASES[name], options.device, sha1=name == "sgd")
+        print(f"{name}: {known[name]}", flush=True)
+        measure(known[name], options.device, [options.only] if options.only else list(MODES), options.turns)

@@ -1,82 +1,91 @@
-"""A plain DDP script that trains a few steps whenever the benchmark asks, and answers with their times."""
+"""A DLRM for benchmarks/watching.py. Its kind is `sgd` or `adam` under DDP, or `torchrec`."""
 
-import argparse
-import hashlib
-import os
-import resource
-import time
-from multiprocessing.connection import Client
+import itertools
 
 import torch
 import torch.distributed as dist
-import xxhash
+import turns
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-parser = argparse.ArgumentParser()
-for name in ("tables", "rows", "width", "batch", "hidden"):
-    parser.add_argument(f"--{name}", type=int)
-for name in ("optimizer", "device", "driver"):
-    parser.add_argument(f"--{name}")
-options = parser.parse_args()
+options = turns.start("tables", "rows", "width", "batch", "hidden")
+IDS = 4  # in a bag
+KEYS = [f"t{number}" for number in range(options.tables)]
+
+
+class Tables(nn.ModuleList):
+    def __init__(self):
+        rows = torch.randn(1000, options.width)  # repeated, since drawing them all would take most of the start-up
+        weights = (rows.repeat(options.rows // 1000, 1) for _ in KEYS)
+        super().__init__(nn.EmbeddingBag.from_pretrained(each, False, mode="sum", sparse=True) for each in weights)
+
+    def forward(self, ids):
+        return [table(own) for table, own in zip(self, ids, strict=True)]
+
+
+class Collection(nn.Module):
+    def __init__(self):
+        super().__init__()
+        configs = [torchrec.EmbeddingBagConfig(options.rows, options.width, key, feature_names=[key]) for key in KEYS]
+        self.bags = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
+
+    def forward(self, ids):
+        lengths = torch.full((options.tables * options.batch,), IDS, device=options.device)
+        pooled = self.bags(torchrec.KeyedJaggedTensor(KEYS, ids.flatten(), lengths=lengths))
+        return [pooled[key] for key in KEYS]
 
 
 class Model(nn.Module):
-    def __init__(self):
+    def __init__(self, tables):
         super().__init__()
-        bags = (nn.EmbeddingBag(options.rows, options.width, mode="sum", sparse=True) for _ in range(options.tables))
-        self.tables, wide = nn.ModuleList(bags), options.hidden
+        self.tables, wide = tables, options.hidden
         self.bottom = nn.Sequential(nn.Linear(13, wide), nn.ReLU(), nn.Linear(wide, options.width))
         self.top = nn.Sequential(nn.Linear((options.tables + 1) * options.width, wide), nn.ReLU(), nn.Linear(wide, 1))
+        self.bottom.to(options.device)
+        self.top.to(options.device)
 
     def forward(self, dense, ids):
-        looked_up = (table(own) for table, own in zip(self.tables, ids, strict=True))
-        return self.top(torch.cat([self.bottom(dense), *looked_up], 1))
+        return self.top(torch.cat([self.bottom(dense), *self.tables(ids)], 1))
 
 
-def read_bytes():
-    """The least that a check of every step must do: hash each gradient, and the weights that it changed."""
-    for parameter in net.parameters():
-        gradient, weights = parameter.grad, parameter.detach()
-        if gradient.is_sparse:
-            gradient, weights = gradient._values(), weights.index_select(0, gradient._indices()[0])
-        for tensor in (gradient, weights):
-            xxhash.xxh3_64_digest(tensor.contiguous().cpu().numpy().data)
+def sharded(net):
+    """Each table is on one rank, and FBGEMM's kernel updates it during backward."""
+    from torchrec.distributed import DistributedModelParallel, sharding_plan
+    from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+    from torchrec.distributed.types import ShardingPlan
+
+    device, ranks = torch.device(options.device), dist.get_world_size()
+    sharder = EmbeddingBagCollectionSharder(fused_params={"learning_rate": 1e-3})
+    places = {key: sharding_plan.table_wise(at % ranks, compute_kernel="fused") for at, key in enumerate(KEYS)}
+    plan = sharding_plan.construct_module_sharding_plan(net.tables.bags, places, sharder, device_type=device.type)
+    return DistributedModelParallel(net, device=device, plan=ShardingPlan({"tables.bags": plan}), sharders=[sharder])
 
 
-def step(extra):
-    dense = torch.rand(options.batch, 13, device=options.device)
-    ids = torch.randint(options.rows, (options.tables, options.batch, 4), device=options.device)
-    began = time.perf_counter()
+def batch(_):
+    ids = torch.randint(options.rows, (options.tables, options.batch, IDS), device=options.device)
+    return torch.rand(options.batch, 13, device=options.device), ids
+
+
+def train(batch):
     for optimizer in optimizers:
         optimizer.zero_grad()
-    loss = nn.functional.binary_cross_entropy_with_logits(model(dense, ids), dense[:, :1])
+    loss = nn.functional.binary_cross_entropy_with_logits(model(*batch), batch[0][:, :1])
     loss.backward()
     for optimizer in optimizers:
         optimizer.step()
-    for parameter in net.parameters() if extra == "sha1" else ():
-        hashlib.sha1(parameter.detach().cpu().numpy().data).digest()
-    if extra == "read":
-        read_bytes()
-    loss.item()
-    return time.perf_counter() - began
+    return loss
 
 
-torch.manual_seed(0)
-model = net = Model().to(options.device)
-if int(os.environ["WORLD_SIZE"]) > 1:
-    dist.init_process_group("gloo")
-    model = DistributedDataParallel(net, init_sync=False)
-torch.manual_seed(int(os.environ["RANK"]))
-optimizers = [torch.optim.SGD(net.parameters(), lr=1e-3)]
-if options.optimizer == "adam":
-    dense = [*net.bottom.parameters(), *net.top.parameters()]
+if options.kind == "torchrec":
+    import torchrec
+
+    model = sharded(net := Model(Collection()))
+else:
+    net = Model(Tables().to(options.device))
+    model = DistributedDataParallel(net, init_sync=False) if dist.is_initialized() else net
+dense = [*net.bottom.parameters(), *net.top.parameters()]
+if options.kind == "adam":
     optimizers = [torch.optim.SparseAdam(net.tables.parameters()), torch.optim.Adam(dense)]
-
-with Client(options.driver) as driver:
-    while request := driver.recv():
-        times = [step(extra=request[1]) for _ in range(request[0])]
-        driver.send((times, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
-if dist.is_initialized():
-    dist.barrier()
-    dist.destroy_process_group()
+else:
+    optimizers = [torch.optim.SGD(net.parameters() if options.kind == "sgd" else dense, lr=1e-3)]
+turns.serve(options, model, map(batch, itertools.count()), train)
