@@ -55,7 +55,7 @@ docs: install
 install: $(INSTALLED)
 
 # The marker is written last, so that an interrupted set-up starts again.
-$(INSTALLED): pyproject.toml
+$(INSTALLED): pyproject.toml setup.py rig/sparse/kernel.c
 	@test -x $(BIN)/pip || $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "The rig needs Python 3.11 or newer. Name one: make PYTHON=python3.11" >&2; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

@@ -61,13 +61,15 @@ def package_files(package):
     return {Path(folder, name).relative_to(package) for folder, _, names in folders for name in names}
 
 
-@pytest.mark.parametrize("distribute", [wheel_from_sdist, git_url])
-def test_an_installed_copy_runs_outside_the_checkout(source, tmp_path, distribute):
+@pytest.mark.parametrize(("distribute", "compiles"), [(wheel_from_sdist, True), (git_url, False)])
+def test_an_installed_copy_runs_outside_the_checkout(source, tmp_path, distribute, compiles):
     site, elsewhere = tmp_path / "site", tmp_path / "elsewhere"
     elsewhere.mkdir()
     tracked = package_files(source / "rig")
-    run(*PIP_INSTALL, "--target", site, distribute(source), cwd=elsewhere)
-    assert package_files(site / "rig") == tracked
+    run(*PIP_INSTALL, "--target", site, distribute(source), cwd=elsewhere, CC="no-such-compiler")
+    built = {each.relative_to(site / "rig") for each in site.glob("rig/sparse/_kernel_*.abi3.so")}
+    assert package_files(site / "rig") == tracked | built
+    assert bool(built) == compiles
 
     # Marks that only the installed copy has: one in its configs, and one in code that only the training process runs.
     with (site / "rig/configs/scenario/spmm_dp.yaml").open("a") as scenario:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rig.sparse import fingerprints, host, invariants, layouts, scan
+from rig.sparse import fingerprints, host, invariants, kernel, layouts, scan
 from rig.sparse.boxes import Box
 from rig.sparse.reads import Kind, Reading, finite_or_none
 from rig.sparse.reads import Read as Read
@@ -27,8 +27,11 @@ class Meter:
     waiting = False  # whether any placeholder has no value yet
 
     def measure(self, reads: Iterable[Read]) -> Pending[list[Reading]]:
-        """It takes the reads one at a time, so a generator's temporary tensors need not all be in memory at once."""
-        return [scan.measure(read) for read in reads]
+        """It takes a few megabytes of reads at a time, so a generator's temporary tensors need not all be in memory.
+
+        A tensor must not change, and `digests` must not be used, until this returns.
+        """
+        return built.measure(reads) if (built := kernel.best()) else [scan.measure(read) for read in reads]
 
     def measure_one(self, kind: Kind, tensor: Tensor) -> Pending[Reading]:
         return self.derive(itemgetter(0), self.measure([Read(kind, [tensor])]))
@@ -81,10 +84,9 @@ class Meter:
         return fingerprints.fingerprint(tensor), tensor.is_sparse and tensor.is_coalesced()
 
     def violation(self, tensor: Tensor) -> Pending[str | None]:
-        if tensor.is_sparse and tensor.sparse_dim() == 1 and (indices := host.array(tensor._indices())) is not None:
-            whole = indices.shape[1] == tensor._values().shape[0]
-            if whole and host.are_valid_rows(indices[0], tensor.shape[0], tensor.is_coalesced()):
-                return None
+        by_rows = tensor.is_sparse and tensor.sparse_dim() == 1 and tensor._indices().numel() == len(tensor._values())
+        if by_rows and not self.measure([Read("invalid", [tensor])])[0]:
+            return None
         return invariants.violation(tensor)
 
     def canonical(self, tensor: Tensor, problem: str | None = None) -> Tensor:
@@ -96,8 +98,9 @@ class Meter:
         return self.derive(finite_or_none, self.read(scalar.real))
 
     def most_repeats(self, tensor: Tensor) -> Pending[int]:
-        indices = self._array(tensor._indices())
-        return self.read(layouts.most_repeats(tensor)) if indices is None else host.most_repeats(indices[0])
+        if not self.deferred and (built := kernel.best()) and kernel.is_vector(ids := tensor._indices()):
+            return built.most_repeats(ids)
+        return self.read(layouts.most_repeats(tensor))
 
     def first_changed_row(self, before: Tensor, after: Tensor, exempt: Tensor) -> Pending[int | None]:
         """`exempt` may name rows that the tensors do not have."""

@@ -12,7 +12,6 @@ from torch import Tensor
 
 Array = np.ndarray[Any, Any]
 
-ONE_PASS_FROM = 1 << 17  # elements, above which torch's single pass for both extremes beats numpy's two
 _PLAIN = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64, torch.int32: np.int32}
 _READ_ONLY = 0x100
 _memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
@@ -36,24 +35,6 @@ def array(tensor: Tensor) -> Array | None:
     if values.layout is not torch.strided or values.dtype not in _PLAIN or (stored := memory(values)) is None:
         return None
     return np.ndarray(values.shape, _PLAIN[values.dtype], stored)
-
-
-def peak(values: Array) -> float:
-    return float(max(values.max(), -values.min())) if values.size else 0.0  # both are NaN, or neither
-
-
-def most_repeats(rows: Array) -> int:
-    ordered = np.sort(rows)
-    starts = np.flatnonzero(ordered[1:] != ordered[:-1])
-    return int(np.diff(starts, prepend=-1, append=len(rows) - 1).max()) or 1
-
-
-def are_valid_rows(rows: Array, size: int, coalesced: bool) -> bool:
-    if not len(rows):
-        return True
-    if coalesced:
-        return bool(rows[0] >= 0 and rows[-1] < size and (rows[1:] > rows[:-1]).all())
-    return bool(rows.min() >= 0 and rows.max() < size)
 
 
 def first_changed_row(before: Array, after: Array, exempt: Array) -> int | None:

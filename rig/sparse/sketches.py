@@ -82,7 +82,8 @@ def project(tensor: Tensor) -> Tensor:
 
 def sums(values: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """As `sketch`, of a real matrix whose rows and columns have these ids."""
-    return torch.stack(list(_block_sums(values, rows, columns, torch.float32))).sum(0, dtype=torch.float64)
+    dtype = torch.float64 if values.is_cpu else torch.float32
+    return torch.stack(list(_block_sums(values, rows, columns, dtype))).sum(0, dtype=torch.float64)
 
 
 def _block_sums(values: Tensor, rows: Tensor | None, columns: Tensor | None, dtype: torch.dtype) -> Iterator[Tensor]:

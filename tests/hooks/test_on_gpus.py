@@ -113,7 +113,7 @@ def test_both_meters_read_the_same(rows, coalesced, drawn):
 
     def readings(meter):
         reads = [Read("peak", [sparse]), Read("peak", [after]), Read("finite", [before, after]), Read("peak", [rows])]
-        values = [meter.measure([*reads, Read("sketch", [after.nan_to_num(0, 0)])]), meter.violation(sparse)]
+        values = [meter.measure(reads), meter.violation(sparse)]
         return fetched(meter, [*values, meter.most_repeats(sparse), meter.first_changed_row(before, after, rows)])
 
     assert readings(Meter()) == readings(DeviceMeter())

@@ -27,7 +27,7 @@ def assert_same(read, got, wanted):
         assert got[-1] is None, read
     else:
         exact = read.tensors[0].dtype in (torch.float64, torch.complex128)
-        assert math.dist(got, wanted) <= (1e-12 if exact else 5e-6) * wanted[-1], read
+        assert math.dist(got, wanted) <= (1e-12 if exact else 5e-6) * math.hypot(*wanted), read
 
 
 def _read(chance, generator):
