@@ -24,7 +24,7 @@ import psutil
 
 SCRIPTS = Path(__file__).parent / "scripts"
 MODES = {"default": [], "light": ["--light"]}
-WARM_UP = 10  # steps, in which the hooks read more than they do later
+WARM_UP = 17  # steps, in which the hooks read more than they do later
 HASHED_TURNS = 3
 
 

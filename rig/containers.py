@@ -7,12 +7,14 @@ import copy
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import fields, is_dataclass
+from functools import lru_cache
 from itertools import islice
-from types import ModuleType, SimpleNamespace
+from types import ModuleType, NoneType, SimpleNamespace
 from typing import Any
 
 _MAX_DEPTH = 4
 _MAX_ITEMS = 1024  # of one container, which may be a whole vocabulary
+_SCALARS = frozenset({bool, int, float, str, NoneType})
 
 
 def members(value: Any, any_object: bool = False) -> Iterable[tuple[Any, Any]] | None:
@@ -50,6 +52,27 @@ def find(value: Any, kinds: tuple[type, ...], name: str, depth: int = _MAX_DEPTH
                 yield from find(item, kinds, path, depth - 1)
 
 
+def instances(value: Any, kinds: tuple[type, ...], depth: int = _MAX_DEPTH) -> list[Any]:
+    """What `find` finds, without the expressions. A container of numbers, or of instances, takes no loop in Python."""
+    if isinstance(value, kinds):
+        return [value]
+    if not depth:
+        return []
+    if type(value) is list or type(value) is tuple:
+        items = value[:_MAX_ITEMS]
+    elif type(value) is dict:
+        items = list(islice(value.values(), _MAX_ITEMS))
+    elif (pairs := members(value)) is None:
+        return []
+    else:
+        items = [item for _, item in islice(pairs, _MAX_ITEMS)]
+    if (types := set(map(type, items))) <= _SCALARS:
+        return []
+    if types.issubset(kinds):
+        return list(items)
+    return [each for item in items if type(item) not in _SCALARS for each in instances(item, kinds, depth - 1)]
+
+
 def map_members(value: Any, function: Callable[[Any], Any]) -> Any:
     """A container of the same kind, with `function` applied to each member. The original does not change."""
     old = dict(members(value, any_object=True) or ())
@@ -69,5 +92,11 @@ def map_members(value: Any, function: Callable[[Any], Any]) -> Any:
 
 def is_instance(item: object, path: str) -> bool:
     """`path` is the dotted name of a class. Its module is not imported for this."""
+    kind: type = type(item)
+    return _is_subclass(kind, path)
+
+
+@lru_cache(1024)
+def _is_subclass(kind: type, path: str) -> bool:
     module, _, name = path.rpartition(".")
-    return isinstance(item, getattr(sys.modules.get(module), name, ()))
+    return issubclass(kind, getattr(sys.modules.get(module), name, ()))

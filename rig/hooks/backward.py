@@ -167,10 +167,9 @@ class BackwardHooks:
         for name, parameter in trainables.items():
             if not (history := self._models.history[name]).applied:
                 continue
-            values = history.local_gradient(parameter)
             if (
                 (gradient := parameter.grad) is None
-                or values is None
+                or (values := history.local_gradient(parameter)) is None
                 or not is_readable(values)
                 or not self._recorder.sampled
             ):
@@ -178,16 +177,16 @@ class BackwardHooks:
             else:
                 found[name] = (gradient, values._version)
                 reads.append(Read("peak", [values]))
-        peaks = meter.measure(reads)
+        peaks = meter.measure(reads) if reads else []
         for index, name in enumerate(found):
             history = self._models.history[name]
             history.stale = meter.derive(_is_still_stale, history.stale, peaks, index)
         return found
 
     def _find_reached(self, trainables: dict[str, torch.Tensor], before: dict[str, tuple[torch.Tensor, int]]) -> None:
-        self.ungraded = []
+        self.ungraded, histories, last = [], self._models.history, None
         for name, parameter in trainables.items():
-            history = self._models.history[name]
+            history = histories[name]
             if (gradient := parameter.grad) is None:
                 self.ungraded.append(name)
             elif (
@@ -196,7 +195,9 @@ class BackwardHooks:
                 or before[name][1] != history.local(gradient)._version
             ):
                 history.reached = history.added_to = True
-                self._last_gradient = name, id(gradient), gradient._version
+                last = name, gradient
+        if last is not None:
+            self._last_gradient = last[0], id(last[1]), last[1]._version
 
 
 def _divisor(loss: torch.Tensor) -> float:

@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections.abc import Container
 from typing import Protocol
 
 from torch.optim import Optimizer
@@ -29,16 +30,18 @@ class Clock:
         self.running = running
         self._recorder, self._limit = recorder, limit
         self._updating_thread: threading.Thread | None = None
-        self._awaited: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._awaited: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # those that have yet to step
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._backward_since = False
         self._due = False
 
     def restart(self) -> None:
+        self._awaited |= self._stepped
         self._stepped, self._backward_since, self._due = weakref.WeakSet(), False, False
 
     def expect(self, optimizer: Optimizer) -> None:
-        self._awaited.add(optimizer)
+        if optimizer not in self._stepped:
+            self._awaited.add(optimizer)
 
     def forget(self, optimizer: Optimizer) -> None:
         self._awaited.discard(optimizer)
@@ -54,7 +57,8 @@ class Clock:
 
     def training_continues(self) -> None:
         """At a forward pass that records gradients."""
-        self._before_training(self._recorder.step + self._due)
+        if self._limit is not None:
+            self._before_training(self._recorder.step + self._due)
         if self._due:
             self.advance()
 
@@ -67,11 +71,12 @@ class Clock:
             self._before_training(self._recorder.step + 1)
             self.advance()
 
-    def after_update(self, optimizer: Optimizer, counted: list[Optimizer]) -> None:
+    def after_update(self, optimizer: Optimizer, counted: Container[Optimizer]) -> None:
         if self.running and optimizer in counted:
             self._stepped.add(optimizer)
+            self._awaited.discard(optimizer)
             self._backward_since, self._updating_thread = False, threading.current_thread()
-            self._due = all(each in self._stepped for each in self._awaited if each in counted)
+            self._due = not self._awaited or not any(each in counted for each in self._awaited)
 
     def before_synchronising(self) -> None:
         """All ranks are about to meet, at the end of Join or in DDP's constructor. Their step counts may differ."""

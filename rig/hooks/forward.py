@@ -3,12 +3,14 @@
 import sys
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from rig.containers import instances
 from rig.hooks import frames
 from rig.hooks.adapters.adapter import Adapter
 from rig.hooks.clock import Clock
@@ -26,6 +28,7 @@ from rig.sparse.layouts import is_sparse
 from rig.store.events import Inspected, InvalidSparse, OutOfRange
 
 _INSPECTIONS_OF_CONSTANTS = 2
+_SCALARS = (int, float, str, type(None))
 _PLAIN = tuple(table.forward for table in TABLES)
 
 
@@ -79,7 +82,8 @@ class ForwardHooks:
         adapters: Sequence[Adapter],
     ) -> None:
         self._recorder, self._models, self._clock = recorder, models, clock
-        self._input_hooks, self._manual, self._adapters = inputs, manual, adapters
+        self._input_hooks, self._manual = inputs, manual
+        self._adapters_of = lru_cache(1024)(lambda kind: [each for each in adapters if each.matches(kind)])
         self._inspected = False
         self._inspections = 0
         self._lookups, self._first_lookups = _Lookups(recorder, models), FirstLookups(recorder, models)
@@ -121,9 +125,8 @@ class ForwardHooks:
         if not replica:
             self._read(module, inputs)
             self._input_hooks.before_forward(module, inputs)
-        for adapter in self._adapters:
-            if adapter.matches(module):
-                adapter.before_forward(module)
+        for adapter in self._adapters_of(type(module)):
+            adapter.before_forward(module)
 
     def _read(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         unseen = not self._models.knows(module) or (self._recorder.sampled and not self._inspected)
@@ -133,33 +136,29 @@ class ForwardHooks:
             if self._models.adopt(module) or not self._inspected:
                 self._inspected = True
                 self._inspect()
-            for name, tensor in tensors_in(inputs, f"{type(module).__name__}'s input"):
+            for name, tensor in () if _is_plain(inputs) else tensors_in(inputs, f"{type(module).__name__}'s input"):
                 if is_sparse(tensor) and is_readable(tensor) and (key := (id(tensor), tensor._nnz())) not in self._seen:
                     self._seen.add(key)
                     self._validate(name, tensor)
 
     def _inspect(self) -> None:
-        model_tensors = self._models.model_tensors()
-        self._models.journal(model_tensors)
-        early = self._inspections < _INSPECTIONS_OF_CONSTANTS
+        event = Inspected()
+        for name, tensor in self._models.refresh().items():
+            if is_readable(tensor):
+                self._seen.add((id(tensor), tensor._nnz()))
+                by_value = self._fingerprint(name, tensor)
+                if not tensor.requires_grad:
+                    event.operands[name] = by_value
         self._inspections += 1
-        if any(isinstance(module, torch.jit.ScriptModule) for _, module in model_tensors.modules.values()):
-            self._recorder.unchecked(
-                ("placement", "gradient"), "the inside of TorchScript modules", "no hook can run there"
-            )
-        meter, operands, constants = self._recorder.meter, {}, {}
-        for named in model_tensors:
-            if is_sparse(named.tensor) and is_readable(named.tensor):
-                self._seen.add((id(named.tensor), named.tensor._nnz()))
-                by_value = self._fingerprint(named.name, named.tensor)
-                if not named.tensor.requires_grad:
-                    operands[named.name] = by_value
-            elif early and self._may_be_constant(named):
-                constants[named.name] = named.tensor
-        self._recorder.emit(Inspected(operands=operands, constants=meter.fingerprints(constants)))
+        if self._inspections <= _INSPECTIONS_OF_CONSTANTS:
+            self._models.journal(model_tensors := self._models.model_tensors())
+            constants = {named.name: named.tensor for named in model_tensors if self._may_be_constant(named)}
+            event.constants = self._recorder.meter.fingerprints(constants)
+        self._recorder.emit(event)
 
     def _may_be_constant(self, named: NamedTensor) -> bool:
         fixed = named.shard is None and not named.tensor.requires_grad and is_readable(named.tensor)
+        fixed = fixed and not is_sparse(named.tensor)
         return fixed and not self._models.history[named.name].synced and not keeps_statistics(named.module, named.name)
 
     def _fingerprint(self, name: str, tensor: Tensor) -> str:
@@ -176,6 +175,9 @@ class ForwardHooks:
 
 
 def _is_plain(value: object) -> bool:
+    """Whether it surely holds no sparse tensor."""
     if type(value) is Tensor or type(value) is nn.Parameter:  # a subclass may raise when asked for its layout
         return value.layout is torch.strided
-    return isinstance(value, int | float | str | None)
+    if type(value) is tuple or type(value) is list or type(value) is dict:
+        return all(map(_is_plain, instances(value, (Tensor,))))
+    return isinstance(value, _SCALARS)

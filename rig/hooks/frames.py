@@ -4,7 +4,6 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import islice
 from pathlib import Path
 from types import FrameType
 from typing import Literal
@@ -61,11 +60,12 @@ def location(frame: FrameType, line: int | None = None) -> str:
 
 def caller() -> str | None:
     """`file:line` of the user's code that led here."""
-    frames = []
-    # This frame in its own list would be a cycle, and keep the user's variables alive until the collector runs.
-    for frame in islice(stack(), 1, None):
-        if owner(frame.f_code.co_filename) == "user":
+    frame: FrameType | None = sys._getframe(1)
+    library = None
+    while frame is not None:
+        if (owned := owner(frame.f_code.co_filename)) == "user":
             return location(frame)
-        frames.append(frame)
-    index = innermost_own(frames)
-    return None if index is None else location(frames[index])
+        if owned == "library" and library is None:
+            library = frame
+        frame = frame.f_back
+    return None if library is None else location(library)

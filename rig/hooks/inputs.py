@@ -12,7 +12,7 @@ from torch.utils.data import DistributedSampler, RandomSampler
 
 from rig.hooks import frames, probes
 from rig.hooks.loaders import LoaderHooks
-from rig.hooks.model_tensors import is_readable, jagged_in, tensors_in, wrapped_by
+from rig.hooks.model_tensors import is_readable, jagged_in, values_in, wrapped_by
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around
 from rig.patching import Patches
@@ -169,17 +169,15 @@ def _recording_head(indices: Iterator[int], head: list[int]) -> Iterator[int]:
 
 def _samples_in(inputs: tuple[Any, ...]) -> Iterator[Tensor]:
     """Activations are left out: they depend on the weights as well as on the data."""
-    for _, tensor in tensors_in(inputs, ""):
+    for tensor in values_in(inputs):
         if tensor.grad_fn is None and is_readable(tensor):
             yield tensor
     yield from filter(is_readable, jagged_in(inputs))
 
 
 def _random_state() -> bytes:
-    states = [torch.default_generator.get_state()]
-    if torch.cuda.is_initialized():
-        states.append(torch.cuda.get_rng_state())
-    return b"".join(state.numpy().tobytes() for state in states)
+    state = torch.default_generator.get_state().numpy().tobytes()
+    return state + torch.cuda.get_rng_state().numpy().tobytes() if torch.cuda.is_initialized() else state
 
 
 def _combined(fingerprints: list[str]) -> str:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from torch import Tensor, nn
 
 from rig import devices
-from rig.containers import find
+from rig.containers import find, instances
 from rig.hooks.shards import Claims, Shard
 from rig.sparse.layouts import is_sparse, layout_name
 from rig.store.events import TensorInfo
@@ -77,6 +77,7 @@ class ModelTensors:
         self.modules: dict[int, tuple[str, nn.Module]] = {}
         self.tensors: dict[int, NamedTensor] = {}  # by id; further parts of one flat parameter, by their shards' ids
         self.unsupported: dict[str, str] = {}  # by name, the type of each tensor that cannot be described
+        self.searched: set[int] = set()  # the ids of the modules whose attributes count
         self._model = 0
         self._attributes: list[tuple[str, nn.Module, Any]] = []
 
@@ -123,8 +124,9 @@ class ModelTensors:
         for name, child in module._modules.items():
             if child is not None:
                 self._add_module(child, f"{prefix}{name}.", registered)
+        self.searched.add(id(module))
         for name, value in vars(module).items():
-            if name not in _MODULE_INTERNALS and not isinstance(value, _SCALARS) and name not in claimed:
+            if may_hold_tensors(name, value) and name not in claimed:
                 self._attributes.append((prefix + name, module, value))
 
     def _add_claimed(self, module: nn.Module, prefix: str, registered: bool) -> dict[str, Shard | None]:
@@ -155,6 +157,11 @@ class ModelTensors:
         if named.name != name:
             named.aliases.append(name)
         return named
+
+
+def may_hold_tensors(name: str, value: object) -> bool:
+    """Of a module's attribute."""
+    return name not in _MODULE_INTERNALS and not isinstance(value, _SCALARS)
 
 
 def submodules(root: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
@@ -196,6 +203,8 @@ def _is_leaf(tensor: Tensor) -> bool:
 def wrapped_by(module: nn.Module) -> nn.Module | None:
     """The module inside DataParallel, DDP, FSDP, `torch.compile` or TorchRec's wrapper; `None` for any other."""
     children = module._modules  # a TorchScript module's has no `get`
+    if not children:
+        return None
     for name in (
         ("module",) if isinstance(module, _WRAPPERS) else ("_orig_mod", "_dmp_wrapped_module", "_fsdp_wrapped_module")
     ):
@@ -216,11 +225,11 @@ def class_name(module: nn.Module) -> str:
 def torchrec_kind(module: object) -> TorchRecKind | None:
     """Under such a module only claimed tensors are followed. The others are kernels' buffers and routing tables."""
     module_class: type = type(module)
-    return _kind_of_class(module_class)
+    return torchrec_kind_of_class(module_class)
 
 
 @lru_cache(256)
-def _kind_of_class(module_class: type) -> TorchRecKind | None:
+def torchrec_kind_of_class(module_class: type) -> TorchRecKind | None:
     names = [f"{each.__module__}.{each.__qualname__}" for each in module_class.__mro__]
     if known := [name for name in names if name in _TORCHREC_KINDS]:
         return _TORCHREC_KINDS[known[0]]
@@ -231,10 +240,15 @@ def tensors_in(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     return ((path, item) for path, item in find(value, (Tensor,), name) if not _is_unsupported(item))
 
 
+def values_in(value: Any) -> list[Tensor]:
+    """`tensors_in` without the names."""
+    return [each for each in instances(value, (Tensor,)) if not _is_unsupported(each)]
+
+
 def jagged_in(value: Any) -> Iterator[Tensor]:
     """The ids and lengths in TorchRec's batches, unless a pipeline has freed them."""
     kind = getattr(sys.modules.get("torchrec.sparse.jagged_tensor"), "KeyedJaggedTensor", None)
-    for _, batch in find(value, (kind,), "") if kind else ():
+    for batch in instances(value, (kind,)) if kind else ():
         for each in (batch._values, batch._offsets if batch._lengths is None else batch._lengths):
             if type(each) is Tensor and each.untyped_storage().nbytes():
                 yield each

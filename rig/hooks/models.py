@@ -7,13 +7,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from msgspec import Struct
-from torch import Tensor, nn
+from torch import Tensor, jit, nn
 
 from rig.hooks import frames
 from rig.hooks.model_tensors import TABLES, ModelTensors, class_name, wrapped_by
+from rig.hooks.outline import Outline
 from rig.hooks.recorder import Recorder, around
 from rig.hooks.shards import Claims, Shard
 from rig.patching import Function, Patches
+from rig.sparse.layouts import is_sparse
 from rig.store.events import Inventory, Sharding, Sketch, TensorInfo
 
 
@@ -23,12 +25,13 @@ class History(Struct):
     synced: bool = False  # a wrapper reduces its gradient
     shard: Shard | None = None
     by_hand: bool = False  # the script's own collectives may make it a shard
-    reduced: Sketch | None = None  # of a shard's gradient, as backward left it
+    reduced: tuple[Sketch, int | None] | None = None  # of a shard's gradient as backward left it, with its share
     reached: bool = False
     updates: int = 0
     applications: int = 0  # the updates that had a gradient
     read: bool = False  # the hooks have read it at an update
     sweep: int = 0  # updates since the ranks last had equal update counts
+    restored_at: int = 0  # `sweep` at the last load of its weights or state, after which light mode reads it whole
     applied: bool = False  # an optimizer has applied the present gradient, and nothing has cleared it since
     ever_applied: bool = False
     added_to: bool = False  # by a backward pass, since the last update
@@ -70,9 +73,12 @@ class Models:
         self._built_at: dict[int, str | None] = {}
         self._journaled: tuple[list[TensorInfo], list[Sharding]] = [], []
         self._shards: dict[str, Shard] = {}
-        self._slots: list[tuple[str, weakref.ref[nn.Module], str]] = []  # each parameter's name, module and key
+        self._shard_names: dict[int, str] = {}  # by the id that each one's parameter had at the last walk
+        self._slots: dict[str, tuple[weakref.ref[nn.Module], str]] = {}  # by name, each parameter's module and key
+        self._outline: Outline | None = None  # of the models as they were journaled
         self._trains_attributes = False  # some trainable tensors are not registered as parameters
         self.inventories = 0
+        self.walks = 0  # what was derived from names and histories holds until this changes
         self.tables_called: set[int] = set()  # ids of this step's lookup modules, replicas included
         self.updated_in_backward: dict[str, None] = {}  # the fused tables, in the latest pass
         self.replicas: list[ModelTensors] = []  # during a forward pass of DataParallel
@@ -92,7 +98,10 @@ class Models:
         around(patches, nn.Module, "__setstate__", track)  # copies and unpickled modules
 
     def model_tensors(self) -> ModelTensors:
-        model_tensors = ModelTensors(self._claims)
+        """This walks all the models. A hook that runs at every step uses `refresh` or `parameters` instead."""
+        if self._outline is not None and self._outline.sparse_tensors() is None:
+            self._outline = None  # the models may change back, but what is set below would not
+        model_tensors, self.walks = ModelTensors(self._claims), self.walks + 1
         self._roots = [(reference, prefix) for reference, prefix in self._roots if reference() is not None]
         for index, (reference, prefix) in enumerate(self._roots):
             if (root := reference()) is not None:
@@ -100,25 +109,38 @@ class Models:
         owned = [
             (each.name, each.module) for each in model_tensors if each.role == "parameter" and each.module is not None
         ]
-        self._slots = [(name, weakref.ref(module), name.rpartition(".")[2]) for name, module in owned]
+        self._slots = {name: (weakref.ref(module), name.rpartition(".")[2]) for name, module in owned}
         shards = {each.name: each.shard for each in model_tensors if each.shard is not None}
         for name in (each.name for each in model_tensors if each.name in self._shards and each.shard is None):
             self.history[name].shard, self.history[name].synced = None, False  # the wrapper has been removed
         for name, shard in shards.items():
             self.history[name].shard = shard
             self.history[name].synced |= shard.reduced
-        self._shards = shards
+        self._shards, self._shard_names = shards, {id(shard.parameter()): name for name, shard in shards.items()}
         self._trains_attributes = any(each.role != "parameter" and each.trainable for each in model_tensors)
         return model_tensors
+
+    def refresh(self) -> dict[str, Tensor]:
+        """Walk the models and journal their inventory, if they have changed. Returns their sparse tensors by name."""
+        if self._outline is not None and (sparse := self._outline.sparse_tensors()) is not None:
+            return sparse
+        self._outline = None
+        self.journal(model_tensors := self.model_tensors())
+        self._outline = Outline(model_tensors)
+        if any(isinstance(module, jit.ScriptModule) for _, module in model_tensors.modules.values()):
+            what = "the inside of TorchScript modules"
+            self._recorder.unchecked(("placement", "gradient"), what, "no hook can run there")
+        return {each.name: each.tensor for each in model_tensors if is_sparse(each.tensor)}
 
     def parameters(self) -> dict[str, Tensor]:
         """By name, with trainable attributes. Quicker than `model_tensors`, whose last call says where to look."""
         if self._trains_attributes:
             return {e.name: e.tensor for e in self.model_tensors() if e.role == "parameter" or e.trainable}
         found: dict[str, Any] = {}
-        for name, owner, key in self._slots:
-            if name in self._shards:
-                if (sharded := self._shards[name].parameter()) is not None:
+        shards = self._shards
+        for name, (owner, key) in self._slots.items():
+            if name in shards:
+                if (sharded := shards[name].parameter()) is not None:
                     found[name] = sharded
             # A TorchScript module's store has no `get`.
             elif (module := owner()) is not None and key in (store := module._parameters) and store[key] is not None:
@@ -126,20 +148,28 @@ class Models:
         return found
 
     def parameter(self, name: str) -> Tensor | None:
-        return self._shards[name].parameter() if name in self._shards else self.parameters().get(name)
+        found = self.registered(name)
+        return self.parameters().get(name) if found is None and self._trains_attributes else found
+
+    def registered(self, name: str) -> Tensor | None:
+        """`parameter`, without trainable attributes. Its time does not grow with the models."""
+        if name in self._shards:
+            return self._shards[name].parameter()
+        if name not in self._slots:
+            return None
+        owner, key = self._slots[name]
+        return module._parameters[key] if (module := owner()) is not None and key in module._parameters else None
 
     def names_of(self, parameters: Sequence[Tensor]) -> list[str]:
         """Of parameters that a wrapper has sharded. Their model is adopted, if it is new."""
-        names = {id(shard.parameter()): name for name, shard in self._shards.items()}
-        if any(id(each) not in names for each in parameters):
+        if any(self.registered(self._shard_names.get(id(each), "")) is not each for each in parameters):
             self.adopt_owners(parameters)
             self.journal(self.model_tensors())
-            names = {id(shard.parameter()): name for name, shard in self._shards.items()}
-        return [names[id(each)] for each in parameters]
+        return [self._shard_names[id(each)] for each in parameters]
 
     def owners(self) -> list[tuple[str, nn.Module]]:
         """Each parameter's name, with the module that it is registered in."""
-        return [(name, module) for name, owner, _ in self._slots if (module := owner()) is not None]
+        return [(name, module) for name, (owner, _) in self._slots.items() if (module := owner()) is not None]
 
     def trainables(self) -> dict[str, Tensor]:
         """Those that get a `.grad`. A shard may be a view of the tensor that autograd knows."""
@@ -169,11 +199,14 @@ class Models:
         return [root for reference, _ in self._roots if (root := reference()) is not None]
 
     def is_root(self, module: nn.Module) -> bool:
-        return any(reference() is module for reference, _ in self._roots)
+        for reference, _ in self._roots:  # noqa: SIM110, as this is asked at every call of every module
+            if reference() is module:
+                return True
+        return False
 
     def restart(self) -> None:
         """A new journal needs the inventory again, and the other ranks have no record of earlier updates."""
-        self._journaled = [], []
+        self._journaled, self._outline, self.walks = ([], []), None, self.walks + 1
         self.history.clear()
         self.discover()
 
@@ -189,9 +222,11 @@ class Models:
         if self.knows(module):
             return False
         self._members[id(module)] = module
+        if not (given := ModelTensors(self._claims).add(module)).tensors:  # such as a loss that each step builds anew
+            return False
         known = self.model_tensors()
         self._members.update({key: member for key, (_, member) in known.modules.items()})
-        found = ((each, known.tensors.get(id(each.tensor))) for each in ModelTensors(self._claims).add(module))
+        found = ((each, known.tensors.get(id(each.tensor))) for each in given)
         if all(old is not None and (old.shard or not new.shard) for new, old in found):
             return False
         root = self._topmost(module)
@@ -202,6 +237,7 @@ class Models:
             gc.collect()
             known = self.model_tensors()
         self._members.update({key: member for key, (_, member) in own.modules.items()})
+        self._outline = None
         # A root that turns out to be part of this one is named from here on.
         self._roots = [(reference, prefix) for reference, prefix in self._roots if id(reference()) not in own.modules]
         prefix = ""
@@ -230,6 +266,7 @@ class Models:
         if borrowed and not any(self.history[name].synced for name in names):
             self._roots = [each for index, each in enumerate(self._roots) if index not in naming]
             self._members.clear()
+            self._outline = None
             for name in names:
                 del self.history[name]
             self.adopt(module)
@@ -239,6 +276,7 @@ class Models:
         if self.is_root(module):
             self._roots = [each for each in self._roots if each[0]() is not module]
             self._members.clear()
+            self._outline = None
 
     def adopt_owners(self, parameters: Iterable[Tensor]) -> None:
         wanted = {id(parameter) for parameter in parameters}

@@ -27,6 +27,8 @@ class ScheduleHooks:
         self._schedulers: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
         self._updating: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._measured: tuple[int, float] | None = None  # since the last update: a plateau scheduler's id and value
+        self._by_groups: dict[int, list[weakref.ref[Any]]] = {}  # in this step, by the id of `param_groups`
+        recorder.on_step.append(self._by_groups.clear)
 
     def install(self, patches: Patches) -> None:
         around(patches, LRScheduler, "__init__", self._construct)
@@ -39,7 +41,7 @@ class ScheduleHooks:
         if not self._schedulers:
             return
         with self._recorder.observing(_WHAT, "step"):
-            own = [each for each in self._schedulers if each.optimizer.param_groups is optimizer.param_groups]
+            own = self._schedulers_of(optimizer)
             # Of schedulers that follow each other, only the first has begun.
             resumed = first and _has_history(optimizer) and all(map(_is_at_start, own))
             for scheduler in own[:1] if resumed else ():
@@ -51,10 +53,20 @@ class ScheduleHooks:
                 if scheduler.last_epoch > 0 and self._is_replaced(scheduler.optimizer, optimizer):
                     self._journal(scheduler, "detached")
 
+    def _schedulers_of(self, optimizer: Optimizer) -> list[Any]:
+        """They are searched once a step, since there may be an optimizer and a scheduler for each parameter."""
+        if id(groups := optimizer.param_groups) not in self._by_groups:
+            self._by_groups.clear()
+            for each in self._schedulers:
+                self._by_groups.setdefault(id(each.optimizer.param_groups), []).append(weakref.ref(each))
+        known = (reference() for reference in self._by_groups.get(id(groups), ()))
+        return [each for each in known if each is not None and each.optimizer.param_groups is groups]
+
     def _construct(self, original: Function, scheduler: Any, *args: Any, **kwargs: Any) -> None:
         original(scheduler, *args, **kwargs)
         if type(scheduler).__hash__ is not None:
             self._schedulers[scheduler] = _Known(frames.caller())
+            self._by_groups.clear()
 
     def _step_on_plateau(self, original: Function, scheduler: Any, metrics: Any, *args: Any, **kwargs: Any) -> None:
         original(scheduler, metrics, *args, **kwargs)

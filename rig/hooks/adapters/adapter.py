@@ -40,8 +40,8 @@ class Adapter:
         """The parameters of the module, or of modules under it, that this wrapper has sharded. It changes nothing."""
         return ()
 
-    def matches(self, module: nn.Module) -> bool:
-        """Whether the module is this adapter's wrapper. It is asked at every call of every module."""
+    def matches(self, kind: type) -> bool:
+        """Whether `before_forward` is wanted for modules of this class. The answer is kept."""
         return False
 
     def install(self, patches: Patches) -> None:

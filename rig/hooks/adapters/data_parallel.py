@@ -69,8 +69,8 @@ class DataParallelAdapter(Adapter):
         self._call: _Call | None = None
         self._journaled: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
-    def matches(self, module: nn.Module) -> bool:
-        return isinstance(module, nn.DataParallel)
+    def matches(self, kind: type) -> bool:
+        return issubclass(kind, nn.DataParallel)
 
     def install(self, patches: Patches) -> None:
         around(patches, nn.DataParallel, "forward", self._run)

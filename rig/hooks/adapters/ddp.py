@@ -32,8 +32,8 @@ class DDPAdapter(Adapter):
         self._wrappers: weakref.WeakKeyDictionary[DistributedDataParallel, _Wrapper] = weakref.WeakKeyDictionary()
         self._inventory = 0
 
-    def matches(self, module: nn.Module) -> bool:
-        return isinstance(module, DistributedDataParallel)
+    def matches(self, kind: type) -> bool:
+        return issubclass(kind, DistributedDataParallel)
 
     def install(self, patches: Patches) -> None:
         around(patches, DistributedDataParallel, "__init__", self._construct)
@@ -50,13 +50,15 @@ class DDPAdapter(Adapter):
         activities.begin(ENTERING_DDP)
 
     def before_update(self) -> None:
+        if not self._wrappers:
+            return
         places = (place for wrapper in self.reducers() for place in wrapper.buffers.items())
         buffers = {name: getattr(module(), key, None) for name, (module, key) in places}
         if readable := {name: each for name, each in buffers.items() if each is not None and is_readable(each)}:
             self._recorder.emit(Buffers(fingerprints=self._recorder.meter.fingerprints(readable)))
 
     def reducers(self) -> list[_Wrapper]:
-        return list(self._wrappers.values())
+        return list(self._wrappers.values()) if self._wrappers else []
 
     def _construct(self, original: Function, *args: Any, **kwargs: Any) -> None:
         wrapper, aligned = None, False
@@ -149,7 +151,7 @@ class DDPAdapter(Adapter):
 
     def _in_stage(self, original: Function, stage: Any, kind: str, given: Any, last_backward: bool = False) -> Any:
         """A pipeline stage makes all forward passes under `no_sync`, and arms the reducer itself."""
-        if last_backward and self.matches(stage.submod):
+        if last_backward and isinstance(stage.submod, DistributedDataParallel):
             self._recorder.reductions += 1
             with self._recorder.observing("DDP's forward pass", "reduction", "step"):
                 self._arm(stage.submod)

@@ -1,6 +1,5 @@
 """DTensor, and so tensor and sequence parallelism: each parameter's box, and the inputs that must be replicated."""
 
-import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rig import devices
+from rig.containers import is_instance
 from rig.hooks import frames
 from rig.hooks.adapters.adapter import Adapter
 from rig.hooks.collectives import has_compiled
@@ -23,6 +23,7 @@ from rig.sparse.boxes import Box
 from rig.store.events import ModelParallel, ReplicatedInput
 
 _API = "torch.distributed.tensor._api"
+_DTENSOR = f"{_API}.DTensor"
 _INPUTS = "the inputs of tensor-parallel layers", "data"
 _STYLES = "torch.distributed.tensor.parallel.style"
 _MOST_INPUTS = 256  # in one forward pass
@@ -34,7 +35,6 @@ class DTensorAdapter(Adapter):
         self._inputs: int | None = None  # since a forward pass of the training began; None: there is no such pass
         self._groups: set[tuple[int, ...]] = set()
         self._unseen: set[tuple[int, ...]] = set()  # the groups of column-parallel layers that have had no input yet
-        self._in_use = False
 
     @staticmethod
     def claims(module: nn.Module) -> Iterator[Claim]:
@@ -47,8 +47,8 @@ class DTensorAdapter(Adapter):
         patches.after_import(_API, partial(self._patch, patches))
         patches.after_import(_STYLES, lambda styles: around(patches, styles.ColwiseParallel, "_apply", self._apply))
 
-    def matches(self, module: nn.Module) -> bool:
-        return self._in_use
+    def matches(self, kind: type) -> bool:
+        return True
 
     def before_forward(self, module: nn.Module) -> None:
         if self._inputs is None and torch.is_grad_enabled() and torch._C._current_graph_task_id() < 0:
@@ -70,7 +70,6 @@ class DTensorAdapter(Adapter):
         return original(style, module, device_mesh)
 
     def _patch(self, patches: Patches, api: ModuleType) -> None:
-        self._in_use = True
         around(patches, api.DTensor, "from_local", self._from_local)
 
     def _from_local(self, original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -112,8 +111,7 @@ def replicated_input(meter: Meter, values: Tensor, ranks: tuple[int, ...]) -> Re
 
 def is_dtensor(tensor: object) -> bool:
     """It imports nothing."""
-    kind = getattr(sys.modules.get(_API), "DTensor", None)
-    return kind is not None and isinstance(tensor, kind)
+    return is_instance(tensor, _DTENSOR)
 
 
 def shard_of(tensor: Any, **fields: Any) -> Shard:
@@ -128,7 +126,7 @@ def shard_of(tensor: Any, **fields: Any) -> Shard:
 
 
 def local(tensor: Any) -> Tensor:
-    values = tensor._local_tensor if is_dtensor(tensor) else tensor
+    values = tensor._local_tensor if is_instance(tensor, _DTENSOR) else tensor
     # The result of a collective that is under way. Its next use would wait for it too.
     plain: Tensor = values.trigger_wait() if type(values).__name__ == "AsyncCollectiveTensor" else values
     return plain
@@ -177,7 +175,7 @@ def _ranks(mesh: Any, dims: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _part(placements: tuple[Any, ...], tensor: Any) -> Part | None:
-    if not is_dtensor(tensor) or tensor.placements == placements:
+    if not is_instance(tensor, _DTENSOR) or tensor._spec.placements == placements:
         return None
     coordinate = tensor.device_mesh.get_coordinate() or ()
     summed = [at for at, each in zip(coordinate, tensor.placements, strict=False) if each.is_partial("sum")]

@@ -3,7 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -22,6 +22,7 @@ from rig.sparse.boxes import Box
 from rig.store.events import OldWeights, Uncleared
 
 _PACKAGE = "torch.distributed.fsdp._fully_shard"
+_whole = lru_cache(4096)(Box.whole)
 
 
 class FSDP2Adapter(Adapter):
@@ -161,4 +162,4 @@ def _sharded(member: weakref.ref[Any]) -> Tensor | None:
 def _gathered_box(member: Any) -> Box:
     """Under tensor parallelism, the gathered parameter is still a shard."""
     gathered = member.unsharded_param
-    return dtensor.box_of(gathered) if dtensor.is_dtensor(gathered) else Box.whole(member.sharded_param.shape)
+    return dtensor.box_of(gathered) if dtensor.is_dtensor(gathered) else _whole(member.sharded_param.shape)

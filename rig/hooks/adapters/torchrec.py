@@ -17,7 +17,7 @@ from rig.hooks.adapters.torchrec_columns import ColumnHooks
 from rig.hooks.adapters.torchrec_lookups import FAMILIES, UNSEEN, Batch, Lookup, LookupHooks, Route
 from rig.hooks.adapters.torchrec_sharding import ShardingHooks
 from rig.hooks.adapters.torchrec_tables import COLLECTIONS, Table, tables_of, unknown_version
-from rig.hooks.model_tensors import submodules, torchrec_kind
+from rig.hooks.model_tensors import submodules, torchrec_kind, torchrec_kind_of_class
 from rig.hooks.recorder import around, is_off
 from rig.hooks.shards import Claim
 from rig.patching import Function, Patches
@@ -68,8 +68,8 @@ class TorchRecAdapter(Adapter):
         patch_once_loaded("modules.embedding_modules", self._sharding.patch_unsharded)
         patch_once_loaded("sparse.jagged_tensor", self._columns.patch)
 
-    def matches(self, module: nn.Module) -> bool:
-        return torchrec_kind(module) in ("sharded", "fused")
+    def matches(self, kind: type) -> bool:
+        return torchrec_kind_of_class(kind) in ("sharded", "fused")
 
     def before_forward(self, module: nn.Module) -> None:
         if id(module) not in self._seen:
@@ -77,7 +77,8 @@ class TorchRecAdapter(Adapter):
                 self._report_unread(module, self._models.path_of(module))
 
     def before_backward(self) -> None:
-        self._columns.journal()
+        if self._in_use:
+            self._columns.journal()
 
     def before_update(self) -> None:
         """Finds the collections that ran where there are no hooks."""

@@ -17,6 +17,7 @@ from rig.patching import Function, Patches
 from rig.store.events import Unconsolidated
 
 _MODULE = "torch.distributed.optim.zero_redundancy_optimizer"
+_CLASS = f"{_MODULE}.ZeroRedundancyOptimizer"
 
 
 class ZeroAdapter(Adapter):
@@ -57,7 +58,7 @@ class ZeroAdapter(Adapter):
 
 def holder_of(optimizer: Any) -> Optimizer:
     """The optimizer that holds this rank's state, and knows all the settings."""
-    sharded = is_instance(optimizer, f"{_MODULE}.ZeroRedundancyOptimizer")
+    sharded = is_instance(optimizer, _CLASS)
     holder: Optimizer = optimizer.optim if sharded and not optimizer._overlap_with_ddp else optimizer
     return holder
 
