@@ -13,6 +13,7 @@ from rig.checks.updates import updates_of
 from rig.launch import verdicts
 from rig.report.codes import CODES
 from rig.store import reader
+from rig.store.steps import Steps
 from rig.store.folder import RunFolder
 from rig.store.report import Finding
 from rig.store.run import load_plan
@@ -91,7 +92,7 @@ def objection(outcome: Outcome, may: str | None = None) -> str | None:
 def _weights_differ(folder: RunFolder) -> bool:
     plan = load_plan(folder)
     journals = [reader.Journal(folder.rank(plan.attempt, r).journal, plan.run_id, r) for r in range(plan.ranks)]
-    for step in reader.steps(journals):
+    for step in Steps(journals):
         for by_rank in updates_of(step).values():
             if len({made[-1].after.weights for made in by_rank.values() if made[-1].after}) > 1:
                 return True

@@ -78,6 +78,10 @@ class AgreementCheck(JournalCheck):
             elif step.number - (self._held_back[name][0].step or 0) > REMEMBERED:
                 yield from self._held_back.pop(name)
 
+    def is_steady(self, step: PairedStep) -> bool:
+        """Until copies that have diverged are known to be averaged, all of their weights are remembered."""
+        return not self._held_back and self._apart.keys() <= self._averaging.names
+
     def finish(self) -> Outputs:
         finals = self.context.finals.latest
         yield from (raw for held in self._held_back.values() for raw in held)

@@ -1,6 +1,6 @@
 """Recognises local SGD and federated averaging: copies that have diverged become equal again, at new values."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 
 from rig.checks.updates import PairedStep, Update
@@ -14,13 +14,14 @@ class Averaging:
 
     def __init__(self) -> None:
         self.names: set[str] = set()
-        self._held: dict[str, deque[set[str]]] = defaultdict(lambda: deque(maxlen=REMEMBERED))
+        self._held: dict[str, deque[set[str]]] = {}
 
     def see(self, step: PairedStep, apart: Iterable[str], peers: _Peers) -> None:
         """`apart` has the parameters that have diverged. `peers` splits the ranks into those that hold copies."""
         large, met = {}, False
         for name in (name for name in apart if name in step.updates):
-            groups, held = peers(name, {r: made[0] for r, made in step.updates[name].items()}), self._held[name]
+            groups = peers(name, {r: made[0] for r, made in step.updates[name].items()})
+            held = self._held.setdefault(name, deque(maxlen=REMEMBERED))
             if any(update.before.period > 1 for group in groups for update in group.values()):
                 large[name] = groups
                 continue

@@ -1,16 +1,17 @@
 """Checks that a weight changes by its updates and keeps them, and that an entry with a masked gradient does not."""
 
+import operator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import RawFinding, Skip
+from rig.checks.steady.updates import LEAST_IN_HALF, LEAST_STEP
 from rig.checks.updates import PairedStep, Update
 from rig.report.wording import count, listed
 from rig.store.events import MANUAL, Masked, Restored, StaleMaster, Wrapping
 
 _FEWEST_UPDATES = 3
-_LEAST_STEP, _LEAST_IN_HALF = 1e-5, 1e-8  # fp32 may round a smaller one away, or its gradient is only rounding
 _HALF = ("bfloat16", "float16")
 
 
@@ -25,6 +26,18 @@ class _Course:
     followed: int = 0  # the changes after which another update was seen
     undone: int = 0
     written: bool = False  # between two updates
+    step: int = -1  # the latest in which it was updated
+    before_step: tuple[int, ...] = (0, 0, 0, 0)  # the four counts
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        return self.updates, self.changed, self.followed, self.undone
+
+    def repeat(self, times: int) -> None:
+        """Count its latest step so many times more."""
+        gains = [times * (now - before) for now, before in zip(self.counts, self.before_step, strict=True)]
+        self.updates, self.changed, self.followed, self.undone = map(operator.add, self.counts, gains)
+        self.before_step = tuple(map(operator.add, self.before_step, gains))
 
 
 class ChangeCheck(JournalCheck):
@@ -41,18 +54,24 @@ class ChangeCheck(JournalCheck):
         loaded = {rank for kind in (Restored, Wrapping) for rank, _ in step.of(kind)}
         for rank, update in step.each_update():
             if update.after is not None and update.before.period == 1:
-                self._follow(rank, update, rank in loaded)
+                self._follow(rank, update, rank in loaded, step)
         for rank, stale in step.of(StaleMaster):
             self._stale.setdefault(stale.name, (rank, stale))
         for rank, masked in step.of(Masked):
             self._masks.setdefault((rank, masked.name), []).append(masked)
         return ()
 
-    def _follow(self, rank: int, update: Update, loaded: bool) -> None:
+    def _follow(self, rank: int, update: Update, loaded: bool, step: PairedStep) -> None:
         before, after = update.before, update.after
         course = self._courses.setdefault((rank, before.name), _Course(update, update))
         last, course.last = course.last, update
-        if last is not update and last.after is not None and self.plan.every == 1:
+        is_first, course.step = course.step != step.number, step.number
+        if step.repeats:
+            course.repeat((step.repeats + 1) * is_first)
+            return
+        if is_first:
+            course.before_step = course.counts
+        if last is not update and last.after is not None and self.plan.every == 1 and step.missing is None:
             course.written |= before.swept != last.after.weights and not (loaded or last.event.in_join)
             if last.after.weights != last.before.swept:
                 course.followed += 1
@@ -61,7 +80,7 @@ class ChangeCheck(JournalCheck):
         with suppress(ValueError):  # a learning rate can be None
             size = float(update.settings.get("lr", 0)) * ((before.gradient and before.gradient.peak) or 0)
             half = (tensor := self.ranks[rank].tensors.get(before.name)) and tensor.dtype in _HALF
-            course.updates += size > (_LEAST_IN_HALF if half else _LEAST_STEP)
+            course.updates += size > (LEAST_IN_HALF if half else LEAST_STEP)
             self._half.update([before.name] if half else [])
 
     def finish(self) -> Outputs:

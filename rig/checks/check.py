@@ -8,6 +8,7 @@ from rig.checks.findings import Output, RawFinding, Skip
 from rig.checks.passes import Passes
 from rig.checks.positions import RankExit
 from rig.checks.ranks import RankState
+from rig.checks.steady.condition import Condition, Windows
 from rig.checks.updates import FinalReadings, PairedStep
 from rig.store.events import Event
 from rig.store.run import StoredRun
@@ -40,7 +41,11 @@ class Context:
 class JournalCheck:
     """Sees each step in turn, and keeps no state that grows with the number of steps.
 
-    It cannot read what other checks yield. Its codes are in `rig/report/catalogue/FAMILY.toml`.
+    It cannot read what other checks yield. Its codes are in `rig/report/catalogue/FAMILY.toml`. Its state must be
+    plain data, which `state.Codec` can store.
+
+    It does not see the steps of a long job that only repeat the one before (`steady/`). A check that reads values of
+    `Templated` events, or counts them, must therefore say when that is safe, in `is_steady` and `conditions`.
     """
 
     family: str
@@ -60,6 +65,14 @@ class JournalCheck:
         return ()
 
     def finish(self) -> Iterable[Output]:
+        return ()
+
+    def is_steady(self, step: PairedStep) -> bool:
+        """Whether it can do without further steps like this one, which it has just seen."""
+        return True
+
+    def conditions(self, windows: Windows) -> Iterable[Condition]:
+        """What such steps must also meet, beyond `Equalities` and `Updates`."""
         return ()
 
     def at(self, rank: int, event: Event, raw: RawFinding) -> RawFinding:

@@ -8,7 +8,7 @@ from math import inf
 
 from rig.checks.ranks import RankState
 from rig.store.events import Phase, Reduced
-from rig.store.reader import Step
+from rig.store.steps import Step
 
 
 class Clocks:

@@ -6,10 +6,12 @@ from itertools import groupby
 from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import Count, RawFinding, Skip
 from rig.checks.ranks import split_by_majority
+from rig.checks.steady.condition import Condition, Windows
+from rig.checks.steady.inputs import FirstPasses
 from rig.checks.updates import PairedStep
 from rig.report.wording import count, numbered
 from rig.store.events import Fed, Reduced, Shuffled
-from rig.store.reader import Step
+from rig.store.steps import Step
 
 _FIRST_STEPS = 64
 
@@ -40,6 +42,14 @@ class DataCheck(JournalCheck):
             yield from self._compare_ranks(step, inputs, fed)
         yield from self._compare_tensor_parallel(inputs, fed)
         yield from self._check_shards(list(step.of(Shuffled)))
+
+    def is_steady(self, step: PairedStep) -> bool:
+        several = len(self.ranks) > 1
+        recorded = min(len(self._first_inputs), len(self._all_inputs) if several else _FIRST_STEPS)
+        return not any(step.of(Fed)) or (recorded == _FIRST_STEPS and not (several and self._alike))
+
+    def conditions(self, windows: Windows) -> list[Condition]:
+        return [FirstPasses(windows, "inputs")]
 
     def finish(self) -> Outputs:
         if len(self.ranks) == 1:

@@ -10,7 +10,7 @@ from rig.checks.updates import PairedStep
 from rig.report.wording import listed, numbered
 from rig.store import events
 from rig.store.events import MANUAL, BeforeUpdate, Event, Final, Gradient, TensorInfo, Updating
-from rig.store.reader import Step
+from rig.store.steps import Step
 
 
 @dataclass

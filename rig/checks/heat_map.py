@@ -1,5 +1,6 @@
 """Draws the steps and tensors at which the ranks diverged. It illustrates the findings, and decides nothing."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -21,23 +22,37 @@ class HeatMapPainter:
 
     def __init__(self, ranks: Mapping[int, RankState]) -> None:
         self._ranks, self._stride, self._last_step = ranks, 1, 0
-        self._rows: dict[tuple[str, int], list[str]] = defaultdict(lambda: [marks.NOTHING] * MOST_COLUMNS)
+        self._rows: dict[tuple[str, int], list[str]] = {}
+        self._painted: list[tuple[str, int, str]] = []  # in the last step
         self._first_problem: dict[tuple[str, int], tuple[int, bool]] = {}
 
     def see(self, step: PairedStep) -> None:
         self._extend(step.number)
+        self._painted = []
         for name, by_rank in step.updates.items():
             peers: dict[object, list[Update]] = defaultdict(list)  # by process group and position in the step
             for rank, updates in by_rank.items():
                 for index, update in enumerate(updates):
                     peers[self._ranks[rank].groups.get(name, ())[:1], index].append(update)
             mark = marks.worst(marks.ALONE, *(_compare(each) for each in peers.values() if len(each) > 1))
-            self._paint(name, _ALWAYS, step.number, marks.ALONE if marks.is_problem(mark) else mark)
+            self._painted.append((name, _ALWAYS, marks.ALONE if marks.is_problem(mark) else mark))
             if marks.is_problem(mark):
                 in_ddp = any(name in self._ranks[rank].groups for rank in by_rank)
-                self._paint(name, _IN_DDP if in_ddp else _OUTSIDE_DDP, step.number, mark)
+                self._painted.append((name, _IN_DDP if in_ddp else _OUTSIDE_DDP, mark))
+        self.repeat(range(step.number, step.number + 1))
+
+    def repeat(self, steps: range) -> None:
+        """These steps are like the last one seen."""
+        self._extend(steps[-1])
+        for step in sorted({*steps[:: self._stride], steps[-1]}):
+            for name, layer, mark in self._painted:
+                self._paint(name, layer, step, mark)
 
     def finish(self, findings: Sequence[Finding]) -> HeatMap:
+        """More steps may follow, so the findings are painted on a copy."""
+        return copy.deepcopy(self, {id(self._ranks): self._ranks})._with(findings)
+
+    def _with(self, findings: Sequence[Finding]) -> HeatMap:
         """The tensors that went wrong first come first."""
         for each in findings:
             if each.caused_by is None and each.step is not None and each.severity != "note":
@@ -66,7 +81,7 @@ class HeatMapPainter:
 
     def _paint(self, name: str, layer: int, step: int, mark: str) -> None:
         self._extend(step)
-        row = self._rows[name, layer]
+        row = self._rows.get((name, layer)) or self._rows.setdefault((name, layer), [marks.NOTHING] * MOST_COLUMNS)
         row[step // self._stride] = marks.worst(row[step // self._stride], mark)
         if marks.is_problem(mark):
             when = step, mark != marks.ERROR

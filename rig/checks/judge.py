@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from msgspec import structs
 
-from rig.checks import evaluation
+from rig.checks import saved
+from rig.checks.evaluation import Evaluation
 from rig.checks.exceptions import quote
 from rig.checks.registry import BUILT_IN, Checks
 from rig.errors import UsageError
@@ -51,6 +52,15 @@ def judge(run: StoredRun, checks: Checks = BUILT_IN, *, again: bool = False) -> 
     return report
 
 
+def so_far(evaluation: Evaluation, checks: Checks) -> Report:
+    """The report of a run that has not ended."""
+    last = evaluation.progress.last
+    judged = "No step has been judged yet." if last < 0 else f"It has been judged up to step {last:,}."
+    problem = Problem("run.evidence-missing", f"The run has not ended. {judged}", "Wait for its end.")
+    report = with_problem(evaluation.report(running=True), problem)
+    return replace(_with_earlier_attempts(report, evaluation.context.run, checks), final=False)
+
+
 def earlier_launches(run: StoredRun, checks: Checks) -> Iterator[Report]:
     """The whole reports of the launches that a watched script made before this one."""
     launches = (run.launch(number) for number in range(run.plan.attempt) if not run.is_restart(number + 1))
@@ -59,7 +69,7 @@ def earlier_launches(run: StoredRun, checks: Checks) -> Iterator[Report]:
 
 def without_evidence(run: StoredRun, problem: Problem, checks: Checks = BUILT_IN) -> Report:
     """The report of a run that has not begun or cannot be read."""
-    report = evaluation.without_journals(run, checks)
+    report = Evaluation(run, checks).report()
     report = replace(report, checks=report.checks | {"run": CheckResult(status="not_checked", compared=0)})
     return _with_earlier_attempts(with_problem(report, problem), run, checks)
 
@@ -107,7 +117,8 @@ def _decide(report: Report, findings: list[Finding]) -> Report:
 
 
 def _of_attempt(run: StoredRun, checks: Checks) -> Report:
-    report, finished = evaluation.evaluate(run, checks)
+    evaluation = saved.resume(run, checks)
+    report, finished = evaluation.finish(), evaluation.context.finished
     report = _without_lost_peers(_decide(report, report.findings), run)
     if finished and not any(map(prevents_verdict, report.findings)):
         for message in list(_unmet_requirements(report, run)):
@@ -216,7 +227,7 @@ def _with_own_checks_again(stored: Report, run: StoredRun, checks: Checks) -> Re
     size = stored.run.world_size  # an elastic job can restart with another size
     ranks = 1 if stored.run.strategy == "dp" else size
     plan = structs.replace(run.plan, attempt=stored.run.attempt, ranks=ranks, world_size=size)
-    fresh, _ = evaluation.evaluate(StoredRun(run.folder, plan, last=False), checks)
+    fresh = saved.resume(StoredRun(run.folder, plan, last=False), checks).finish()
     if fresh.run.steps < stored.run.steps:
         problem = Problem(_CHECK_FAILED, "Your checks cannot run, because journals are missing.", "Run it again.")
         return with_problem(stored, problem)

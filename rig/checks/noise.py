@@ -4,6 +4,8 @@ from collections import defaultdict
 
 from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import RawFinding, Skip
+from rig.checks.steady.condition import Condition, Windows
+from rig.checks.steady.inputs import Generators
 from rig.checks.updates import PairedStep
 from rig.store.events import Fed, Updating, Wrapping
 
@@ -20,7 +22,7 @@ class NoiseCheck(JournalCheck):
         self._shared: dict[int, list[Fed]] = defaultdict(list)  # by position: the inputs that all ranks have had alike
         self._own: set[int] = set()  # the positions of the others
         self._same_generators: bool | None = None
-        self._random = self._own_streams = False
+        self._random = self._own_streams = self._repeated = False
         self._recent: dict[int, list[str]] = {}  # by rank: the last three states
         self._starts: dict[tuple[int, str], int] = {}  # by rank and state: the first step that had it
 
@@ -34,6 +36,7 @@ class NoiseCheck(JournalCheck):
             recent = self._recent[rank] = [*self._recent.get(rank, ())[-2:], fed.generators]
             draws = fed.random or len(set(recent)) == 3  # in the forward pass, or between them
             if (earlier := self._starts.setdefault((rank, fed.generators), step.number)) < step.number and draws:
+                self._repeated = True
                 message = f"The step draws the same random numbers as step {earlier}."
                 yield self.at(rank, fed, RawFinding("data.repeated-noise", message, subject="noise"))
         if len(firsts) == len(self.ranks) > 1 and self.context.copies.are_data_parallel(list(self.ranks)):
@@ -46,6 +49,12 @@ class NoiseCheck(JournalCheck):
                 yield self.at(0, firsts[0], raw)
             self._own_streams |= not same and firsts[0].random and step.number > 0
             self._compare([firsts[rank] for rank in self.ranks])
+
+    def is_steady(self, step: PairedStep) -> bool:
+        return len(self._starts) > _MOST_STARTS * len(self.ranks) or step.number not in self._starts.values()
+
+    def conditions(self, windows: Windows) -> list[Condition]:
+        return [Generators(windows, () if self._repeated else (state for _, state in self._starts))]
 
     def _compare(self, fed: list[Fed]) -> None:
         first = fed[0]

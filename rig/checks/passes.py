@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rig.store.events import Event, Fed, Loaded, Pass, PassEnded, Probed
-from rig.store.reader import Step
+from rig.store.steps import Step
 
 _MOST_DUPLICATES = 0.05  # in data with more, equal values do not show that two samples are one
 
@@ -19,6 +19,7 @@ class Read:
     batches: list[Loaded] = field(default_factory=list)
     samples: int | None = None  # once the loader is exhausted
     fed_whole: bool = True  # the model got whole batches, and not a slice of each
+    has_gap: bool = False  # the records of some steps were deleted before they were judged
 
     @property
     def indices(self) -> list[int]:
@@ -50,6 +51,8 @@ class Passes:
         self.probes: dict[int, Probed] = {}
 
     def see(self, step: Step) -> None:
+        for read in self.reads.values() if step.missing is not None else ():
+            read.has_gap |= read.samples is None
         for rank, events in step.events.items():
             loaded: list[tuple[Read, Loaded]] = []
             for event in events:
@@ -62,7 +65,7 @@ class Passes:
             read.batches.append(event)
             loaded.append((read, event))
         elif isinstance(event, PassEnded) and (read := self.reads.get((rank, event.number))):
-            read.samples = event.samples
+            read.samples = None if read.has_gap else event.samples
         elif isinstance(event, Probed):
             self.probes[rank] = event
         elif isinstance(event, Fed):

@@ -15,17 +15,16 @@ from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.explanations import meaning
 from rig.checks.findings import Count, RawFinding, Skip
 from rig.checks.sketches import Vector
+from rig.checks.steady.condition import Condition, Windows
+from rig.checks.steady.reductions import Reductions
 from rig.checks.updates import PairedStep
 from rig.errors import UsageError
 from rig.store.events import Aliased, Loss, Reduced, Reduction, Sketch
 from rig.store.parity import ParityResult
 
-_LEAST_TOLERANCE = 2e-5  # healthy fp32 stays under 5e-7, and one dropped row in 8,192 gives 6e-4
-_MOST_TOLERANCE = 0.25
-_SQUARES_UNDERFLOW = 2**-60  # below this, the norm of a sketch is not reliable
 _MOST_STEPS_OPEN = 8  # steps for which a reduction may wait for another rank's record of it
 
-_Key = tuple[str, tuple[int, ...], tuple[int, ...]]  # a name, which of its reductions, and the ranks that take part
+_Key = tuple[str, tuple[int, ...], int]  # a name, which of its reductions, and the number of its group
 
 
 class ReductionCheck(JournalCheck):
@@ -36,11 +35,16 @@ class ReductionCheck(JournalCheck):
         self._open: dict[_Key, dict[int, tuple[Reduced, Reduction]]] = {}
         self._rightly_summed: set[str] = set()
         self._divided = False
+        self._reported: set[str] = set()
+        self._everyone = tuple(self.ranks)
+        self._groups: list[tuple[int, ...]] = []
+        self._numbers: dict[tuple[int, ...], int] = {}
+        self._numbered: dict[int, int] = {}  # by the id of a group, since to hash one takes a time for each rank
 
     def see(self, step: PairedStep) -> Outputs:
-        everyone = tuple(self.ranks)
+        self._numbered.clear()
         divisors = [loss.divisor for rank, loss in step.of(Loss) if rank == 0]
-        self._divided = bool(divisors) and set(divisors) == {len(everyone) * len(divisors)}
+        self._divided = bool(divisors) and set(divisors) == {len(self.ranks) * len(divisors)}
         for rank, update in step.each_update():
             if update.before.unreduced:
                 name, begun = update.before.name, update.event
@@ -56,22 +60,36 @@ class ReductionCheck(JournalCheck):
             )
         for rank, event in step.of(Reduced):
             for gradient in event.gradients:
-                state, name = self.ranks[rank], gradient.name
-                key: _Key
-                if event.by == "hand":
-                    key = name, (step.number,), (group := self.context.copies.of(name, rank) or everyone)
-                elif name in state.shardings:
-                    key = name, (step.number, event.index), (group := state.shardings[name].ranks)
-                else:
-                    key = name, (event.index,), (group := state.groups.get(name, everyone))
+                key = self._key(rank, event, gradient.name)
                 records = self._open.setdefault(key, {})
                 records[rank] = (event, gradient)
-                if len(records) == len(group):
+                if len(records) == len(self._groups[key[2]]):
                     del self._open[key]
                     yield from self._compare(event, records)
         for key, records in list(self._open.items()):
             if next(iter(records.values()))[0].step < step.number - _MOST_STEPS_OPEN:
                 yield self._drop(key)
+
+    def is_steady(self, step: PairedStep) -> bool:
+        return not self._open
+
+    def conditions(self, windows: Windows) -> list[Condition]:
+        self._numbered.clear()
+        return [Reductions(windows, self._key, self._reported)]
+
+    def _key(self, rank: int, event: Reduced, name: str) -> _Key:
+        state = self.ranks[rank]
+        if event.by == "hand":
+            return name, (event.step,), self._number(self.context.copies.of(name, rank) or self._everyone)
+        if name in state.shardings:
+            return name, (event.step, event.index), self._number(state.shardings[name].ranks)
+        return name, (event.index,), self._number(state.groups.get(name, self._everyone))
+
+    def _number(self, group: tuple[int, ...]) -> int:
+        if (number := self._numbered.get(id(group))) is None:
+            number = self._numbered[id(group)] = self._numbers.setdefault(group, len(self._groups))
+            self._groups += [group] * (number == len(self._groups))
+        return number
 
     def finish(self) -> Outputs:
         if len(self.ranks) == 1:
@@ -97,20 +115,16 @@ class ReductionCheck(JournalCheck):
                 f"the divisor of {event.by}'s gradients", "the script sets it, and only parity can tell if it fits"
             )
         repeats = max(1, *(each.repeats for each in gradients))
-        relative = sketches.roundoff(first.dtype) * (6 + ranks + repeats / 2)
-        if relative > _MOST_TOLERANCE:
+        relative = sketches.relative_tolerance(first.dtype, ranks, repeats)
+        if relative > sketches.MOST_TOLERANCE:
             terms = f"{ranks} ranks' gradients" if ranks >= repeats / 2 else "so many repeats of a row"
             what = first.name + ", but for a factor of the world size" * (2.5 * math.sqrt(repeats) < ranks)
             yield Skip(what, f"{first.dtype} cannot sum {terms} reliably")
             if (factor := _world_size_factor(got, wanted, ranks, repeats)) is not None:
                 yield self._report(event, records, f"about {factor:.3g} x the mean of the ranks' local gradients")
             return
-        tolerance = max(relative, _LEAST_TOLERANCE) * max(wanted.norm, got.norm)
-        if first.dtype not in ("bfloat16", "float16"):
-            # Rounding errors scale with the sum of the terms' magnitudes, which can exceed the norm by this factor.
-            tolerance = max(tolerance, relative * wanted.norm * math.sqrt(repeats))
-        tolerance += 4 * ranks * sketches.HALF_UNDERFLOW * math.sqrt(max(first.size, 0)) * (first.dtype == "float16")
-        tolerance += _SQUARES_UNDERFLOW
+        largest = max(wanted.norm, got.norm)
+        tolerance = float(sketches.tolerance(first.dtype, ranks, repeats, float(first.size), wanted.norm, largest))
         if not _are_alike(reduced, tolerance):
             if event.by != "hand":
                 yield Skip("gradients that differ by rank", "they were not reduced; see the step family")
@@ -166,6 +180,7 @@ class ReductionCheck(JournalCheck):
     def _report(self, event: Reduced, records: dict[int, tuple[Reduced, Reduction]], what: str) -> RawFinding:
         first, gradient = records[min(records)]
         message = f"Reduced by {event.by}, the gradient of {gradient.name} is {what}."
+        self._reported.update([gradient.name] * (event.by != "TorchRec"))  # whose warning can yet become an error
         raw = RawFinding("reduction.not-the-mean", message, gradient.name, sorted(records))
         if event.by in ("hand", "a communication hook"):
             raw = replace(raw, severity="warning", case="By hand or in a communication hook", independent=True)
@@ -196,6 +211,6 @@ def _world_size_factor(got: Vector, wanted: Vector, ranks: int, repeats: int) ->
     """A factor that no rounding explains. A rounded sum is at most twice its terms' magnitudes, but can lose terms."""
     if got.norm > 2.5 * math.sqrt(repeats) * wanted.norm:
         return got.multiple_of(wanted, math.inf)
-    scale = got.multiple_of(wanted, _MOST_TOLERANCE * got.norm)
+    scale = got.multiple_of(wanted, sketches.MOST_TOLERANCE * got.norm)
     divided_twice = scale is not None and ranks > 8 * repeats and 0.5 < scale * ranks < 2
     return scale if divided_twice else None

@@ -12,10 +12,9 @@ from rig.checks.sketches import Vector
 from rig.checks.updates import PairedStep, Update, updates_of
 from rig.errors import UsageError
 from rig.report.model import load_report
-from rig.store import reader
 from rig.store.events import Fed
 from rig.store.folder import RunFolder
-from rig.store.reader import Step
+from rig.store.steps import Step, Steps
 from rig.store.records import WATCH
 from rig.store.run import StoredRun, load_plan
 
@@ -86,7 +85,7 @@ class ReferenceRunCheck(JournalCheck):
             return str(error)
         if run.plan.ranks != 1:
             return f"the script started {run.plan.ranks} ranks again; make it one through --parity-args"
-        self._reference = reader.steps(run.journals())
+        self._reference = iter(Steps(run.journals()))
         return None
 
     def _compare(self, pairs: _Pairs, autocast: str | None) -> Outputs:

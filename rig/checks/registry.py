@@ -54,8 +54,12 @@ from rig.report.codes import CODES, Entry
 class Checks:
     factories: tuple[Callable[[Context], JournalCheck], ...]
     codes: Mapping[str, Entry]
-    own: list[str] = field(default_factory=list)
-    """The families of the user's own checks."""
+    declared: list[loading.Declared] = field(default_factory=list)
+    """The user's own checks."""
+
+    @property
+    def own(self) -> list[str]:
+        return [each.family for each in self.declared]
 
     def validate(
         self,
@@ -126,4 +130,4 @@ def load(modules: Sequence[str] = ()) -> Checks:
     own = loading.load(modules)
     factories = BUILT_IN.factories + tuple(partial(OwnCheck, each) for each in own)
     codes = {name: code for each in own for name, code in each.codes.items()}
-    return Checks(factories, CODES | codes, [each.family for each in own])
+    return Checks(factories, CODES | codes, own)

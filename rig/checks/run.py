@@ -37,6 +37,8 @@ class RunCheck(JournalCheck):
 
     def see(self, step: PairedStep) -> Outputs:
         self._clocks.see(step)
+        if step.missing is not None:
+            yield from self._missing(step.missing)
         for rank, event, raw in malformed(step):
             self._faults.setdefault(raw.code, self.at(rank, event, raw))
         for rank, unwatched in step.of(Unwatched):
@@ -56,6 +58,13 @@ class RunCheck(JournalCheck):
                 yield Inconclusive(gap.family)
             if gap.rig_failed:
                 yield self.at(rank, gap, RawFinding("run.rig-failed", f"While reading {gap.what}, {gap.reason}"))
+
+    def _missing(self, steps: range) -> Outputs:
+        what = f"steps {steps.start:,} to {max(steps.start, steps.stop - 1):,}"
+        message = f"The records of {what} were deleted before they were judged. Later steps were judged."
+        yield RawFinding("run.evidence-missing", message, step=steps.start, case="If records were deleted", subject="gap")
+        for family in ("placement", "gradient", "reduction", "step", "data"):
+            yield from (Skip("some steps", "their records were deleted", family), Inconclusive(family))
 
     def finish(self) -> Outputs:
         if any(state.stopped for state in self.ranks.values()):

@@ -37,7 +37,7 @@ class ScheduleCheck(JournalCheck):
                 self._idle.pop(rank, None)
             elif rates and rank in self._had_rate:
                 first, steps = self._idle.get(rank, (updates[0], 0))
-                self._idle[rank] = first, steps + 1
+                self._idle[rank] = first, steps + 1 + step.repeats
 
     def finish(self) -> Outputs:
         for rank, (first, steps) in self._idle.items():

@@ -10,12 +10,13 @@ from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import Count, RawFinding
 from rig.checks.ranks import split_by_majority
 from rig.checks.sketches import Vector
+from rig.checks.steady.condition import Condition, Windows
+from rig.checks.steady.factors import Factors
 from rig.checks.updates import PairedStep, Update
 from rig.report.wording import numbered
 from rig.store.events import Inventory, OldWeights, Reduction, Rescaled
 
 WITHOUT_WRAPPER = "With stages, or shards made by hand"
-_LEAST_TOLERANCE = 1e-4
 _Factors = dict[int, dict[str, float | None]]  # by rank and name; None: no factor explains the change
 
 
@@ -25,15 +26,20 @@ class ShardCheck(JournalCheck):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._first: dict[str, RawFinding] = {}  # by code
+        self._proven: set[str] = set()  # the codes of its errors
 
     def see(self, step: PairedStep) -> Outputs:
         for raw in (*self._compare_shapes(step), *self._compare_factors(step), *self._compare_updates(step)):
             first = self._first.setdefault(raw.code, raw)
+            self._proven.update([raw.code] * (raw.level == "error"))
             yield raw if first is raw else replace(raw, cause=first)
         for rank, old in step.of(OldWeights):
             message = f"The forward pass used {old.name} as FSDP had gathered it before the last update."
             yield self.at(rank, old, RawFinding("step.old-weights", message, old.name, where=old.where))
         yield Count(sum(len(event.gradients) for _, event in step.of(Rescaled)))
+
+    def conditions(self, windows: Windows) -> list[Condition]:
+        return [] if "step.shards-scaled-unequally" in self._proven else [Factors(windows)]
 
     def _compare_shapes(self, step: PairedStep) -> Iterator[RawFinding]:
         shapes: dict[tuple[str, int], dict[int, tuple[int, ...]]] = defaultdict(dict)
@@ -71,7 +77,7 @@ class ShardCheck(JournalCheck):
     def _compare_factors(self, step: PairedStep) -> Iterator[RawFinding]:
         """Clipping and unscaling must multiply all shards of a gradient by one factor."""
         groups: dict[tuple[str, tuple[int, ...]], _Factors] = defaultdict(lambda: defaultdict(dict))
-        events, tolerance = dict(step.of(Rescaled)), _LEAST_TOLERANCE
+        events, tolerance = dict(step.of(Rescaled)), sketches.LEAST_FACTOR_TOLERANCE
         for rank, event in step.of(Rescaled):
             for gradient in event.gradients:
                 if _shows_factor(gradient) and (group := self._group_of(gradient.name, rank)):
@@ -129,7 +135,7 @@ def _shows_factor(gradient: Reduction) -> bool:
 
 
 def _tolerance(gradient: Reduction) -> float:
-    return max(_LEAST_TOLERANCE, 4 * sketches.roundoff(gradient.dtype))
+    return sketches.factor_tolerance(gradient.dtype)
 
 
 def _factor(gradient: Reduction) -> float | None:

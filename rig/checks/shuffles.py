@@ -34,6 +34,9 @@ class ShuffleCheck(JournalCheck):
             elif isinstance(each, Wrapping):  # a new model may begin with the order that the last one had
                 self._latest = {key: last for key, last in self._latest.items() if key[0] != rank}
 
+    def is_steady(self, step: PairedStep) -> bool:
+        return len(self._first_inputs) == _FIRST_STEPS or not any(step.of(Fed))
+
     def finish(self) -> Outputs:
         yield from self._cached_epoch()
         latest: dict[tuple[int, int], Read] = {}

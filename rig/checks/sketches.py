@@ -3,11 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from rig.store.events import Sketch
 
 _ROUNDOFF = {"bfloat16": 2**-8, "float16": 2**-11}
 HALF_UNDERFLOW = 2**-24
+MOST_TOLERANCE, LEAST_FACTOR_TOLERANCE = 0.25, 1e-4
+_LEAST_TOLERANCE = 2e-5  # healthy fp32 stays under 5e-7, and one dropped row in 8,192 gives 6e-4
+_SQUARES_UNDERFLOW = 2**-60  # below this, the norm of a sketch is not reliable
 
 
 @dataclass(frozen=True)
@@ -52,3 +58,25 @@ def whole(parts: Sequence[Vector]) -> Vector:
 def roundoff(dtype: str | None) -> float:
     """The relative error of one rounding. Sketches are no finer than float32."""
     return _ROUNDOFF.get(dtype or "", 2**-24)
+
+
+def relative_tolerance(dtype: str, ranks: Any, repeats: Any) -> Any:
+    """What rounding can do to a reduction. This and `tolerance` take numbers or arrays."""
+    return roundoff(dtype) * (6 + ranks + repeats / 2)
+
+
+def tolerance(dtype: str, ranks: Any, repeats: Any, size: Any, wanted: Any, largest: Any) -> Any:
+    """For a reduced gradient. `wanted` is the norm of the mean, and `largest` the greater of that and its own."""
+    relative = relative_tolerance(dtype, ranks, repeats)
+    allowed = np.maximum(relative, _LEAST_TOLERANCE) * largest
+    if dtype == "float16":
+        allowed += 4 * ranks * HALF_UNDERFLOW * np.maximum(size, 0) ** 0.5
+    elif dtype != "bfloat16":
+        # Rounding errors scale with the sum of the terms' magnitudes, which can exceed the norm by this factor.
+        allowed = np.maximum(allowed, relative * wanted * repeats**0.5)
+    return allowed + _SQUARES_UNDERFLOW
+
+
+def factor_tolerance(dtype: str) -> float:
+    """Relative, for the factor by which a gradient was multiplied."""
+    return max(LEAST_FACTOR_TOLERANCE, 4 * roundoff(dtype))

@@ -1,14 +1,18 @@
 """Says what was run: as it was planned, or for a script or a test, as it was observed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
+
+from numpy.typing import NDArray
 
 from rig.checks.ranks import RankState
 from rig.store.events import Loss
-from rig.store.reader import Step
+from rig.store.steps import Step
 from rig.store.records import WATCH
 from rig.store.report import RunSummary
 from rig.store.run import StoredRun
+from rig.store.templates import Template
 
 _MOST_LOSSES = 1000
 _DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float64": "fp64"}
@@ -71,11 +75,25 @@ class LossCurves:
         self._stride = 1
 
     def see(self, step: Step) -> None:
-        for rank, total in losses_of(step).items():
+        self._add(step.number, losses_of(step))
+
+    def repeat(self, steps: range, templates: Mapping[int, Template], wide: Mapping[int, NDArray[Any]]) -> None:
+        """For steps that the checks do not see. `wide` has those columns of each rank's rows."""
+        totals: dict[int, Any] = {}
+        for rank, template in templates.items():
+            for loss in (each for each in template.columns[0] if isinstance(each, Loss)):
+                totals[rank] = (totals.get(rank, 0.0) if loss.accumulated else 0.0) + wide[rank][:, loss.value]
+        lists = {rank: each.tolist() for rank, each in totals.items()}
+        for row, number in enumerate(steps):
+            if number % self._stride < 2 or number == steps[-1]:
+                self._add(number, {rank: each[row] for rank, each in lists.items()})
+
+    def _add(self, step: int, totals: Mapping[int, float | None]) -> None:
+        for rank, total in totals.items():
             losses = self.by_rank.setdefault(rank, [])
             if len(losses) > 1 and losses[-1][0] % self._stride:
                 losses.pop()
-            losses.append((step.number, total))
+            losses.append((step, total))
             if len(losses) > _MOST_LOSSES:
                 self._stride *= 2
                 for series in self.by_rank.values():

@@ -17,7 +17,7 @@ from rig.store.events import (
     Updating,
     Wrapping,
 )
-from rig.store.reader import Step
+from rig.store.steps import Step
 
 Finals = dict[str, dict[int, tuple[Final, FinalParameter]]]  # by name and rank
 
@@ -41,6 +41,7 @@ class Update:
 @dataclass(frozen=True)
 class PairedStep(Step):
     updates: dict[str, dict[int, list[Update]]]
+    repeats: int = 0  # the steps just before it that the checks have not seen. They and it repeat the last one seen
 
     def each_update(self) -> Iterator[tuple[int, Update]]:
         return ((rank, each) for by_rank in self.updates.values() for rank, made in by_rank.items() for each in made)

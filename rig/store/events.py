@@ -4,7 +4,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-FORMAT = 1
+JOURNAL_FORMAT = 2
+FORMAT = 1  # of idle.json
 ALGORITHM = "row-mix-64"  # how a journal's fingerprints are made. Only those of one algorithm can be compared
 MAKING_THE_BATCH = "making the batch"  # the phase with which a step of the rig's own loop begins
 MEETING = "waiting in init_process_group"

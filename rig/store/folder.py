@@ -29,6 +29,24 @@ class RankFolder:
     def journal(self) -> Path:
         return self.path / "journal.jsonl"
 
+    def segment(self, number: int) -> Path:
+        """A part of the journal, after its first steps."""
+        return self.path / f"journal-{number:08}.bin"
+
+    def segments(self) -> list[int]:
+        names = (each.name.removeprefix("journal-").removesuffix(".bin") for each in self.path.iterdir())
+        return sorted(int(name) for name in names if name.isascii() and name.isdecimal())
+
+    @property
+    def tail(self) -> Path:
+        """The journal's last step, if it has segments."""
+        return self.path / "journal-tail.bin"
+
+    @property
+    def kept(self) -> Path:
+        """The segments around the findings, for all ranks of the attempt."""
+        return self.path.parent / "kept.json"
+
     @property
     def log(self) -> Path:
         return self.path / "output.log"
@@ -149,6 +167,10 @@ class RunFolder:
     def compared(self, attempt: int) -> Path:
         """Under torchrun or srun: rank 0's supervisor has made the extra runs, so the ranks may start."""
         return self.attempt(attempt) / "compared"
+
+    def judge_state(self, attempt: int) -> Path:
+        """What the checks have learnt from the steps so far."""
+        return self.attempt(attempt) / "judge-state.bin"
 
     def earlier_report(self, attempt: int) -> Path:
         return self.attempt(attempt) / "report.json"

@@ -4,14 +4,14 @@ import re
 import shutil
 import subprocess
 import sys
-import threading
 from pathlib import Path
 from textwrap import dedent, indent
 
 import pytest
 
 import rig
-from rig.checks import evaluation, registry
+from rig.checks import registry
+from tests.checks.packed import followed
 from rig.checks.judge import judge
 from rig.cli.main import main
 from rig.launch import verdicts
@@ -196,7 +196,7 @@ def test_a_failing_check_costs_the_pass_and_nothing_else(module, body):
     assert says in report.findings[0].message
     assert report.findings[0].where == where
     assert [report.checks[each].status for each in ("mine", "limits", "step")] == ["not_checked", "passed", "passed"]
-    assert not evaluation.finds_error(run, checks, threading.Event())
+    assert not followed(run, checks).has_error
 
 
 def test_an_error_from_before_the_failure_stays(module):
@@ -262,7 +262,7 @@ def test_a_repaired_check_meets_its_requirement_when_judged_again(module):
 
 
 def test_fail_fast_sees_an_error_of_the_users():
-    assert evaluation.finds_error(exploding().store("run"), registry.load([EXAMPLE]), threading.Event())
+    assert followed(exploding().store("run"), registry.load([EXAMPLE])).has_error
 
 
 def test_odd_text_and_numbers_can_be_stored(module):

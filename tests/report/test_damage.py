@@ -19,7 +19,8 @@ from hypothesis import strategies as st
 from rig.checks import judge
 from rig.cli.main import main
 from rig.launch import verdicts
-from rig.store import loading, reader
+from rig.store import loading
+from rig.store.lines import block
 from rig.store.folder import RunFolder
 from rig.store.run import StoredRun, load_plan
 from tests.toys import Toy
@@ -169,7 +170,10 @@ def test_a_large_file_within_the_limits_is_read_whole(name, tmp_path):
 def test_lines_of_any_length_come_out_as_written(tmp_path):
     lines = [b"x" * ((1 << 16) * blocks + more) + b"\n" for blocks in (0, 1, 2) for more in (-2, -1, 0, 1)] + [b"torn"]
     (tmp_path / "journal").write_bytes(b"".join(lines))
-    assert list(reader._lines(tmp_path / "journal")) == lines
+    found = []
+    while more := block(tmp_path / "journal", sum(map(len, found))):
+        found += more
+    assert found == lines
 
 
 def test_a_pipe_is_not_waited_for(tmp_path):

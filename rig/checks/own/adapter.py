@@ -24,6 +24,9 @@ class OwnCheck(JournalCheck):
             view, time = view_of(step, self.ranks), max(state.last_event for state in self.ranks.values())
             yield from self._guarded(lambda check: check.see(view), step.number, time)
 
+    def is_steady(self, step: PairedStep) -> bool:
+        return self._failed or self._declared.check.see is Check.see
+
     def finish(self) -> Outputs:
         if not self._failed:
             yield from self._guarded(self._finish, None, 0.0)

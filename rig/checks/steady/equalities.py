@@ -1,0 +1,59 @@
+"""Hashes, counters and settings that were equal in both of the last two steps must stay equal."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rig.checks.steady.condition import Condition, Flags, Indices, Windows, holding
+from rig.store.steps import Window
+from rig.store.templates import Template, Words
+
+_ODD = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9], np.uint64)
+
+
+@dataclass(frozen=True)
+class _Columns:
+    classes: Indices  # of each column; arbitrary for one that is not shared
+    shared: Flags
+
+
+class Equalities(Condition):
+    """It needs no list of replica groups, so it covers every comparison across ranks that a check makes."""
+
+    def __init__(self, windows: Windows) -> None:
+        numbers: dict[object, int] = {}
+        labels: dict[Template, Words] = {}
+        keys = []
+        for window in windows.values():
+            if (template := window.template) not in labels:
+                labels[template] = np.array([numbers.setdefault(e, len(numbers)) for e in template.columns[1]], "u8")
+            # A collision only adds a class that does not hold, and then the checks see the step.
+            keys.append(_ODD @ np.vstack([template.section(window.rows, "exact"), labels[template]]))
+        _, firsts, inverse, counts = np.unique(np.concatenate(keys), True, True, True)
+        shared, is_first = counts > 1, np.zeros(len(inverse), bool)
+        is_first[firsts[shared]] = True
+        classes, stops = np.maximum(np.cumsum(shared) - 1, 0) * shared, np.cumsum([len(each) for each in keys])[:-1]
+        self._columns: dict[int, _Columns] = {}
+        self._firsts: dict[int, Indices] = {}  # the columns that give their classes' values
+        known: dict[bytes, _Columns] = {}
+        for rank, own, first in zip(windows, np.split(inverse, stops), np.split(is_first, stops), strict=True):
+            columns = _Columns(classes[own], shared[own])
+            self._columns[rank] = known.setdefault(columns.classes.tobytes() + columns.shared.tobytes(), columns)
+            self._firsts[rank] = np.flatnonzero(first)
+        self._width = max(1, int(shared.sum()))
+        self.bytes_per_step = 8 * self._width
+        self.start(0)
+
+    def start(self, steps: int) -> None:
+        self._values = np.zeros((steps, self._width), np.uint64)
+        self._wanted: tuple[_Columns | None, Words] = None, self._values
+
+    def see(self, rank: int, window: Window) -> int:
+        columns, firsts, own = self._columns[rank], self._firsts[rank], window.template.section(window.rows, "exact")
+        if len(firsts):
+            self._values[: len(own), columns.classes[firsts]] = own[:, firsts]
+        if len(firsts) or self._wanted[0] is not columns:
+            self._wanted = columns, self._values.take(columns.classes, axis=1)
+        differs = own != self._wanted[1][: len(own)]
+        differs &= columns.shared
+        return holding(differs.any(axis=1))

@@ -1,0 +1,226 @@
+"""The binary records in which a journal continues after its first steps. docs/formats.md describes them."""
+
+import os
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from rig.store import lines, templates
+from rig.store.events import Event
+from rig.store.folder import RankFolder
+from rig.store.templates import Template, Templated, Words
+
+Loose = list[tuple[int, Event]]  # a step's events that are not in its template, each with its place among all
+
+_ROW, _TEMPLATE, _LOOSE, _END = range(1, 5)
+_FRAME = struct.Struct("<QQ")  # the kind, and the length
+_ROW_START = struct.Struct("<QQq")  # the kind, the serial number, and the step
+_AROUND_ROW = 4  # words: those three, and the checksum
+_LEAST_READ = 1 << 12
+_LOOSE_EVENTS = msgspec.msgpack.Decoder(list[tuple[int, lines.ANY_EVENT]])  # type: ignore[name-defined]
+
+
+class Damaged(Exception):
+    pass
+
+
+def seed(run_id: str, rank: int) -> int:
+    """Of the checksums, so that no record counts for another run or rank."""
+    return xxh3_64_intdigest(f"{run_id} {rank}".encode(errors="replace"))
+
+
+class Encoder:
+    """Makes the records of one file."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed, self._template = seed, b""
+
+    def step(self, serial: int, events: Sequence[Event]) -> bytes:
+        """The events are changed."""
+        step, records = events[0].step, []
+        loose = [(place, each) for place, each in enumerate(events) if not isinstance(each, Templated)]
+        template, row = templates.split([each for each in events if isinstance(each, Templated)])
+        if template != self._template:
+            self._template = template
+            records.append(self._frame(_TEMPLATE, _compressed(template)))
+        if loose:
+            records.append(self._frame(_LOOSE, zlib.compress(msgspec.msgpack.encode(loose), 1)))
+        return b"".join([*records, self._sealed(_ROW_START.pack(_ROW, serial, step) + row)])
+
+    def end(self) -> bytes:
+        return self._frame(_END, b"")
+
+    def _frame(self, kind: int, content: bytes) -> bytes:
+        return self._sealed(_FRAME.pack(kind, len(content)) + content + bytes(-len(content) % 8))
+
+    def _sealed(self, record: bytes) -> bytes:
+        return record + xxh3_64_intdigest(record, self._seed).to_bytes(8, "little")
+
+
+_compressed = lru_cache(maxsize=16)(zlib.compress)
+
+
+def _expanded(content: bytes) -> bytes:
+    return zlib.decompressobj().decompress(content, lines.MAX_LINE_BYTES)
+
+
+@lru_cache(maxsize=4096)
+def _template(compressed: bytes) -> Template:
+    """Ranks with the same template share one object."""
+    return Template(_expanded(compressed))
+
+
+class Position(msgspec.Struct, frozen=True):
+    """Before a row, and before the frames that belong to it."""
+
+    segment: int = 0
+    offset: int = 0
+    serial: int = 0
+    template: bytes = b""  # the one in force, compressed
+
+
+class Span(msgspec.Struct, frozen=True):
+    """Rows that follow each other in a file."""
+
+    start: Position
+    end: Position
+    rows: int
+    width: int  # of a row's record, in bytes
+
+    @property
+    def follows_gap(self) -> bool:
+        return self.end.serial - self.rows > self.start.serial
+
+    def before(self, row: int) -> Position:
+        later, end = self.rows - row, self.end
+        return Position(end.segment, end.offset - later * self.width, end.serial - later, end.template) if row else self.start
+
+
+@dataclass(frozen=True)
+class Run:
+    """A span's contents. Only its first row can have loose events."""
+
+    span: Span
+    template: Template
+    steps: list[int]
+    rows: Words
+    loose: Loose
+
+    def first_events(self) -> list[Event]:
+        try:
+            events = self.template.events(self.rows[0], self.steps[0])
+        except (*lines.UNREADABLE, StopIteration, OverflowError):
+            raise Damaged(f"step {self.steps[0]} of its journal is damaged") from None
+        for place, event in self.loose:
+            events.insert(place, event)
+        return events
+
+
+def runs(folder: RankFolder, seed: int, start: Position, most: int) -> Iterator[Run]:
+    """Up to `most` rows from the segments. Those that have been deleted are passed over."""
+    segment = start.segment
+    while most > 0:
+        try:
+            file = folder.segment(segment).open("rb", buffering=0)
+        except FileNotFoundError:
+            if (later := min((each for each in folder.segments() if each > segment), default=None)) is None:
+                return
+            segment = later
+            continue
+        with file:
+            reader = _Reader(file, seed, start if segment == start.segment else Position(segment, 0, start.serial))
+            while most > 0 and (run := reader.run(most)):
+                most, start = most - run.span.rows, run.span.end
+                yield run
+        if not reader.ended:
+            return
+        segment += 1
+
+
+def tail(path: Path, seed: int) -> Run | None:
+    """The step that was open when the file was last written."""
+    try:
+        with path.open("rb", buffering=0) as file:
+            return _Reader(file, seed, Position()).run(1)
+    except FileNotFoundError:
+        return None
+
+
+class _Reader:
+    def __init__(self, file: BinaryIO, seed: int, start: Position) -> None:
+        self._file, self._seed, self._start = file, seed, start
+        self._size = os.fstat(file.fileno()).st_size
+        self._buffer, self._from = memoryview(b""), 0
+        self.ended = False
+
+    def run(self, most: int) -> Run | None:
+        try:
+            return self._run(most)
+        except (*lines.UNREADABLE, zlib.error):
+            raise self._damaged("damaged") from None
+
+    def _run(self, most: int) -> Run | None:
+        start, loose = self._start, Loose()
+        offset, compressed = start.offset, start.template
+        if offset == self._size:
+            return None
+        ahead = most * self._width(compressed) if compressed else 0
+        while True:
+            kind, length = _FRAME.unpack_from(self._read(offset, _FRAME.size, ahead))
+            if kind == _ROW:
+                return self._rows(offset, compressed, loose, most)
+            record = self._read(offset, _FRAME.size + length + -length % 8 + 8)
+            if xxh3_64_intdigest(record[:-8], self._seed) != int.from_bytes(record[-8:], "little"):
+                raise self._damaged("damaged")
+            content, offset = bytes(record[_FRAME.size :][:length]), offset + len(record)
+            if kind == _TEMPLATE:
+                compressed = content
+            elif kind == _LOOSE:
+                loose = _LOOSE_EVENTS.decode(_expanded(content))
+            elif kind == _END:
+                self.ended = True
+                return None
+            else:
+                raise self._damaged("damaged")
+
+    def _rows(self, offset: int, compressed: bytes, loose: Loose, most: int) -> Run:
+        width = self._width(compressed)
+        content = self._read(offset, max(1, min(most, (self._size - offset) // width)) * width)
+        records = np.frombuffer(content, "<u8").reshape(-1, width // 8)
+        serial, good = int(records[0, 1]), 0
+        for kind, number, checksum in records[:, [0, 1, -1]].tolist():
+            at = good * width
+            if kind != _ROW or number != serial + good:
+                break
+            if xxh3_64_intdigest(content[at : at + width - 8], self._seed) != checksum:
+                break
+            good += 1
+        if not good or serial < self._start.serial:
+            raise self._damaged("damaged")
+        start, self._start = self._start, Position(self._start.segment, offset + good * width, serial + good, compressed)
+        span, steps = Span(start, self._start, good, width), records[:good, 2].tolist()
+        return Run(span, _template(compressed), steps, records[:good, _AROUND_ROW - 1 : -1], loose)
+
+    def _width(self, compressed: bytes) -> int:
+        return 8 * (_template(compressed).words + _AROUND_ROW)
+
+    def _read(self, offset: int, length: int, ahead: int = 0) -> memoryview:
+        if offset + length > self._size:
+            raise self._damaged("cut short")
+        if not self._from <= offset <= offset + length <= self._from + len(self._buffer):
+            wanted = min(max(length, ahead, _LEAST_READ), self._size - offset)
+            self._buffer, self._from = memoryview(os.pread(self._file.fileno(), wanted, offset)), offset
+            if len(self._buffer) < length:
+                raise self._damaged("cut short")
+        return self._buffer[offset - self._from :][:length]
+
+    def _damaged(self, state: str) -> Damaged:
+        return Damaged(f"the record at byte {self._start.offset} of {Path(self._file.name).name} is {state}")

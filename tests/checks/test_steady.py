@@ -1,0 +1,184 @@
+"""Passing over the steps that repeat must give the very report that the checks give when they see every step."""
+
+import copy
+import random
+from unittest import mock
+
+import pytest
+
+from rig.checks import data, evaluation, noise, shuffles
+from rig.checks.evaluation import Evaluation
+from rig.checks.judge import judge
+from rig.checks.registry import BUILT_IN
+from rig.store import events as e
+from tests.checks.packed import Job, comparable, digest, long
+from tests.checks.stored import BIAS, PARAMETERS, SHAPES, TABLE, WEIGHT, ddp, single, unwrapped
+
+LATE, LATER = 18, range(18, 30)
+
+
+@pytest.fixture(autouse=True)
+def few_first_steps(monkeypatch):
+    monkeypatch.setattr(data, "_FIRST_STEPS", 4)
+    monkeypatch.setattr(shuffles, "_FIRST_STEPS", 4)
+    monkeypatch.setattr(noise, "_MOST_STARTS", 4)
+
+
+def judged(run, path):
+    """The report, and how many steps the checks did not see."""
+    stored = Job(run, path).end()
+    (quick := Evaluation(stored, BUILT_IN)).finish()
+    with mock.patch.object(evaluation, "may_repeat", return_value=False):
+        whole = judge(stored)
+    assert comparable(judge(stored)) == comparable(whole)
+    return whole, quick.repeated
+
+
+def sharded():
+    """Two ranks with half of each parameter, whose gradients are clipped."""
+    run = long().drop(e.Wrapping)
+    for rank in range(2):
+        boxes = {name: (((rank, rank + 1),),) * len(shape) for name, shape in SHAPES.items()}
+        sharding = e.Sharding(by="FSDP", ranks=(0, 1), replicas=(rank,), boxes=boxes)
+        run.change(e.Inventory, rank=rank, shardings=[sharding]).change(e.Reduced, by="FSDP")
+        for kind, name in ((e.BeforeUpdate, "swept"), (e.AfterUpdate, "weights"), (e.Gradient, "fingerprint")):
+            for each in run.find(kind, rank=rank):
+                setattr(each, name, digest(f"{rank} {getattr(each, name)}"))
+        for step in range(30):
+            reductions = run.find(e.Reduction, rank=rank, step=step)
+            for each in reductions:
+                each.reduced, each.reduced_part = [value / 2 for value in each.reduced], str(rank)
+            clipped = [
+                e.Reduction(name=r.name, local=r.reduced, reduced=[v / (step + 1) for v in r.reduced], size=4)
+                for r in reductions
+            ]
+            run.add(e.Rescaled(gradients=clipped), rank=rank, step=step, after=e.Reduced)
+    return run
+
+
+RUNS = {
+    "one process": lambda: long(single),
+    "DDP": lambda: long(ddp, ranks=3),
+    "by hand": lambda: long(unwrapped),
+    "bfloat16": lambda: long().change(e.Reduction, dtype="bfloat16"),
+    "too coarse to compare": lambda: long().change(e.Reduction, dtype="bfloat16", repeats=200),
+    "sharded": sharded,
+}
+
+
+@pytest.mark.parametrize("build", RUNS.values(), ids=RUNS)
+def test_most_steps_of_a_healthy_run_only_repeat(build, tmp_path):
+    report, repeated = judged(build(), tmp_path)
+    assert (report.verdict, report.findings) == ("pass", [])
+    assert repeated >= 20
+
+
+def test_a_schedule_and_a_data_loader_do_not_keep_steps_from_repeating(tmp_path):
+    run = long().add(e.Pass(number=1, trains=True, dataset=0, view=0, size=60, sharded=True), after=e.Inspected)
+    for step in range(30):
+        run.change(e.Updating, step=step, groups=[{"lr": repr(0.1 / (step + 1)), "betas": f"({step / 40 + 0.1}, 0.9)"}])
+        for rank in range(2):
+            loaded = e.Loaded(number=1, size=1, indices=[2 * step + rank * (step != LATE)])
+            run.add(loaded, *[e.Phase(name="backward")] * (step % 3), rank=rank, step=step)
+    report, repeated = judged(run, tmp_path)
+    assert [each.code for each in report.findings] == ["data.overlapping-shards"]
+    assert repeated >= 20
+
+
+def scaled(run, factor, **where):
+    for each in run.find(e.Reduction, BIAS, **where):
+        each.reduced = [factor * value for value in each.reduced]
+    return run
+
+
+def applied_again(run):
+    earlier = run.find(e.Gradient, WEIGHT, step=LATE - 1)[0].fingerprint
+    run.change(e.Gradient, WEIGHT, step=LATE, fingerprint=earlier)
+    return run.change(e.BeforeUpdate, WEIGHT, step=LATE, again=True)
+
+
+OTHER = digest("other")
+FAULTS = {
+    "step.weights-differ": lambda run: run.change(e.AfterUpdate, TABLE, rank=2, step=LATE, weights=OTHER),
+    "step.gradients-differ": lambda run: run.change(e.Gradient, BIAS, rank=0, step=LATE, fingerprint=OTHER),
+    "step.hyperparameters-differ": lambda run: run.change(
+        e.Updating, rank=1, step=LATE, groups=[{"lr": "0.02", "eps": "1e-08"}]
+    ),
+    "step.skipped": lambda run: run.drop(e.Updating, e.Updated, rank=1, step=LATE),
+    "step.non-finite": lambda run: run.change(e.AfterUpdate, BIAS, step=LATE, finite=False),
+    "reduction.not-the-mean": lambda run: scaled(run, 1.001, step=LATE),
+    "gradient.stale": applied_again,
+    "data.repeated-noise": lambda run: run.change(e.Fed, rank=1, step=LATE, generators=digest("1 2")),
+    "data.same-noise": lambda run: run.change(e.Fed, step=LATE, generators=OTHER),
+}
+
+
+@pytest.mark.parametrize("code", FAULTS)
+def test_a_fault_at_one_late_step_is_found_at_that_step(code, tmp_path):
+    report, repeated = judged(FAULTS[code](long(ranks=3)), tmp_path)
+    assert (report.findings[0].code, report.findings[0].step) == (code, LATE)
+    assert repeated >= 12
+
+
+def test_shards_that_are_clipped_unequally_at_one_late_step(tmp_path):
+    run = sharded()
+    for each in run.find(e.Rescaled, rank=1, step=LATE)[0].gradients:
+        each.reduced = [1.01 * value for value in each.reduced]
+    first = judged(run, tmp_path)[0].findings[0]
+    assert (first.code, first.step) == ("step.shards-scaled-unequally", LATE)
+
+
+def test_steps_repeat_again_after_a_fault_that_lasts(tmp_path):
+    report, repeated = judged(scaled(long(), 2, step=LATER), tmp_path)
+    assert [(each.code, each.step) for each in report.findings] == [("reduction.not-the-mean", LATE)]
+    assert repeated >= 18
+
+
+def test_updates_that_the_checks_did_not_see_are_counted(tmp_path):
+    run = long().change(e.BeforeUpdate, BIAS, swept=OTHER).change(e.AfterUpdate, BIAS, weights=OTHER)
+    report, repeated = judged(run, tmp_path)
+    assert [each.message for each in report.findings] == [f"30 updates with a gradient left {BIAS} exactly as it was."]
+    assert repeated >= 20
+
+
+VALUES = {
+    e.BeforeUpdate: ("swept",),
+    e.AfterUpdate: ("weights", "state"),
+    e.Gradient: ("fingerprint",),
+    e.Reduction: ("local", "reduced", "repeats"),
+    e.Fed: ("inputs", "generators"),
+    e.Updating: ("groups",),
+    e.Loss: ("value",),
+}
+
+
+def mutate(run, draw):
+    """Give a value that of another step or rank, or another size: on some ranks, at one step or from then on."""
+    kind = draw.choice([each for each in VALUES if each is not e.Reduction or len(run.journals) > 1])
+    field, name = draw.choice(VALUES[kind]), draw.choice(PARAMETERS) if kind in list(VALUES)[:4] else None
+    everyone = range(len(run.journals))
+    first, back, source = draw.randrange(8, 28), draw.choice([0, 1, 1, 5]), draw.choice([0, None])
+    factor = draw.choice([0, 1 + 1e-6, 1 + 1e-4, 1.1, 2, 500])
+    for step in draw.choice([[first], range(first, 30)]):
+        for rank in draw.choice([everyone, everyone[-1:]]):
+            value = getattr(run.find(kind, name, rank=rank if source is None else source, step=step - back)[0], field)
+            if field == "groups":
+                value = [value[0] | {"lr": repr(float(factor)).removesuffix(".0")}]
+            elif field == "repeats":
+                value = max(1, int(factor))
+            elif kind is e.Reduction and not back:
+                value = [factor * each for each in value]
+            setattr(run.find(kind, name, rank=rank, step=step)[0], field, copy.deepcopy(value))
+
+
+def outcome(report):
+    """After a finding, the counts and the heat map may differ a little."""
+    found = [(each.code, each.severity, each.step, each.tensor, each.ranks) for each in report.findings]
+    return report.verdict, found, {name: (each.status, each.skipped) for name, each in report.checks.items()}
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_any_change_of_values_has_the_same_outcome(seed, tmp_path):
+    draw = random.Random(seed)
+    mutate(run := list(RUNS.values())[seed % len(RUNS)](), draw)
+    assert outcome(judge(Job(run, tmp_path).end())) == outcome(run.judge())
