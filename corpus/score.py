@@ -13,10 +13,10 @@ from rig.checks.updates import updates_of
 from rig.launch import verdicts
 from rig.report.codes import CODES
 from rig.store import reader
-from rig.store.steps import Steps
 from rig.store.folder import RunFolder
 from rig.store.report import Finding
 from rig.store.run import load_plan
+from rig.store.steps import Steps
 
 _NO_CAUSE = ("run.crash", "run.peer-lost")
 HERE = Path(__file__).parent

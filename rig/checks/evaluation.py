@@ -108,7 +108,7 @@ class Evaluation:
         self._compared.update({family: count * each for family, each in (self._counts or {}).items()})
         for row in sorted(row for row in ahead.loaded if 0 <= row < count):
             self.context.passes.see(Step(numbers[row], ahead.loaded[row], frozenset()))
-        for rank, state in self.context.ranks.items():
+        for state in self.context.ranks.values():
             state.step, state.trained = numbers[-1], numbers.stop
         self._losses.repeat(numbers, screen.templates, ahead.wide)
         self._heat_map.repeat(numbers)

@@ -36,14 +36,9 @@ class Follower:
         return any(policy.level(plan, raw, codes[raw.code]) == "error" for raw in self._evaluation.found.values())
 
     def advance(self, seconds: float = math.inf) -> bool:
-        """Judge the steps that all ranks have completed, and begin none after `seconds`. True if more may be waiting."""
+        """Judge the steps that all ranks have completed, and begin none after `seconds`. True if more may wait."""
         deadline = time.monotonic() + seconds
-        for _ in self._evaluation.advance(self._journals, live=True):
-            if time.monotonic() > deadline:
-                self._keep_segments()
-                return True
-        self._keep_segments()
-        return False
+        return any(time.monotonic() > deadline for _ in self._evaluation.advance(self._journals, live=True))
 
     def report(self) -> Report:
         """On the steps so far. It has no verdict unless there is an error."""
@@ -58,7 +53,8 @@ class Follower:
             except CannotStore as error:
                 self.cannot_save = str(error)
 
-    def _keep_segments(self) -> None:
+    def keep_segments(self) -> None:
+        """Tell the packers which segments they must not delete."""
         if (kept := Kept(segments=self._evaluation.segments_to_keep())) != self._kept:
             with contextlib.suppress(OSError):  # the next call tries again
                 write_atomically(self._run.rank(0).kept, encode(kept))

@@ -14,9 +14,9 @@ from rig.errors import UsageError
 from rig.report.model import load_report
 from rig.store.events import Fed
 from rig.store.folder import RunFolder
-from rig.store.steps import Step, Steps
 from rig.store.records import WATCH
 from rig.store.run import StoredRun, load_plan
+from rig.store.steps import Step, Steps
 
 _SAME_WEIGHTS = 1e-5  # of a tensor's norm; the two runs round differently, and drift apart
 _TENSOR_TOLERANCE = 1e-3  # ten times the tolerance for identical weights, to allow for that drift

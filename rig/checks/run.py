@@ -62,7 +62,9 @@ class RunCheck(JournalCheck):
     def _missing(self, steps: range) -> Outputs:
         what = f"steps {steps.start:,} to {max(steps.start, steps.stop - 1):,}"
         message = f"The records of {what} were deleted before they were judged. Later steps were judged."
-        yield RawFinding("run.evidence-missing", message, step=steps.start, case="If records were deleted", subject="gap")
+        yield RawFinding(
+            "run.evidence-missing", message, step=steps.start, case="If records were deleted", subject="gap"
+        )
         for family in ("placement", "gradient", "reduction", "step", "data"):
             yield from (Skip("some steps", "their records were deleted", family), Inconclusive(family))
 

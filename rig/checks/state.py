@@ -8,7 +8,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from itertools import chain
 from types import ModuleType, NoneType
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
@@ -51,7 +51,7 @@ class Codec:
             numbers[id(value)] = len(numbers)
             if kind in names and isinstance(value, msgspec.Struct):
                 return [names[kind], msgspec.msgpack.encode(value)]
-            if kind in names and kind.__new__ is object.__new__ and not hasattr(kind, "__slots__"):
+            if kind in names and cast(object, kind.__new__) is object.__new__ and not hasattr(kind, "__slots__"):
                 return [names[kind], {name: node(each) for name, each in vars(value).items()}]
             if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
                 return ["array", value.dtype.str, value.shape, value.tobytes(), kind is np.ndarray]

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from rig.checks.ranks import RankState
 from rig.store.events import Loss
-from rig.store.steps import Step
 from rig.store.records import WATCH
 from rig.store.report import RunSummary
 from rig.store.run import StoredRun
+from rig.store.steps import Step
 from rig.store.templates import Template
 
 _MOST_LOSSES = 1000
@@ -81,7 +81,7 @@ class LossCurves:
         """For steps that the checks do not see. `wide` has those columns of each rank's rows."""
         totals: dict[int, Any] = {}
         for rank, template in templates.items():
-            for loss in (each for each in template.columns[0] if isinstance(each, Loss)):
+            for loss in template.columns_of(Loss):
                 totals[rank] = (totals.get(rank, 0.0) if loss.accumulated else 0.0) + wide[rank][:, loss.value]
         lists = {rank: each.tolist() for rank, each in totals.items()}
         for row, number in enumerate(steps):

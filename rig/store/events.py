@@ -543,6 +543,7 @@ class Reduction(Record, kw_only=True):
     local_part: str = ""
     reduced_part: str = ""
     factor: float = 1.0  # the multiple of the mean that the script asked the wrapper for
+    share: int | None = None  # as in BeforeUpdate
 
 
 class Reduced(Event, kw_only=True):
@@ -596,6 +597,7 @@ class Gradient(Record, kw_only=True):
     empty: bool = False
     mismatch: str | None = None  # how its shape, dtype or device differs from the parameter's
     stale: bool = False
+    repeated: bool | None = None  # in light mode: it equals the one last applied; None: compare the fingerprints
     partial: bool = False  # replicas of the parameter hold different parts or terms of it
     sketch: Sketch | None = None  # only earlier releases wrote it, for a comparison with a one-rank run
 
@@ -615,6 +617,7 @@ class BeforeUpdate(Record, kw_only=True):
     swept: str = ""  # fingerprint of the rows that the sweep covers at this update; all rows, unless `period` > 1
     touched: str = ""  # fingerprint of the gradient's rows, where the sweep does not cover all
     period: int = 1
+    share: int | None = None  # in light mode, which sixteenth of the rows the update's readings cover
     start: str | None = None  # at the first update of a parameter outside DDP: the fingerprint of all of it
     misplaced_state: dict[str, str] = {}  # optimizer state on another device than the parameter
     replaced: bool = False

@@ -150,6 +150,15 @@ class RunFolder:
     def junit(self) -> Path:
         return self.path / "junit.xml"
 
+    @property
+    def alive(self) -> Path:
+        """Names the process that will store the verdict, which touches it until then."""
+        return self.attempt(0) / "alive"
+
+    def node(self, attempt: int, first_rank: int) -> Path:
+        """Under torchrun or srun: an empty file, touched as long as all supervisors of that node work."""
+        return self.attempt(attempt) / f"node-{first_rank}"
+
     def attempt(self, attempt: int) -> Path:
         return self.path / f"attempt-{attempt}"
 

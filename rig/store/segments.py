@@ -25,7 +25,7 @@ _FRAME = struct.Struct("<QQ")  # the kind, and the length
 _ROW_START = struct.Struct("<QQq")  # the kind, the serial number, and the step
 _AROUND_ROW = 4  # words: those three, and the checksum
 _LEAST_READ = 1 << 12
-_LOOSE_EVENTS = msgspec.msgpack.Decoder(list[tuple[int, lines.ANY_EVENT]])  # type: ignore[name-defined]
+_LOOSE_EVENTS = msgspec.msgpack.Decoder(list[tuple[int, lines.ANY_EVENT]])  # type: ignore[valid-type]
 
 
 class Damaged(Exception):
@@ -101,7 +101,11 @@ class Span(msgspec.Struct, frozen=True):
 
     def before(self, row: int) -> Position:
         later, end = self.rows - row, self.end
-        return Position(end.segment, end.offset - later * self.width, end.serial - later, end.template) if row else self.start
+        return (
+            Position(end.segment, end.offset - later * self.width, end.serial - later, end.template)
+            if row
+            else self.start
+        )
 
 
 @dataclass(frozen=True)
@@ -205,7 +209,10 @@ class _Reader:
             good += 1
         if not good or serial < self._start.serial:
             raise self._damaged("damaged")
-        start, self._start = self._start, Position(self._start.segment, offset + good * width, serial + good, compressed)
+        start, self._start = (
+            self._start,
+            Position(self._start.segment, offset + good * width, serial + good, compressed),
+        )
         span, steps = Span(start, self._start, good, width), records[:good, 2].tolist()
         return Run(span, _template(compressed), steps, records[:good, _AROUND_ROW - 1 : -1], loose)
 

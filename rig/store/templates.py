@@ -71,10 +71,12 @@ def _visit(events: Sequence[Event], visitor: _Visitor) -> None:
             for each in event.gradients:
                 each.local, each.reduced = sketch(each.local, "local"), sketch(each.reduced, "reduced")
                 each.size, each.repeats = size(each.size, "size"), size(each.repeats, "repeats")
+                each.share = None if each.share is None else visitor.counter(each.share)
         elif isinstance(event, e.Updating):
             event.groups = [{key: text(value, key) for key, value in group.items()} for group in event.groups]
             for before in event.parameters:
                 before.swept, before.touched = text(before.swept, before.name), text(before.touched, before.name)
+                before.share = None if before.share is None else visitor.counter(before.share)
                 if (gradient := before.gradient) is not None:
                     gradient.fingerprint = text(gradient.fingerprint, (before.name,))
                     gradient.peak = gradient.peak if gradient.peak is None else number(gradient.peak, "peak")
@@ -135,6 +137,9 @@ class Template:
         for event in events:
             event.step = step
         return events
+
+    def columns_of(self, kind: type[Event]) -> list[Any]:
+        return [each for each in self.columns[0] if isinstance(each, kind)]
 
     @cached_property
     def columns(self) -> tuple[list[Any], list[object]]:

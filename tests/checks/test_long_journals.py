@@ -104,7 +104,8 @@ def follow(run, path, checks=BUILT_IN):
     """Each step is judged by a new follower, from the state that the last one saved."""
     job = Job(run, path)
     for step in range(1, 30):
-        followed(job.train(step).stored, checks).save()
+        (follower := followed(job.train(step).stored, checks)).save()
+        follower.keep_segments()
     return job.end()
 
 

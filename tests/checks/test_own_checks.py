@@ -11,12 +11,12 @@ import pytest
 
 import rig
 from rig.checks import registry
-from tests.checks.packed import followed
 from rig.checks.judge import judge
 from rig.cli.main import main
 from rig.launch import verdicts
 from rig.store.events import Gradient, Loss, Updated
 from rig.store.folder import RunFolder, encode
+from tests.checks.packed import followed
 from tests.checks.stored import BIAS, PARAMETERS, TABLE, ddp, single
 
 ROOT = Path(__file__).parents[2]

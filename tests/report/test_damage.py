@@ -20,8 +20,8 @@ from rig.checks import judge
 from rig.cli.main import main
 from rig.launch import verdicts
 from rig.store import loading
-from rig.store.lines import block
 from rig.store.folder import RunFolder
+from rig.store.lines import block
 from rig.store.run import StoredRun, load_plan
 from tests.toys import Toy
 

@@ -13,7 +13,7 @@ class Factors(Condition):
     def __init__(self, windows: Windows) -> None:
         self._columns = {}
         for rank, window in windows.items():
-            events = (each for each in window.template.columns[0] if isinstance(each, Rescaled))
+            events = window.template.columns_of(Rescaled)
             finite = [e for each in events for e in each.gradients if {type(e.local), type(e.reduced)} == {Column}]
             if finite:
                 columns = np.array([(each.local, each.reduced, each.size) for each in finite], np.intp).T

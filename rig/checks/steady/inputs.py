@@ -16,7 +16,7 @@ class FirstPasses(Condition):
     def __init__(self, windows: Windows, field: str) -> None:
         self._columns: dict[int, tuple[int, int]] = {}  # by rank: its place in `_values`, and its column
         for rank, window in windows.items():
-            values = (getattr(each, field) for each in window.template.columns[0] if isinstance(each, Fed))
+            values = (getattr(each, field) for each in window.template.columns_of(Fed))
             if isinstance(column := next((each for each in values if each != ""), None), Column):
                 self._columns[rank] = len(self._columns), column
         self.start(0)

@@ -59,8 +59,8 @@ class Reductions(Condition):
         self._holders: list[int] = []  # of each local part
         self._ambiguous = False
         for rank, window in windows.items():
-            indexes, own = window.template.section(window.rows[1], "exact").tolist(), []
-            for event in (each for each in window.template.columns[0] if isinstance(each, Reduced)):
+            indexes, own = window.template.section(window.rows[1], "exact").tolist(), list[tuple[_Sum, Any]]()
+            for event in window.template.columns_of(Reduced):
                 known = Reduced(by=event.by, index=indexes[event.index], gradients=[])
                 for each in event.gradients:
                     if (total := sums.get(name := key(rank, known, each.name))) is None:
@@ -105,15 +105,15 @@ class Reductions(Condition):
 
     def see(self, rank: int, window: Window) -> int:
         own, rows, section, steps = self._ranks[rank], window.rows, window.template.section, len(window.rows)
-        local, reduced = (
-            section(rows, name).reshape(steps, -1, SKETCH)[:, columns]
-            for name, columns in zip(("local", "reduced"), own.sketches, strict=True)  # type: ignore[arg-type]
-        )
+        local = section(rows, "local").reshape(steps, -1, SKETCH)[:, own.sketches[0]]
+        reduced = section(rows, "reduced").reshape(steps, -1, SKETCH)[:, own.sketches[1]]
         self._totals[:steps, own.sides[0].parts] += local
         if self._by_hand:
             self._note_spread(0, own.sides[0], local)
         parts, earlier = self._previous
-        if not (isinstance(parts, slice) and _is_same(parts, own.sides[1].parts) and (earlier[:steps] == reduced).all()):
+        if not (
+            isinstance(parts, slice) and _is_same(parts, own.sides[1].parts) and (earlier[:steps] == reduced).all()
+        ):
             self._note_spread(1, own.sides[1], reduced)
             self._previous = own.sides[1].parts, reduced
         for kept, name, choose in ((self._repeats, "repeats", np.maximum), (self._sizes, "size", np.minimum)):
@@ -172,7 +172,10 @@ class Reductions(Condition):
         return self._by_sum(np.add, side, parts[..., :-1]), np.sqrt(self._by_sum(np.add, side, parts[..., -1] ** 2))
 
     def _by_sum(self, combine: np.ufunc, side: int, parts: Numbers) -> Numbers:
-        owners, result = np.array(self._owners[side], np.intp), np.zeros((len(parts), len(self._sums), *parts.shape[2:]))
+        owners, result = (
+            np.array(self._owners[side], np.intp),
+            np.zeros((len(parts), len(self._sums), *parts.shape[2:])),
+        )
         order = owners.argsort(kind="stable")
         sums, starts = np.unique(owners[order], return_index=True)
         if len(sums):
@@ -185,4 +188,4 @@ def _is_same(one: slice, other: Indices | slice) -> bool:
 
 
 def _distance(gaps: Numbers) -> Numbers:
-    return np.sqrt(np.square(gaps).mean(axis=-1))
+    return np.asarray(np.square(gaps).mean(axis=-1) ** 0.5)

@@ -64,7 +64,9 @@ class Screen:
             condition.start(rows)
         for rank, template in self.templates.items():
             # One more row shows whether the rank has gone on.
-            if (window := self._steps.window(rank, min(rows + 1, self._rows))) is None or window.template is not template:
+            if (
+                window := self._steps.window(rank, min(rows + 1, self._rows))
+            ) is None or window.template is not template:
                 return Repeats()
             written = min(written, sum(span.rows for span in window.spans))
             window = replace(window, rows=window.rows[:rows])
@@ -86,13 +88,13 @@ class Screen:
 @lru_cache(maxsize=4096)
 def _is_plain(template: Template) -> bool:
     """Whether the step completes its updates, and has nothing that a check adds up or remembers for later steps."""
-    events = template.columns[0]
-    begun, ended = ([p for e in events if isinstance(e, kind) for p in e.parameters] for kind in (Updating, Updated))
+    of = template.columns_of
+    begun, ended = ([each for event in of(kind) for each in event.parameters] for kind in (Updating, Updated))
     return 0 < len(begun) == len(ended) and not (
         any(each.start is not None or each.again for each in begun)
         or any(each.descent is not None or each.touched != "" for each in ended)
-        or any(isinstance(each, Updating) and each.in_join for each in events)
-        or any(isinstance(each, Loss) and each.value is None for each in events)
-        or any(isinstance(each, Fed) and each.parts for each in events)
-        or any(isinstance(each, Inspected) and each.constants for each in events)
+        or any(each.in_join for each in of(Updating))
+        or any(each.value is None for each in of(Loss))
+        or any(each.parts for each in of(Fed))
+        or any(each.constants for each in of(Inspected))
     )
