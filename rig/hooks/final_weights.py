@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Mapping
+from operator import getitem
 
 from msgspec import Struct
 from torch import Tensor, nn
@@ -13,9 +14,11 @@ from rig.hooks.models import History, Models
 from rig.hooks.readings import EVERY_ROW, State, read_state
 from rig.hooks.recorder import Recorder
 from rig.sparse.layouts import is_sparse
+from rig.sparse.reads import Read
 from rig.store.events import Final, FinalParameter
 
 _PROBE = 256  # values
+_MOST_SEARCHES = 4  # in a step, for idle parameters. A script may have an optimizer for each parameter
 _PLAIN = {bool, int, float, str}
 
 _Kept = dict[str, tuple[Tensor, State]]  # by name: a parameter and its optimizer state
@@ -37,38 +40,55 @@ class FinalWeights:
         self._kept: dict[int, tuple[weakref.finalize[..., object], _Kept]] = {}
         self._trained: dict[str, _Trained] = {}
         self._unread: set[str] = set()  # since the last update
+        self._idle: dict[str, int] = {}  # by name, the id of the module that keeps a parameter without an optimizer
+        self._step, self._notes = 0, 0  # the step of the last update, and the updates before it in that step
         self._generations: dict[str, tuple[History, int]] = {}  # a new parameter of the same name has a new history
 
     def note(self, optimizer: object, updated: dict[str, Tensor], read_whole: Mapping[str, str]) -> None:
         """`read_whole` has the fingerprints that this update has made of whole parameters."""
         if not self._in_script:
             return
-        idle = {}  # no optimizer has updated them
-        for name, parameter in self._models.parameters().items():
-            if name in read_whole:
+        models, kept, states, probed = self._models, self._kept_for(optimizer), _replicated_state(optimizer), {}
+        kept.clear()
+        current = models.parameters()
+        for name, parameter in updated.items():
+            if name not in current:
+                if name not in self._trained:
+                    continue
+            elif name in read_whole:
                 self._trained[name] = _Trained(read_whole[name])
-            elif (
-                ((is_idle := not self._models.history[name].updates) or name in updated)
-                and is_readable(weights := self._models.history[name].local(parameter))
-                and not is_sparse(weights)
-            ):
-                self._trained[name] = _Trained(self._probe(weights), _identity(weights))
-                if is_idle:
-                    idle[name] = parameter
-            elif name in updated:
-                self._trained.pop(name, None)
+            elif _can_probe(weights := models.history[name].local(current[name])):
+                probed[name] = weights
             else:
+                self._trained.pop(name, None)
+                self._unread.add(name)
                 continue
             self._unread.add(name)
-        kept = self._kept_for(optimizer)
-        kept.clear()
-        for name in updated.keys() & self._trained.keys():
-            kept[name] = _keepable(updated[name]), _replicated_state(optimizer).get(updated[name], {})
-        for name, module in self._models.owners() if len(self._kept) > 1 or idle else ():
+            kept[name] = _keepable(parameter), states.get(parameter, {})
+            if self._idle and (module := self._idle.pop(name, None)) in self._kept:
+                self._kept[module][1].pop(name, None)
+        self._notes = self._notes + 1 if self._step == self._recorder.step else 0
+        self._step = self._recorder.step
+        if self._notes < _MOST_SEARCHES:
+            probed |= self._note_idle(current)
+        if probed:
+            probes = self._recorder.meter.measure(map(_probe, probed.values()))
+            for index, (name, weights) in enumerate(probed.items()):
+                self._trained[name] = _Trained(self._recorder.meter.derive(getitem, probes, index), _identity(weights))
+
+    def _note_idle(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The rank's values of the parameters that no optimizer has updated. Each is read when its module is freed."""
+        histories = self._models.history
+        idle = {name: histories[name].local(each) for name, each in parameters.items() if not histories[name].updates}
+        idle = {name: weights for name, weights in idle.items() if _can_probe(weights)}
+        self._unread.update(idle)
+        for name in [name for name in self._idle if name in parameters and name not in idle]:
+            if (module := self._idle.pop(name)) in self._kept:
+                self._kept[module][1].pop(name, None)
+        for name, owner in self._models.owners() if idle else ():
             if name in idle:
-                self._kept_for(module)[name] = _keepable(idle[name]), {}
-            elif id(module) in self._kept:
-                self._kept_for(module).pop(name, None)
+                self._kept_for(owner)[name], self._idle[name] = (_keepable(parameters[name]), {}), id(owner)
+        return idle
 
     def journal(self, optimizers: Iterable[Optimizer]) -> None:
         self.release()
@@ -127,23 +147,26 @@ class FinalWeights:
         parameter = parameter.detach() if history.shard and history.shard.fused else history.local(parameter)
         state = history.local_state(state)
         final.gradient_pending = history.added_to
-        whole, trained = meter.fingerprint(meter.canonical(parameter)), self._trained.get(name)
+        reading, trained = meter.measure_one("checked", meter.canonical(parameter)), self._trained.get(name)
+        whole = meter.derive(getitem, reading, 0)
         if not self._in_script:
             final.weights = whole
         elif trained and trained.identity in (None, _identity(parameter)):
-            now = self._probe(parameter) if trained.identity else whole
+            now = meter.derive("".join, meter.measure([_probe(parameter)])) if trained.identity else whole
             final.weights = meter.derive(lambda whole, a, b: whole if a == b else None, whole, trained.fingerprint, now)
         final.rewritten = meter.derive(lambda weights, whole: None if weights else whole, final.weights, whole)
-        final.finite = not (history.updates or history.reached) or meter.measure_one("finite", parameter)
+        final.finite = not (history.updates or history.reached) or meter.derive(getitem, reading, 1)
         final.state = meter.fill(final.state, read_state(final.state, state, parameter, EVERY_ROW, meter))
         return final
 
-    def _probe(self, parameter: Tensor) -> str | None:
-        """A few evenly spaced values: a write through `.data`, as in averaging, does not change `_version`."""
-        if not parameter.is_contiguous():
-            return None
-        flat = parameter.detach().view(-1)
-        return self._recorder.meter.fingerprint(flat[:: max(1, len(flat) // _PROBE)].contiguous())
+
+def _can_probe(weights: Tensor) -> bool:
+    return is_readable(weights) and not is_sparse(weights)
+
+
+def _probe(weights: Tensor) -> Read:
+    """A few evenly spaced values: a write through `.data`, as in averaging, does not change `_version`."""
+    return Read("fingerprint", [weights] if weights.is_contiguous() else [], spread=_PROBE)
 
 
 def _replicated_state(optimizer: object) -> Mapping[Tensor, State]:

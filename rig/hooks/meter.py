@@ -4,7 +4,7 @@ On a CPU that happens at once. On a GPU every value read back stalls the stream,
 A hook must therefore never branch on a `Pending` value. It passes the value to `derive`, or puts it into an event.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from operator import itemgetter
 from typing import Annotated, Any, TypeAlias, TypeVar, cast
 
@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rig.sparse import fingerprints, host, invariants, kernel, layouts, scan
+from rig.sparse import fingerprints, invariants, kernel, layouts, scan
 from rig.sparse.boxes import Box
 from rig.sparse.reads import Kind, Reading, finite_or_none
 from rig.sparse.reads import Read as Read
@@ -20,6 +20,8 @@ from rig.store.events import Sketch
 
 T = TypeVar("T")
 Pending: TypeAlias = Annotated[T, "may be a placeholder"]
+# The digests of a window's rows before and after, ids of rows that are exempt, and the id of the window's first row.
+Digests = tuple[Tensor, Tensor, Tensor, int]
 
 
 class Meter:
@@ -48,22 +50,24 @@ class Meter:
 
     def fill(self, result: T, reads: Iterable[Read]) -> Pending[T]:
         """Measure the reads in one batch, and return `result` once each reading is stored in its place."""
-        places: list[tuple[Any, str]] = []
+        places: list[tuple[Any, Any]] = []
 
-        def noted() -> Iterator[Read]:
-            for read in reads:
-                places.append((read.record, read.field))
-                yield read
+        def noted(read: Read) -> Read:
+            places.append((read.record, read.field))
+            return read
 
         def filled(readings: list[Reading]) -> T:
             for (record, field), reading in zip(places, readings, strict=True):
-                if type(record) is dict:
+                if type(field) is tuple:
+                    setattr(record, field[0], reading[0])
+                    setattr(record, field[1], reading[1])
+                elif type(record) is dict:
                     record[field] += reading
                 else:
                     setattr(record, field, reading)
             return result
 
-        return self.derive(filled, self.measure(noted()))
+        return self.derive(filled, self.measure(map(noted, reads)))
 
     def read(self, tensor: Tensor) -> Pending[Any]:
         """`tensor.tolist()`, for a few numbers."""
@@ -102,18 +106,21 @@ class Meter:
             return built.most_repeats(ids)
         return self.read(layouts.most_repeats(tensor))
 
-    def first_changed_row(self, before: Tensor, after: Tensor, exempt: Tensor) -> Pending[int | None]:
-        """`exempt` may name rows that the tensors do not have."""
-        old, new, rows = self._array(before), self._array(after), self._array(exempt)
-        if old is not None and new is not None and rows is not None:
-            return host.first_changed_row(old, new, rows)
-        # Those rows are clamped to one extra entry at each end.
-        changed = torch.nn.functional.pad(fingerprints.changed_rows(before, after), (1, 1))
-        changed.index_fill_(0, (exempt + 1).clamp(0, len(before) + 1), False)
-        return self.derive(lambda at: at - 1 if at else None, self.read(changed.view(torch.uint8).argmax()))
+    def first_changed_rows(self, windows: Sequence[Digests]) -> Pending[list[int | None]]:
+        """For each window, the first row that has changed and is not exempt. It may overwrite the later digests."""
+        built = None if self.deferred else kernel.best()
+        firsts = [
+            built.first_changed_row(before, after, exempt, start)
+            if built and all(map(kernel.is_vector, (before, after, exempt)))
+            else self._first_changed_row(before, after, exempt, start)
+            for before, after, exempt, start in windows
+        ]
+        return self.derive(list, firsts)
 
-    def _array(self, tensor: Tensor) -> host.Array | None:
-        return None if self.deferred else host.array(tensor)
+    def _first_changed_row(self, before: Tensor, after: Tensor, exempt: Tensor, start: int) -> Pending[int | None]:
+        changed = torch.nn.functional.pad(before != after, (1, 1))  # other rows are clamped to an entry at each end
+        changed.index_fill_(0, exempt.to(changed.device).clamp(start - 1, start + len(before)) - (start - 1), False)
+        return self.derive(lambda at: start + at - 1 if at else None, self.read(changed.view(torch.uint8).argmax()))
 
 
 def is_only_rank() -> bool:

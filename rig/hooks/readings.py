@@ -1,44 +1,71 @@
 """Reads one parameter around an update, at a cost that depends on its gradient's size and not on its own."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from types import NoneType
 from typing import Any
 
-from msgspec import Struct
+import torch
+from msgspec import Struct, structs
 from torch import Tensor
 
 from rig import devices
-from rig.hooks.meter import Meter, Read
+from rig.hooks.meter import Digests, Meter
 from rig.hooks.model_tensors import dtype_name, is_readable
 from rig.hooks.recorder import Recorder
 from rig.sparse.layouts import is_sparse
+from rig.sparse.reads import SHARES, Kind, Read
 from rig.store.events import InvalidSparse
 
 State = dict[Any, Any]  # an optimizer's, for one parameter
+Field = str | tuple[str, str]
 SWEEP_BYTES = 1 << 20
 
 
-class Rows(Struct, frozen=True):
+class Rows(Struct, frozen=True, gc=False):
     """The part of a parameter that one update looks at: its gradient's rows, and a window that sweeps the rest."""
 
-    touched: Tensor | None  # None: the gradient is dense, or there is none
+    touched: Tensor | None  # None: the gradient is dense, or there is none. An invalid gradient has invalid ids
     window: slice | None  # None: every row
     period: int = 1
+    share: int | None = None  # of the rows outside the window
 
     @classmethod
-    def of(cls, parameter: Tensor, gradient: Tensor | None, turn: int) -> "Rows":
+    def of(cls, parameter: Tensor, gradient: Tensor | None, turn: int, share: int | None = None) -> "Rows":
         if (gradient is not None and not gradient.is_sparse) or is_sparse(parameter) or parameter.numel() < 2:
-            return EVERY_ROW
-        touched = None
-        if gradient is not None and gradient.sparse_dim():
-            touched = gradient._indices()[0].clamp(0, len(parameter) - 1)  # the gradient may be invalid
-        if parameter.nbytes <= SWEEP_BYTES:
-            return cls(touched, None)
-        height = max(1, SWEEP_BYTES * len(parameter) // parameter.nbytes)
-        period = math.ceil(len(parameter) / height)
+            return EVERY_ROW if share is None else cls(None, None, 1, share)
+        touched = gradient._indices()[0] if gradient is not None and gradient.sparse_dim() else None
+        if (size := parameter.nbytes) <= SWEEP_BYTES:
+            return cls(touched, None, 1, share)
+        length, swept = parameter.shape[0], SWEEP_BYTES if share is None else SWEEP_BYTES // SHARES
+        height = max(1, swept * length // size)
+        period = -(-length // height)
         start = turn % period * height
-        return cls(touched, slice(start, start + height), period)
+        return cls(touched, slice(start, min(start + height, length)), period, share)
+
+    def read(self, kind: Kind, tensor: Tensor, record: Any = None, field: Field = "") -> Read:
+        """Of the swept rows and the gradient's."""
+        ids = None if self.window is None else self.touched
+        return Read(kind, (tensor,), record, field, None, self.window, ids, self.share)
+
+    def read_swept(self, kind: Kind, tensor: Tensor, record: Any = None, field: Field = "") -> Read:
+        return Read(kind, (tensor,), record, field, None, self.window, None, self.share)
+
+    def read_touched(self, kind: Kind, tensor: Tensor, record: Any = None, field: Field = "") -> Read:
+        return Read(kind, (tensor,), record, field, None, None, self.touched, self.share)
+
+    def with_digests(self, read: Read) -> tuple[Tensor, list[Read]]:
+        """A tensor for the digests of the swept rows, and the reads that fill it and do the work of `read`."""
+        [tensor] = read.tensors
+        height = tensor.shape[0] if self.window is None else self.window.stop - self.window.start
+        digests = torch.empty(height, dtype=torch.int64, device=tensor.device)
+        if tensor.dim() > 1:
+            return digests, [structs.replace(read, digests=digests)]
+        by_row = self.read_swept("fingerprint", tensor.detach()[:, None], {"": ""})  # a vector is hashed as one row
+        return digests, [read, structs.replace(by_row, digests=digests)]
+
+    def digests(self, before: Tensor, after: Tensor) -> Digests:
+        assert self.touched is not None
+        return before, after, self.touched, self.window.start if self.window else 0
 
     def swept(self, tensor: Tensor) -> Tensor:
         return tensor if self.window is None else tensor.detach()[self.window]
@@ -46,13 +73,14 @@ class Rows(Struct, frozen=True):
     def beyond_sweep(self, tensor: Tensor) -> list[Tensor]:
         if self.window is None or self.touched is None:
             return []
-        return [tensor.detach().index_select(0, self.touched.to(tensor.device))]
+        return [tensor.detach().index_select(0, self.touched.to(tensor.device).clamp(0, len(tensor) - 1))]
 
     def first_changed_without_gradient(self, before: Tensor, parameter: Tensor, meter: Meter) -> list[int]:
-        assert self.touched is not None
-        start = self.window.start if self.window else 0
-        first = meter.first_changed_row(before, self.swept(parameter), self.touched - start if start else self.touched)
-        return meter.derive(lambda at: [] if at is None else [start + at], first)
+        old, reads = self.with_digests(EVERY_ROW.read("fingerprint", before))
+        new, more = self.with_digests(EVERY_ROW.read("fingerprint", self.swept(parameter)))
+        meter.measure(reads + more)
+        firsts = meter.first_changed_rows([self.digests(old, new)])
+        return meter.derive(lambda firsts: [each for each in firsts if each is not None], firsts)
 
 
 EVERY_ROW = Rows(None, None)
@@ -82,24 +110,26 @@ def mismatch(parameter: Tensor, gradient: Tensor) -> str | None:
     return None
 
 
-def read_state(into: dict[str, str], state: State, parameter: Tensor, rows: Rows, meter: Meter) -> Iterator[Read]:
+def read_state(into: dict[str, str], state: State, parameter: Tensor, rows: Rows, meter: Meter) -> list[Read]:
     """Describe each entry of an optimizer's state in `into`. `#` marks a fingerprint."""
+    reads, shape = [], parameter.shape
     for key, value in state.items():
-        if tensors := _state_tensors(value, parameter, rows, meter):
-            into[name := str(key)] = "#"
-            yield Read("fingerprint", tensors, into, name)
+        name = str(key)
+        if not isinstance(value, Tensor):
+            if isinstance(value, list | tuple) and value and all(isinstance(item, Tensor) for item in value):
+                into[name] = "#"
+                reads.append(Read("fingerprint", value, into, name))
+            else:
+                into[name] = setting(value, meter)
+        elif not (own := value.shape) or not is_readable(value):
+            into[name] = setting(value, meter)
+        elif value.layout is torch.strided and own == shape:
+            into[name] = "#"
+            reads.append(rows.read("fingerprint", value, into, name))
         else:
-            into[str(key)] = setting(value, meter)
-
-
-def _state_tensors(value: Any, parameter: Tensor, rows: Rows, meter: Meter) -> Sequence[Tensor]:
-    if not isinstance(value, Tensor):
-        return value if isinstance(value, list | tuple) and all(isinstance(item, Tensor) for item in value) else ()
-    if not value.dim() or not is_readable(value):
-        return ()
-    if rows.window is None or is_sparse(value) or value.shape != parameter.shape:
-        return [meter.canonical(value) if value.is_sparse else value]
-    return [rows.swept(value), *rows.beyond_sweep(value)]
+            into[name] = "#"
+            reads.append(Read("fingerprint", [meter.canonical(value) if value.is_sparse else value], into, name))
+    return reads
 
 
 def setting(value: Any, meter: Meter) -> str:
@@ -127,11 +157,11 @@ def _number(value: Any) -> str:
 
 def misplaced_state(state: State, parameter: Tensor) -> dict[str, str]:
     """Scalars are exempt: torch keeps step counts on the CPU."""
-    return {
-        str(key): devices.current.device_of(value)
-        for key, value in state.items()
-        if isinstance(value, Tensor) and value.dim() and _on_different_devices(value, parameter)
-    }
+    misplaced = {}
+    for key, value in state.items():
+        if isinstance(value, Tensor) and _on_different_devices(value, parameter) and value.dim():
+            misplaced[str(key)] = devices.current.device_of(value)
+    return misplaced
 
 
 def _on_different_devices(one: Tensor, other: Tensor) -> bool:

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from rig.hooks import frames
 from rig.hooks.adapters.adapter import Adapter, Reducer
@@ -23,7 +23,7 @@ from rig.store.events import Aliased, Reduced, ReducedBy, Reduction, Rescaled, S
 class ReductionHooks:
     def __init__(self, recorder: Recorder, models: Models, adapters: Sequence[Adapter]) -> None:
         self._recorder, self._models, self._adapters = recorder, models, adapters
-        self._handles: list[RemovableHandle] = []
+        self._hooked: list[tuple[dict[Any, Any], object]] = []  # each parameter's dict of hooks, and a key in it
         self._local: dict[str, tuple[Sketch, int, str]] = {}  # with the most repeats of a row, and the part it covers
         self._reached: set[str] = set()
         self._divided: set[str] = set()  # in place, by DDP, during this pass
@@ -57,7 +57,16 @@ class ReductionHooks:
             elif self._models.history[name].synced or parameter._post_accumulate_grad_hooks:
                 continue  # a hook of the user's may be reducing it in place, on another thread
             if is_readable(self._models.history[name].local(parameter)):
-                self._handles.append(parameter.register_post_accumulate_grad_hook(partial(self._accumulated, name)))
+                self._hook(name, parameter)
+
+    def _hook(self, name: str, parameter: Tensor) -> None:
+        """torch makes the dict at a parameter's first hook. To add to it directly is ten times as quick."""
+        hook = partial(self._accumulated, name)
+        if parameter._post_accumulate_grad_hooks is None:
+            parameter.register_post_accumulate_grad_hook(hook).remove()
+        hooks: Any = parameter._post_accumulate_grad_hooks
+        hooks[hook] = hook
+        self._hooked.append((hooks, hook))
 
     def enter_graph(self, roots: Sequence[object]) -> None:
         for adapter in self._adapters:
@@ -68,8 +77,9 @@ class ReductionHooks:
             adapter.leave_graph(completed)
 
     def detach(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        while self._hooked:
+            hooks, key = self._hooked.pop()
+            hooks.pop(key, None)
 
     def after_backward(self, trainables: dict[str, Tensor]) -> None:
         for reducer in self._reducers():

@@ -2,9 +2,10 @@
 
 import weakref
 from collections.abc import Iterator
-from itertools import chain
+from functools import partial
 from typing import Any
 
+import torch
 from msgspec import Struct
 from torch import Tensor, optim
 from torch.optim import Optimizer
@@ -12,14 +13,17 @@ from torch.optim import Optimizer
 from rig.hooks import frames
 from rig.hooks.adapters.zero import holder_of, owner_of
 from rig.hooks.final_weights import FinalWeights
-from rig.hooks.meter import Read
+from rig.hooks.meter import Digests
 from rig.hooks.model_tensors import is_readable, may_be_sharded
-from rig.hooks.models import Models
+from rig.hooks.models import History, Models
 from rig.hooks.readings import EVERY_ROW, Rows, journal_violation, mismatch, misplaced_state, read_state, setting
 from rig.hooks.recorder import Recorder
 from rig.hooks.reductions import ReductionHooks
-from rig.sparse.layouts import is_sparse, layout_name, parts
+from rig.sparse.layouts import layout_name, parts
+from rig.sparse.reads import Read
 from rig.store.events import AfterUpdate, BeforeUpdate, Event, Gradient, InvalidSparse, Overflowed, Updated, Updating
+
+_CONSTANTS = (float, int, bool, str, type(None))
 
 
 class Entry(Struct):
@@ -29,54 +33,82 @@ class Entry(Struct):
     group: int
     parameter: Tensor
     replaced: bool
+
+
+class _Open(Struct, gc=False):
+    """A parameter whose update has begun."""
+
+    entry: Entry
+    history: History
     rows: Rows = EVERY_ROW
-    before: Tensor | None = None  # a copy of the swept rows, if the optimizer promises to leave untouched ones alone
+    digests: Tensor | None = None  # of the swept rows, if the optimizer promises to leave untouched ones alone
+
+
+class _Plan:
+    """What stays the same from one of an optimizer's updates to the next. It must not keep the optimizer alive."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.name, self.custom = type(optimizer).__name__, not type(optimizer).step.__module__.startswith("torch.")
+        self.may_be_lazy = isinstance(optimizer, optim.SparseAdam | optim.Adagrad | optim.SGD)
+        self.starts_with_state = isinstance(holder_of(optimizer), optim.Adagrad)
+        self.settings: dict[tuple[int, Any], tuple[Any, str]] = {}  # by group and key: a constant, and its text
+
+    def is_lazy(self, group: dict[str, Any]) -> bool:
+        """Whether the optimizer promises to leave the rows without a gradient as they are."""
+        return self.may_be_lazy and not group.get("momentum") and not group.get("weight_decay")
 
 
 class UpdateReader:
     def __init__(self, recorder: Recorder, models: Models, reductions: ReductionHooks, finals: FinalWeights) -> None:
         self._recorder, self._meter, self._models = recorder, recorder.meter, models
         self._reductions, self.finals = reductions, finals
-        self._open: weakref.WeakKeyDictionary[Optimizer, list[Entry]] = weakref.WeakKeyDictionary()
+        self._plans: weakref.WeakKeyDictionary[Optimizer, _Plan] = weakref.WeakKeyDictionary()
+        self._open: weakref.WeakKeyDictionary[Optimizer, list[_Open]] = weakref.WeakKeyDictionary()
 
     def before(self, optimizer: Optimizer, entries: list[Entry]) -> None:
-        recorder = self._recorder
-        readable = [entry for entry in entries if not entry.replaced and self._is_supported(entry)]
-        self._open[optimizer] = readable
+        recorder, histories = self._recorder, self._models.history
+        opened = [_Open(entry, histories[entry.name]) for entry in entries if not entry.replaced]
+        self._open[optimizer] = opened = list(filter(self._is_supported, opened))
         if recorder.sampled:
-            self._reductions.before_update({entry.name: entry.parameter for entry in readable})
+            if (plan := self._plans.get(optimizer)) is None:
+                plan = self._plans[optimizer] = _Plan(optimizer)
+            self._reductions.before_update({each.entry.name: each.entry.parameter for each in opened})
             event = Updating(
-                optimizer=type(optimizer).__name__,
-                groups=[self._settings(optimizer, group) for group in optimizer.param_groups],
+                optimizer=plan.name,
+                groups=self._settings(optimizer, plan),
                 parameters=[BeforeUpdate(name=e.name, group=e.group, replaced=True) for e in entries if e.replaced],
                 reductions=recorder.reductions,
                 unfinished=self._reductions.unfinished(),
                 in_join=recorder.joining,
-                custom=not type(optimizer).step.__module__.startswith("torch."),
+                custom=plan.custom,
                 no_sync=recorder.no_sync,
                 where=frames.caller(),
             )
-            reads = chain.from_iterable(self._read_before(optimizer, entry, event) for entry in readable)
-            recorder.emit(self._unless_skipped(optimizer, self._meter.fill(event, reads), Overflowed()))
-        for entry in readable:
-            self._models.history[entry.name].note_update(entry.parameter.grad is not None)
+            filled = self._meter.fill(event, self._read_before(optimizer, plan, opened, event))
+            recorder.emit(self._unless_skipped(optimizer, filled, Overflowed()))
+        for each in opened:
+            each.history.note_update(each.entry.parameter.grad is not None)
 
     def after(self, optimizer: Optimizer) -> None:
-        if (entries := self._open.pop(optimizer, None)) is None:
+        if (opened := self._open.pop(optimizer, None)) is None:
             return
-        meter, whole = self._meter, {}
+        meter, read = self._meter, {}
         if self._recorder.sampled:
             hooked = bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
-            event = Updated(parameters=[], hooked=hooked)
-            reads = chain.from_iterable(self._read_after(optimizer, entry, event) for entry in entries)
-            filled = meter.fill(event, reads)
+            event, windows = Updated(parameters=[], hooked=hooked), list[tuple[AfterUpdate, Digests]]()
+            filled = meter.fill(event, self._read_after(optimizer, opened, event, windows))
+            if windows:
+                firsts = meter.first_changed_rows([digests for _, digests in windows])
+                filled = meter.derive(partial(_note_strayed, [record for record, _ in windows]), filled, firsts)
             self._recorder.emit(self._unless_skipped(optimizer, filled, None))
-            whole = {e.name: meter.derive(_weights, filled, i) for i, e in enumerate(entries) if e.rows.window is None}
-        self.finals.note(optimizer, {entry.name: entry.parameter for entry in entries}, whole)
+            for index, each in enumerate(opened):
+                if each.rows.window is None:
+                    read[each.entry.name] = meter.derive(_weights, filled, index)
+        self.finals.note(optimizer, {each.entry.name: each.entry.parameter for each in opened}, read)
 
-    def _is_supported(self, entry: Entry) -> bool:
-        history = self._models.history[entry.name]
-        weights = history.local(entry.parameter)
+    def _is_supported(self, opened: _Open) -> bool:
+        history = opened.history
+        weights = history.local(opened.entry.parameter)
         if is_readable(weights) if history.shard else not may_be_sharded(weights):
             return True
         what = "flattened" if is_readable(weights) else type(weights).__name__
@@ -89,86 +121,116 @@ class UpdateReader:
             return event
         return self._meter.derive(lambda skipped: instead if skipped else event, self._meter.read(found_inf.sum()))
 
-    def _settings(self, optimizer: Optimizer, group: dict[str, Any]) -> dict[str, str]:
+    def _settings(self, optimizer: Optimizer, plan: _Plan) -> list[dict[str, str]]:
         """What the optimizer reads. Other keys, such as a scheduler's `initial_lr`, may differ and do no harm."""
-        defaults = holder_of(optimizer).defaults
-        return {str(key): setting(value, self._meter) for key, value in group.items() if key in defaults}
+        defaults, known, groups = holder_of(optimizer).defaults, plan.settings, []
+        for index, group in enumerate(optimizer.param_groups):
+            groups.append(described := dict[str, str]())
+            for key, value in group.items():
+                if (last := known.get((index, key))) is not None and last[0] is value:
+                    described[str(key)] = last[1]
+                elif key in defaults:
+                    described[str(key)] = text = setting(value, self._meter)
+                    if all(type(each) in _CONSTANTS for each in (value if type(value) is tuple else [value])):
+                        known[index, key] = value, text
+        return groups
 
-    def _read_before(self, optimizer: Optimizer, entry: Entry, event: Updating) -> Iterator[Read]:
-        meter, history = self._meter, self._models.history[entry.name]
-        parameter, gradient = history.local(entry.parameter), history.local_gradient(entry.parameter)
-        state = history.local_state(holder_of(optimizer).state.get(entry.parameter, {}))
-        record = BeforeUpdate(
-            name=entry.name,
-            group=entry.group,
-            misplaced_state=misplaced_state(state, parameter),
-            again=history.applied and not history.added_to,
-            fresh=not state or (isinstance(holder_of(optimizer), optim.Adagrad) and _is_zero(state.get("step"))),
-            unreduced=history.shard is not None and history.shard.unreduced(),
-        )
-        event.parameters.append(record)
-        if gradient is not None:
-            gradient, record.gradient = self._describe_gradient(entry, gradient)
-            yield Read("fingerprint", [gradient], record.gradient, "fingerprint")
-            yield Read("peak", [gradient], record.gradient, "peak")
-        if record.gradient is None or record.gradient.mismatch is None:
-            entry.rows = Rows.of(parameter, gradient, history.sweep)
-        swept, record.period = meter.canonical(entry.rows.swept(parameter)), entry.rows.period
-        if entry.rows.touched is not None and _is_lazy(optimizer, optimizer.param_groups[entry.group]):
-            entry.before = swept.clone()
-        yield Read("fingerprint", [swept], record, "swept")
-        if touched := entry.rows.beyond_sweep(parameter):
-            yield Read("fingerprint", touched, record, "touched")
-        if not history.read and not history.synced:
-            yield Read("fingerprint", [meter.canonical(parameter)], record, "start")
-        if not history.updates:
-            yield Read("finite", [parameter], record, "finite")
-        history.sweep, history.read = history.sweep + 1, True
+    def _read_before(self, optimizer: Optimizer, plan: _Plan, opened: list[_Open], event: Updating) -> Iterator[Read]:
+        meter, states = self._meter, holder_of(optimizer).state
+        for each in opened:
+            entry, history, shard = each.entry, each.history, each.history.shard
+            parameter, state = entry.parameter, states.get(entry.parameter) or {}
+            if shard is None:
+                gradient = parameter.grad
+            else:
+                gradient = history.local_gradient(parameter)
+                parameter, state = shard.local(parameter), history.local_state(state)
+            record = BeforeUpdate(
+                name=entry.name,
+                group=entry.group,
+                misplaced_state=misplaced_state(state, parameter),
+                again=history.applied and not history.added_to,
+                fresh=not state or (plan.starts_with_state and _is_zero(state.get("step"))),
+                unreduced=shard is not None and shard.unreduced(),
+            )
+            event.parameters.append(record)
+            if gradient is not None:
+                gradient, record.gradient = self._describe_gradient(each, gradient)
+                yield Read("summary", (gradient,), record.gradient, ("fingerprint", "peak"))
+            if record.gradient is None or record.gradient.mismatch is None:
+                each.rows = Rows.of(parameter, gradient, history.sweep)
+            rows, weights = each.rows, meter.canonical(parameter) if parameter.is_sparse else parameter
+            swept, record.period = rows.read_swept("fingerprint", weights, record, "swept"), rows.period
+            if rows.touched is not None and plan.is_lazy(optimizer.param_groups[entry.group]):
+                each.digests, reads = rows.with_digests(swept)
+                yield from reads
+            else:
+                yield swept
+            if rows.window is not None and rows.touched is not None:
+                yield rows.read_touched("fingerprint", weights, record, "touched")
+            if not history.read and not history.synced:
+                yield Read("fingerprint", [weights], record, "start")
+            if not history.updates:
+                yield Read("finite", [parameter], record, "finite")
+            history.sweep, history.read = history.sweep + 1, True
 
-    def _describe_gradient(self, entry: Entry, stored: Tensor) -> tuple[Tensor, Gradient]:
+    def _describe_gradient(self, opened: _Open, stored: Tensor) -> tuple[Tensor, Gradient]:
         """The gradient's canonical form, and all that is known without reading its values."""
-        name, history = entry.name, self._models.history[entry.name]
+        name, history, parameter = opened.entry.name, opened.history, opened.entry.parameter
         gradient = values = stored
-        whole = entry.parameter.grad
+        layout, whole = "dense", stored if history.shard is None else parameter.grad
         assert whole is not None
-        if is_sparse(stored):
+        if stored.layout is not torch.strided:
             problem = journal_violation(
                 self._recorder, stored, lambda problem: InvalidSparse(name=name, problem=f"in its gradient, {problem}")
             )
-            values = parts(gradient := self._meter.canonical(stored, problem))[-1]
+            gradient, layout = self._meter.canonical(stored, problem), layout_name(stored)
+            values = parts(gradient)[-1]
         return gradient, Gradient(
-            layout=layout_name(gradient),
+            layout=layout,
             peak=None,
-            empty=values.numel() == 0,
-            mismatch=mismatch(entry.parameter, whole),
+            empty=not values.numel(),
+            mismatch=mismatch(parameter, whole),
             partial=history.shard is not None and history.shard.part(whole) is not None,
             stale=history.added_to and history.stale is not None and history.stale,
         )
 
-    def _read_after(self, optimizer: Optimizer, entry: Entry, event: Updated) -> Iterator[Read]:
-        meter, rows, history = self._meter, entry.rows, self._models.history[entry.name]
-        parameter = history.local(entry.parameter)
-        state = history.local_state(holder_of(optimizer).state.get(entry.parameter, {}))
-        record = AfterUpdate(name=entry.name, weights="", owner=owner_of(optimizer, entry.parameter))
-        event.parameters.append(record)
-        swept, touched = meter.canonical(rows.swept(parameter)), rows.beyond_sweep(parameter)
-        yield Read("fingerprint", [swept, *touched], record, "weights")
-        yield Read("finite", [swept, *touched], record, "finite")
-        if touched and history.sweep.bit_count() == 1:  # at updates 1, 2, 4, 8 and so on
-            yield Read("fingerprint", touched, record, "touched")
-        yield from read_state(record.state, state, parameter, rows, meter)
-        if entry.before is not None:
-            record.strayed = rows.first_changed_without_gradient(entry.before, parameter, meter)
+    def _read_after(
+        self, optimizer: Optimizer, opened: list[_Open], event: Updated, windows: list[tuple[AfterUpdate, Digests]]
+    ) -> Iterator[Read]:
+        """`windows` gets those whose digests must be compared."""
+        meter, holder = self._meter, holder_of(optimizer)
+        for each in opened:
+            entry, history, rows = each.entry, each.history, each.rows
+            parameter, state = entry.parameter, holder.state.get(entry.parameter) or {}
+            record = AfterUpdate(name=entry.name, weights="")
+            event.parameters.append(record)
+            if holder is not optimizer:
+                record.owner = owner_of(optimizer, parameter)
+            if history.shard is not None:
+                parameter, state = history.local(parameter), history.local_state(state)
+            weights = meter.canonical(parameter) if parameter.is_sparse else parameter
+            read = rows.read("checked", weights, record, ("weights", "finite"))
+            if each.digests is None:
+                yield read
+            else:
+                digests, reads = rows.with_digests(read)
+                windows.append((record, rows.digests(each.digests, digests)))
+                yield from reads
+            if rows.window is not None and rows.touched is not None and history.sweep.bit_count() == 1:
+                yield rows.read_touched("fingerprint", weights, record, "touched")  # at updates 1, 2, 4, 8 and so on
+            if state:
+                yield from read_state(record.state, state, parameter, rows, meter)
 
 
 def _weights(event: Updated, index: int) -> str:
     return event.parameters[index].weights
 
 
-def _is_lazy(optimizer: Optimizer, group: dict[str, Any]) -> bool:
-    """Whether the optimizer promises to leave the rows without a gradient as they are."""
-    lazy = isinstance(optimizer, optim.SparseAdam | optim.Adagrad | optim.SGD)
-    return lazy and not group.get("momentum") and not group.get("weight_decay")
+def _note_strayed(records: list[AfterUpdate], event: Updated, firsts: list[int | None]) -> Updated:
+    for record, first in zip(records, firsts, strict=True):
+        record.strayed = [] if first is None else [first]
+    return event
 
 
 def _is_zero(count: Any) -> bool:

@@ -28,14 +28,6 @@ def _outline(layout: torch.layout, dtype: torch.dtype, shape: torch.Size) -> byt
     return f"{layout}{dtype}{shape}".encode()
 
 
-def changed_rows(before: Tensor, after: Tensor) -> Tensor:
-    """For each row of two dense tensors, whether any bit differs. A NaN therefore equals itself."""
-    old, new = (_bytes(tensor).view(len(before), -1) for tensor in (before, after))
-    if not (old.shape[1] % 8 or old.storage_offset() % 8 or new.storage_offset() % 8):
-        old, new = old.view(torch.int64), new.view(torch.int64)
-    return (old != new).any(dim=1)
-
-
 def _bytes(tensor: Tensor) -> Tensor:
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
     # A tensor of one element counts as contiguous with any stride, but a view of another dtype needs stride 1.

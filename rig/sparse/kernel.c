@@ -182,7 +182,8 @@ INLINE void hash_rows(const Span *span, const Rows *rows, Total *total, const in
     const int step = size == 8 ? 4 : size, per_segment = SEGMENT * size / step; /* in words */
     const u32 unsigned_part = size == 2 ? 0x7FFF : 0x7FFFFFFF;
     const i64 bytes = span->width * size, words = bytes / step;
-    const int scattered = span->flags & GATHER || span->share >= 0, lead = lead_of(bytes);
+    const int scattered = span->flags & GATHER || span->share >= 0 || span->stride > span->width,
+              lead = lead_of(bytes);
     u64 *const digests = span->digests;
     const u64 seed = span->seed;
     u64 hash = 0, peak = 0;

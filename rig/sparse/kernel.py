@@ -49,7 +49,7 @@ class Kernel:
             if len(read.tensors) == 1 and read.window is None and read.ids is None and read.digests is None:
                 tensor = read.tensors[0]
                 if tensor.layout is torch.strided and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg():
-                    key = read.kind, tensor.dtype, tensor.shape, read.share, read.box
+                    key = read.kind, tensor.dtype, tensor.shape, read.share, read.spread, read.box
             if (found := known.get(key)) and (at := tensor.data_ptr()) != tensor.storage_offset() * found[2]:
                 packed.append(head(at, len(batch)) + found[0])
                 size += found[1]

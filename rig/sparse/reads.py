@@ -19,19 +19,22 @@ SHARES = 16
 HASH, PEAK, SKETCH = 1, 2, 4
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)  # kernels take peaks and sketches of these
 
-Kind = Literal["fingerprint", "peak", "finite", "summary", "sketch", "invalid"]
+Kind = Literal["fingerprint", "peak", "finite", "summary", "checked", "sketch", "invalid"]
 Reading = Any
-"""By kind: 16 hex digits; the largest magnitude, or `None` if it is not finite; a `bool`; the first two as a pair;
-the projections and the norm; and whether the ids of a COO tensor that is sparse in its rows alone are invalid."""
+"""By kind: 16 hex digits; the largest magnitude, or `None` if it is not finite; a `bool`; the first and the second as
+a pair; the first and the third; the projections and the norm; and whether the ids of a COO tensor that is sparse in its
+rows alone are invalid."""
 
 WANTS: dict[Kind, int] = {
     "fingerprint": HASH,
     "peak": PEAK,
     "finite": PEAK,
     "summary": HASH | PEAK,
+    "checked": HASH | PEAK,
     "sketch": SKETCH,
     "invalid": 0,
 }
+_EXACT = (torch.float64, torch.complex128)
 _NO_LIMIT = 2**63 - 1
 _FLOAT32 = struct.Struct("f")
 _SMALLEST, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
@@ -42,15 +45,16 @@ class Read(Struct, gc=False):
 
     kind: Kind
     tensors: Sequence[Tensor]
-    # Where `Meter.fill` stores the reading: in a record's field, or at the end of a dict's entry.
+    # Where `Meter.fill` stores the reading: in a record's field, or at the end of a dict's entry. A pair takes two.
     record: Any = None
-    field: str = ""
+    field: str | tuple[str, str] = ""
     box: Box | None = None  # for the sketch of a shard
     # With either of these, only the window and then the rows that `ids` lists are read, of dense tensors.
     window: slice | None = None
     ids: Tensor | None = None  # any that the tensor lacks are left out
     share: int | None = None  # outside the window, only the rows for which `scan.share_of` gives this are read
     digests: Tensor | None = None  # int64: it gets the hash of each row of a matrix, or of its window
+    spread: int | None = None  # in place of all the above: only so many evenly spaced values of dense tensors are read
 
 
 class Span(Struct, gc=False):
@@ -96,7 +100,7 @@ def spans(read: Read) -> list[Span]:
 
 def is_exact(read: Read) -> bool:
     """Whether its sketch keeps the precision of float64."""
-    return any(each.dtype in (torch.float64, torch.complex128) for each in read.tensors)
+    return read.tensors[0].dtype in _EXACT if read.tensors else False
 
 
 def reading(kind: Kind, exact: bool, hashed: int, peak: float, invalid: bool, sums: Sequence[float]) -> Reading:
@@ -110,7 +114,9 @@ def reading(kind: Kind, exact: bool, hashed: int, peak: float, invalid: bool, su
     if kind == "peak":
         return finite_or_none(peak)
     digits = f"{hashed % 2**64:016x}"
-    return digits if kind == "fingerprint" else (digits, finite_or_none(peak))
+    if kind == "fingerprint":
+        return digits
+    return digits, finite_or_none(peak) if kind == "summary" else math.isfinite(peak)
 
 
 def finite_or_none(number: float) -> float | None:
@@ -142,6 +148,8 @@ def _to_hash(tensor: Tensor, read: Read, wants: int, position: int) -> Iterator[
         for part, each in enumerate(indices if wants & HASH else (), start=1):
             yield from _dense(each, HASH, seed_of(each.layout, each.dtype, each.shape, position, part), None)
         yield from _dense(values, wants, seed_of(*outline, 0), None)
+    elif read.spread is not None:
+        yield _spread(tensor, wants, seed_of(*outline, 2), read.spread)
     elif read.window is not None:
         yield _window(tensor, wants, seed_of(*outline, 0), read.window, read.digests)
     elif read.ids is None:
@@ -163,6 +171,12 @@ def _dense(tensor: Tensor, wants: int, seed: int, share: int | None, digests: Te
     if rows:
         yield Span(values, wants, rows, SEGMENT, SEGMENT, seed, share)
     yield Span(values, wants, 1, length - rows * SEGMENT, 0, seed, share, rows * SEGMENT, rows)
+
+
+def _spread(tensor: Tensor, wants: int, seed: int, most: int) -> Span:
+    values, reals = _real(tensor).contiguous(), 2 if tensor.is_complex() else 1
+    step = -(-tensor.numel() // most) | 1  # an even step could keep to a few columns
+    return Span(values, wants, -(-tensor.numel() // step), reals, step * reals, seed)
 
 
 def _window(tensor: Tensor, wants: int, seed: int, window: slice, digests: Tensor | None) -> Span:

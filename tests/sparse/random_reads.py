@@ -31,7 +31,7 @@ def assert_same(read, got, wanted):
 
 
 def _read(chance, generator):
-    kind = chance.choice(["fingerprint", "summary", "summary", "peak", "finite", "sketch", "sketch"])
+    kind = chance.choice(["fingerprint", "summary", "checked", "peak", "finite", "sketch", "sketch"])
     shape, dtype = chance.choice(SHAPES), chance.choice(DTYPES)
     read = Read(kind, [tensor := _dense(shape, dtype, chance, generator)])
     read.share = chance.choice([None, None, chance.randrange(SHARES)])
@@ -54,6 +54,8 @@ def _read(chance, generator):
             read.window = slice(start := chance.randrange(shape[0]), start + chance.choice([0, 1, 40, 10**6]))
     elif form == "other" and len(shape) == 2 and shape[1] and dtype in FLOATS:
         read.tensors = [chance.choice([tensor.to_sparse, tensor.to_sparse_csr, tensor.to_sparse_csc])()]
+    elif form == "whole" and kind != "sketch" and chance.random() < 0.3:
+        read.spread = chance.choice([1, 5, 256])
     elif form == "other":
         read.tensors = [tensor, _dense(chance.choice(SHAPES), chance.choice(DTYPES), chance, generator)]
     return read

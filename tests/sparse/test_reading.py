@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rig.sparse.fingerprints import changed_rows, fingerprint
+from rig.sparse.fingerprints import fingerprint
 from rig.sparse.invariants import violation
 from rig.sparse.layouts import coalesced, parts, peak
 from tests.toys import LAYOUTS, sparse
@@ -67,8 +67,3 @@ def test_reading_does_not_coalesce_the_tensor():
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 def test_peak_shows_any_value_that_is_not_finite(bad):
     assert not math.isfinite(peak(torch.tensor([1.0, bad, -3.0])))
-
-
-def test_changed_rows_compares_bits():
-    before = torch.tensor([[math.nan, 1], [0.0, 1], [2, 3]])
-    assert changed_rows(before, torch.tensor([[math.nan, 1], [-0.0, 1], [2, 3]])).tolist() == [False, True, False]
