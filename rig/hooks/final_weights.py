@@ -50,7 +50,13 @@ class FinalWeights:
             return
         models, kept, states, probed = self._models, self._kept_for(optimizer), _replicated_state(optimizer), {}
         kept.clear()
-        current = models.parameters()
+        self._notes = self._notes + 1 if self._step == self._recorder.step else 0
+        self._step, searches = self._recorder.step, self._notes < _MOST_SEARCHES
+        current = (
+            models.parameters()
+            if searches
+            else {name: each for name in updated if (each := models.parameter(name)) is not None}
+        )
         for name, parameter in updated.items():
             if name not in current:
                 if name not in self._trained:
@@ -67,9 +73,7 @@ class FinalWeights:
             kept[name] = _keepable(parameter), states.get(parameter, {})
             if self._idle and (module := self._idle.pop(name, None)) in self._kept:
                 self._kept[module][1].pop(name, None)
-        self._notes = self._notes + 1 if self._step == self._recorder.step else 0
-        self._step = self._recorder.step
-        if self._notes < _MOST_SEARCHES:
+        if searches:
             probed |= self._note_idle(current)
         if probed:
             probes = self._recorder.meter.measure(map(_probe, probed.values()))

@@ -174,7 +174,9 @@ class ManualUpdates:
 
 
 def _probe(weights: Tensor, rows: Rows) -> Tensor:
-    return _spread(weights if rows.touched is None else weights.detach()[rows.touched[:_PROBE].to(weights.device)])
+    if rows.touched is None:
+        return _spread(weights)
+    return _spread(weights.detach()[rows.touched[:_PROBE].to(weights.device).clamp(0, len(weights) - 1)])
 
 
 def _spread(values: Tensor) -> Tensor:
