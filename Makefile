@@ -6,6 +6,8 @@ TORCHREC ?= torchrec==1.8.0 fbgemm-gpu-cpu==1.8.0 tensordict==0.16.1 pyvers==0.2
 	typing-inspect==0.9.0 mypy-extensions
 # The plugin is tested under these too.
 OLD_PYTESTS := 7.4.4 8.3.5
+# That of the oldest torch. It has a folder of its own, since torch behaves differently once it can import Triton.
+TRITON ?= 3.6.0
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 TEST_TOOLS := $(VENV)/.test-tools
@@ -67,4 +69,6 @@ $(TEST_TOOLS): $(INSTALLED) Makefile
 	for version in $(OLD_PYTESTS); do \
 		$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/pytest-$$version pytest==$$version || exit; \
 	done
+	$(if $(TRITON),rm -rf $(VENV)/triton-* && $(BIN)/python -m pip install --quiet --no-deps --no-compile \
+		--target $(VENV)/triton-$(TRITON) "triton==$(TRITON); sys_platform == 'linux'")
 	touch $@

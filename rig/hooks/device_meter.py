@@ -1,29 +1,29 @@
-"""The meter for GPUs: computes on the device, returns placeholders, and fetches their values in one transfer."""
+"""The meter for GPUs: computes on the device, and returns placeholders for values that arrive later."""
 
-import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from itertools import islice
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from operator import getitem
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from msgspec import Struct
 from torch import Tensor
 
-from rig.hooks.host_copies import HostCopies
+from rig import devices
+from rig.hooks import capture
+from rig.hooks.device_reads import Batch
+from rig.hooks.host_copies import Transfers
 from rig.hooks.meter import Meter, Pending, is_only_rank
-from rig.sparse import invariants, layouts, scan
+from rig.sparse import gpu_kernel, invariants, layouts
+from rig.sparse.gpu_kernel import GpuKernel
 from rig.sparse.layouts import is_sparse
-from rig.sparse.reads import Read, Reading, is_exact, reading, spans
+from rig.sparse.reads import Read, Reading
 
 T = TypeVar("T")
 
 _INVALID = "its indices were invalid"
-
-
-class TransferFailed(Exception):
-    """A placeholder has no value, because the transfer from the device failed."""
 
 
 class _Placeholder:
@@ -35,56 +35,40 @@ class _Placeholder:
         raise TypeError("a hook branched on a value that is still on the device")
 
 
+class _ThreadState(threading.local):
+    batch: Batch | None = None  # that of the `measure` whose generator is running
+    without_device = False
+
+
 class DeviceMeter(Meter):
     deferred = True
 
-    def __init__(self) -> None:
-        self._unread: list[tuple[Tensor, list[int]]] = []  # as int64, each with the list that will take its numbers
-        self._copies = HostCopies()
-
-    @property
-    def waiting(self) -> bool:  # type: ignore[override]
-        return bool(self._unread)
+    def __init__(self, real_gpus: bool = False) -> None:
+        """Without `real_gpus`, tensors on the CPU are read as if they were on one, for tests."""
+        self.transfers = Transfers()
+        self._real_gpus, self._thread = real_gpus, _ThreadState()
+        self._kernels: dict[torch.device, GpuKernel | None] = {}
 
     def measure(self, reads: Iterable[Read]) -> Pending[list[Reading]]:
-        """The results of one device and dtype are joined, so that one kernel converts them for the transfer."""
-        groups, plans = defaultdict(list), []
-        for read in reads:
-            results, finish = _launch(read)
-            plans.append((finish, [((each.device, each.dtype), len(each)) for each in results]))
-            for each in results:
-                groups[each.device, each.dtype].append(each)
-
-        def readings(fetched: dict[Any, list[Any]]) -> list[Reading]:
-            numbers = {key: iter(each) for key, each in fetched.items()}
-            return [finish([list(islice(numbers[key], size)) for key, size in places]) for finish, places in plans]
-
-        joined = {key: torch.cat(group) if len(group) > 1 else group[0] for key, group in groups.items()}
-        return self.derive(readings, {key: self.read(tensor) for key, tensor in joined.items()})
+        values: list[Callable[[], Reading]] = []
+        with self._batch() as batch:
+            for read in reads:
+                if self._real_gpus and all(each.is_cpu for each in read.tensors):
+                    values.append(partial(getitem, super().measure([read]), 0))
+                else:
+                    values.append(batch.add(read))
+        return _Placeholder(lambda: [value() for value in values])  # type: ignore[return-value]
 
     def read(self, tensor: Tensor) -> Pending[Any]:
-        floating, shape, numbers = tensor.is_floating_point(), tensor.shape, list[int]()
-        words = tensor.detach().to(torch.float64 if floating else torch.int64, copy=True).reshape(-1)
-        self._unread.append((words.view(torch.int64), numbers))
-
-        def value() -> Any:
-            if len(numbers) < shape.numel():
-                raise TransferFailed
-            return np.array(numbers, np.int64).view(np.float64 if floating else np.int64).reshape(shape).tolist()
-
-        return _Placeholder(value)
+        with self._batch(shared=True) as batch:
+            return _Placeholder(batch.add_numbers(tensor))
 
     def derive(self, function: Callable[..., T], *values: Any) -> Pending[T]:
         return _Placeholder(lambda: function(*map(self.resolve, values)))  # type: ignore[return-value]
 
     def fetch(self) -> None:
-        unread, self._unread = self._unread, []
-        for on_host in (True, False):
-            if group := [(words, numbers) for words, numbers in unread if words.is_cpu == on_host]:
-                device = group[0][0].device
-                fetched = iter(torch.cat([words.to(device, non_blocking=True) for words, _ in group]).tolist())
-                for words, numbers in group:
-                    numbers.extend(islice(fetched, len(words)))
+        self.transfers.send()
+        self.transfers.wait(self.transfers.latest())
 
     def stamp(self, tensor: Tensor) -> Hashable:
         """New at every call, unless reading the tensor again would wait. A write through `.data` is then missed."""
@@ -93,28 +77,28 @@ class DeviceMeter(Meter):
         return id(tensor), *((part.data_ptr(), part._version) for part in layouts.parts(tensor))
 
     def violation(self, tensor: Tensor) -> Pending[str | None]:
+        """The answer is sent at once, since the next kernel may fail on this very tensor, as in coalescing it."""
         if not is_sparse(tensor):
             return None
+        if self._real_gpus and tensor.is_cpu:
+            return invariants.violation(tensor)
         kept = tensor.detach()
-        flag = invariants.is_invalid(kept)
-        fetched, copy = self.read(flag), self._copies.add(flag)  # a kernel may fail on this very tensor
-
-        def describe() -> str | None:
-            try:
-                return (invariants.violation(kept) or _INVALID) if self.resolve(fetched) else None
-            except TransferFailed:
-                return _INVALID if copy[0] else None
-
-        return self.derive(describe)
+        by_rows = kept.is_sparse and kept.sparse_dim() == 1 and kept._indices().numel() == len(kept._values())
+        with self._batch(shared=not kept.is_sparse or kept.is_coalesced() or is_only_rank()) as batch:
+            invalid = batch.add(Read("invalid", [kept])) if by_rows else batch.add_numbers(invariants.is_invalid(kept))
+            batch.is_urgent = True
+        return self.derive(lambda: self._describe(kept) if invalid() else None)
 
     def canonical(self, tensor: Tensor, problem: str | None = None) -> Tensor:
         """Coalescing waits for the device. A single rank does not need it, and DDP's gradients come coalesced."""
+        if not tensor.is_sparse or isinstance(problem, str):
+            return tensor
         return tensor.detach() if is_only_rank() else layouts.coalesced(tensor)
 
     def resolve(self, value: Any) -> Any:
         if isinstance(value, _Placeholder):
-            if value.compute is not None:
-                value.value, value.compute = self.resolve(value.compute()), None  # this frees its tensors
+            if (compute := value.compute) is not None:
+                value.value, value.compute = self.resolve(compute()), None  # this frees its tensors
             return value.value
         if isinstance(value, Struct):
             for name in value.__struct_fields__:
@@ -125,25 +109,45 @@ class DeviceMeter(Meter):
             return {key: self.resolve(item) for key, item in value.items()}
         return value
 
+    @contextmanager
+    def without_device(self) -> Iterator[None]:
+        """On this thread, `resolve` makes no call to torch."""
+        self._thread.without_device = True
+        try:
+            yield
+        finally:
+            self._thread.without_device = False
 
-def _launch(read: Read) -> tuple[list[Tensor], Callable[[list[list[Any]]], Reading]]:
-    """Start a read on the device. Returns short vectors, and the function that makes the reading of their numbers."""
-    found, results, fields = spans(read), [], []
-    for totals in map(scan.scan, found):
-        for field in totals.__struct_fields__:
-            if (value := getattr(totals, field)) is not None:
-                results.append(value.reshape(-1))
-                fields.append(field)
-    seeds, exact = sum(span.seed for span in found), is_exact(read)
-    kind = read.kind
+    @contextmanager
+    def _batch(self, shared: bool = False) -> Iterator[Batch]:
+        """`shared`: inside the generator of a `measure`, use that one's launch."""
+        if (outer := self._thread.batch) is not None and shared:
+            yield outer
+            return
+        self._thread.batch = batch = Batch(self.transfers, self._kernel_on)
+        try:
+            yield batch
+        finally:  # after a hook has failed too, since an event may hold a value from this batch
+            self._thread.batch = outer
+            batch.launch()
+            if batch.is_urgent:
+                self.transfers.send()
 
-    def finish(numbers: list[list[Any]]) -> Reading:
-        def of(wanted: str) -> list[list[Any]]:
-            return [each for field, each in zip(fields, numbers, strict=True) if field == wanted]
+    def _kernel_on(self, device: torch.device) -> GpuKernel | None:
+        if device not in self._kernels:
+            found = (
+                "the GPUs are emulated" if devices.current.emulated and device.type != "cpu" else gpu_kernel.on(device)
+            )
+            self._kernels[device] = None if isinstance(found, str) else found
+            if isinstance(found, str):
+                self.kernel = "torch", found
+            elif None not in self._kernels.values():
+                self.kernel = "Triton", ""
+        return self._kernels[device]
 
-        peak = max((each if math.isfinite(each) else math.inf for [each] in of("peak")), default=0.0)
-        sums = [sum(column) for column in zip([0.0] * 5, *of("sums"), strict=True)]
-        hashed = seeds + sum(each for [each] in of("hashed"))
-        return reading(kind, exact, hashed, peak, any(each for [each] in of("invalid")), sums)
-
-    return results, finish
+    def _describe(self, invalid: Tensor) -> str:
+        """It waits for the device, which may have failed since."""
+        if not self._thread.without_device and not capture.is_under_way():
+            with suppress(RuntimeError), devices.current.suspended():
+                return invariants.violation(invalid) or _INVALID
+        return _INVALID

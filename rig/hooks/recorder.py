@@ -1,12 +1,13 @@
 """What all hooks share: the step, the journal, and the guard that keeps a failing hook from ending the training."""
 
+import math
 import re
 import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import wraps
+from contextlib import contextmanager
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -14,16 +15,16 @@ import torch
 from rig import devices
 from rig.errors import from_signal_handler
 from rig.hooks import activities, capture
-from rig.hooks.device_meter import TransferFailed
+from rig.hooks.device_meter import DeviceMeter
+from rig.hooks.event_queue import EventQueue, Failures
 from rig.hooks.meter import Meter
 from rig.patching import Function, Patches, forget_own_frames
 from rig.store.events import DEVICE_FAILED, Event, Phase, Unchecked, Unwatched
 
 _HEARTBEAT_SECONDS = 0.2
-_MAX_QUEUED = 256
+_VALUES = "values from the device", "step", "gradient", "placement"  # what fails with a transfer
 
 Families = str | tuple[str, ...]
-_Queued = tuple[Event | None, int, float]  # with its step and time
 
 _pauses: list[None] = []
 
@@ -55,46 +56,45 @@ class Recorder:
         self.reductions = 0  # forward passes of this step that armed a reducer
         self.no_sync = False  # DDP's latest forward pass was under `no_sync`
         self.device_failure: Exception | None = None  # after which no value can be read from the device
+        self.runs_ahead = False  # a step may begin before the last one's values are here. It needs `write_arrived`
         self._last_write = time.monotonic()
         self._write, self._every, self._origin = write, every, 0
-        self._queue: list[_Queued] = []
+        self._queue = self._new_queue()
         self._reported: set[tuple[str, str]] = set()
         self.on_step: list[Callable[[], None]] = []
         self.on_device_failure: list[Callable[[], None]] = []
 
     def emit(self, event: Event | None) -> None:
-        """Journal an event, which may be `Pending`. It is queued while the meter has values to fetch."""
-        self._queue.append((event, self.step, time.time()))
-        if not self.meter.waiting or len(self._queue) > _MAX_QUEUED:
-            self.flush()
+        """Journal an event, which may be `Pending`."""
+        if self._queue is not None:
+            self._queue.add(event, self.step)
+        elif event is not None:
+            self.tell(event)
         self.heartbeat(activities.current())  # a supervisor sees only what is written
 
-    def flush(self) -> None:
-        if self.meter.deferred and capture.is_under_way():
-            return
-        queue, self._queue = self._queue, []
-        if self.meter.deferred:
-            queue = self._resolved(queue)
-        for event, step, when in queue:
-            if event is not None:
-                event.step, event.time, self._last_write = step, when, time.monotonic()
-                self._write(event)
-
-    def _resolved(self, queue: list[_Queued]) -> list[_Queued]:
-        """If the transfer fails, the events that need nothing from it remain."""
-        resolved, values = [], ("values from the device", "step", "gradient", "placement")
-        with self.observing(*values):
-            self.meter.fetch()
-        with self.observing(*values):
-            for event, step, when in queue:
-                with suppress(TransferFailed):
-                    resolved.append((self.meter.resolve(event), step, when))
-        return resolved
-
     def tell(self, event: Event) -> None:
-        """Journal an event that holds nothing from the meter, ahead of the queued ones."""
-        event.step, event.time, self._last_write = self.step, time.time(), time.monotonic()
-        self._write(event)
+        """Journal an event that holds nothing from the meter, ahead of this step's queued ones."""
+        self._last_write = time.monotonic()
+        if self._queue is not None:
+            self._queue.tell(event, self.step)
+        else:
+            event.step, event.time = self.step, time.time()
+            self._write(event)
+
+    def flush(self) -> None:
+        """Wait for the device, and write every event."""
+        if self._queue is not None:
+            self._queue.send(wait_before=math.inf)
+
+    def send(self) -> None:
+        """The step is most likely over. If its values leave now, they may be here when the next one begins."""
+        if self._queue is not None and self.runs_ahead:
+            self._queue.send()
+
+    def write_arrived(self) -> None:
+        """Another thread calls this, so that a rank that hangs does not keep the events of its last step."""
+        if self._queue is not None:
+            self._queue.poll_from_outside()
 
     def phase(self, name: str) -> None:
         activities.begin(name)
@@ -103,6 +103,8 @@ class Recorder:
     def heartbeat(self, name: str) -> None:
         """Show progress in work that has no other events."""
         activities.begin(name)
+        if self._queue is not None:
+            self._queue.poll()
         if time.monotonic() - self._last_write > _HEARTBEAT_SECONDS:
             self.phase(name)
 
@@ -123,7 +125,8 @@ class Recorder:
         self.tell(Unwatched(what=f"The optimizer's step is in {graph}, where no update can be checked. {advice}"))
 
     def begin_step(self, step: int) -> None:
-        self.flush()
+        if self._queue is not None:
+            self._queue.send(wait_before=self.step if self.runs_ahead else math.inf)
         if self.device_failure is not None:  # the step has lost events, and must not count as complete
             return
         self.step, self.sampled, self.reductions = step, (step - self._origin) % self._every == 0, 0
@@ -131,7 +134,7 @@ class Recorder:
             listener()
 
     def restart(self) -> None:
-        self._queue, self._reported, self._origin, self.device_failure = [], set(), 0, None
+        self._queue, self._reported, self._origin, self.device_failure = self._new_queue(), set(), 0, None
         self.begin_step(0)
 
     def sample_from_here(self) -> None:
@@ -144,6 +147,14 @@ class Recorder:
         The same happens during a CUDA graph's capture, where finalizers and tensor hooks can run despite `is_off`.
         """
         return _Observation(self, what, families)
+
+    def caught(self, what: str, families: tuple[str, ...], error: Exception) -> bool:
+        """False if the exception is the script's, and must reach it."""
+        if from_signal_handler(error):
+            self.unchecked(families[0], f"{what}, once", "a signal handler raised an exception")
+            return False
+        self.failed(what, families, error)
+        return True
 
     def failed(self, what: str, families: tuple[str, ...], error: Exception) -> None:
         if isinstance(error, capture.Refused):
@@ -166,6 +177,12 @@ class Recorder:
             for listener in self.on_device_failure:
                 listener()
 
+    def _new_queue(self) -> EventQueue | None:
+        if not isinstance(self.meter, DeviceMeter):
+            return None
+        guard, handle = partial(self.observing, *_VALUES), partial(self.caught, _VALUES[0], _VALUES[1:])
+        return EventQueue(self._write, self.meter, Failures(guard, handle, lambda: self.device_failure is not None))
+
 
 class _Observation:
     """A class, since this is entered a dozen times a step and a generator costs several times as much."""
@@ -187,13 +204,7 @@ class _Observation:
             self._refusal.__exit__(None, None, None)  # type: ignore[no-untyped-call]
         torch._C._set_grad_enabled(self._grad_enabled)
         self._suspension.__exit__(None, None, None)
-        if not isinstance(error, Exception):
-            return False
-        if from_signal_handler(error):
-            self._recorder.unchecked(self._families[0], f"{self._what}, once", "a signal handler raised an exception")
-            return False
-        self._recorder.failed(self._what, self._families, error)
-        return True
+        return isinstance(error, Exception) and self._recorder.caught(self._what, self._families, error)
 
 
 def around(patches: Patches, owner: Any, name: str, hook: Function) -> None:

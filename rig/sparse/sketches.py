@@ -10,7 +10,7 @@ from rig.sparse.boxes import Box
 
 PROJECTIONS = 4  # a single projection cannot tell a dropped row from rounding
 NOTHING: list[float | None] = [0.0] * (PROJECTIONS + 1)  # the sketch of zeros
-_BITS = 12
+BITS = 12
 _LARGEST_ROW = 1 << 13
 _LONGEST_CACHED = 1 << 16
 _CHUNK = 1 << 22  # elements converted at a time, and the most rows or columns that have weights at a time
@@ -133,8 +133,8 @@ def _cached_weights(length: int, axis: int, device: torch.device) -> Tensor:
 def index_weights(indices: Tensor, axis: int) -> Tensor:
     """From two short tables, one for the low bits and one for the rest, so that no table grows with the tensor."""
     low, high = tables(axis, indices.device)
-    mask, rest = (1 << _BITS) - 1, indices >> _BITS
-    return _rows(low, indices & mask).mul_(_rows(high, (rest ^ (rest >> _BITS)) & mask))
+    mask, rest = (1 << BITS) - 1, indices >> BITS
+    return _rows(low, indices & mask).mul_(_rows(high, (rest ^ (rest >> BITS)) & mask))
 
 
 def _rows(table: Tensor, indices: Tensor) -> Tensor:
@@ -146,5 +146,5 @@ def _rows(table: Tensor, indices: Tensor) -> Tensor:
 def tables(axis: int, device: torch.device) -> tuple[Tensor, ...]:
     """Magnitudes near 1 with random signs, so that every entry affects the sketch."""
     generator = torch.Generator().manual_seed(axis)
-    draws = torch.rand(2, 1 << _BITS, PROJECTIONS, generator=generator, dtype=torch.float32, device="cpu") - 0.5
+    draws = torch.rand(2, 1 << BITS, PROJECTIONS, generator=generator, dtype=torch.float32, device="cpu") - 0.5
     return tuple(torch.copysign(0.75 + draw.abs(), draw).to(device) for draw in draws)

@@ -1,4 +1,4 @@
-"""A kernel's assert, imitated: the kernel returns, and from then on every read of a value raises."""
+"""A kernel's assert, imitated: the kernel returns, and from then on every read of a value and every copy raises."""
 
 import contextlib
 
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from rig.hooks.device_meter import DeviceMeter
+from rig.hooks.host_copies import Transfers
 from rig.hooks.observer import Observer
 from rig.store.events import Restored, Started, Unchecked
 from tests.checks.stored import ending, judged
@@ -17,11 +18,12 @@ ASSERT = "CUDA error: device-side assert triggered"
 
 
 def fail_device(patch):
-    def read(*_):
+    def read(*_, **__):
         raise torch.AcceleratorError(ASSERT)
 
     patch.setattr(torch.Tensor, "tolist", read)
     patch.setattr(torch.Tensor, "item", read)
+    patch.setattr(torch.Tensor, "copy_", read)
 
 
 def assert_like_cuda(patch):
@@ -98,11 +100,11 @@ def test_another_assert_is_a_crash_even_if_a_table_maps_large_ids_into_its_range
 
 
 def test_a_transfer_that_fails_on_a_working_device_is_the_rigs_failure(train):
-    def no_memory(*_):
+    def no_memory(*_, **__):
         raise torch.AcceleratorError("CUDA error: out of memory")
 
-    report = train(lambda _, patch: patch.setattr(torch.Tensor, "tolist", no_memory))
-    assert (report.verdict, [each.code for each in report.findings]) == ("incomplete", ["run.rig-failed"]), str(report)
+    report = train(lambda _, patch: patch.setattr(Transfers, "_take", no_memory))
+    assert (report.verdict, {each.code for each in report.findings}) == ("incomplete", {"run.rig-failed"}), str(report)
 
 
 def test_the_rank_that_lost_a_steps_events_is_not_said_to_have_skipped_it(run, monkeypatch):

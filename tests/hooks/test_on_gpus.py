@@ -48,7 +48,7 @@ class Waits(TorchFunctionMode):
 
 
 @pytest.mark.distributed(device="virtual", world_size=[1, 2])
-def test_one_wait_a_step_and_no_table_on_the_host(rank, device, monkeypatch):
+def test_no_value_is_read_from_a_gpu(rank, device, monkeypatch):
     # The hooks usually see through virtual GPUs. Here they must keep to their rules.
     events, steps, waits = [], 5, Waits()
     monkeypatch.setattr(devices.current, "suspended", waits.again)
@@ -64,8 +64,7 @@ def test_one_wait_a_step_and_no_table_on_the_host(rank, device, monkeypatch):
                 for optimizer in optimizers:
                     optimizer.step()
     assert not [event for event in events if isinstance(event, Unchecked)]
-    assert len(waits.sizes) == steps
-    assert max(waits.sizes) < 200
+    assert waits.sizes == []
     assert sum(isinstance(event, Updated) for event in events) == 2 * (1 + steps)
     assert any(isinstance(event, Reduced) for event in events) == (torch.distributed.get_world_size() > 1)
 
