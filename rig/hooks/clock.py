@@ -78,6 +78,11 @@ class Clock:
             self._backward_since, self._updating_thread = False, threading.current_thread()
             self._due = not self._awaited or not any(each in counted for each in self._awaited)
 
+    def after_reading(self) -> None:
+        """An update has been read."""
+        if self._due:
+            self._recorder.send()
+
     def before_synchronising(self) -> None:
         """All ranks are about to meet, at the end of Join or in DDP's constructor. Their step counts may differ."""
         if self._limit is not None:

@@ -210,6 +210,7 @@ class OptimizerHooks:
         with self._recorder.observing("optimizer steps", "step"):
             self._clock.after_update(optimizer, self._of_synced_parameters() or self._names)
             self._reader.after(optimizer)
+        self._clock.after_reading()
 
     def _of_synced_parameters(self) -> weakref.WeakSet[Optimizer]:
         if self._shared is None or self._shared[0] != self._models.walks:
