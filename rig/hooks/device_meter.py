@@ -1,12 +1,13 @@
 """The meter for GPUs: computes on the device, and returns placeholders for values that arrive later."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from operator import getitem
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from msgspec import Struct
 from torch import Tensor
@@ -15,7 +16,7 @@ from rig import devices
 from rig.hooks import capture
 from rig.hooks.device_reads import Batch
 from rig.hooks.host_copies import Transfers
-from rig.hooks.meter import Meter, Pending, is_only_rank
+from rig.hooks.meter import Digests, Meter, Pending, is_only_rank
 from rig.sparse import gpu_kernel, invariants, layouts
 from rig.sparse.gpu_kernel import GpuKernel
 from rig.sparse.layouts import is_sparse
@@ -24,6 +25,7 @@ from rig.sparse.reads import Read, Reading
 T = TypeVar("T")
 
 _INVALID = "its indices were invalid"
+_PLAIN = frozenset({str, int, float, bool, tuple, type(None)})
 
 
 class _Placeholder:
@@ -48,6 +50,12 @@ class DeviceMeter(Meter):
         self.transfers = Transfers()
         self._real_gpus, self._thread = real_gpus, _ThreadState()
         self._kernels: dict[torch.device, GpuKernel | None] = {}
+        self._shared: set[Batch] = set()
+
+    @property
+    def has_unlaunched(self) -> bool:
+        """Whether a placeholder has been handed out whose value no transfer could bring yet."""
+        return bool(self._shared)
 
     def measure(self, reads: Iterable[Read]) -> Pending[list[Reading]]:
         values: list[Callable[[], Reading]] = []
@@ -95,6 +103,30 @@ class DeviceMeter(Meter):
             return tensor
         return tensor.detach() if is_only_rank() else layouts.coalesced(tensor)
 
+    def first_changed_rows(self, windows: Sequence[Digests]) -> Pending[list[int | None]]:
+        """The windows are joined, so that the operations do not grow with their number."""
+        if len(windows) < 2 or len({each.device for window in windows for each in window[:3]}) > 1:
+            return super().first_changed_rows(windows)
+        before, after, exempt, starts = zip(*windows, strict=True)
+        lengths, counts = np.array([len(each) for each in before]), [len(each) for each in exempt]
+        offsets, total = lengths.cumsum() - lengths, int(lengths.sum())
+        table = np.concatenate([starts, lengths, offsets, np.cumsum(counts)])
+        start, length, offset, ends = self.transfers.upload(table, before[0].device).view(4, -1)
+        ids = torch.cat(exempt)
+        window = torch.searchsorted(ends, torch.arange(len(ids), device=ids.device), right=True)
+        rows = ids - start[window]
+        places = torch.where((rows >= 0) & (rows < length[window]), rows + offset[window], total)
+        # The entry at the end takes the ids that lie outside their windows.
+        changed = torch.nn.functional.pad(torch.cat(before) != torch.cat(after), (0, 1)).index_fill_(0, places, False)
+        running = changed.cumsum(0)
+        found = self.read(torch.searchsorted(running, running[offset] - changed[offset].long(), right=True))
+
+        def firsts(found: list[int]) -> list[int | None]:
+            rows = zip(starts, (found - offsets).tolist(), lengths, strict=True)
+            return [start + row if row < length else None for start, row, length in rows]
+
+        return self.derive(firsts, found)
+
     def resolve(self, value: Any) -> Any:
         if isinstance(value, _Placeholder):
             if (compute := value.compute) is not None:
@@ -102,7 +134,8 @@ class DeviceMeter(Meter):
             return value.value
         if isinstance(value, Struct):
             for name in value.__struct_fields__:
-                setattr(value, name, self.resolve(getattr(value, name)))
+                if type(field := getattr(value, name)) not in _PLAIN:
+                    setattr(value, name, self.resolve(field))
         elif isinstance(value, list):
             return list(map(self.resolve, value))
         elif isinstance(value, dict):
@@ -122,6 +155,7 @@ class DeviceMeter(Meter):
     def _batch(self, shared: bool = False) -> Iterator[Batch]:
         """`shared`: inside the generator of a `measure`, use that one's launch."""
         if (outer := self._thread.batch) is not None and shared:
+            self._shared.add(outer)
             yield outer
             return
         self._thread.batch = batch = Batch(self.transfers, self._kernel_on)
@@ -129,7 +163,10 @@ class DeviceMeter(Meter):
             yield batch
         finally:  # after a hook has failed too, since an event may hold a value from this batch
             self._thread.batch = outer
-            batch.launch()
+            try:
+                batch.launch()
+            finally:
+                self._shared.discard(batch)
             if batch.is_urgent:
                 self.transfers.send()
 

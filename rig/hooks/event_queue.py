@@ -74,7 +74,7 @@ class EventQueue:
         if self._is_forked():
             return
         with self._lock:
-            if not capture.is_under_way():
+            if not self._meter.has_unlaunched and not capture.is_under_way():
                 self._start()
                 self._deliver()
                 needed = max((each.transfers for each in self._sent if each.step < wait_before), default=0)
@@ -126,11 +126,10 @@ class EventQueue:
         """If a transfer has failed, the events that need nothing from it remain."""
         try:
             event = self._meter.resolve(entry.event)
-        except TransferFailed:
-            if self._failed_in is None and self._failures.of_device():
-                self._failed_in = entry.step
         except Exception as error:
-            if not self._failures.handle(error):
+            if isinstance(error, TransferFailed) and self._failures.of_device():
+                self._failed_in = entry.step if self._failed_in is None else self._failed_in
+            elif not self._failures.handle(error):
                 raise
         else:
             self._put(event, entry)

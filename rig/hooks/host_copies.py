@@ -73,7 +73,7 @@ class Words:
 
     def array(self) -> Array:
         if self.arrived is None:
-            raise TransferFailed
+            raise TransferFailed("they did not arrive")
         return self.arrived
 
 

@@ -11,7 +11,8 @@ from msgspec import structs
 from rig.hooks import host_copies
 from rig.hooks.device_meter import DeviceMeter
 from rig.hooks.observer import Observer
-from rig.store.events import Crashed, InvalidSparse, Phase, Started, Updated
+from rig.sparse.reads import Read
+from rig.store.events import Crashed, InvalidSparse, Loss, Phase, Started, Updated
 from tests.checks.stored import ending, judged
 from tests.hooks.test_device_failures import ASSERT
 from tests.toys import Net, roots
@@ -165,6 +166,19 @@ def test_a_failure_of_the_device_belongs_to_the_step_that_the_device_was_in(stre
     report = judged(tmp_path, [training.events], [ending(int(script_sees_it))])
     assert (roots(report), report.findings[0].step) == ([("error", "run.crash", None)], 1), str(report)
     assert (training.updated(), max(each.step for each in training.events)) == ([0], 1)
+
+
+def test_an_event_waits_for_a_value_that_joined_another_hooks_launch(stream):
+    with Training().started() as training:
+        recorder, meter = training.recorder, training.recorder.meter
+
+        def reads():
+            recorder.emit(Loss(value=meter.read(torch.tensor(2.0))))
+            yield Read("peak", [torch.ones(2)])
+
+        meter.measure(reads())
+        recorder.flush()
+    assert [each.value for each in training.events if isinstance(each, Loss)] == [2.0]
 
 
 def test_a_buffer_is_used_again_only_after_its_transfer_has_arrived(stream):

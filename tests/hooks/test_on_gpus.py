@@ -113,7 +113,10 @@ def test_both_meters_read_the_same(rows, coalesced, drawn):
     def readings(meter):
         reads = [Read("peak", [sparse]), Read("peak", [after]), Read("finite", [before, after]), Read("peak", [rows])]
         values = [meter.measure(reads), meter.violation(sparse)]
-        return fetched(meter, [*values, meter.most_repeats(sparse), meter.first_changed_row(before, after, rows)])
+        old, new = (each.view(torch.int64).view(-1) for each in (before, after))
+        windows = [(old[start:stop], new[start:stop].clone(), rows, start) for start, stop in ((0, 8), (2, 2), (3, 6))]
+        firsts = [meter.first_changed_rows(some) for some in (windows[:1], windows, windows[::-1])]
+        return fetched(meter, [*values, meter.most_repeats(sparse), firsts])
 
     assert readings(Meter()) == readings(DeviceMeter())
 
