@@ -1,100 +1,194 @@
-"""Time and memory of judging long journals, against ones with a tenth of the steps: python -m benchmarks.judging
+"""Speed and memory of the judge on generated journals: python -m benchmarks.judging [rate] [ranks] [steps]
 
-The journals repeat the second step of a real two-rank run, for every rank and step.
+The journals are those of DDP with Adam in float32. At the last step but ten, one rank's gradient of the smallest tensor
+is off by a factor, and the judge must name it. The checks see a job's first 64 steps in full, so these steps have one
+tensor here; the cost of such a step with all tensors is measured apart.
 """
 
+import argparse
 import multiprocessing
 import resource
-import shutil
 import tempfile
 import time
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
+import numpy as np
+from xxhash import xxh3_64_hexdigest
 
-from rig.checks import judge
-from rig.store.events import Event, Finished, Header, Reduced, Wrapping
+from rig.checks import judge, saved
+from rig.checks.evaluation import Evaluation
+from rig.checks.registry import BUILT_IN
+from rig.store import events as e
+from rig.store import lines, packer, segments, templates
 from rig.store.folder import RunFolder, encode
-from rig.store.reader import Journal
-from rig.store.run import StoredRun, load_plan
+from rig.store.records import WATCH, Ending, Plan
+from rig.store.run import StoredRun
+from rig.store.writer import JournalWriter
 
-SHAPES = [(256, 200, 100), (2, 200_000, 4)]  # ranks, steps, tensors
-_MARK = 987_654_321
-
-
-def record(tensors: int, out: Path) -> RunFolder:
-    import torch
-
-    import rig
-
-    class Layers(rig.Workload):
-        def model(self):
-            return torch.nn.Sequential(*(torch.nn.Linear(4, 4, bias=False) for _ in range(tensors))).apply(
-                lambda module: [torch.nn.init.orthogonal_(each) for each in module.parameters(recurse=False)]
-            )
-
-        def optimizers(self, model):
-            return torch.optim.SGD(model.parameters(), lr=1e-4)
-
-        def batch(self, step, rank, world_size):
-            return torch.rand(8, 4, generator=torch.Generator().manual_seed(step))[rank::world_size]
-
-        def loss(self, model, batch):
-            return model(batch).square().mean()
-
-    rig.run(Layers(), device="cpu", steps=3, parity=False, out=out).raise_on_failure()
-    return RunFolder(out)
+FIRST = 66
 
 
-def generate(real: RunFolder, folder: RunFolder, ranks: int, steps: int) -> None:
-    """Even ranks copy rank 0, and odd ones rank 1, so the mean of their gradients stays the same."""
-    plan = msgspec.structs.replace(load_plan(real), ranks=ranks, world_size=ranks)
-    folder.claim(plan)
-    for rank in range(ranks):
-        source, own = real.rank(0, rank % 2), folder.rank(0, rank)
-        journal = Journal(source.journal, plan.run_id, rank % 2)
-        first, middle, last = (_lines([each for each in journal if each.step == n], ranks) for n in range(3))
-        own.path.mkdir(parents=True)
-        shutil.copy(source.ending, own.ending)
-        with own.journal.open("wb") as file:
-            header = Header(format=1, run_id=plan.run_id, rank=rank, fingerprint=journal.algorithm or "")
-            file.write(encode(header).replace(b"\n", b"") + b"\n")
-            for step, lines in enumerate([first, *[middle] * (steps - 2), last]):
-                file.write(lines.replace(str(_MARK).encode() + b",", f"{step},".encode()))
+@dataclass(frozen=True)
+class Shape:
+    ranks: int
+    tensors: int
+    steps: int  # after the first
+
+    @property
+    def names(self) -> list[str]:
+        return [f"layers.{number}.weight" for number in range(self.tensors)]
+
+    @property
+    def fault(self) -> int:
+        return FIRST + self.steps - 10
 
 
-def _lines(events: list[Event], ranks: int) -> bytes:
+def digest(*key: object) -> str:
+    return xxh3_64_hexdigest(repr(key).encode())
+
+
+def step_events(shape: Shape, step: int, rank: int) -> list[e.Event]:
+    """Even and odd ranks have opposite deviations from the mean gradient."""
+    names = shape.names if step >= FIRST else shape.names[:1]
+    sizes = np.geomspace(1, 1e-3, len(names))[:, None]
+    mean, deviation = np.random.default_rng(step).normal(size=(2, len(names), 4)) * sizes
+    local = mean + deviation * (-1) ** rank
+    local[-1] *= 1 + shape.ranks / 100 * (step == shape.fault and rank == 1)  # the mean is then off by about 1%
+    local, mean = (np.hstack([each, sizes]).astype(np.float32).tolist() for each in (local, mean))
+    gradients = [
+        e.Reduction(name=name, local=own, reduced=reduced, size=4096)
+        for name, own, reduced in zip(names, local, mean, strict=True)
+    ]
+    before = [
+        e.BeforeUpdate(
+            name=name, group=0, swept=digest(name, step), gradient=e.Gradient(fingerprint=digest(step, name), peak=0.5)
+        )
+        for name in names
+    ]
+    after = [
+        e.AfterUpdate(
+            name=name,
+            weights=digest(name, step + 1),
+            state={"step": str(step + 1), **{key: "#" + digest(key, name, step) for key in ("exp_avg", "exp_avg_sq")}},
+        )
+        for name in names
+    ]
+    events = [
+        e.Fed(inputs=digest(step, rank), generators=digest(step, rank, 1), random=True),
+        e.Inspected(),
+        e.Phase(name="backward"),
+        e.Loss(value=1 / (step + 1)),
+        e.Reduced(by="DDP", index=step, gradients=gradients),
+        e.Updating(optimizer="Adam", groups=[{"lr": repr(0.5 / (step + 1))}], parameters=before, reductions=1),
+        e.Updated(parameters=after),
+    ]
     for event in events:
-        event.step = _MARK
-        if isinstance(event, Reduced):
-            event.index = _MARK
-        elif isinstance(event, Finished):
-            event.line = None
-        elif isinstance(event, Wrapping):
-            event.ranks = tuple(range(ranks))
-    return b"".join(msgspec.json.encode(event) + b"\n" for event in events)
+        event.step, event.time = step, float(step)
+    return events
 
 
-def timed(folder: RunFolder) -> tuple[float, int]:
-    """CPU seconds, and the most MiB."""
-    began = time.process_time()
-    report = judge.judge(StoredRun.open(folder))
-    assert (report.verdict, report.checks["reduction"].status) == ("pass", "passed"), str(report)
-    return time.process_time() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+def records(shape: Shape, rank: int, rows: dict[tuple[int, int], bytes]) -> Iterator[bytes]:
+    """`rows` has those of ranks 2 and 3, which other ranks repeat with their own batches."""
+    encoder, size, last = segments.Encoder(segments.seed("run", rank)), 0, FIRST + shape.steps
+    for step in range(last):
+        if size and step != FIRST and (step, rank) != (shape.fault, 1):
+            if (key := (step, rank % 2)) not in rows or shape.ranks == 2:
+                rows[key] = templates.split(step_events(shape, step, 2 + rank % 2))[1]
+            row = rows[key] if shape.ranks > 2 else rows.pop(key)
+            record = encoder.row(step, step, bytes.fromhex(digest(step, rank) + digest(step, rank, 1)) + row[16:])
+        else:
+            record = encoder.step(step, step_events(shape, step, rank))
+        yield record
+        if (size := size + len(record)) >= packer.SEGMENT_BYTES:
+            yield from (encoder.end(), b"")
+            encoder, size = segments.Encoder(segments.seed("run", rank)), 0
 
+
+def generate(shape: Shape, folder: RunFolder) -> None:
+    folder.claim(Plan(run_id="run", name="run", ranks=shape.ranks, strategy=WATCH, world_size=shape.ranks, device=""))
+    tensors = [
+        e.TensorInfo(name=n, role="parameter", shape=(64, 64), dtype="float32", device="cpu") for n in shape.names
+    ]
+    rows: dict[tuple[int, int], bytes] = {}
+    for rank in range(shape.ranks):
+        (own := folder.rank(0, rank)).path.mkdir(parents=True)
+        writer = JournalWriter(own.journal, "run", rank, e.ALGORITHM)
+        writer.write(e.Started(torch="", device=None, emulated=False))
+        writer.write(e.Inventory(tensors=tensors))
+        writer.write(e.Wrapping(wrapper="DistributedDataParallel", carried=shape.names, ranks=(*range(shape.ranks),)))
+        writer.close()
+        own.journal.write_bytes(own.journal.read_bytes() + lines.CONTINUED)
+        segment, parts = 0, []
+        for record in records(shape, rank, rows):
+            parts.append(record)
+            if not record:
+                own.segment(segment).write_bytes(b"".join(parts))
+                segment, parts = segment + 1, []
+        own.segment(segment).write_bytes(b"".join(parts))
+        last = FIRST + shape.steps
+        own.tail.write_bytes(segments.Encoder(segments.seed("run", rank)).step(last, [e.Finished(step=last - 1)]))
+        own.ending.write_bytes(encode(Ending(run_id="run", cause="itself", status=0, time=last)))
+
+
+@dataclass
+class Result:
+    repeating: float = 0.0  # CPU seconds for the steps that the checks did not see
+    repeated: int = 0
+    full: float = 0.0  # and for those with all tensors that they saw
+    seen: int = 0
+    total: float = 0.0
+    saving: float = 0.0
+    memory: int = 0  # MiB
+
+
+def timed(shape: Shape, folder: RunFolder) -> Result:
+    run, result = StoredRun.open(folder), Result()
+    evaluation, began = Evaluation(run, BUILT_IN), time.process_time()
+    clock = began
+    for _ in evaluation.advance(run.journals()):
+        spent, clock = time.process_time() - clock, time.process_time()
+        if evaluation.repeated > result.repeated:
+            result.repeating, result.repeated = result.repeating + spent, evaluation.repeated
+        elif evaluation.progress.last >= FIRST:
+            result.full += spent
+    result.seen = shape.steps - result.repeated
+    result.total, result.memory = clock - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+    saved.save(evaluation, BUILT_IN)
+    result.saving = time.process_time() - clock
+    found = [(each.code, each.step, each.tensor) for each in judge.judge(run).findings]
+    assert found == [("reduction.not-the-mean", shape.fault, shape.names[-1])], found
+    return result
+
+
+def measure(shape: Shape) -> Result:
+    # A fresh process for each part, so that none inherits another's peak of memory.
+    with tempfile.TemporaryDirectory() as scratch, multiprocessing.get_context("spawn").Pool(1, None, (), 1) as pool:
+        pool.apply(generate, (shape, folder := RunFolder(Path(scratch))))
+        result = pool.apply(timed, (shape, folder))
+    print(
+        f"{shape.ranks:,} ranks x {shape.tensors} tensors x {shape.steps:,} steps: {result.total:.1f} s in all, "
+        f"{result.memory} MiB\n  {result.repeated:,} repeat: {result.repeated / result.repeating:,.0f} a second"
+        f"\n  {result.seen} that the checks saw: {result.full / result.seen:.3g} s each"
+        f"\n  saving the state: {result.saving:.2g} s",
+        flush=True,
+    )
+    return result
+
+
+CASES = {
+    "rate": [Shape(1024, 100, 700)],
+    "ranks": [Shape(256, 4, 500), Shape(4096, 4, 500)],
+    "steps": [Shape(2, 4, 20_000), Shape(2, 4, 200_000)],
+}
 
 if __name__ == "__main__":
-    # A fresh process for each part, so that none inherits another's peak of memory.
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for ranks, steps, tensors in SHAPES:
-            with tempfile.TemporaryDirectory() as scratch:
-                real, results = pool.apply(record, (tensors, Path(scratch, "real"))), []
-                for length in (steps // 10, steps):
-                    generate(real, folder := RunFolder(Path(scratch, str(length))), ranks, length)
-                    results.append(pool.apply(timed, (folder,)))
-            (short, little), (long, much) = results
-            print(
-                f"{ranks} ranks x {steps:,} steps x {tensors} tensors: {long:.1f} s and {much} MiB; "
-                f"{long / short:.1f}x the time and {much / little:.2f}x the memory of a tenth of the steps",
-                flush=True,
-            )
+    parser = argparse.ArgumentParser()
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
+    if unknown := set(names := parser.parse_args().cases) - CASES.keys():
+        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    for name in names:
+        first, *others = map(measure, CASES[name])
+        for other in others:
+            print(f"{other.total / first.total:.1f}x the time, and {other.memory / first.memory:.2f}x the memory")

@@ -47,7 +47,8 @@ class Evaluation:
         """Go through the journals, and yield wherever the state may be saved. `live`: they are still being written."""
         steps, screen = Steps(journals, self.progress), None
         while True:
-            screen = screen or (Screen.of(steps, self._conditions) if self._steady else None)
+            if screen is None and self._steady and (screen := Screen.of(steps, self._conditions)):
+                yield
             ahead = screen.look_ahead() if screen else Repeats()
             # The checks also see the last step that repeats, since they may compare the next one with it.
             if screen and ahead.count > 1:

@@ -6,11 +6,13 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import repeat
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from rig.store import lines, templates
@@ -53,7 +55,11 @@ class Encoder:
             records.append(self._frame(_TEMPLATE, _compressed(template)))
         if loose:
             records.append(self._frame(_LOOSE, zlib.compress(msgspec.msgpack.encode(loose), 1)))
-        return b"".join([*records, self._sealed(_ROW_START.pack(_ROW, serial, step) + row)])
+        return b"".join([*records, self.row(serial, step, row)])
+
+    def row(self, serial: int, step: int, values: bytes) -> bytes:
+        """A step with the last one's template."""
+        return self._sealed(_ROW_START.pack(_ROW, serial, step) + values)
 
     def end(self) -> bytes:
         return self._frame(_END, b"")
@@ -199,14 +205,10 @@ class _Reader:
         width = self._width(compressed)
         content = self._read(offset, max(1, min(most, (self._size - offset) // width)) * width)
         records = np.frombuffer(content, "<u8").reshape(-1, width // 8)
-        serial, good = int(records[0, 1]), 0
-        for kind, number, checksum in records[:, [0, 1, -1]].tolist():
-            at = good * width
-            if kind != _ROW or number != serial + good:
-                break
-            if xxh3_64_intdigest(content[at : at + width - 8], self._seed) != checksum:
-                break
-            good += 1
+        serial, rows = int(records[0, 1]), _leading(records[:, 0] == _ROW)
+        checksums = np.fromiter(map(xxh3_64_intdigest, records[:rows, :-1], repeat(self._seed)), np.uint64, rows)
+        in_order = records[:rows, 1] - records[0, 1] == np.arange(rows, dtype=np.uint64)
+        good = _leading(in_order & (checksums == records[:rows, -1]))
         if not good or serial < self._start.serial:
             raise self._damaged("damaged")
         start, self._start = (
@@ -231,3 +233,7 @@ class _Reader:
 
     def _damaged(self, state: str) -> Damaged:
         return Damaged(f"the record at byte {self._start.offset} of {Path(self._file.name).name} is {state}")
+
+
+def _leading(flags: NDArray[np.bool_]) -> int:
+    return len(flags) if flags.all() else int(flags.argmin())

@@ -75,6 +75,7 @@ class Reductions(Condition):
             self._ranks[rank] = self._plan(own)
         self._sums = list(sums.values())
         self._by_hand = any(each.by_hand for each in self._sums)
+        self._in_half = any(each.first.dtype == "float16" for each in self._sums)  # only then does the size matter
         self.bytes_per_step = 8 * (SKETCH + 1) * (2 * len(self._owners[0]) + len(self._owners[1]))
         self.start(0)
 
@@ -116,8 +117,12 @@ class Reductions(Condition):
         ):
             self._note_spread(1, own.sides[1], reduced)
             self._previous = own.sides[1].parts, reduced
-        for kept, name, choose in ((self._repeats, "repeats", np.maximum), (self._sizes, "size", np.minimum)):
-            kept[:steps, own.sums] = choose(kept[:steps, own.sums], section(rows, name)[:, own.columns])  # type: ignore[arg-type]
+        self._repeats[:steps, own.sums] = np.maximum(
+            self._repeats[:steps, own.sums], section(rows, "repeats")[:, own.columns]
+        )
+        if self._in_half:
+            sizes = section(rows, "size")[:, own.columns]
+            self._sizes[:steps, own.sums] = np.minimum(self._sizes[:steps, own.sums], sizes)
         return 2 if self._ambiguous else steps
 
     def _note_spread(self, index: int, side: _Side, values: NDArray[Any]) -> None:

@@ -18,7 +18,7 @@ from rig.store.templates import Template, Templated
 
 _KNOWN = 2  # the rows at the start of a window
 _FEWEST_ROWS, _MOST_ROWS = 8, 1024
-_MOST_BYTES, _MOST_WINDOW_BYTES = 128 << 20, 1 << 20  # the second lets one rank's rows stay in the cache
+_MOST_BYTES, _MOST_WINDOW_BYTES = 128 << 20, 2 << 20  # the second lets one rank's rows stay in the cache
 
 
 @dataclass
@@ -81,7 +81,7 @@ class Screen:
                 return Repeats(at_end=written == _KNOWN)
         rows = min(condition.finish(rows) for condition in self._conditions)
         found.count, found.at_end = max(0, rows - _KNOWN), rows == written < self._rows
-        self._rows = min(2 * self._rows, self._most_rows)
+        self._rows = min(4 * self._rows, self._most_rows)
         return found
 
 
