@@ -6,14 +6,17 @@ The weights are read after each backward pass, and again when training goes on. 
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from operator import itemgetter
+from typing import Any, cast
 
 import torch
-from msgspec import Struct
+from msgspec import Struct, structs
 from torch import Tensor, nn
 
 from rig.hooks import frames
 from rig.hooks.clock import Clock
 from rig.hooks.final_weights import FinalWeights
+from rig.hooks.meter import Read
 from rig.hooks.model_tensors import is_readable
 from rig.hooks.models import Models
 from rig.hooks.optimizers import OptimizerHooks
@@ -119,14 +122,16 @@ class ManualUpdates:
         parameter, gradient = history.local(parameter), history.local_gradient(parameter)
         assert gradient is not None
         rows = Rows.of(parameter, gradient, history.sweep)
+        if rows.touched is not None:  # the script may change the gradient in place before the weights are read again
+            rows = structs.replace(rows, touched=rows.touched.clone())
         described = Gradient(layout=layout_name(gradient), peak=meter.measure_one("peak", parts(gradient)[-1]))
         described.stale = history.stale is not None and history.stale
         if history.synced:  # otherwise the script may yet reduce it
             described.fingerprint = meter.fingerprint(meter.canonical(gradient))
         record = BeforeUpdate(name=name, group=0, gradient=described, period=rows.period)
-        record.swept = weights = meter.fingerprint(rows.swept(parameter))
-        if touched := rows.beyond_sweep(parameter):
-            weights = meter.fingerprint(rows.swept(parameter), *touched)
+        record.swept = weights = self._measure(rows.read_swept("fingerprint", parameter))
+        if rows.window is not None and rows.touched is not None:
+            weights = self._measure(rows.read("fingerprint", parameter))
         if not history.read and not history.synced:
             record.start = meter.fingerprint(parameter)
         values = parts(gradient)[-1]
@@ -136,16 +141,18 @@ class ManualUpdates:
 
     def _weights(self, name: str, parameter: Tensor) -> str:
         rows, parameter = self._before[name].rows, self._models.history[name].local(parameter)
-        return self._meter.fingerprint(rows.swept(parameter), *rows.beyond_sweep(parameter))
+        return cast(str, self._measure(rows.read("fingerprint", parameter)))
+
+    def _measure(self, read: Read) -> Any:
+        return self._meter.derive(itemgetter(0), self._meter.measure([read]))
 
     def _after(self, name: str, parameter: Tensor, before: _Before) -> AfterUpdate:
         """Without the gradient's rows, which were read before any reduction by hand, and so may differ by rank."""
         weights, meter, (old, gradient) = self._models.history[name].local(parameter), self._meter, before.probe
-        swept, new = before.rows.swept(weights), _probe(weights, before.rows)
-        record = AfterUpdate(name=name, weights=meter.fingerprint(swept), finite=meter.measure_one("finite", swept))
+        record, new = AfterUpdate(name=name, weights=""), _probe(weights, before.rows)
         if new.shape == old.shape == gradient.shape:
             record.descent = meter.number(nn.functional.cosine_similarity(old - new, gradient, dim=0, eps=1e-30))
-        return record
+        return meter.fill(record, [before.rows.read_swept("checked", weights, record, ("weights", "finite"))])
 
     def _journal(self, parameters: dict[str, Tensor], weights: dict[str, str]) -> None:
         recorder, before = self._recorder, {name: self._before.pop(name) for name in parameters}

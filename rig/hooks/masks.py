@@ -36,15 +36,21 @@ class MaskHooks:
         self._recorder, self._models = recorder, models
         self._masks: dict[str, _Mask] = {}
         self._held: set[int] | None = None  # the ids of the parameters in optimizers
+        self._any_reached = False  # as of the latest backward pass
+        self._names: dict[int, str] = {}  # by id, the parameters that are still followed
         self._handles: list[RemovableHandle] = []
 
     def before_backward(self, trainables: dict[str, Tensor], held: Callable[[], set[int]]) -> None:
         """The hook comes before the script's own, which may mask the gradient."""
         self._held = held() if self._held is None or any(mask.left for mask in self._masks.values()) else self._held
+        self._names = {}
         for name, parameter in trainables.items():
             hooks = parameter._backward_hooks
             if (mask := self._masks.get(name)) is None or len(hooks or ()) > mask.hooks:
                 self._masks[name] = mask = _Mask(hooks=len(hooks or ()))
+            if not mask.left:
+                continue
+            self._names[id(parameter)] = name
             if not self._models.history[name].added_to or parameter.grad is None:
                 mask.reached = None
             elif mask.reached is not None and _is_dense(parameter.grad):  # the script may have cleared the last pass
@@ -54,23 +60,24 @@ class MaskHooks:
                 self._handles.append(parameter.register_hook(partial(self._reach, mask)))
                 for key in list(hooks)[:-1]:  # torch calls them in the order of the underlying dict
                     hooks[key] = hooks.pop(key)
+        self._any_reached = any(self._masks[name].reached is not None for name in self._names.values())
 
     def detach(self) -> None:
         while self._handles:
             self._handles.pop().remove()
 
     def after_backward(self, trainables: dict[str, Tensor]) -> None:
-        for name, parameter in trainables.items():
+        for name, parameter in trainables.items() if self._names else ():
             if parameter.grad is not None and self._follows(name, parameter):
                 if not self._masks[name].hooks:  # it has the sum of all passes, in which terms may cancel
                     self._masks[name].reached = None
                 self._reach(self._masks[name], parameter.grad)
 
     def at_update(self, optimizer: Optimizer) -> None:
-        if not any(mask.left and mask.reached is not None for mask in self._masks.values()):
+        if not self._any_reached:
             return
         with self._recorder.observing(_WHAT, "step"):
-            names = {id(each): name for name, each in self._models.trainables().items()}
+            names = self._names
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
                     if (mask := self._masks.get(name := names.get(id(parameter), ""))) is not None and mask.left:
@@ -90,6 +97,7 @@ class MaskHooks:
         with self._recorder.observing(_WHAT, "step"):
             if gradient is not None and _is_dense(gradient):
                 reached = spread(gradient, _ENTRIES) != 0
+                self._any_reached = True
                 mask.reached = reached if mask.reached is None else mask.reached | reached
 
     def _compare(self, name: str, parameter: Tensor, mask: _Mask) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rig.sparse.sketches import PROJECTIONS, index_weights
+from rig.sparse.sketches import PROJECTIONS, index_weights, project_rows
 
 
 @dataclass(frozen=True)
@@ -27,17 +27,15 @@ class Bags:
         if self.mean:
             terms /= self.lengths.clamp(min=1)[:, None]
         # `repeat_interleave` would make a GPU fail on lengths that do not fit the ids.
-        positions = torch.arange(len(self.ids), device=terms.device)
-        terms = terms[torch.searchsorted(self.lengths.cumsum(0), positions, right=True).clamp_(max=len(terms) - 1)]
+        count, ends = len(self.ids), self.lengths.cumsum(0)[:-1]
+        begun = ends.new_zeros(count + 1).index_add_(
+            0, ends.clamp_(0, count), torch.ones_like(ends)
+        )  # bags, at each id
+        terms = terms.index_select(0, begun[:count].cumsum(0))
         if self.weights is not None:
             terms *= self.weights[:, None]
             terms[:, -1].abs_()
         return terms
-
-
-def project_rows(values: Tensor, first_column: int) -> Tensor:
-    columns = torch.arange(first_column, first_column + values.shape[1], device=values.device)
-    return values @ index_weights(columns, 1).to(values.dtype)
 
 
 def sketch(rows: Tensor, terms: Tensor) -> Tensor:
@@ -50,11 +48,11 @@ def sketch(rows: Tensor, terms: Tensor) -> Tensor:
     return torch.cat([projections, norm[None]])
 
 
-def sums(wanted: Tensor, rows: Tensor, terms: Tensor) -> Tensor:
-    """The sum of the terms of each of some rows. `wanted` is sorted, and may have repeats."""
-    places = torch.searchsorted(wanted, rows).clamp_(max=len(wanted) - 1)
-    own = terms.where((wanted[places] == rows)[:, None], 0)
-    return terms.new_zeros(len(wanted), terms.shape[1]).index_add_(0, places, own)[torch.searchsorted(wanted, wanted)]
+def sums(rows: Tensor, order: Tensor, terms: Tensor, chosen: slice) -> Tensor:
+    """For each of `rows[chosen]`, the sum of all terms of that row. `rows` and `order` are the result of a sort."""
+    runs = torch.cat([rows.new_zeros(1), (rows[1:] != rows[:-1]).cumsum(0)])
+    totals = torch.zeros_like(terms).index_add_(0, runs, terms.index_select(0, order))
+    return totals.index_select(0, runs[chosen])
 
 
 def most_repeats(ids: Tensor, rows: int) -> Tensor:

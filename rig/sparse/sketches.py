@@ -80,6 +80,13 @@ def project(tensor: Tensor) -> Tensor:
     return values
 
 
+def project_rows(values: Tensor, first_column: int) -> Tensor:
+    """The projections of each row of a matrix of float32 or float64."""
+    weights = _range_weights(0, first_column + values.shape[1], 1, values.device)[first_column:]
+    values = values if values.dtype is torch.float64 or _is_exact(values.device) else values.double()
+    return weights.t().to(values.dtype).mm(values.t()).t()  # three times as quick as `values @ weights`
+
+
 def sums(values: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """As `sketch`, of a real matrix whose rows and columns have these ids."""
     dtype = torch.float64 if values.is_cpu else torch.float32

@@ -178,3 +178,18 @@ def test_a_growing_list_of_losses_adds_no_work_and_no_inventory(keep):
             work.append(lines_in(lambda: step(net, optimizer)).total())
             assert number < 3 or not of_kind(events, Inventory)
     assert work[-1] < work[-2] + 100  # a heartbeat may fall into either step
+
+
+def test_the_work_for_an_optimizer_does_not_grow_with_their_number():
+    def work(layers):
+        with Observer(lambda event: None, in_script=True).installed():
+            net = Net()
+            net.head = nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers)))
+            optimizers = [torch.optim.SGD([each], lr=0.01) for each in net.head.parameters()]
+            net.schedules = [torch.optim.lr_scheduler.StepLR(each, 10) for each in optimizers]
+            for _ in range(STEADY):
+                step(net, *optimizers)
+            return lines_in(lambda: step(net, *optimizers))
+
+    few, more, most = work(6), work(12), work(18)
+    assert {name for name in most if most[name] - more[name] > more[name] - few[name] + 50} == set()

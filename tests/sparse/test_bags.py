@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rig.sparse import bags
-from rig.sparse.sketches import sketch
+from rig.sparse.sketches import project_rows, sketch
 
 
 @pytest.mark.parametrize(("mode", "weighted"), [("sum", False), ("sum", True), ("mean", False)])
@@ -18,6 +18,6 @@ def test_the_sketch_and_the_sums_are_those_of_the_tables_gradient(mode, weighted
     feature = bags.Bags(ids, lengths, weights, mean=mode == "mean")
     terms = feature.terms(gradient[:, :4]) + feature.terms(gradient[:, 4:], first_column=4)
     torch.testing.assert_close(bags.sketch(ids, terms)[:-1].float(), sketch(table.grad)[:-1])
-    wanted = torch.tensor([1, 4, 4, 7])
-    torch.testing.assert_close(bags.sums(wanted, ids, terms)[:, :-1].float(), bags.project_rows(table.grad[wanted], 0))
+    sums = bags.sums(*ids.sort(), terms, slice(1, None, 2))
+    torch.testing.assert_close(sums[:, :-1].float(), project_rows(table.grad[[1, 4, 8]], 0))
     assert bags.most_repeats(ids, 9) == 3

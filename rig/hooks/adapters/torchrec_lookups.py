@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -198,7 +198,8 @@ class LookupHooks:
                 continue
             [(top, bottom)] = table.shard.box.ranges[0]
             rows, terms = _received(table, batch, gradient)
-            current.delivered[name].append(self._sketch(rows % (bottom - top) + top, terms))
+            own = rows if len(table.places) == 1 else rows % (bottom - top)
+            current.delivered[name].append(self._sketch(own + top if top else own, terms))
             if name not in current.updates:
                 current.updates[name] = FusedUpdate(name, table, self._models.history[name], self._meter, rows, rate)
                 if table.holder not in self.state_read or current.updates[name].before.period == 1:
@@ -249,8 +250,9 @@ class LookupHooks:
                     self._recorder.unchecked("step", f"how far the rows of {update.before.name} move", reason)
             befores, groups = [each.before for each in own], [each.settings for each in own]
             updating = Updating(optimizer=optimizer, groups=groups, parameters=befores, where=where)
-            self._recorder.emit(self._meter.fill(updating, chain.from_iterable(each.reads() for each in own)))
-            self._recorder.emit(Updated(parameters=[each.after for each in own]))
+            updated = Updated(parameters=[each.finish() for each in own])
+            self._recorder.emit(updating)
+            self._recorder.emit(updated)
 
 
 def _received(table: Table, batch: Batch, gradient: Tensor) -> tuple[Tensor, Tensor]:
@@ -266,6 +268,7 @@ def _received(table: Table, batch: Batch, gradient: Tensor) -> tuple[Tensor, Ten
                 if pooling == "NONE"
                 else gradient[:, columns[key] : columns[key + 1]]
             )
-            all_rows.append(received.ids.where((received.ids >= 0) & (received.ids < height), 0) + shard * height)
+            rows = received.ids.where(received.ids.clamp(0, height - 1) == received.ids, 0)
+            all_rows.append(rows + shard * height if shard else rows)
             all_terms.append(received.terms(own, box.ranges[1][shard][0]))
-    return torch.cat(all_rows), torch.cat(all_terms)
+    return (all_rows[0], all_terms[0]) if len(all_rows) == 1 else (torch.cat(all_rows), torch.cat(all_terms))

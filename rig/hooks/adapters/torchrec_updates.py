@@ -1,8 +1,9 @@
 """Reads a rank's shards of a fused table around the update that FBGEMM's kernel makes during backward."""
 
 import math
-from collections.abc import Iterator
 from enum import Enum
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -10,16 +11,18 @@ from msgspec import structs
 from torch import Tensor
 
 from rig.hooks.adapters.torchrec_tables import Table
-from rig.hooks.meter import Meter, Read
+from rig.hooks.meter import Meter, Pending, Read
 from rig.hooks.models import History
 from rig.hooks.readings import SWEEP_BYTES, Rows
 from rig.sparse import bags
+from rig.sparse.sketches import project_rows
 from rig.store.events import AfterUpdate, BeforeUpdate, Fused, Gradient
 
 # The optimizers that move a row by lr * gradient / divisor, where the state after the update gives the divisor.
 _PREDICTABLE = {"EXACT_SGD": "SGD", "EXACT_ADAGRAD": "Adagrad", "EXACT_ROWWISE_ADAGRAD": "row-wise Adagrad"}
 _LARGEST_WEIGHT = 1.25**2  # in a projection
 _KERNEL_ERROR = 1e-3  # of the sum of the terms' magnitudes
+_UNDERFLOW = torch.finfo(torch.float32).tiny
 
 
 class FusedUpdate:
@@ -33,18 +36,23 @@ class FusedUpdate:
         self._rate = rate
         self._lookups: list[tuple[Tensor, Tensor]] = []
         stride = max(1, math.ceil(len(rows) * self._weights[0].nbytes / SWEEP_BYTES))
-        self._sample, self._sweep = rows[::stride].sort().values, Rows.of(self._weights, None, history.sweep)
-        self._swept, self._sampled = self._sweep.swept(self._weights).clone(), self._weights[self._sample]
+        self._sorted, self._chosen = rows.sort(), slice(history.sweep % stride, None, stride)
+        self._sample = self._sorted.values[self._chosen].contiguous()
+        self._sampled = self._weights.index_select(0, self._sample)
+        self._sweep = Rows.of(self._weights, None, history.sweep)
+        self._digests, reads = self._sweep.with_digests(self._sweep.read_swept("fingerprint", self._weights))
         self.optimizer = f"fused {_PREDICTABLE.get(kind := self._kernel.optimizer.name, kind)}"
         self.settings = {"lr": f"{self._rate:.7g}"} | _settings(self._kernel)
         self._fused = Fused(given=_given(table), rates=_rates(table))
         self.before = BeforeUpdate(name=name, group=0, period=self._sweep.period, fused=self._fused)
+        self.before.swept = meter.derive(itemgetter(0), meter.measure(reads))
         self.after = AfterUpdate(name=name, weights="", state=dict.fromkeys(self._state, "#"))
         if "ADAM" in kind and "row_counter" not in self._state:  # with that, each row has its own count
             self.after.state["step"] = str(self._kernel.iter_cpu.item())
         if not history.updates:
             self.before.finite = meter.measure_one("finite", self._weights)
         history.sweep, history.read = history.sweep + 1, True
+        self._compares_touched = history.sweep.bit_count() == 1  # at updates 1, 2, 4, 8 and so on, as for any table
 
     def read_whether_fresh(self) -> None:
         """This reads the whole state, which the kernel has from the start, filled with zeros."""
@@ -54,27 +62,25 @@ class FusedUpdate:
     def add(self, rows: Tensor, terms: Tensor) -> None:
         self._lookups.append((rows, terms))
 
-    def reads(self) -> Iterator[Read]:
-        """Completes `before` and `after`."""
-        meter, before, after = self._meter, self.before, self.after
-        rows, terms = (torch.cat(each) for each in zip(*self._lookups, strict=True))
-        swept, sampled = self._sweep.swept(self._weights), self._weights[self._sample]
+    def finish(self) -> Pending[AfterUpdate]:
+        """Completes `before` too."""
+        meter, before, after, sweep = self._meter, self.before, self.after, self._sweep
+        rows, terms = (each[0] if len(each) == 1 else torch.cat(each) for each in zip(*self._lookups, strict=True))
         self._fused.lookups, before.gradient = len(self._lookups), Gradient(layout="COO", peak=0, empty=not len(rows))
-        yield Read("fingerprint", [self._swept], before, "swept")
-        yield Read("fingerprint", [swept], after, "weights")
-        state = [each[self._sample] for each in self._state.values() if each.shape[:1] == self._weights.shape[:1]]
-        yield Read("finite", [swept, sampled, *state], after, "finite")
-        sweep = structs.replace(self._sweep, touched=rows)
-        after.strayed = meter.derive(
-            self._global, sweep.first_changed_without_gradient(self._swept, self._weights, meter)
-        )
         if len(rows):
-            yield Read("peak", [terms[:, -1]], before.gradient, "peak")
-        if len(self._sample):
-            yield Read("fingerprint", [self._sampled], before, "touched")
-            yield Read("fingerprint", [sampled], after, "touched")
-            if not self.unpredictable:
-                after.wrong = meter.derive(self._global, self._first_wrong(sampled, rows, terms))
+            before.gradient.peak = meter.measure_one("peak", terms[:, -1].contiguous())
+        sampled = self._weights.index_select(0, self._sample)
+        digests, reads = sweep.with_digests(sweep.read_swept("checked", self._weights))
+        state = [each for each in self._state.values() if each.shape[:1] == self._weights.shape[:1]]
+        reads += [Read("finite", [sampled]), *(Read("finite", [each], ids=self._sample) for each in state)]
+        readings = meter.measure(reads)
+        if len(self._sample) and self._compares_touched:
+            before.touched, after.touched = meter.fingerprint(self._sampled), meter.fingerprint(sampled)
+        if len(self._sample) and not self.unpredictable:
+            after.wrong = meter.derive(self._global, self._first_wrong(sampled, terms))
+        firsts = meter.first_changed_rows([structs.replace(sweep, touched=rows).digests(self._digests, digests)])
+        after.strayed = meter.derive(self._global, firsts)
+        return meter.derive(partial(_completed, after), readings)
 
     @property
     def unpredictable(self) -> str | None:
@@ -90,22 +96,22 @@ class FusedUpdate:
             return "the optimizer's state is rounded"
         return "one backward pass updated them several times" if len(self._lookups) > 1 else None
 
-    def _first_wrong(self, after: Tensor, rows: Tensor, terms: Tensor) -> list[int]:
+    def _first_wrong(self, after: Tensor, terms: Tensor) -> list[int]:
         """The first sampled row that did not move as its gradient implies. The bounds hold for any rounding."""
-        sample, before, width = self._sample, self._sampled.double(), after.shape[1]
-        divisor = torch.ones_like(before)
+        sample, width, limits = self._sample, after.shape[1], torch.finfo(after.dtype)
+        moved, magnitudes = self._sampled.float() - after, after.float().abs().add_(limits.tiny)
         if self._state:
-            divisor *= (
-                self._state["sum"][sample].view(len(sample), -1).double().sqrt() + self._kernel.optimizer_args.eps
-            )
-        moved, wanted = (before - after) * divisor, bags.sums(sample, rows, terms) * self._rate
-        got, shards = torch.zeros_like(wanted[:, :-1]), sample[:, None] // self._box.sizes[0]
-        for shard, (first_column, _) in enumerate(self._box.ranges[1]):
-            got = bags.project_rows(moved, first_column).where(shards == shard, got)
-        limits = torch.finfo(after.dtype)
-        rounding = 2 * limits.eps * ((before.abs() + after.abs() + limits.tiny) * divisor).sum(1)
+            divisor = self._state["sum"].index_select(0, sample).view(len(sample), -1)
+            divisor = divisor.sqrt_().add_(self._kernel.optimizer_args.eps)
+            moved, magnitudes = moved.mul_(divisor), magnitudes.mul_(divisor)
+        first, *others = (start for start, _ in self._box.ranges[1])
+        got = project_rows(moved, first)
+        for shard, start in enumerate(others, 1):
+            got = project_rows(moved, start).where(sample[:, None] // self._box.sizes[0] == shard, got)
+        wanted = bags.sums(*self._sorted, terms, self._chosen).mul_(self._rate)
+        rounding = 4 * limits.eps * magnitudes.sum(1) + width * _UNDERFLOW
         bound = _LARGEST_WEIGHT * (rounding + _KERNEL_ERROR * math.sqrt(width) * wanted[:, -1].abs())
-        wrong = (got - wanted[:, :-1]).abs().amax(1) > bound
+        wrong = (got - wanted[:, :-1]).abs_().amax(1) > bound
         none = len(self._weights)
         return self._meter.derive(lambda row: [row] * (row < none), self._meter.read(sample.where(wrong, none).min()))
 
@@ -113,7 +119,13 @@ class FusedUpdate:
     def _global(self) -> Any:
         """From a list of the rank's rows to the table's. It keeps no tensor alive until a GPU's values arrive."""
         [(start, stop)] = self._box.ranges[0]
-        return lambda rows: [start + row % (stop - start) for row in rows]
+        return lambda rows: [start + row % (stop - start) for row in rows if row is not None]
+
+
+def _completed(after: AfterUpdate, readings: list[Any]) -> AfterUpdate:
+    (after.weights, finite), *others = readings
+    after.finite = finite and all(others)
+    return after
 
 
 def _state(table: Table, rows: int) -> dict[str, Tensor]:
