@@ -16,7 +16,7 @@ HELP = """\
 usage: rig report DIR [--to FOLDER] [--check MODULE ...]
 
 Shows a run, a sweep, or all runs in the folders under DIR, and exits with the verdict's code.
-A run that has not ended is judged from what its journals hold so far.
+A run that has not ended is judged from what its journals hold so far, and the report names the last step judged.
 With --check, each run is judged again, with your checks from MODULE (a dotted name or a .py path).
 The run's own report.json stays as it is.
 

@@ -1,7 +1,7 @@
 """What one kind of run must provide to `execute`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -23,6 +23,9 @@ class Backend(ABC):
     poll_seconds = POLL_SECONDS
     problem: UsageError | CannotStart | None = None
     """Why this process cannot start its ranks."""
+    check_modules: Sequence[str] = ()
+    """What `checks` was loaded from."""
+    fail_fast = False
 
     # These apply under an outside launch.
     shared_settings = ""
@@ -42,8 +45,11 @@ class Backend(ABC):
         self.checks, self.launch, self.announce = checks, launch, announce
 
     @abstractmethod
-    def start(self, run: StoredRun, rank: int, folder: RankFolder) -> Process:
-        """Start one rank. If the plan has no ranks, start the process that will start them."""
+    def start(self, run: StoredRun, rank: int, folder: RankFolder, spool: Path | None) -> Process:
+        """Start one rank. If the plan has no ranks, start the process that will start them.
+
+        `spool` is for `RankSpec.spool`.
+        """
 
     def on_claim(self, folder: RunFolder) -> None:  # noqa: B027
         """Store more files beside the plan."""
@@ -51,9 +57,8 @@ class Backend(ABC):
     def on_rank(self, rank: Rank) -> None:  # noqa: B027
         """Called when a script has started a rank of its own."""
 
-    def monitor(self, run: StoredRun) -> bool:
-        """Called at each poll, in the process that judges. True stops the ranks, because an error was found."""
-        return False
+    def monitor(self) -> None:  # noqa: B027
+        """Called at each poll, in the process that judges."""
 
     def is_interrupted(self) -> bool:
         return interrupts.have_arrived()
@@ -61,6 +66,14 @@ class Backend(ABC):
     def heartbeats(self) -> int:
         """A count that rises with the progress that no journal shows."""
         return 0
+
+    def changes(self) -> int:
+        """A count that rises when a script has started or ended a rank of its own."""
+        return 0
+
+    def has_reached_limit(self) -> bool:
+        """Whether a rank of this process has made the steps of `max_steps`."""
+        return False
 
     def close(self) -> str:
         """The ranks have ended. Returns why one could not store its events, or "". It may be called twice."""

@@ -4,8 +4,9 @@ from contextlib import closing, suppress
 
 from rig.checks import judge
 from rig.errors import CannotStart, Interrupted, UsageError
-from rig.launch import attempts, interrupts, notices, rendezvous, verdicts
+from rig.launch import attempts, interrupts, notices, pages, rendezvous, verdicts
 from rig.launch.backend import Backend
+from rig.launch.outside import LaunchInfo
 from rig.launch.supervisors.joined import JoinedSupervisor
 from rig.launch.supervisors.local import LocalSupervisor
 from rig.launch.supervisors.script import ScriptSupervisor
@@ -20,19 +21,19 @@ def execute(backend: Backend) -> Report:
     obstacle: Exception | str | None
     with interrupts.deferred(), closing(backend):
         try:
-            run, obstacle = rendezvous.join(backend, launch) if launch else _claim(backend)
+            supervisor, obstacle = _join(backend, launch) if launch else _claim(backend)
         except CannotStart as error:  # rank 0 has not answered
             report = verdicts.unstarted(backend.folder, backend.plan, str(error))
             if launch is None or launch.local_rank == 0:
                 backend.announce(report)
             return report
-        with closing(_supervisor(run, backend)) as supervisor:
+        with closing(supervisor):
             try:
                 if obstacle is None:
                     supervisor.supervise()
             except (CannotStart, OSError) as error:
                 obstacle = error
-            run, problem = supervisor.run, supervisor.storage_problem()
+            run, problem = supervisor.run, supervisor.settle()
             if isinstance(supervisor, JoinedSupervisor) and launch and launch.rank:
                 if problem:
                     notices.say(f"rank {launch.rank} could not write to {run.folder.path}: {problem}.")
@@ -46,19 +47,21 @@ def execute(backend: Backend) -> Report:
                 report = verdicts.without_verdict(run.folder, run.plan, "run.killed", str(obstacle))
             else:
                 report = verdicts.unstarted(run.folder, run.plan, str(obstacle))
-            backend.announce(report := verdicts.conclude(run.folder, report, problem))
+            report = verdicts.conclude(run.folder, report, problem)
+            pages.refresh(run.folder, report)
+            backend.announce(report)
             return report
 
 
-def _claim(backend: Backend) -> tuple[StoredRun, str | None]:
-    """Returns the run, and the reason if its ranks cannot start."""
+def _join(backend: Backend, launch: LaunchInfo) -> tuple[LocalSupervisor, str | None]:
+    run, nodes, obstacle = rendezvous.join(backend, launch)
+    return JoinedSupervisor(run, backend, launch, nodes), obstacle
+
+
+def _claim(backend: Backend) -> tuple[LocalSupervisor, str | None]:
+    """Returns the run's supervisor, and the reason if its ranks cannot start."""
     if isinstance(backend.problem, UsageError):
         raise backend.problem
-    plan = attempts.begin(backend.folder, backend.plan, backend.on_claim, backend.checks)
-    return StoredRun(backend.folder, plan), None if backend.problem is None else str(backend.problem)
-
-
-def _supervisor(run: StoredRun, backend: Backend) -> LocalSupervisor:
-    if backend.launch is not None:
-        return JoinedSupervisor(run, backend, backend.launch)
-    return LocalSupervisor(run, backend) if run.plan.ranks else ScriptSupervisor(run, backend)
+    run = StoredRun(backend.folder, attempts.begin(backend.folder, backend.plan, backend.on_claim, backend.checks))
+    supervisor = LocalSupervisor(run, backend) if run.plan.ranks else ScriptSupervisor(run, backend)
+    return supervisor, None if backend.problem is None else str(backend.problem)

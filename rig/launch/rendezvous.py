@@ -4,11 +4,13 @@ Rank 0 writes a nonce, the others reply, and rank 0 writes its decision. Each me
 before it, so a file from an earlier launch is never taken for a reply.
 """
 
+import hashlib
 import secrets
 import shutil
 import socket
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -43,6 +45,19 @@ _QUIET_SECONDS = 20.0
 _ACKNOWLEDGE_SECONDS = 10.0
 
 
+@dataclass(frozen=True)
+class Nodes:
+    """Which processes share a node, and how they reach each other there."""
+
+    speakers: list[int]
+    """For each rank, the first rank of its node."""
+    token: str
+    """Every message has it, since any user of the node can send to an abstract socket."""
+
+    def address(self, rank: int) -> str:
+        return f"\0rig-{hashlib.sha256(self.token.encode()).hexdigest()[:16]}-{rank}"
+
+
 class _Member(Struct, kw_only=True):
     nonce: str
     host: str
@@ -55,19 +70,21 @@ class _Member(Struct, kw_only=True):
 
 class _Decision(Struct, kw_only=True):
     nonces: list[str] = []
+    speakers: list[int] = []
     folder: str = ""
     plan: Plan | None = None
     usage_error: str | None = None
     obstacle: str | None = None
 
 
-def join(backend: Backend, launch: LaunchInfo) -> tuple[StoredRun, str | None]:
+def join(backend: Backend, launch: LaunchInfo) -> tuple[StoredRun, Nodes, str | None]:
     """Returns rank 0's run, and the reason if its ranks cannot start. Raises CannotStart if rank 0 is absent."""
     rendezvous = _Rendezvous(backend, launch)
     decision = rendezvous.follow() if launch.rank else rendezvous.lead()
     if decision.plan is None:
         raise UsageError(decision.usage_error)
-    return StoredRun(RunFolder(Path(decision.folder)), decision.plan), decision.obstacle
+    run = StoredRun(RunFolder(Path(decision.folder)), decision.plan)
+    return run, Nodes(decision.speakers, decision.nonces[0]), decision.obstacle
 
 
 class _Rendezvous:
@@ -98,7 +115,10 @@ class _Rendezvous:
             decision = self._claim(members, obstacle)
         except UsageError as error:
             decision = _Decision(usage_error=str(error))
-        self._write("decision", encode(replace(decision, nonces=[member.nonce for member in members])))
+        first: dict[str, int] = {}
+        speakers = [first.setdefault(member.host, rank) for rank, member in enumerate(members)]
+        decision = replace(decision, nonces=[member.nonce for member in members], speakers=speakers)
+        self._write("decision", encode(decision))
         # Each rank deletes its reply once it has read the decision.
         replies = [self._path / f"rank-{rank}" for rank in range(1, len(members))]
         deadline = time.monotonic() + _ACKNOWLEDGE_SECONDS

@@ -1,19 +1,24 @@
 """Stores and loads a run's report: at its start, at its end, and in between."""
 
+import math
 import os
 from dataclasses import replace
 
 from rig.checks import judge
+from rig.checks.follower import Follower
 from rig.checks.judge import Problem
+from rig.checks.positions import read_idle
 from rig.checks.registry import BUILT_IN, Checks
 from rig.errors import CannotStart
 from rig.launch import notices
+from rig.launch.presence import is_in_progress
 from rig.report.model import Report, load_report
 from rig.store.folder import RunFolder, encode, write_atomically
 from rig.store.records import Plan
 from rig.store.run import StoredRun, load_plan
 
 _MISSING = "run.evidence-missing"
+_LIVE_SECONDS = 2.0
 
 
 def without_verdict(folder: RunFolder, plan: Plan, code: str, message: str) -> Report:
@@ -36,6 +41,20 @@ def current(folder: RunFolder, checks: Checks = BUILT_IN) -> Report:
         if not has_plan or (report.final and _is_own(report, folder)):
             return replace(report, run=replace(report.run, out=str(folder.path)))  # the folder may have moved
     return replace(judge.judge(StoredRun.open(folder), checks), final=False)
+
+
+def live(folder: RunFolder) -> Report:
+    """As `current`, but a run in progress is judged only for a moment, and is said to be running."""
+    if not is_in_progress(folder) or stored(folder).final:
+        return current(folder)
+    run = StoredRun.open(folder)
+    pauses = (idle.seconds for each in run.ranks() if (idle := read_idle(each)))
+    if not run.plan.ranks or max(pauses, default=0) >= (run.plan.warn_after or math.inf):
+        # Only the ends of the journals show a stall. The ranks have then stored all their events.
+        problem = Problem(_MISSING, "The run has not ended.", "Wait for its end.", explains=(_MISSING,))
+        return replace(judge.with_problem(judge.judge(run), problem), final=False, running=True)
+    (follower := Follower(run, BUILT_IN)).advance(_LIVE_SECONDS)
+    return replace(follower.report(), running=True)
 
 
 def stored(folder: RunFolder) -> Report:

@@ -4,6 +4,7 @@ import os
 import sys
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from rig.checks import registry
 from rig.config.compose import to_yaml, with_world_size
@@ -89,7 +90,7 @@ class _WorkloadBackend(Backend):
         super().__init__(plan, config.out, registry.load(config.check), launch, caller.announce)
         settings = config.values() | {"device": plan.device}
         self.shared_settings = "\n".join([plan.name, *(f"{key}={settings[key]}" for key in _SAME_EVERYWHERE)])
-        self.out_differs = config.out_is_timed
+        self.out_differs, self.check_modules = config.out_is_timed, config.check
         self._cleanup = ExitStack()
         journal, wanted = self.folder.rank(0, 0).journal, caller.progress and launch is None
         bar = progress.bar("step", config.steps, lambda: latest_step(journal), wanted=wanted)
@@ -98,7 +99,7 @@ class _WorkloadBackend(Backend):
     def on_claim(self, folder: RunFolder) -> None:
         save_config(self._config, folder)
 
-    def start(self, run: StoredRun, rank: int, folder: RankFolder) -> client.Child:
+    def start(self, run: StoredRun, rank: int, folder: RankFolder, spool: Path | None) -> client.Child:
         plan, launch = run.plan, self.launch
         if launch is None:
             self._cleanup.callback(run.folder.rendezvous(plan.attempt).unlink, missing_ok=True)
@@ -112,6 +113,7 @@ class _WorkloadBackend(Backend):
             virtual_gpus=plan.world_size if plan.device == "virtual" else 0,
             on_gpus=plan.device == "cuda",
             light=plan.light,
+            spool=None if spool is None else str(spool),
             config=self._config,
             workload=self._workload,
             local_rank=local_rank,
@@ -124,9 +126,8 @@ class _WorkloadBackend(Backend):
         job = Job.of("rig.rank.main:train", spec, log=folder.log, argv=self._argv, environment=variables)
         return client.server().start(job)
 
-    def monitor(self, run: StoredRun) -> bool:
+    def monitor(self) -> None:
         self._update_bar()
-        return False
 
     def close(self) -> str:
         self._cleanup.close()

@@ -47,7 +47,7 @@ class RankSession:
         """
         if write is None:
             folder = spec.run_folder.rank(spec.attempt, spec.rank)
-            write = JournalWriter(folder.journal, spec.run_id, spec.rank, events.ALGORITHM).write
+            write = JournalWriter(folder.journal, spec.run_id, spec.rank, events.ALGORITHM, spec.spool_of(folder)).write
         meter = DeviceMeter(spec.on_gpus) if spec.measures_on_device else Meter()
         self.observer = Observer(
             write, meter, in_script=not own_loop, every=spec.every, light=spec.light, limit=limit, probes=spec.probes

@@ -8,12 +8,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from types import FrameType
 
 import psutil
 
 from rig.store.events import FORMAT, Collective, Idle
-from rig.store.folder import RankFolder, encode, write_atomically
+from rig.store.folder import encode, write_atomically
 from rig.text import printable
 
 _PAUSE_SECONDS = 0.25
@@ -23,17 +24,19 @@ _QUIET_SECONDS = 0.5
 class Watchdog:
     def __init__(
         self,
-        folder: RankFolder,
+        path: Callable[[float], Path],
         last_event: Callable[[], float],
         collective: Callable[[], Collective | None],
         supervisor: int | None = None,
     ) -> None:
-        self._folder, self._last_event, self._collective = folder, last_event, collective
+        """`path` says where to record a pause of so many seconds."""
+        self._path, self._last_event, self._collective = path, last_event, collective
         self._supervisor, self._owner = supervisor, os.getpid()
         self._thread = threading.get_ident()
         self._working = threading.Lock()
         self._stopped = False
         self._written: Idle | None = None
+        self._files: set[Path] = set()
         _thread.start_new_thread(self._run, ())  # unseen by `threading.enumerate`
 
     def stop(self) -> None:
@@ -56,7 +59,8 @@ class Watchdog:
         since, written = self._last_event(), self._written
         if written is not None and written.since != since:
             self._written = written = None
-            self._folder.idle.unlink(missing_ok=True)
+            while self._files:
+                self._files.pop().unlink(missing_ok=True)
         seconds = time.time() - since
         if seconds > (_QUIET_SECONDS if written is None else written.seconds * 1.1 + _QUIET_SECONDS):
             stack = _format(sys._current_frames().get(self._thread))
@@ -72,7 +76,8 @@ class Watchdog:
                 and collective == written.collective
             ):
                 self._written.waited = written.waited + seconds - written.seconds
-            write_atomically(self._folder.idle, encode(self._written))
+            self._files.add(path := self._path(seconds))
+            write_atomically(path, encode(self._written))
 
 
 def is_running(pid: int) -> bool:

@@ -1,5 +1,7 @@
 """Renders a summary of runs as one HTML page, which needs no script and no network."""
 
+from datetime import datetime
+
 import jinja2
 from markupsafe import Markup
 
@@ -24,6 +26,7 @@ def render(summary: Summary) -> str:
     environment.globals.update(
         charts=charts, module_table=module_table, terminal=terminal, count=wording.count, tally=matrix.tally
     )
+    environment.globals["now"] = f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S %Z}"
     failing = [index for index, entry in enumerate(summary.entries) if entry.report.exit_code]
     opened = failing[:_MOST_OPEN] or range(_MOST_OPEN if len(summary.entries) <= _MOST_OPEN else 0)
     points = max(40, _POINTS_ON_A_PAGE // len(summary.entries))

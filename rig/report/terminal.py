@@ -21,6 +21,7 @@ UNITS = {
     "run": "process",
     "hunt": "case",
 }
+NOT_FINAL = "The run has not ended, or its launcher was killed."
 _MOST_FINDINGS = 6
 _MOST_LINES = 12
 _MOST_SKIPPED = 2
@@ -73,6 +74,7 @@ def layout(report: ReportRecord) -> str:
 def facts(report: ReportRecord) -> list[str]:
     run = report.run
     known = [
+        "running" if report.running else None,
         layout(report),
         f"{run.nodes} nodes" if run.nodes > 1 else None,
         run.backend,
@@ -154,7 +156,8 @@ def _shortened(line: str) -> str:
 def _checks(report: ReportRecord) -> Text:
     warnings = Counter(each.code.partition(".")[0] for each in report.findings if each.severity == "warning")
     shown, idle = report.checks, list[str]()
-    if report.verdict == "fail" and shown.get("run", CheckResult(status="passed", compared=0)).status != "passed":
+    unfinished = shown.get("run", CheckResult(status="passed", compared=0)).status != "passed"
+    if report.verdict == "fail" and unfinished and not report.running:
         # The run broke off, which is why these were not checked.
         idle = [family for family, result in shown.items() if result.status == "not_checked" and not warnings[family]]
     lines = [
@@ -189,7 +192,7 @@ def _footer(report: ReportRecord) -> Text:
         *map(attempt_line, report.earlier),
         _loss_line(report),
         report.run.command and f"again: {report.run.command}",
-        f"details: {details}" if report.final else "The run has not ended, or its launcher was killed.",
+        f"details: {details}" if report.final else None if report.running else NOT_FINAL,
     ]
     return Text(printable("\n".join(filter(None, lines))), "dim")
 

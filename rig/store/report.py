@@ -122,6 +122,8 @@ class ReportRecord:
     earlier: list[Attempt] = field(default_factory=list)
     final: bool = True
     """False while the run lasts, and if its launcher was killed."""
+    running: bool = False
+    """True if the run was known to be in progress when this report was made."""
     refused: bool = False
     """True for a sweep's cell whose configuration was found invalid only on the machine that was to run it."""
 

@@ -7,10 +7,11 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
@@ -24,10 +25,10 @@ from rig.config.compose import compose
 from rig.launch import interrupts, outside, process_tree, verdicts, workload
 from rig.launch.backend import Backend
 from rig.launch.execute import execute
+from rig.launch.live_judge import LiveJudge
 from rig.launch.outside import LaunchInfo
 from rig.launch.processes import Rank
-from rig.launch.stalls import StallDetector
-from rig.launch.supervisors import joined
+from rig.launch.supervisors import heartbeats, joined, node
 from rig.launch.supervisors.base import Supervisor
 from rig.rank import devices, rendezvous
 from rig.rank.spec import RankSpec
@@ -35,11 +36,15 @@ from rig.store.folder import RankFolder, RunFolder
 from rig.store.records import Ending, Plan
 from rig.store.run import StoredRun, read_ending
 from tests.checks import stored
-from tests.clusters.needs import wait_until
 from tests.clusters.workloads import Scripted
 
 PLAN = Plan(run_id="", name="it", ranks=0, strategy="watch", world_size=3, device="cpu")
 SLEEP = "import time; time.sleep(600)"
+HERE = threading.local()
+
+
+def working(seconds):
+    return f"import sys, time\nfor _ in range({seconds * 10}): print(file=open(sys.argv[1], 'a')); time.sleep(0.1)"
 
 
 class Programs(Backend):
@@ -48,14 +53,21 @@ class Programs(Backend):
         super().__init__(msgspec.structs.replace(plan, run_id=secrets.token_hex(8)), out, BUILT_IN, launch, announce)
         vars(self).update(attributes, programs=programs)
 
-    def start(self, run, rank, folder):
-        return subprocess.Popen([sys.executable, "-c", self.programs[rank]])
+    def start(self, run, rank, folder, spool):
+        return subprocess.Popen([sys.executable, "-c", self.programs[rank], folder.journal])
 
 
-def launch(out, programs, present=None, each=None, **options):
+@pytest.fixture(autouse=True)
+def hosts(monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda real=socket.gethostname: getattr(HERE, "host", None) or real())
+
+
+def launch(out, programs, present=None, each=None, nodes="", **options):
+    """`nodes` has a letter for each rank's host."""
     shown = []
 
     def process(rank):
+        HERE.host = nodes[rank : rank + 1]
         try:
             return execute(
                 Programs(out, programs, rank, announce=shown.append, **options, **(each or {}).get(rank, {}))
@@ -88,13 +100,44 @@ def test_a_launch_that_was_killed_in_the_rendezvous_costs_the_merged_report_its_
     assert main(["report", str(tmp_path)]) == 3
 
 
-def test_a_failed_rank_a_stall_and_fail_fast_each_stop_all(tmp_path):
-    launch(tmp_path / "a", [SLEEP, SLEEP, "exit(7)"])
-    launch(tmp_path / "b", ["", SLEEP, SLEEP], plan=msgspec.structs.replace(PLAN, timeout=2))
-    launch(tmp_path / "c", [SLEEP] * 2, monitor=lambda run: True)
+def test_a_failed_rank_a_stall_and_fail_fast_each_stop_all(tmp_path, monkeypatch):
+    nodes = "aab"
+    monkeypatch.setattr(node, "READ_SECONDS", 0.2)
+    launch(tmp_path / "a", [SLEEP, SLEEP, "exit(7)"], nodes=nodes)
+    launch(tmp_path / "b", ["", SLEEP, SLEEP], nodes=nodes, plan=msgspec.structs.replace(PLAN, timeout=2))
+    monkeypatch.setattr(LiveJudge, "must_stop", lambda *_: True)
+    launch(tmp_path / "c", [SLEEP] * 3, nodes=nodes)
     assert causes(tmp_path / "a") == ["peer", "peer", "itself"]
     assert causes(tmp_path / "b")[1:] == ["stall", "stall"]
-    assert causes(tmp_path / "c") == ["fail-fast"] * 2
+    assert causes(tmp_path / "c") == ["fail-fast"] * 3
+
+
+def test_one_rank_that_works_on_another_node_is_progress_for_all(tmp_path):
+    launch(tmp_path, [SLEEP, SLEEP, working(3)], nodes="abb", plan=msgspec.structs.replace(PLAN, timeout=1.5))
+    assert causes(tmp_path) == ["stall", "stall", "itself"]
+
+
+def test_while_ranks_train_one_supervisor_of_each_node_uses_the_shared_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(node, "READ_SECONDS", 0.2)
+    monkeypatch.setattr(heartbeats, "BEAT_SECONDS", 0.2)
+    used, exchange, real_open, touch = [], node.NodeLink._exchange, Path.open, Path.touch
+
+    def exchanging(link, now):
+        HERE.rank = link._rank if now > 1.5 and not link._is_ending() else None
+        exchange(link, now)
+
+    def recording(call):
+        def recorded(path, *args, **kwargs):
+            used.append((getattr(HERE, "rank", None), path.name))
+            return call(path, *args, **kwargs)
+
+        return recorded
+
+    monkeypatch.setattr(node.NodeLink, "_exchange", exchanging)
+    monkeypatch.setattr(Path, "open", recording(real_open))
+    monkeypatch.setattr(Path, "touch", recording(touch))
+    launch(tmp_path, [working(3)] * 4, nodes="abab")
+    assert {each for each in used if each[0] is not None} == {(0, "stop"), (0, "node-0"), (1, "stop"), (1, "node-1")}
 
 
 def test_a_job_that_stood_suspended_has_neither_stalled_nor_lost_a_node(tmp_path, monkeypatch):
@@ -133,48 +176,63 @@ def test_a_node_that_does_not_see_the_folder(present, missing, tmp_path, monkeyp
     assert f"no sign of {missing}" in report.findings[0].message
 
 
-def test_a_killed_supervisor_is_no_stall(tmp_path, monkeypatch):
-    monkeypatch.setattr(joined, "LOST_SECONDS", 4)
+@pytest.mark.parametrize(("killed", "nodes"), [(1, ""), (1, "a"), (0, "")], ids=["member", "speaker", "judge"])
+def test_a_killed_supervisor_is_no_stall_and_the_rest_of_its_node_is_stopped(killed, nodes, tmp_path, monkeypatch):
+    monkeypatch.setattr(joined, "LOST_SECONDS", 3)
+    monkeypatch.setattr(heartbeats, "_LATE_SECONDS", 1.2)
+    monkeypatch.setattr(heartbeats, "BEAT_SECONDS", 0.5)
     program = f"""
-import os, signal
+import os, signal, time
+from rig.checks.registry import BUILT_IN
+from rig.launch.backend import Backend
 from rig.launch.execute import execute
-from tests.launch.test_joining import Programs
-execute(Programs({str(tmp_path)!r}, ["", ""], 1, start=lambda *_: os.kill(os.getpid(), signal.SIGKILL)))
+from rig.launch.outside import LaunchInfo
+from rig.store.records import Plan
+
+class Killed(Backend):
+    def start(self, *_):
+        time.sleep(0.6)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+plan = Plan(run_id="it", name="it", ranks=0, strategy="watch", world_size=3, device="cpu", timeout=2)
+execute(Killed(plan, {str(tmp_path)!r}, BUILT_IN, LaunchInfo("torchrun", {killed}, 3, 0, 3, launch="same"), print))
 """
+    alive, plan = [rank for rank in range(3) if rank != killed], msgspec.structs.replace(PLAN, timeout=2)
     with subprocess.Popen([sys.executable, "-c", program]):
-        (report,), _ = launch(tmp_path, [SLEEP, ""], present=[0], plan=msgspec.structs.replace(PLAN, timeout=2))
-    assert (report.verdict, report.findings[0].code, report.findings[0].ranks) == ("incomplete", "run.killed", [1])
+        reports, _ = launch(tmp_path, [SLEEP] * 3, present=alive, nodes=nodes, plan=plan)
+    assert [(each.verdict, each.findings[0].code) for each in reports] == [("incomplete", "run.killed")] * 2
+    if killed:
+        assert (reports[1].findings[0].ranks, causes(tmp_path)) == ([1], ["peer", "itself", "peer"])
+    else:
+        assert causes(tmp_path) == ["interrupt"] * 2
 
 
 def test_a_watched_rank_outlives_a_supervisor_that_is_silent(tmp_path, monkeypatch):
     monkeypatch.setattr(joined, "LOST_SECONDS", 0.2)
-    monkeypatch.setattr(joined, "_HEARTBEAT_SECONDS", 600)
-    launch(tmp_path, ["import time; time.sleep(1.5)"] * 2, peer_timeout=30)
+    monkeypatch.setattr(heartbeats, "BEAT_SECONDS", 600)
+    plan = msgspec.structs.replace(PLAN, warn_after=0.1)
+    launch(tmp_path, ["import time; time.sleep(3)"] * 2, nodes="ab", plan=plan, peer_timeout=30)
     endings = [read_ending(RunFolder(tmp_path).rank(0, rank)) for rank in range(2)]
     assert [(each.cause, each.status) for each in endings] == [("itself", 0)] * 2
 
 
-def test_a_stall_is_ended_on_time_though_stat_is_stale(tmp_path, monkeypatch):
+def test_a_heartbeat_is_seen_though_stat_is_stale(tmp_path, monkeypatch):
     """As on NFS, where only opening a file shows what another node has written."""
-    (journal := (folder := RankFolder(tmp_path)).journal).touch()
-    stale, detector = journal.stat(), StallDetector()
+    run = StoredRun(RunFolder(tmp_path), msgspec.structs.replace(PLAN, ranks=2))
+    run.folder.attempt(0).mkdir()
+    (heartbeat := heartbeats.Heartbeat(path := run.folder.node(0, 1))).beat(False, 0, 0)
+    stale, peers = path.stat(), heartbeats.Peers(run, [0, 1], [1])
     with monkeypatch.context() as patch:
         patch.setattr(os, "stat", lambda *_, **__: stale)
-        for size in range(1, 7):
-            journal.write_bytes(b"." * size)
-            assert detector.idle_seconds([folder]) == 0
-            time.sleep(0.15)
-        time.sleep(0.3)
-        assert detector.idle_seconds([folder]) > 0.3
-
-
-def test_on_several_nodes_a_journal_is_synced_for_the_others(tmp_path, monkeypatch):
-    folder, synced = RunFolder(tmp_path), []
-    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
-    backend = Programs(tmp_path, ["", ""], 1, msgspec.structs.replace(PLAN, nodes=2))
-    with closing(joined.JoinedSupervisor(StoredRun(folder, backend.plan), backend, backend.launch)):
-        folder.rank(0, 1).journal.touch()
-        wait_until(lambda: folder.rank(0, 1).journal.stat().st_ino in synced, 10)
+        for now in 0, 10, 20:
+            os.utime(path, (now, now))
+            peers.look(now, 1)
+            assert (peers.silence(1), peers.have_stalled(), peers.may_work()) == (0, False, True)
+        heartbeat.beat(True, 21, 600)
+        peers.look(22, 1)
+        assert (peers.have_stalled(), peers.may_work()) == (True, False)
+        peers.look(32, 1)
+        assert (peers.silence(1), peers.have_stalled(), peers.may_work()) == (10, False, False)
 
 
 def test_a_rank_that_survives_sigkill_is_not_waited_for(tmp_path, monkeypatch):

@@ -2,16 +2,17 @@
 
 import os
 from abc import ABC
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from rig.checks import registry
 from rig.launch.backend import Announce, Backend
 from rig.launch.outside import LaunchInfo
-from rig.launch.watch.live_judge import LiveJudge
 from rig.launch.watch.request import Request
 from rig.launch.watch.status_socket import StatusSocket
 from rig.rank.script.spec import ScriptSpec
+from rig.rank.spec import idle_seconds
 from rig.report.model import Report
 from rig.store.run import StoredRun
 
@@ -27,11 +28,11 @@ class WatchBackend(Backend, ABC):
         super().__init__(plan, request.out, registry.load(request.check), launch, self._announce_once)
         self._request, self._announce, self._announced = request, announce, False
         self._status = StatusSocket()
-        self._live_judge = LiveJudge(request, self.checks, self.heartbeats)
+        self.check_modules, self.fail_fast = request.check, request.fail_fast
         self.started: StoredRun | None = None
         """Set when this process has started all of its ranks."""
 
-    def spec(self, run: StoredRun, rank: int, listener: int | None = None) -> ScriptSpec:
+    def spec(self, run: StoredRun, rank: int, spool: Path | None, listener: int | None = None) -> ScriptSpec:
         request, visible = self._request, os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
         return ScriptSpec(
             folder=str(run.folder.path),
@@ -45,6 +46,8 @@ class WatchBackend(Backend, ABC):
             max_steps=request.limit,
             virtual_gpus=request.virtual_gpus or 0,
             on_gpus=not request.virtual_gpus and visible and any(map(os.path.exists, _DRIVERS)),
+            spool=None if spool is None else str(spool),
+            idle_seconds=idle_seconds(run.plan),
             supervisor=os.getpid(),
             listener=listener,
             socket=self._status.name,
@@ -52,14 +55,16 @@ class WatchBackend(Backend, ABC):
             folder_timeout=FOLDER_TIMEOUT_SECONDS,
         )
 
-    def monitor(self, run: StoredRun) -> bool:
-        return self._live_judge.has_error(run)
-
     def heartbeats(self) -> int:
-        return self._status.heartbeats
+        return self._status.counts["heartbeat"]
+
+    def changes(self) -> int:
+        return self._status.counts["change"]
+
+    def has_reached_limit(self) -> bool:
+        return bool(self._status.counts["limit"])
 
     def close(self) -> str:
-        self._live_judge.close()
         return self._status.close()
 
     def _announce_once(self, report: Report) -> None:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -55,9 +56,9 @@ class WatchedBlock(backend.WatchBackend):
         self._attached = threading.Event()
         self.report: Report | None = None
 
-    def start(self, run: StoredRun, rank: int, folder: RankFolder) -> _ThisProcess:
+    def start(self, run: StoredRun, rank: int, folder: RankFolder, spool: Path | None) -> _ThisProcess:
         self.started = run
-        self._spec.set_result(self.spec(run, rank))
+        self._spec.set_result(self.spec(run, rank, spool))
         self._attached.wait()
         return self._me
 

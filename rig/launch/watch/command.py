@@ -7,6 +7,7 @@ import socket
 import sys
 import time
 from collections.abc import Mapping
+from pathlib import Path
 
 from rig.errors import Interrupted, UsageError
 from rig.launch import notices, outside, process_tree
@@ -62,7 +63,7 @@ class _CommandBackend(backend.WatchBackend):
             f"\n--max-steps {request.limit}\n--light {request.light}"
         )
 
-    def start(self, run: StoredRun, rank: int, folder: RankFolder) -> "_Script":
+    def start(self, run: StoredRun, rank: int, folder: RankFolder, spool: Path | None) -> "_Script":
         if self._request.parity:
             self._await_parity(run, rank)
         self._relay.folders = run.ranks()
@@ -73,7 +74,7 @@ class _CommandBackend(backend.WatchBackend):
         with contextlib.suppress(OSError):  # the script gets the same error, and reports it
             folder.path.mkdir(parents=True, exist_ok=True)
         with listener or contextlib.nullcontext():
-            spec = self.spec(run, rank, listener.fileno() if listener else None)
+            spec = self.spec(run, rank, spool, listener.fileno() if listener else None)
             process = ScriptProcess(command, {**environment, **spec.variables(environment)}, spec.listener)
         self._relay.add_script(process, folder)
         if self.launch or rank + 1 >= run.plan.ranks:
@@ -142,7 +143,7 @@ class _Script:
         if (status := self._process.poll()) is None or not self._relay.arrived:
             return status
         self._relay.mark_exited(self._folder)
-        return None if self._waits and self._relay.remaining() else -self._relay.arrived[0]
+        return None if self._waits and any(self._relay.remaining()) else -self._relay.arrived[0]
 
     def send_signal(self, number: int, /) -> None:
         self._waits = self._waits and number != signal.SIGKILL

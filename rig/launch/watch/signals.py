@@ -3,7 +3,7 @@
 import contextlib
 import os
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from rig.checks.positions import read_idle
 from rig.launch import interrupts, notices
@@ -71,22 +71,29 @@ class SignalRelay:
             if rank.folder not in self._exited:
                 notices.say(f"{rank.folder.path.name} (process {rank.process.pid}) is suspended, and cannot save.")
                 self.mark_exited(rank.folder)
-        if not (remaining := self.remaining()):
+        if not any(self.remaining()):
             return bool(suspended)
-        return is_deadlock([read_idle(folder) for folder in remaining], len(self.folders))
+        return is_deadlock(map(read_idle, self.remaining()), len(self.folders))
 
-    def remaining(self) -> list[RankFolder]:
-        folders = (each for each in self.folders if each not in self._exited)
-        return [each for each in folders if not (stat_shared(each.exited) or stat_shared(each.ending))]
+    def remaining(self) -> Iterator[RankFolder]:
+        """Each folder is read only when it is asked for, and never again once its rank has exited."""
+        for each in self.folders:
+            if each not in self._exited:
+                if stat_shared(each.exited) or stat_shared(each.ending):
+                    self._exited.add(each)
+                else:
+                    yield each
 
 
-def is_deadlock(remaining: Sequence[Idle | None], ranks: int) -> bool:
+def is_deadlock(remaining: Iterable[Idle | None], ranks: int) -> bool:
     """Ranks that are all in one collective, or pass through many, may be gathering a checkpoint."""
-    stuck = [each.collective for each in remaining if each and each.collective and each.waited >= _STUCK_SECONDS]
-    if not stuck or len(stuck) < len(remaining):
-        return False
+    stuck = []
+    for each in remaining:
+        if not (each and each.collective and each.waited >= _STUCK_SECONDS):
+            return False
+        stuck.append(each.collective)
     kinds = {(each.name, each.number, each.group, repr(each.sizes) * (each.name == "all_reduce")) for each in stuck}
-    return len(stuck) < ranks or len(kinds) > 1
+    return 0 < len(stuck) < ranks or len(kinds) > 1
 
 
 @contextlib.contextmanager

@@ -1,21 +1,24 @@
-"""Receives what a script's processes cannot put into the run's folder: heartbeats and storage errors."""
+"""Receives what a script's processes cannot put into the run's folder, and word of what they have put there."""
 
 import contextlib
 import secrets
 import socket
 import threading
+from collections import Counter
 
 _MOST_BYTES = 4096
 
 
 class StatusSocket:
-    """An abstract socket, which needs no file system. Messages are `TOKEN PROBLEM`; an empty problem is a heartbeat."""
+    """An abstract socket, which needs no file system. Messages are `TOKEN NOTICE PROBLEM`."""
 
     def __init__(self) -> None:
         self.name, self.token = f"rig-{secrets.token_hex(8)}", secrets.token_hex(8)  # any user can list the names
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.bind(f"\0{self.name}")
-        self.heartbeats, self._problem = 0, ""
+        self.counts: Counter[str] = Counter()
+        """By `rig.rank.script.spec.Notice`."""
+        self._problem = ""
         self._thread = threading.Thread(target=self._receive, daemon=True)
         self._thread.start()
 
@@ -29,7 +32,8 @@ class StatusSocket:
 
     def _receive(self) -> None:
         while (message := self._socket.recv(_MOST_BYTES).decode(errors="replace")) != self.token:
-            token, _, problem = message.partition(" ")
+            token, _, rest = message.partition(" ")
             if token == self.token:
-                self.heartbeats += 1
+                notice, _, problem = rest.partition(" ")
+                self.counts[notice] += 1
                 self._problem = self._problem or problem

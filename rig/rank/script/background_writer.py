@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from rig.errors import from_signal_handler
-from rig.rank.script.spec import ScriptSpec
+from rig.rank.script.spec import Notice, ScriptSpec
 
 _PROMPT_SECONDS = 0.25
 _MOST_QUEUED_BYTES = 64 << 20
@@ -29,29 +29,46 @@ class BackgroundWriter:
         self._queued_bytes = self._done_bytes = 0
         self._last_heartbeat = 0.0
 
+    @property
+    def has_caught_up(self) -> bool:
+        return self._late is None or not self._late.locked()
+
     def write(self, operation: Callable[[], object], size: int = 0) -> bool:
         """False if the queue is full."""
-        if self._late is None or not self._late.locked():
+        if self.has_caught_up:
             self._submit(operation, size, _PROMPT_SECONDS)
         elif self._queued_bytes - self._done_bytes < _MOST_QUEUED_BYTES:
             self._submit(operation, size, 0)
             self.heartbeat()
         else:
-            self._send(f"{_MOST_QUEUED_BYTES >> 20} MiB of events were waiting to be written")
+            self.notify("problem", f"{_MOST_QUEUED_BYTES >> 20} MiB of events were waiting to be written")
             return False
         return True
 
     def complete(self, operation: Callable[[], object]) -> bool:
         """Wait for this operation and for all before it. False if they take too long."""
         if not (done := self._submit(operation, 0, self._spec.folder_timeout)):
-            self._send(f"it did not answer for {self._spec.folder_timeout:g} s")
+            self.notify("problem", f"it did not answer for {self._spec.folder_timeout:g} s")
         return done
 
     def heartbeat(self) -> None:
         """For progress that no journal shows."""
         if (now := time.monotonic()) - self._last_heartbeat > _HEARTBEAT_SECONDS:
             self._last_heartbeat = now
-            self._send("")
+            self.notify("heartbeat")
+
+    def report(self, error: Exception) -> None:
+        self.notify("problem", getattr(error, "strerror", None) or repr(error))
+
+    def notify(self, notice: Notice, problem: str = "") -> None:
+        try:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+                sender.settimeout(0 if notice == "heartbeat" else self._spec.folder_timeout)
+                sender.connect(f"\0{self._spec.socket}")
+                sender.send(f"{self._spec.token} {notice} {problem}".encode(errors="replace"))
+        except Exception as error:
+            if from_signal_handler(error):
+                raise
 
     def close(self) -> None:
         """End the thread, until the next operation."""
@@ -64,7 +81,7 @@ class BackgroundWriter:
             try:
                 _thread.start_new_thread(self._run, (fresh := _Queue(),))  # unseen by `threading.enumerate`
             except RuntimeError as error:
-                self._send(str(error))
+                self.notify("problem", str(error))
                 return False
             self._queue = fresh
         (done := _thread.allocate_lock()).acquire()
@@ -78,16 +95,6 @@ class BackgroundWriter:
             try:
                 operation()
             except Exception as error:
-                self._send(getattr(error, "strerror", None) or repr(error))
+                self.report(error)
             self._done_bytes += size
             done.release()
-
-    def _send(self, problem: str) -> None:
-        try:
-            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-                sender.settimeout(self._spec.folder_timeout if problem else 0)
-                sender.connect(f"\0{self._spec.socket}")
-                sender.send(f"{self._spec.token} {problem}".encode(errors="replace"))
-        except Exception as error:
-            if from_signal_handler(error):
-                raise

@@ -8,8 +8,10 @@ import signal
 import threading
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import TextIO
 
+from rig.errors import from_signal_handler
 from rig.rank.script.background_writer import BackgroundWriter
 from rig.rank.script.spec import ScriptSpec
 from rig.store.events import ALGORITHM, Event, Phase
@@ -59,8 +61,28 @@ class JournalClaim:
         with self._lock:
             if (writer := self._writer) is None or writer.broken:
                 self._storage.heartbeat()
+            elif writer.is_local and self._storage.has_caught_up:  # the spool is on no mount that could stall
+                try:
+                    writer.append(writer.encode(event))
+                except (OSError, ValueError) as error:
+                    if from_signal_handler(error):
+                        raise
+                    writer.broken = True
+                    self._storage.report(error)
             elif not self._storage.write(partial(writer.append, line := writer.encode(event)), len(line)):
                 writer.broken = True
+
+    def heartbeat(self) -> None:
+        """For progress after the journal's end."""
+        self._storage.heartbeat()
+
+    def announce_limit(self) -> None:
+        self._storage.notify("limit")
+
+    def spool(self) -> Path | None:
+        """The folder on this node to which the journal is now written, if it is."""
+        writer, folder = self._writer, self.folder
+        return self._spec.spool_of(folder) if folder and writer and writer.is_local and not writer.broken else None
 
     def flush(self) -> None:
         """Wait until the queued events are written."""
@@ -81,6 +103,7 @@ class JournalClaim:
                 writer.close()
             if folder is not None:
                 write_atomically(folder.status, str(status).encode())
+                self._storage.notify("change")
 
         if writer is not None:
             self._storage.complete(finish)
@@ -132,6 +155,7 @@ class JournalClaim:
                     files, self._attempt = self._create(folder, rank), attempt
                     break
         write_atomically(folder.process, str(os.getpid()).encode())
+        self._storage.notify("change")
         return files
 
     def _launch_has(self, attempt: int, ranks: int) -> bool:
@@ -142,7 +166,9 @@ class JournalClaim:
 
     def _create(self, folder: RankFolder, rank: int) -> _Files:
         folder.path.mkdir(parents=True, exist_ok=True)
-        writer = JournalWriter(folder.journal, self._spec.run_id, rank, ALGORITHM)
+        # Nothing follows the script's first process while it is no rank, so its steps could not be deleted.
+        spool = None if folder == self._run.script(self._spec.attempt) else self._spec.spool_of(folder)
+        writer = JournalWriter(folder.journal, self._spec.run_id, rank, ALGORITHM, spool)
         return folder, writer, folder.stack.open("w")
 
 

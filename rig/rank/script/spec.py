@@ -4,12 +4,19 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
 from rig.rank.spec import RankSpec
 
 VARIABLE = "RIG_WATCH"
+Notice = Literal[
+    "heartbeat",  # progress that no journal shows
+    "change",  # a process has become a rank, or has stored its exit status
+    "limit",  # a rank has the steps of --max-steps
+    "problem",  # evidence could not be stored
+]
 _STARTUP = str(Path(__file__).parent / "startup")
 
 
@@ -17,9 +24,10 @@ class ScriptSpec(RankSpec, kw_only=True, frozen=True):
     supervisor: int  # its process id
     max_steps: int | None = None
     listener: int | None = None  # the descriptor of a socket that is bound to MASTER_PORT
-    socket: str = ""  # the name of the supervisor's socket for heartbeats and storage errors
+    socket: str = ""  # the name of the supervisor's socket for each `Notice`
     token: str = ""  # which every message to it begins with
     folder_timeout: float = 30.0  # seconds to wait for the folder, as a journal is opened or closed
+    idle_seconds: float = 0.0  # after which idle.json goes to the run's folder, and not to the spool
     host: str = ""
     job: str | None = None  # Slurm's
 

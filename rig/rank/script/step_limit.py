@@ -33,7 +33,7 @@ class StepLimit:
         self.reached = False
         self._missed = 0  # steps that other ranks made without this one
         self._synchronisations = 0
-        self._last_look = self._last_heartbeat = 0.0
+        self._last_look = 0.0
 
     def restart(self) -> None:
         self._missed = self._synchronisations = 0
@@ -63,13 +63,6 @@ class StepLimit:
         else:
             self._missed = max([steps + self._missed, *(int(count) for count in counts.values() if count)]) - steps
 
-    def heartbeat(self) -> None:
-        """The journal has ended, so this shows the supervisor that the rank has not stalled."""
-        if time.monotonic() - self._last_heartbeat > _POLL_SECONDS and (folder := self._claim.folder) is not None:
-            self._last_heartbeat = time.monotonic()
-            with contextlib.suppress(OSError), folder.reached.open("ab") as file:
-                file.write(b".")
-
     def _reach(self, final_weights: bool) -> None:
         if self._claim.folder is None or not self._end_journal(final_weights):
             return
@@ -77,6 +70,7 @@ class StepLimit:
         self._claim.flush()
         _flush_output()
         _touch(self._claim.folder.reached)
+        self._claim.announce_limit()
         self._wait_for_peers()
 
     def _wait_for_peers(self) -> None:

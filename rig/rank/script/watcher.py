@@ -5,12 +5,14 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rig.errors import from_signal_handler
 from rig.rank.script.journal_claim import JournalClaim
 from rig.rank.script.spec import ScriptSpec
+from rig.rank.spec import idle_beside
 from rig.rank.watchdog import Watchdog
 from rig.store.events import (
     Collective,
@@ -24,6 +26,7 @@ from rig.store.events import (
     Unwatched,
     Updating,
 )
+from rig.store.folder import RankFolder
 from rig.text import printable
 
 if TYPE_CHECKING:
@@ -125,7 +128,7 @@ class ProcessWatcher:
         if not isinstance(event, Phase):
             self._last_training = self._last_event
         if self._limit is not None and self._limit.reached:
-            self._limit.heartbeat()
+            self._claim.heartbeat()
             return
         if self._claim.rank is None and isinstance(event, Updating):
             self._take(*(_rank_in_environment() or (0, 1)))
@@ -156,7 +159,14 @@ class ProcessWatcher:
         if self._watchdog is not None:
             self._watchdog.stop()
         if (folder := self._claim.folder) is not None and not self._ended:
-            self._watchdog = Watchdog(folder, lambda: self._last_event, self._collective, self._spec.supervisor)
+            path = partial(self._idle_path, folder)
+            self._watchdog = Watchdog(path, lambda: self._last_event, self._collective, self._spec.supervisor)
+
+    def _idle_path(self, folder: RankFolder, seconds: float) -> Path:
+        """Most pauses are part of a step, and nobody reads their records unless the rank dies in one."""
+        at_limit = self._limit is not None and self._limit.reached
+        spool = None if at_limit or seconds > self._spec.idle_seconds else self._claim.spool()
+        return folder.idle if spool is None else idle_beside(spool)
 
     def _collective(self) -> Collective | None:
         return self._session.latest_collective() if self._session else None

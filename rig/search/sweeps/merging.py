@@ -26,7 +26,7 @@ def read(path: Path) -> Summary:
     if os.path.lexists(SweepFolder(path).manifest):
         return of_sweep(SweepFolder(path), store_reasons=False)
     if _is_run(path):
-        return Summary(path, [Entry(ALONE, {}, verdicts.current(RunFolder(path)))], alone=True)
+        return Summary(path, [Entry(ALONE, {}, verdicts.live(RunFolder(path)))], alone=True)
     if not (entries := _of_tree(path, (path.resolve(),))):
         raise UsageError(f"{path} holds no run and no sweep. Name the `out` of one, or the folder above several.")
     return Summary(path, entries)
@@ -90,7 +90,7 @@ def _of_child(path: Path, parents: tuple[Path, ...]) -> Iterator[Entry]:
         if os.path.lexists(SweepFolder(path).manifest):
             below = of_sweep(SweepFolder(path), store_reasons=False).entries
         elif _is_run(path):
-            yield Entry(path.name, {}, verdicts.current(RunFolder(path)))
+            yield Entry(path.name, {}, verdicts.live(RunFolder(path)))
         elif all(each.name.startswith(RENDEZVOUS_PREFIX) for each in path.iterdir()):
             yield _unknown(path, "The run left no result.")
         elif len(parents) < _DEEPEST:
