@@ -49,6 +49,10 @@ class StepCheck(JournalCheck):
             elif not update.before.replaced:
                 self._raised.setdefault(update.before.name, (rank, update))
 
+    def is_steady(self, step: PairedStep) -> bool:
+        """`Updates` does not follow whether a large table changes."""
+        return bool(self._any_change) or not any(each.after and each.after.touched for _, each in step.each_update())
+
     def finish(self) -> Outputs:
         for (name, generation), reached in self._reached.items():
             if self._optimized and (name, generation) not in self._optimized:

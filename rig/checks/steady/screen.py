@@ -92,7 +92,7 @@ def _is_plain(template: Template) -> bool:
     begun, ended = ([each for event in of(kind) for each in event.parameters] for kind in (Updating, Updated))
     return 0 < len(begun) == len(ended) and not (
         any(each.start is not None or each.again for each in begun)
-        or any(each.descent is not None or each.touched != "" for each in ended)
+        or any(each.descent is not None for each in ended)
         or any(each.in_join for each in of(Updating))
         or any(each.value is None for each in of(Loss))
         or any(each.parts for each in of(Fed))
