@@ -10,6 +10,7 @@ from rig.store.parity import Mismatch
 from rig.store.records import WATCH
 
 _CODE = "parity.one-rank-differs"
+_BY_UPDATE = "If the ranks reduce in or after the optimizer's step"
 
 
 class OneProcessCheck(JournalCheck):
@@ -51,7 +52,7 @@ def finding(mismatch: Mismatch, world_size: int, ranks: list[int]) -> RawFinding
     code, case, lines = _CODE, None, [_headline(mismatch), *explanation(mismatch, world_size)]
     match mismatch.kind:
         case "update":
-            code = "parity.update-differs"
+            code, case = "parity.update-differs", _BY_UPDATE if mismatch.by_update else None
         case "none":
             code = "parity.none-gradient"
         case "scheduler-steps" | "schedule":
@@ -75,6 +76,8 @@ def _headline(mismatch: Mismatch) -> str:
     name, (first, later) = mismatch.tensor, mismatch.factors or (1.0, 1.0)
     size = f"relative error {mismatch.error:.2g}, tolerance {mismatch.threshold:.2g}"
     match mismatch.kind:
+        case "update" if mismatch.by_update:
+            return f"From the same weights, samples and settings, {name} changes differently from one process: {size}."
         case "update":
             return f"From the same weights, gradient and settings, {name} changes differently from one process: {size}."
         case "none":
@@ -85,5 +88,5 @@ def _headline(mismatch: Mismatch) -> str:
         case "schedule":
             return f"The learning rate began at {first:.3g} x that of one process, and is now {later:.3g} x."
     other = "the same samples in other batches" if mismatch.regrouped else "one process on the same samples"
-    what = "fused update" if mismatch.fused else "gradient"
+    what = "fused update" if mismatch.fused else "update" if mismatch.by_update else "gradient"
     return f"From the same weights, the {what} of {name} differs from that of {other}: {size}."

@@ -1,4 +1,4 @@
-"""Chooses the extra runs of a script, and turns their traces into one result.
+"""Chooses the replays of one recording of a script, and compares them with it.
 
 The first run records the ranks. Every later run replays its weights, samples and random draws. A mismatch is reported
 only after more runs have ruled out rounding, and the reasons for which a healthy script can differ.
@@ -10,15 +10,21 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import numpy as np
 from msgspec import structs
 
-from rig.parity import noise, places, schedules
-from rig.parity.places import Places
-from rig.parity.runs import divides_its_batches, is_fed, needs_other_batches
-from rig.parity.shards import Run, data_ranks
+from rig.parity import places, schedules
+from rig.parity.doubts import lacks_samples, private_steps, with_doubts
+from rig.parity.runs import (
+    divides_its_batches,
+    is_fed,
+    needs_other_batches,
+    repeats_its_gradients,
+    side_of,
+)
+from rig.parity.shards import Run, data_ranks, is_by_hand
 from rig.parity.steps import Comparison, NoVerdict, compare
-from rig.store.parity import Mismatch, ParityResult
+from rig.parity.unreduced import is_local_sgd
+from rig.store.parity import Mismatch
 from rig.store.report import Skipped
 from rig.store.traces import Trace
 
@@ -36,64 +42,23 @@ class Replay:
     """Its micro-batches for each one of the recording."""
     perturbation: int = 0
     """How far the weights are moved, and in which direction. 1 is a few rounding errors."""
+    stacked: bool = False
+    """A draw with several rows for each sample holds one view of the whole batch after the other."""
+    repeated: bool = False
+    """Every step gets the weights and the variables of the first."""
 
+
+_MIRRORED = Replay(grouping="mirrored"), "every rank on the same batch"
 
 Runner = Callable[[Replay, str], Run]
 """Makes a replay. The text tells the user what it is for. It raises NoVerdict if the run fails."""
 
 
-class _ShardedByHand(Exception):
+class ShardedByHand(Exception):
     """One process has tensors that rank 0 lacks, or has only a part of."""
 
     def __init__(self, whole: Trace) -> None:
         self.whole = whole
-
-
-def against_one_process(recorded: Run, runner: Runner, record: Callable[[Places], Run] | None = None) -> ParityResult:
-    """`record` makes the recording again, with the tensors that the script shards by hand at those places."""
-    try:
-        return _result(recorded, Routes(recorded, runner, finds_shards=record is not None))
-    except _ShardedByHand as found:
-        whole, reasons = found.whole, []
-    assert record is not None
-    for guess in places.guesses(recorded, whole):
-        try:
-            return _result(placed := record(guess), Routes(placed, runner))
-        except NoVerdict as reason:
-            reasons.append(str(reason))
-    if not reasons:
-        name = next(iter(places.misfits(recorded, whole)))
-        reasons.append(
-            f"the ranks' tensors cannot be joined into {name}, of shape {list(whole.shapes[name])} in one process"
-        )
-    raise NoVerdict(reasons[0])
-
-
-def _result(recorded: Run, routes: "Routes") -> ParityResult:
-    size = max(len(recorded), recorded[0].replicas)
-    if size == 1:
-        raise NoVerdict(
-            "the script runs as one process, so there are no ranks to compare. If it is written for torchrun, add "
-            "--nproc-per-node 2. If it needs several GPUs, as DataParallel does, add --virtual-gpus 2. To check one "
-            "process without this comparison, run `rig watch --max-steps 5` in place of `rig check`"
-        )
-    result = routes.compare()
-    if result.no_verdict:
-        raise NoVerdict(result.no_verdict)
-    skipped = [Skipped(what=each, reason="it was switched off in both runs") for each in recorded[0].switched_off]
-    return ParityResult(
-        world_size=size,
-        steps=result.steps + len(result.doubted),
-        compared=result.compared,
-        mismatches=result.mismatches
-        + [each for each in routes.schedule if isinstance(each, Mismatch)]
-        + noise.compare(recorded),
-        modules=result.modules,
-        skipped=result.skipped
-        + skipped
-        + routes.notes
-        + [each for each in routes.schedule if isinstance(each, Skipped)],
-    )
 
 
 class Routes:
@@ -102,28 +67,41 @@ class Routes:
         self._recorded, self._runner, self._fed = recorded, runner, is_fed(recorded)
         self._runs: dict[Replay, Run] = {Replay(): recorded}
         self.schedule: list[Mismatch | Skipped] = []
+        self.has_reference = False
+        self.lacks_samples = False
+        """Whether the variables of the training loop may supply what one process lacked."""
 
     @property
     def notes(self) -> list[Skipped]:
         meshes = dict.fromkeys(run[0].mesh for run in self._runs.values() if run[0].mesh)
         reason = "one process got a mesh of one rank, and any other use of those sizes kept its value"
-        return [Skipped(what=f"the sizes of the mesh {list(each)}", reason=reason) for each in meshes]
+        notes = [Skipped(what=f"the sizes of the mesh {list(each)}", reason=reason) for each in meshes]
+        if self._recorded[0].variables:
+            reason = "one process got the ranks' tensors at its first call of a module, concatenated"
+            notes.append(Skipped(what="the code that builds a batch", reason=reason))
+        return notes
 
     def compare(self) -> Comparison:
         recorded = self._recorded
+        if is_local_sgd(recorded):
+            return self._local_sgd()
         own = compare(recorded, recorded)
         if not own.steps and not (self._finds_shards and places.differ(recorded)):  # no replay could change that
             return own
         try:
             single = self.fitted(Replay(one_process=True), "one process on the ranks' samples")
         except NoVerdict:
-            if not self._fed or self._data_ranks == 1:
+            if not self._fed or self._data_ranks == 1 or recorded[0].variables:
                 raise
+            self.lacks_samples = not recorded[0].samples  # a draw may have outgrown the script's own batch
             self.schedule = [Skipped(what="the schedule of the learning rate", reason="the global batch did not run")]
             return self._with_same_batch_size()
         reference = self._runs[single]
         self.schedule = schedules.compare(recorded[0], reference[0])
+        self.has_reference, self.lacks_samples = True, self._data_ranks > 1 and lacks_samples(recorded, reference)
         result = self.confirmed(recorded, reference, single)
+        if recorded[0].variables:
+            return self._by_variables(result, single)
         factors = result.mismatches[0].factors if result.failed_steps else None
         if (
             reference[0].oversize
@@ -137,9 +115,9 @@ class Routes:
             result = self._regrouped(result, single)
         if result.failed_steps and self._fed and self._data_ranks > 1 and not divides_its_batches(recorded):
             self._mirrored()
-            if result.mismatches[0].kind == "same-loss" and not recorded[0].gathers:
+            if _may_have_attached_loss(result.mismatches[0], recorded, reference):
                 result.mismatches[0] = self._attached_loss(result.mismatches[0])
-            elif not result.mismatches[0].certain:
+            elif not result.mismatches[0].certain and result.mismatches[0].kind != "update":
                 result.mismatches[0] = self._other_loss(result.mismatches[0], oversize=reference[0].oversize)
         return result
 
@@ -149,7 +127,7 @@ class Routes:
         if replay.one_process and len(run) > 1:
             raise NoVerdict(f"the script started {len(run)} ranks again; make it start one with --parity-args")
         if self._finds_shards and (places.misfits(self._recorded, run[0]) or places.guesses(self._recorded, run[0])):
-            raise _ShardedByHand(run[0])
+            raise ShardedByHand(run[0])
         if not needs_other_batches(self._recorded, run[0].steps[0]):
             return replay
         counts = [len(each[0].steps[0].micro_batches) for each in (run, self._recorded)]
@@ -168,11 +146,13 @@ class Routes:
         """After a mismatch, measure how far rounding moves the gradients of `base`, and allow for that.
 
         Rounding can also flip a ReLU, which spoils a single step. Two wider, opposite perturbations flip it too.
+        Where each run keeps its own gradients, momentum carries that into all later steps.
         """
         result, perturbed = compare(got, want, mirrored=mirrored), list[tuple[Run, Run]]()
         for sizes in ((1,), _WIDER):
             differing, steps = len(result.failed_steps) + result.unsure, result.steps + result.unsure
-            if differing and (sizes == (1,) or differing <= max(1, steps // 3)):
+            lasts = bool(result.failed_steps) and result.mismatches[0].by_update
+            if differing and (sizes == (1,) or lasts or differing <= max(1, steps // 3)):
                 runs = (self._run(replace(base, perturbation=size), "measuring rounding") for size in sizes)
                 perturbed += [(self._runs[base], run) for run in runs]
                 result = compare(got, want, perturbed, mirrored=mirrored)
@@ -197,6 +177,55 @@ class Routes:
         regrouped = [structs.replace(each, regrouped=True) for each in second.mismatches]
         skipped = [*result.skipped, *(each for each in second.skipped if each not in result.skipped)]
         return replace(second, mismatches=regrouped) if second.failed_steps else replace(result, skipped=skipped)
+
+    def _local_sgd(self) -> Comparison:
+        """Ranks that get the same batches never diverge, so with their averaging they must train as one process."""
+        if not self._fed:
+            self.lacks_samples = True
+            raise NoVerdict("the ranks diverge, as in local SGD, and their samples do not come from a DataLoader")
+        _, _, result = self._on_one_batch()
+        if result.failed_steps and self._recorded[0].variables:
+            self._require_whole_batch(Replay(one_process=True, grouping="mirrored"))
+        reason = "they diverge and meet again, as in local SGD, so all were compared with one process on one batch"
+        return replace(result, skipped=[*result.skipped, Skipped(what="ranks on different batches", reason=reason)])
+
+    def _by_variables(self, result: Comparison, single: Replay) -> Comparison:
+        """A match counts. A mismatch may come from the concatenation, which is wrong for offsets and positions.
+
+        So it counts only if each sample's gradient is right up to a factor, if the gradients match, or if it also
+        shows on one rank's batch.
+        """
+        if result.failed_steps and (private := private_steps(self._run(*_MIRRORED))):  # as for a dummy batch
+            result = self.confirmed(with_doubts(self._recorded, private), self._runs[single], single)
+        if result.steps and not result.failed_steps and len(self._runs[single][0].steps[0].micro_batches) > 1:
+            second = self._regrouped(result, single)
+            if second.failed_steps and second.mismatches[0].kind != "weighted":
+                reason = "the gradient differs in other micro-batches, but the script's variables may not be by sample"
+                return replace(result, skipped=[*result.skipped, Skipped(what="the accumulation", reason=reason)])
+            result = second
+        if not result.failed_steps:
+            return result
+        self._require_whole_batch(single)
+        if (first := result.mismatches[0]).kind in ("weighted", "clipping", "update"):
+            return result
+        *_, own = self._on_one_batch()
+        # A script that keeps its global batch may divide by a size that one rank's batch does not have.
+        may_scale = first.kind == "scaled" or self._runs[single][0].oversize
+        if own.failed_steps and own.mismatches[0].certain and (may_scale or own.mismatches[0].kind != "scaled"):
+            return own
+        raise NoVerdict(
+            f"the gradient of {first.tensor} differs, but not for certain on one rank's batch. The loss may relate "
+            "the samples of a batch or divide by a fixed size, or the batches cannot be concatenated"
+        )
+
+    def _require_whole_batch(self, single: Replay) -> None:
+        """The script may hold more of its batch than the rig replaces, such as a count of its tokens."""
+        self._mirrored()
+        if not repeats_its_gradients(self._run(replace(single, repeated=True), "one process on one step, repeated")):
+            raise NoVerdict(
+                "the gradients differ, but they also depend on something else that changes with each step, such as a "
+                "count of tokens that is made before the forward pass"
+            )
 
     def _with_same_batch_size(self) -> Comparison:
         """No batch is larger than the script's own: equal ranks against one process, then the ranks regrouped."""
@@ -237,18 +266,18 @@ class Routes:
 
     def _mirrored(self) -> Run:
         """Ranks that get the same batch must compute the same. If not, something that is private to a rank counts."""
-        run = self._run(Replay(grouping="mirrored"), "every rank on the same batch")
-        advice = "so it depends on something of the rank's own, such as a private random generator"
-        for steps in zip(*(each.steps for each in data_ranks(run)), strict=False):
-            for first, *others in zip(*(each.micro_batches for each in steps), strict=False):
-                for other in others:
-                    for key, output in first.outputs.items():
-                        if not _is_close(output, other.outputs.get(key, output)):
-                            raise NoVerdict(f"on the same batch, {key[0] or 'the model'} differs by rank, {advice}")
-                    # After a gather, the loss is meant to depend on the rank: it picks the rank's own samples.
-                    if not math.isclose(first.loss, other.loss, rel_tol=1e-4) and not run[0].gathers:
-                        raise NoVerdict(f"on the same batch, the loss differs by rank, {advice}")
+        run = self._run(*_MIRRORED)
+        if reason := next(iter(private_steps(run).values()), None):
+            raise NoVerdict(reason)
         return run
+
+
+def _may_have_attached_loss(first: Mismatch, recorded: Run, reference: Run) -> bool:
+    """With shards made by hand, only the model's result is compared, and a term from inside it shows in the loss."""
+    if first.kind == "parameters" and is_by_hand(recorded):
+        got, want = (side_of(run, first.step).loss for run in (recorded, reference))
+        return not any(math.isclose(got * len(data_ranks(recorded)) ** n, want, rel_tol=2e-6) for n in (-1, 0, 1))
+    return first.kind == "same-loss" and not recorded[0].gathers
 
 
 def _other_value(ranks: Run, single: Run, step: int) -> bool:
@@ -259,7 +288,3 @@ def _other_value(ranks: Run, single: Run, step: int) -> bool:
     tolerance = max(1e-3, 16 * max(single[0].epsilons.values(), default=0.0))
     # A script that reduces by hand may put the world size into its loss.
     return not any(math.isclose(got, want * len(data_ranks(ranks)) ** power, rel_tol=tolerance) for power in (-1, 0, 1))
-
-
-def _is_close(left: np.ndarray, right: np.ndarray) -> bool:
-    return left.shape == right.shape and not np.linalg.norm(left - right) > 1e-5 * np.linalg.norm(left)

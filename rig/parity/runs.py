@@ -1,5 +1,6 @@
 """What the traces of a run show by themselves, and the distance between two sketches."""
 
+import pickle
 from collections.abc import Mapping
 from itertools import accumulate
 
@@ -12,8 +13,8 @@ from rig.store.traces import Array, StepTrace
 
 
 def is_fed(run: Run) -> bool:
-    """Whether a replay can supply its samples: from a data loader, or from random draws that differ by rank."""
-    return bool(run[0].samples) or any(each.draws != run[0].draws for each in run)
+    """Whether a replay can supply its samples: from a data loader, variables, or draws that differ by rank."""
+    return bool(run[0].samples or run[0].variables) or any(each.draws != run[0].draws for each in run)
 
 
 def divides_its_batches(run: Run) -> bool:
@@ -33,6 +34,13 @@ def reuses_batches(run: Run) -> bool:
     """Whether one loaded batch serves several backward passes, as in a GAN, or if the script cuts it into chunks."""
     passes = accumulate(len(each.micro_batches) for each in run[0].steps)
     return any(0 < step.batches < count for step, count in zip(run[0].steps, passes, strict=True))
+
+
+def may_stack_views(run: Run) -> bool:
+    """Whether a random draw has several rows for each sample of a loaded batch."""
+    shapes = (pickle.loads(each[0]).shape for each in run[0].draws.values())
+    sizes = set(run[0].batch_sizes.values())
+    return any(shape[0] > size > 1 and not shape[0] % size for shape in shapes if shape for size in sizes)
 
 
 def needs_other_batches(recorded: Run, first: StepTrace) -> bool:
@@ -71,6 +79,18 @@ def differing(run: Run, step: int, part: str) -> set[str]:
     """The tensors on which the ranks disagree."""
     first, *others = (getattr(each.steps[step], part) for each in run if step < len(each.steps))
     return {name for other in others for name in first | other if not are_equal(first.get(name), other.get(name))}
+
+
+def repeats_its_gradients(run: Run) -> bool:
+    """Whether all of its steps, and at least two, have the same gradients."""
+    first, *later = (
+        {name: each for name, each in (step.gradients | step.unclipped).items() if each is not None}
+        for step in run[0].steps
+    )
+    allowed = max(1e-4, *run[0].epsilons.values()) * sum(each[-1] for each in first.values())
+    return bool(later) and all(
+        own.keys() == first.keys() and sum(distance(own[name], first[name]) for name in own) <= allowed for own in later
+    )
 
 
 def side_of(run: Run, step: int) -> Side:

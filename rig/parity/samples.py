@@ -45,6 +45,19 @@ def have_same_rows(got: Batches, want: Batches) -> bool:
     return bool(theirs) and _is_varied(theirs) and rows[0] == rows[1]
 
 
+def overlap(ranks: Sequence[Batches]) -> bool:
+    """Whether a quarter of the first rank's samples also go to another, though they are far rarer on one rank."""
+    first, *others = ([sample for batch in each for sample in _samples(batch)] for each in ranks)
+    shared, repeated = len(set(first) & {each for other in others for each in other}), len(first) - len(set(first))
+    return shared > 0 and 4 * shared >= len(first) and 4 * repeated * len(others) < shared
+
+
+def _samples(batch: MicroBatch) -> list[tuple[bytes, ...]]:
+    inputs = list(batch.inputs.values())
+    by_sample = (each for each in inputs if len(each) == len(inputs[0]))
+    return [tuple(row.tobytes() for row in rows) for rows in zip(*by_sample, strict=True)]
+
+
 def align(got: Batches, want: Batches) -> tuple[Samples, Samples] | None:
     matches = [match for name in _names(got, want) if (match := _sharded(got, want, name))]
     found, left = [rows for rows, _ in matches], any(padded_left for _, padded_left in matches)

@@ -13,6 +13,7 @@ from rig.parity.doubts import doubt_of_sharding, doubt_of_step, doubt_of_tensor,
 from rig.parity.modules import HEADROOM, RELATIVE, ModuleComparison
 from rig.parity.runs import are_equal, differing, distance, side_of
 from rig.parity.shards import Run
+from rig.parity.unreduced import compared_by_update
 from rig.report.wording import listed
 from rig.store.parity import IN_ONE_RUN, Mismatch
 from rig.store.report import Deviation, ModuleErrors, Skipped
@@ -22,6 +23,7 @@ _OF_TOTAL = 1e-6  # of the whole gradient's norm, for a tensor whose own gradien
 _ROUNDINGS = 16
 _FUSED = 1e-3  # under an adaptive optimizer, `eps` alone changes the update of a small gradient this much
 _IN_BF16 = 0.6  # Muon's iteration makes up to half of this out of the roundings of other shapes
+_GROSS = 0.05  # more than a reduction in 16 bits changes an update
 _COARSE = 0.01  # a tolerance above this is mentioned in the report
 _LEAST_FACTOR = 0.01  # by which a factor must differ from 1 to count as one
 _USELESS = 0.4  # it would hide a factor of one half
@@ -80,11 +82,14 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
     `mirrored`: every rank of `got` had the batches of `want`.
     """
     result, noise, coarsest = Comparison(), _noise(perturbed), 0.0
+    by_update = compared_by_update(got) | compared_by_update(want)
     matched, unmatched, earlier_doubt = set[str](), dict[str, str](), False
     guessed = guessed_tensors(got, want)
     for step in range(min(len(each.steps) for each in (*got, *want))):
-        gradients = list(_gradients(got, want, step, noise))
+        gradients = [each for each in _gradients(got, want, step, noise) if each.name not in by_update]
         updates = list(_updates(got, want, step))
+        in_place = list(_in_place_of_gradients([each for each in updates if each.name in by_update], noise))
+        gradients, updates = gradients + in_place, [each for each in updates if each.name not in by_update]
         wrong = [each for each in (*gradients, *updates) if each.exceeds]
         doubts = {each.name: why for each in wrong if (why := doubt_of_tensor(got, want, step, each.name))}
         if any(each.name not in doubts for each in wrong):
@@ -94,6 +99,8 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
         doubt = _obstacle(got, step, gradients, updates) or (
             wrong and doubt_of_step(got, want, step, mirrored or first_match)
         )
+        if not doubt and result.doubted and any(each.name in by_update for each in wrong):
+            doubt = result.doubted[0]  # that step's gradients are still in the optimizer's state
         guessed -= {each.name for each in gradients if not each.exceeds}  # they are in their places
         if gradients and first_match:  # and so are the frozen ones
             guessed &= want[0].steps[step].gradients.keys()
@@ -110,7 +117,8 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
             continue
         matched |= {each.name for each in gradients}
         result.steps, result.compared = result.steps + 1, result.compared + len(gradients)
-        result.skipped += [each for each in _left_out(got, want, step, updates) if each not in result.skipped]
+        left_out = _left_out(got, want, step, updates + in_place)
+        result.skipped += [each for each in left_out if each not in result.skipped]
         coarsest = max(
             coarsest, math.hypot(*(t.allowed for t in first)) / math.hypot(*(t.want[-1] or t.got[-1] for t in first))
         )
@@ -123,14 +131,20 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
                 mismatch.model_parallel = _is_model_parallel(got, wrong)
                 mismatch.certain |= mismatch.kind == "unlocated" and _has_same_batches(got, want, step)
                 mismatch.certain &= mismatch.kind != "update" or mismatch.tensor not in _rounded(got, want)
+                if mismatch.tensor in by_update:
+                    mismatch = _of_update(mismatch, in_place, got[0].shapes, may_compress=not mirrored)
                 result.mismatches.insert(0, mismatch)
                 result.modules = modules.marked(result.modules, mismatch.module)
         result.failed_steps += [step] if wrong else []
         if not any(each.kind == "none" for each in result.mismatches):
             result.mismatches += _none_against_zero(got, want, step)
     result.gap = next((doubt for name, doubt in unmatched.items() if name not in matched), result.gap)
-    if local := sorted({name for step in range(len(got[0].steps)) for name in differing(got, step, "gradients")}):
-        result.skipped.append(Skipped(what=listed(local, 1), reason="the gradient differs by rank"))
+    if names := sorted(by_update & matched):
+        reason = "the ranks do not reduce it before the optimizer gets it, so the update was compared in its place"
+        result.skipped.append(Skipped(what=f"the gradient of {listed(names, 1)}", reason=reason))
+    local = {name for step in range(len(got[0].steps)) for name in differing(got, step, "gradients")}
+    if names := sorted((local | by_update) - (by_update & matched)):
+        result.skipped.append(Skipped(what=listed(names, 1), reason="the gradient differs by rank"))
     if coarsest > _USELESS and not result.failed_steps:
         result.doubted += [
             f"rounding alone changes the gradient so much that {coarsest:.0%} would go unseen"
@@ -150,6 +164,11 @@ def _noise(perturbed: Sequence[tuple[Run, Run]]) -> Mapping[tuple[str, str], flo
                     other = getattr(theirs, part).get(name)
                     if sketch is not None and other is not None and np.isfinite(gap := distance(sketch, other)):
                         noise[part, name] = max(noise[part, name], gap)
+        for step in range(min(len(base[0].steps), len(moved[0].steps))):
+            before, after = (_weights_after(run[0], step) for run in (base, moved))
+            for name in before.keys() & after.keys():
+                if np.isfinite(gap := distance(before[name], after[name])):
+                    noise["weights", name] = max(noise["weights", name], gap)
     return noise
 
 
@@ -209,6 +228,33 @@ def _updates(got: Run, want: Run, step: int) -> Iterator[_Tensor]:
             )
 
 
+def _in_place_of_gradients(updates: Sequence[_Tensor], noise: Mapping[tuple[str, str], float]) -> Iterator[_Tensor]:
+    """Each run made these from its own gradients. One that is mostly rounding, as Adam's of a zero is, is left out."""
+    for each in updates:
+        allowed = each.allowed + _FUSED * each.want[-1] + HEADROOM * noise["weights", each.name]
+        if not allowed >= _USELESS * each.want[-1]:
+            yield _Tensor("gradients", each.name, each.got, each.want, float(allowed))
+
+
+def _of_update(
+    mismatch: Mismatch, updates: Sequence[_Tensor], shapes: Mapping[str, tuple[int, ...]], *, may_compress: bool
+) -> Mismatch:
+    """An optimizer may compress what it reduces. That gives no common factor, and treats tensors of one shape alike."""
+    if mismatch.kind not in ("parameters", "scaled"):  # the modules show a cause before the optimizer
+        return replace(mismatch, by_update=True)
+    own = next(each for each in updates if each.name == mismatch.tensor)
+    wrong = [each for each in updates if each.exceeds]
+    factor = modules.fit(*(np.concatenate([getattr(t, side)[:-1] for t in wrong]) for side in ("got", "want")))
+    spares = any(not each.exceeds and shapes.get(each.name) == shapes.get(own.name) for each in updates)
+    return replace(
+        mismatch,
+        kind="update",
+        by_update=True,
+        certain=own.deviation.error > _GROSS and (factor is not None or spares or not may_compress),
+        factors=None if factor is None else (factor, factor),
+    )
+
+
 def _rounded(got: Run, want: Run) -> set[str]:
     """Without shards, both runs make the same roundings."""
     runs = (*got, *want)
@@ -244,7 +290,7 @@ def _obstacle(got: Run, step: int, gradients: Sequence[_Tensor], updates: Sequen
     if any(each.part == "gradients" for each in gradients):
         return None
     if differing(got, step, "gradients"):
-        return "the ranks have no gradient in common"
+        return "the ranks have no gradient in common; under local SGD, --max-steps must go past the first averaging"
     return "every gradient is zero, or the runs name their parameters differently"
 
 

@@ -43,6 +43,7 @@ class Mismatch(Struct, kw_only=True, omit_defaults=True):
     regrouped: bool = False  # it showed only when the step's samples were grouped into other batches
     where: str | None = None
     fused: bool = False  # a kernel updates `tensor`, so its change was compared in place of its gradient
+    by_update: bool = False  # the same, since the ranks do not reduce its gradient before the optimizer gets it
     model_parallel: bool = False  # no data-parallel reduction averages the gradients that differ
     line: str | None = None  # the text of the line that draws random numbers
 

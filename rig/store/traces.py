@@ -12,6 +12,7 @@ from rig.store.folder import write_atomically
 
 FORMAT = 1
 COMPILE, LOSS_SCALING = "torch.compile", "loss scaling"  # in `Trace.switched_off`
+MODEL_INPUT = "input"  # the start of a name in `Trace.variables`
 
 Array = np.ndarray
 Output = tuple[str, int, int]  # a module, the number of its call, and the index of a tensor in its result
@@ -47,6 +48,7 @@ class StepTrace(Struct, kw_only=True):
     batches: int = 0  # read from data loaders until its update. Loaders that are read side by side count as one
     unclipped: dict[str, Array] = {}
     gradients: dict[str, Array | None] = {}  # as the optimizer got them
+    stepped: dict[str, Array] = {}  # the smallest parameter of each optimizer, directly after its step
     settings: dict[str, dict[str, float | tuple[float, ...]]] = {}  # of each parameter group, by its first parameter
     scheduler_steps: tuple[int, int] = (0, 0)  # since the step before: by the user's code, and by a library
     random_states: list[str] = []  # after each use of a global generator that was not recorded
@@ -88,6 +90,8 @@ class Trace(Struct, kw_only=True):
     first_batches: list[str] = []  # a hash of the samples of each epoch's first batch
     follows: int | None = None  # an earlier rank whose samples it shares
     mesh: tuple[int, ...] = ()  # the shape of a mesh that one process asked for, and did not get
+    variables: list[dict[str, Array]] = []  # for each micro-batch, the script's tensors when it calls its model
+    by_update: list[str] = []  # a replay left their gradients alone, so their updates are compared in place of those
 
 
 class _Versioned(Struct):

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+from rig.parity.runs import may_stack_views
 from rig.patching import Patches
 from rig.replay.script import saved, state, switches
 from rig.replay.script.draws import Draws
@@ -189,6 +190,19 @@ def test_each_sample_keeps_its_noise(play):
     (joined,), (feed,) = play(noise(4, 3), 1, recorded)
     assert torch.equal(torch.stack(joined), torch.cat([torch.stack(each) for each in ranks], 1))
     assert feed.doubts == []
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_each_view_of_a_sample_keeps_its_noise(stacked, play):
+    def script(rank):
+        (batch,) = DataLoader(torch.arange(2.0) + 2 * rank, 2)
+        views = batch.repeat(3) if stacked else batch.repeat_interleave(3)
+        return sorted(zip(views.tolist(), torch.rand_like(views).tolist(), strict=True))
+
+    (first, second), recorded = play(script, 2)
+    assert may_stack_views([each.trace for each in recorded])
+    assert play(script, 1, recorded, stacked=stacked)[0] == [first + second]
+    assert play(script, 1, recorded, stacked=not stacked)[0] != [first + second]
 
 
 def test_a_draw_that_is_the_batch_grows_to_the_global_batch(play):

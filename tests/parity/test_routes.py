@@ -2,9 +2,11 @@
 
 import pytest
 
-from rig.parity.routes import Replay, against_one_process
+from rig.parity.attempts import against_one_process
+from rig.parity.routes import Replay
 from rig.parity.steps import NoVerdict
-from tests.parity.built import SAMPLES, by_own_count, edit, mean, multiply, pairing, run, scaled
+from rig.store.traces import Place
+from tests.parity.built import HEAD, SAMPLES, by_own_count, edit, mean, multiply, pairing, run, scaled
 
 ONE = Replay(one_process=True)
 
@@ -192,3 +194,18 @@ def test_a_recording_that_cannot_be_compared_gets_no_replay(recorded, reason):
 def test_a_script_that_starts_its_ranks_again_is_not_compared_with_itself():
     with pytest.raises(NoVerdict, match="started 2 ranks again"):
         against_one_process(run(2), lambda replay, purpose: run(2, grouping=replay.grouping))
+
+
+@pytest.mark.parametrize(("loss", "expected"), [(pairing, ("objective", False)), (mean, ("parameters", True))])
+def test_a_term_inside_a_model_that_is_sharded_by_hand_may_pair_samples(loss, expected):
+    def only_parameters(replay, traces):
+        traces[0].places = {HEAD: Place(name=HEAD)}
+        for batch in (batch for trace in traces for step in trace.steps for batch in step.micro_batches):
+            batch.gradients = {("", 1, 0): 0 * batch.outputs["", 1, 0]}
+
+    only_parameters(None, recorded := run(2, loss))
+    if loss is mean:
+        edit(recorded, lambda step: step.gradients.update({HEAD: step.gradients[HEAD] * [1, -1, 1, -1, 1]}))
+    assert [(each.kind, each.certain) for each in Script(loss, only_parameters).result(recorded).mismatches] == [
+        expected
+    ]

@@ -251,6 +251,11 @@ def test_other_samples_without_a_data_loader_ask_for_the_global_batch():
     assert compare(multiply(run(2, fed=False), 2), run(1, fed=False)).failed_steps == [0, 1, 2]
 
 
+def diverged(traces, names=(STEM, HEAD)):
+    for trace in traces:
+        trace.last_weights |= {name: 2 * trace.last_weights[name] for name in names}
+
+
 def renamed(step):
     step.gradients = {f"other.{name}": each for name, each in step.gradients.items()}
 
@@ -264,7 +269,7 @@ def renamed(step):
         (lambda got, want: multiply([*got, *want], 0), "every gradient is zero"),
         (lambda got, want: edit([*got, *want], lambda step: step.gradients.clear()), "every gradient is zero"),
         (lambda got, want: edit(want, renamed), "name their parameters differently"),
-        (lambda got, want: multiply(got[1:], 2), "no gradient in common"),
+        (lambda got, want: diverged(multiply(got[1:], 2)), "no gradient in common"),
     ],
 )
 def test_nothing_compared_is_never_a_match(change, reason):
@@ -280,9 +285,9 @@ def test_nan_in_a_tensor_that_is_not_compared_hides_no_mismatch():
 
 def test_nan_on_one_rank_is_no_match_for_that_tensor():
     got = run(2)
-    set_gradient(got[1:], HEAD, NAN)
+    diverged(set_gradient(got[1:], HEAD, NAN), [HEAD])
     result = compare(got, run(1))
-    assert (result.compared, skipped(result)) == (3, [HEAD])
+    assert (result.compared, skipped(result)) == (3, [f"the update of {HEAD}", HEAD])
 
 
 @pytest.mark.parametrize("side", [0, 1])
@@ -294,9 +299,9 @@ def test_a_parameter_of_only_one_run_is_reported(side):
 
 def test_a_gradient_that_differs_by_rank_is_reported():
     got = run(2)
-    multiply(got[1:], 2, [HEAD])
+    diverged(multiply(got[1:], 2, [HEAD]), [HEAD])
     result = compare(got, run(1))
-    assert (result.steps, result.compared, skipped(result)) == (3, 3, [HEAD])
+    assert (result.steps, result.compared, skipped(result)) == (3, 3, [f"the update of {HEAD}", HEAD])
 
 
 @pytest.mark.parametrize("lengths", [(3, 3, 2), (2, 2, 3), (3, 2, 3), (2, 3, 3), (3, 3, 0)])

@@ -84,6 +84,17 @@ def test_a_one_process_run_that_asks_for_more_ranks_ends_at_once(start):
             start()
 
 
+@pytest.mark.parametrize(
+    "call",
+    [lambda: dist.send(torch.ones(1), 1), lambda: dist.irecv(torch.ones(1), src=1), lambda: dist.new_group([0, 1])],
+)
+def test_a_one_process_run_does_not_wait_for_a_peer(call):
+    with Patches() as patches:
+        one_process.install(patches)
+        with pytest.raises(RuntimeError, match=r"several ranks \(.*test_world_size.py:\d+ names rank 1"):
+            call()
+
+
 def test_the_script_counts_one_gpu_and_can_still_use_the_one_that_it_names():
     with virtual.virtual_gpus(2), Patches() as patches:
         one_process.install(patches)

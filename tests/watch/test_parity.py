@@ -20,8 +20,6 @@ from tests.clusters.needs import wait_until
 from tests.watch.conftest import SCRIPTS
 from tests.watch.test_as_usual import TORCHRUN
 
-UNCHECKED = ("warning", "run.not-checked", None)
-
 
 def test_parity_args_give_one_process_the_global_batch(watch):
     watched = watch("--nproc-per-node", 2, "--parity", "--parity-args", "--batch 8", "train.py")
@@ -30,12 +28,11 @@ def test_parity_args_give_one_process_the_global_batch(watch):
     assert "rig: extra run 2: one process" in watched.stderr
 
 
-def test_other_samples_give_no_verdict(watch):
+def test_one_process_gets_a_batch_that_the_script_builds_itself(watch):
     watched = watch("--nproc-per-node", 2, "--parity", "train.py")
     parity = watched.report.checks["parity"]
-    assert (watched.outcome, parity.status, parity.compared) == ((3, [UNCHECKED]), "not_checked", 0)
-    assert "did not see the same samples" in parity.skipped[0].reason
-    assert "--parity-args" in parity.skipped[0].reason
+    assert (watched.outcome, parity.status, parity.compared) == ((0, []), "passed", 5 * 3)
+    assert "the code that builds a batch" in [each.what for each in parity.skipped]
 
 
 def test_a_script_that_starts_its_ranks_is_compared_and_writes_its_files_once(watch, tmp_path):

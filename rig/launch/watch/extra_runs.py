@@ -73,19 +73,21 @@ class ExtraRuns:
         self._request, self._ranks, self._protection, self._scratch = request, ranks, protection, scratch
         self._numbers, self._recording = itertools.count(1), stored or TraceFolder(scratch / "recording")
         self._stored = stored is not None
-        self._has_ranks, self._manual, self._direct = True, False, False
+        self._has_ranks, self._manual, self._direct, self._variables = True, False, False, False
         self.world_size: WorldSize | None = None
         """It is known after the recording."""
         self.places: Places | None = None
         self.follows: tuple[int | None, ...] = ()
         """With `places`, what the ranks of a replay are told."""
 
-    def record(self, places: Places | None = None) -> Run:
-        """With `places`, it is made again, and each rank also saves the tensors that the script shards by hand."""
-        self.places, self.follows = places, ()
-        if places:
+    def record(self, places: Places | None = None, variables: bool = False) -> Run:
+        """With either argument, it is made again. Each rank then also saves the tensors that the script shards by
+        hand, or its batches as the training loop holds them."""
+        self.places, self.follows, self._variables = places, (), variables
+        if places or variables:
             shutil.rmtree(self._recording.path)
-        run = self._run(self._recording, None, Replay(), f"recording {'the shards' if places else 'the first steps'}")
+        what = "the batches in the script's variables" if variables else "the shards" if places else "the first steps"
+        run = self._run(self._recording, None, Replay(), f"recording {what}")
         if not run[0].steps:  # its first step showed what the recording has to look for
             self._manual, self._direct = run[0].manual, run[0].direct
             shutil.rmtree(self._recording.path)
@@ -165,6 +167,7 @@ class ExtraRuns:
             follows=self.follows,
             manual=self._manual,
             direct=self._direct,
+            variables=self._variables,
             **asdict(replay),
         )
         count = self._ranks and (1 if replay.one_process else self._ranks)

@@ -11,7 +11,7 @@ from rig.launch import notices
 from rig.launch.fork import client
 from rig.launch.watch.extra_runs import ExtraRuns, SeveralRanks
 from rig.launch.watch.request import Request
-from rig.parity import routes
+from rig.parity import attempts
 from rig.parity.steps import NoVerdict
 from rig.replay.script.spec import WorldSize
 from rig.store.parity import ParityResult
@@ -29,7 +29,7 @@ def compare(request: Request, ranks: int | None, protection: sandbox.Method | No
                 return ParityResult(
                     run_id=plan.run_id, no_verdict="the script is written for one device", applies=False
                 )
-            result = routes.against_one_process(recorded, runs.replay, runs.record)
+            result = attempts.against_one_process(recorded, runs.replay, runs.record)
         if runs.world_size is not None:
             result = with_limits(result, runs.world_size, starts_ranks=ranks is None)
     except (NoVerdict, SeveralRanks) as reason:

@@ -51,9 +51,15 @@ class Draws:
         is_for_chunk = feed.reuses_batches and drawn.dim() and 1 < len(drawn) < feed.batch_size
         if is_for_chunk and in_graph and feed.spec.grouping != "mirrored":  # other samples share a chunk in a replay
             feed.doubts.append(f"the random draw in `{site}` is for a part of a batch")
-        resizable = in_graph and not feed.batch_size and not self._depth() and not any(drawn is each for each in args)
+        is_batch = in_graph and not (feed.batch_size or feed.spec.variables or self._depth())
+        resizable = is_batch and not any(drawn is each for each in args)
+        is_stack = feed.spec.stacked and feed.batch_size and drawn.dim() and not len(drawn) % feed.batch_size
+        views = len(drawn) // feed.batch_size if is_stack else 1
         with devices.current.suspended():
-            replayed = self._replayed(drawn.detach().cpu().clone(), key, self._counts[key] - 1, resizable)
+            own = _by_sample(drawn.detach().cpu().clone(), views)
+            replayed = self._replayed(own, key, self._counts[key] - 1, resizable, views)
+            if replayed is not None and views > 1:
+                replayed = replayed.transpose(0, 1).flatten(0, 1)
         if replayed is None:
             feed.doubts += [f"the random draw in `{site}` is not one for each sample"] * in_graph
             return drawn
@@ -62,7 +68,7 @@ class Draws:
         with torch.no_grad(), devices.current.suspended():
             return drawn.copy_(replayed)
 
-    def _replayed(self, own: Tensor, key: str, number: int, resizable: bool) -> Tensor | None:
+    def _replayed(self, own: Tensor, key: str, number: int, resizable: bool, views: int) -> Tensor | None:
         """`resizable`: the draw may be the batch itself, such as the positions of random windows in a text."""
         feed, streams = self._feed, [each.draws.get(key, []) for each in self._feed.source]
         if not all(streams):
@@ -74,7 +80,8 @@ class Draws:
 
         def recorded(batch: int) -> list[Tensor]:
             if batch not in loaded:
-                loaded[batch] = [_loads(each[(batch * (each_time or 1) + position) % len(each)]) for each in streams]
+                at = batch * (each_time or 1) + position
+                loaded[batch] = [_by_sample(_loads(each[at % len(each)]), views) for each in streams]
             return loaded[batch]
 
         first, *others = recorded(index // feed.spec.ratio if each_time else index)
@@ -94,6 +101,11 @@ class Draws:
             common = tuple(map(slice, map(min, value.shape, own.shape[1:])))  # the padding differs with the batch
             own[target][common] = value[common]
         return own
+
+
+def _by_sample(drawn: Tensor, views: int) -> Tensor:
+    """For a draw whose rows are several views of the batch, one whole view after the other."""
+    return drawn.unflatten(0, (views, -1)).transpose(0, 1) if views > 1 else drawn
 
 
 def _dumps(tensor: Tensor) -> bytes:

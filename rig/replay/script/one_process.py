@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections.abc import Iterable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -33,6 +34,9 @@ def install(patches: Patches) -> None:
         patches.after_import(name, partial(_patch_launcher, patches))
     patches.wrap(torch.multiprocessing, "start_processes", _start_one)
     patches.wrap(dist, "init_process_group", _init_one)
+    for name in ("send", "recv", "isend", "irecv"):
+        patches.wrap(dist, name, _without_peer)
+    patches.wrap(dist, "new_group", _group_of_one)
 
 
 def _on_first_device(original: Function, wrapper: nn.DataParallel[Any], *args: Any, **kwargs: Any) -> None:
@@ -72,6 +76,25 @@ def _init_one(original: Function, *args: Any, **kwargs: Any) -> Any:
     _require_one("world_size", size if size > 0 else int(os.environ.get("WORLD_SIZE", 1)))
     _require_one("rank", given.get("rank") or 0, most=0)
     return original(*args, **kwargs)
+
+
+def _without_peer(original: Function, *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    _require_no_peer([given.get(name) or 0 for name in ("dst", "src", "group_dst", "group_src")])
+    return original(*args, **kwargs)
+
+
+def _group_of_one(original: Function, *args: Any, **kwargs: Any) -> Any:
+    _require_no_peer(inspect.signature(original).bind(*args, **kwargs).arguments.get("ranks") or [])
+    return original(*args, **kwargs)
+
+
+def _require_no_peer(ranks: Iterable[int]) -> None:
+    if peer := max(ranks, default=0):
+        raise RuntimeError(
+            f"{SEVERAL_RANKS} ({frames.caller()} names rank {peer}). A script that is written for a fixed number of "
+            "ranks has no reference; check it with `rig watch`"
+        )
 
 
 def _require_one(name: str, value: int, most: int = 1) -> None:

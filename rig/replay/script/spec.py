@@ -29,6 +29,7 @@ class TraceSpec(Struct, kw_only=True, frozen=True):
     world_size: WorldSize | None = None  # in a one-process run
     manual: bool = False  # these two as in the recording's trace
     direct: bool = False
+    variables: bool = False  # the batches are taken from the variables of the training loop
     follows: tuple[int | None, ...] = ()  # for each rank, as in its trace
 
     # As in `rig.parity.routes.Replay`.
@@ -36,6 +37,8 @@ class TraceSpec(Struct, kw_only=True, frozen=True):
     grouping: Literal["same", "shuffled", "mirrored"] = "same"
     ratio: int = 1
     perturbation: int = 0
+    stacked: bool = False
+    repeated: bool = False
 
 
 def received() -> TraceSpec:

@@ -22,6 +22,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from rig import devices
 from rig.hooks import frames
 from rig.hooks.model_tensors import torchrec_kind
+from rig.parity.unreduced import compared_by_update
 from rig.patching import Function, Patches
 from rig.replay.activations import Activations
 from rig.replay.optimizer_steps import OptimizerSteps
@@ -31,6 +32,7 @@ from rig.replay.script.feed import Feed, rank_and_size
 from rig.replay.script.fused import FusedTables
 from rig.replay.script.loaders import Loaders
 from rig.replay.script.local_tensor import LocalTensor
+from rig.replay.script.loop_variables import LoopVariables
 from rig.replay.script.manual import ManualOptimizer
 from rig.replay.script.names import Names
 from rig.replay.script.spec import TraceSpec
@@ -45,7 +47,10 @@ class Tracer:
         self._spec, self._folder = spec, TraceFolder(Path(spec.folder))
         self._source = None if spec.source is None else TraceFolder(Path(spec.source))
         self._trace = trace = Trace(torch=str(torch.__version__))
-        self._feed = feed = Feed(spec, trace, self._source.load() if self._source else [])
+        recorded = self._source.load() if self._source else []
+        self._feed = feed = Feed(spec, trace, recorded)
+        trace.by_update = sorted(compared_by_update(recorded)) if recorded and not spec.stored else []
+        self._variables, self._has_batch = LoopVariables(feed) if spec.variables else None, False
         self._names, self._activations = Names(patches), Activations()
         self._manual = ManualOptimizer(patches, self._names.modules, spec.manual)
         self._direct: set[type] = set()  # the classes whose `forward` is patched
@@ -128,6 +133,11 @@ class Tracer:
                 self._begin()
         if self._step is None or not torch.is_grad_enabled():
             return original(module, *args, **kwargs)
+        if self._variables is not None and not self._has_batch:
+            self._has_batch = True
+            with self._feed.unrecorded():
+                self._variables.at_forward((args, kwargs))
+            self._feed.doubts, self._feed.random_states = [], []  # they are about a batch that has been replaced
         if isinstance(module, nn.DataParallel):
             self._trace.replicas = max(self._trace.replicas, len(module.device_ids))
         return self._activations.call(original, module, args, kwargs)
@@ -183,6 +193,7 @@ class Tracer:
         first = self._feed.source[0]
         self._steps = min(self._steps, len(first.steps))
         sharding.drop_gathered_weights(self._names.modules())
+        number = 0 if self._spec.repeated else number
         misfits = state.overwrite_weights(self._names.tensors, saved.weights(source, number, first.ranks))
         step.doubts += [f"{name} has another shape in the replay" for name in misfits]
         self._gradients = saved.gradients(source, number, first.ranks)
@@ -204,6 +215,8 @@ class Tracer:
             loss = sum(float(each.detach().sum().real) for each in tensors)
         self._step.micro_batches.append(self._activations.take(loss))
         self._step.where = self._step.where or frames.caller()
+        self._has_batch = False
+        self._keep_doubts(self._step)
         if self._lacks_optimizer:
             self._manual.after_backward()
 
@@ -269,7 +282,8 @@ class Tracer:
             if self._saver is not None:
                 self._saver.gradients(number, update, self._names.tensors, gradients)
             for name, held in tensors.items():
-                state.overwrite_gradient(held, self._gradients.get((name, self._updated[name])))
+                if name not in self._trace.by_update:
+                    state.overwrite_gradient(held, self._gradients.get((name, self._updated[name])))
                 self._updated[name] += 1
 
     def _after_step(self) -> None:
@@ -281,14 +295,25 @@ class Tracer:
                 group,
                 {key: own[key] for key, now in _settings(group).items() if now == recorded.get(key) and key in own},
             )
-        feed = self._feed
-        feed.check_random_states()
-        self._step.doubts += feed.doubts
-        self._step.random_states += feed.random_states
-        feed.doubts, feed.random_states = [], []
+        tensors = {name: self._names.tensors[name] for name in self._stepping}
+        sizes = {
+            name: math.prod(each.shape)
+            for name, each in tensors.items()
+            if each.tensor.grad is not None and each.box is None
+        }
+        if smallest := min(sizes, key=sizes.__getitem__, default=None):
+            self._step.stepped[smallest] = state.sketch_weights(tensors[smallest])
+        self._feed.check_random_states()
+        self._keep_doubts(self._step)
         # The script may end at any time. The weights after an earlier step are read when the next one begins.
         self._trace.last_weights = self._sketch_weights() if len(self._trace.steps) >= self._steps else {}
         self._folder.save(self._trace)
+
+    def _keep_doubts(self, step: StepTrace) -> None:
+        feed = self._feed
+        step.doubts += feed.doubts
+        step.random_states += feed.random_states
+        feed.doubts, feed.random_states = [], []
 
     def _give_up(self) -> None:
         """The recording is made again, and then looks for what its trace now says from the start."""
