@@ -18,7 +18,16 @@ setup(
             f"rig.sparse._kernel_{name}",
             [SOURCE],
             define_macros=[("SOURCE_DIGEST", "sha256_" + hashlib.sha256(Path(SOURCE).read_bytes()).hexdigest())],
-            extra_compile_args=["-std=gnu11", "-O3", "-g0", "-fno-fast-math", "-ffp-contract=fast", *flags],
+            extra_compile_args=[
+                "-std=gnu11",
+                "-O3",
+                "-g0",
+                "-fno-fast-math",
+                "-fno-math-errno",
+                "-ffp-contract=fast",
+                *flags,
+            ],
+            libraries=["m"],
             optional=True,
             py_limited_api=True,
         )

@@ -1,4 +1,4 @@
-"""Scores `rig watch` on this corpus: python corpus/score.py [NAME ...]. docs/scorecard.md has the rules."""
+"""Scores `rig watch` on this corpus: python corpus/score.py [--light] [NAME ...]. docs/scorecard.md has the rules."""
 
 import json
 import shutil
@@ -48,12 +48,12 @@ def watch(script: Path, flags: list[str], *arguments: str, command: str = "watch
         return Outcome(status, findings, _weights_differ(folder))
 
 
-def faulty(name: str, *arguments: str) -> Outcome:
-    return watch(HERE / "faults" / f"{name}.py", FAULTS[name]["flags"], *arguments)
+def faulty(name: str, *arguments: str, light: bool = False) -> Outcome:
+    return watch(HERE / "faults" / f"{name}.py", FAULTS[name]["flags"] + ["--light"] * light, *arguments)
 
 
-def healthy(name: str) -> Outcome:
-    return watch(HERE / "healthy" / f"{name}.py", HEALTHY[name]["flags"])
+def healthy(name: str, light: bool = False) -> Outcome:
+    return watch(HERE / "healthy" / f"{name}.py", HEALTHY[name]["flags"] + ["--light"] * light)
 
 
 def diagnosis(name: str, broken: Outcome, fixed: Outcome) -> Finding | None:
@@ -99,14 +99,15 @@ def _weights_differ(folder: RunFolder) -> bool:
     return False
 
 
-def main(names: list[str]) -> int:
+def main(arguments: list[str]) -> int:
+    names, light = [each for each in arguments if each != "--light"], "--light" in arguments
     if unknown := set(names) - {*FAULTS, *HEALTHY}:
         sys.exit(f"no such script: {', '.join(sorted(unknown))}")
     controls: dict[str, Outcome] = {}
     caught: dict[str, tuple[Finding | None, bool]] = {}
     weak: list[str] = []
     for name in (name for name in FAULTS if name in (names or FAULTS)):
-        broken, controls[f"{name} --fixed"] = faulty(name), faulty(name, "--fixed")
+        broken, controls[f"{name} --fixed"] = faulty(name, light=light), faulty(name, "--fixed", light=light)
         found = diagnosis(name, broken, controls[f"{name} --fixed"])
         caught[name] = found, broken.weights_differ
         said = f"{found.severity} {found.code}" if found else f"MISSED: {broken}"
@@ -114,7 +115,7 @@ def main(names: list[str]) -> int:
             weak.append(name)
             said += f", but WEAK: {lacking}"
         print(f"{name:42}{FAULTS[name]['kind']:8}{said}{'  (weights differ)' * broken.weights_differ}", flush=True)
-    controls |= {name: healthy(name) for name in HEALTHY if name in (names or HEALTHY)}
+    controls |= {name: healthy(name, light) for name in HEALTHY if name in (names or HEALTHY)}
     objections = {name: objection(each, HEALTHY.get(name, {}).get("may")) for name, each in controls.items()}
     alarms, warned = ([name for name in controls if objections[name] == kind] for kind in ("ALARM", "warned"))
     allowed = [name for name, each in controls.items() if each.findings and not objections[name]]

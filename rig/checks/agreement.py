@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from rig.checks import differences
+from rig.checks import differences, shares
 from rig.checks.averaging import REMEMBERED, Averaging
 from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import Inconclusive, RawFinding, Skip
@@ -43,6 +43,7 @@ class AgreementCheck(JournalCheck):
         self._unsynchronised: set[str] = set()
         self._periods: dict[str, int] = {}  # of the tables that are read a part at a time
         self._any_update = False
+        self._unequal_shares = False
 
     def see(self, step: PairedStep) -> Outputs:
         yield from self._compare_finals(self.context.finals.replaced)
@@ -63,7 +64,7 @@ class AgreementCheck(JournalCheck):
                 yield from self._compare_copies(name, by_rank)
             for peers in self._peers(name, by_rank):
                 yield from self._compare_counts(name, peers, step)
-                for aligned in _aligned(peers):
+                for aligned in self._aligned(peers):
                     yield from self._note_compared(name, aligned)
                     found = differences.between_updates(name, aligned, self.ranks[min(aligned)])
                     yield from self._report_updates(name, self._beyond_own_state(name, found), aligned)
@@ -92,6 +93,8 @@ class AgreementCheck(JournalCheck):
         for each in apart:  # without any wrapper, that is the cause
             yield replace(each, cause=each.cause or unwrapped) if isinstance(each, RawFinding) else each
         yield from (*undecided, *coverage)
+        if self._unequal_shares:
+            yield shares.UNEQUAL
         if self._periods:
             read = (
                 each.weights or each.rewritten for name in self._periods for _, each in finals.get(name, {}).values()
@@ -167,7 +170,7 @@ class AgreementCheck(JournalCheck):
         if name in self.context.copies.new:
             yield from self._compare_starts(name, {rank: made[0] for rank, made in by_rank.items()})
         for peers in self._copies(name, by_rank):
-            for aligned in _aligned(peers):
+            for aligned in self._aligned(peers):
                 yield from self._note_compared(name, aligned)
                 found = differences.between_updates(name, aligned, self.ranks[min(aligned)])
                 events = {rank: update.event for rank, update in aligned.items()}
@@ -186,7 +189,7 @@ class AgreementCheck(JournalCheck):
     def _compare_renamed(self, step: PairedStep) -> None:
         for names in (each for each in self.context.copies.renamed if self._shared.issuperset(each.values())):
             made = {rank: step.updates.get(name, {}).get(rank, []) for rank, name in names.items()}
-            for aligned in _aligned(made):
+            for aligned in self._aligned(made):
                 name, events = names[min(aligned)], {rank: update.event for rank, update in aligned.items()}
                 label = f"{name} (tied to {listed(sorted({*names.values()} - {name}))})"
                 self._note_difference(
@@ -268,6 +271,15 @@ class AgreementCheck(JournalCheck):
     def _across_meshes(self, name: str, by_rank: Mapping[int, T]) -> list[dict[int, T]]:
         return [{rank: by_rank[rank] for rank in each} for each in self.context.copies.across_meshes(name, by_rank)]
 
+    def _aligned(self, peers: dict[int, list[Update]]) -> Iterator[dict[int, Update]]:
+        """The ranks' first updates of the step together, then their second. Those inside Join are counted apart."""
+        for in_join in (True, False):
+            made = {rank: [each for each in own if each.event.in_join == in_join] for rank, own in peers.items()}
+            for index in range(max(map(len, made.values()))):
+                groups = shares.by_share({rank: own[index] for rank, own in made.items() if index < len(own)})
+                self._unequal_shares |= len(groups) > 1
+                yield from (each for each in groups if len(each) > 1)
+
     def _compare_counts(self, name: str, peers: dict[int, list[Update]], step: PairedStep) -> Outputs:
         first = next(iter(peers))
         group = (rank for rank in self.ranks[first].groups.get(name, ()) if rank in step.completed)
@@ -310,12 +322,3 @@ class AgreementCheck(JournalCheck):
 def _may_synchronise(state: RankState) -> bool:
     """As when the ranks reduce all gradients, and each updates some parameters for the others."""
     return state.followed.compiled or any(each.what == "gradient" for each in state.followed.shared)
-
-
-def _aligned(peers: dict[int, list[Update]]) -> Iterator[dict[int, Update]]:
-    """The ranks' first updates of the step together, then their second. Those inside Join are counted apart."""
-    for in_join in (True, False):
-        made = {rank: [each for each in updates if each.event.in_join == in_join] for rank, updates in peers.items()}
-        for index in range(max(map(len, made.values()))):
-            if len(aligned := {rank: updates[index] for rank, updates in made.items() if index < len(updates)}) > 1:
-                yield aligned

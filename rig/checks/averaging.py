@@ -22,7 +22,7 @@ class Averaging:
         for name in (name for name in apart if name in step.updates):
             groups = peers(name, {r: made[0] for r, made in step.updates[name].items()})
             held = self._held.setdefault(name, deque(maxlen=REMEMBERED))
-            if any(update.before.period > 1 for group in groups for update in group.values()):
+            if any(e.before.period > 1 or e.before.share is not None for group in groups for e in group.values()):
                 large[name] = groups
                 continue
             if groups and held and all(map(_are_equal, groups)):

@@ -2,7 +2,7 @@
 
 import operator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import RawFinding, Skip
@@ -28,6 +28,11 @@ class _Course:
     written: bool = False  # between two updates
     step: int = -1  # the latest in which it was updated
     before_step: tuple[int, ...] = (0, 0, 0, 0)  # the four counts
+    by_share: dict[int, str] = field(default_factory=dict)  # in light mode, while it seems undone: the earlier weights
+
+    @property
+    def seems_undone(self) -> bool:
+        return 0 < self.followed == self.undone
 
     @property
     def counts(self) -> tuple[int, ...]:
@@ -61,6 +66,9 @@ class ChangeCheck(JournalCheck):
             self._masks.setdefault((rank, masked.name), []).append(masked)
         return ()
 
+    def is_steady(self, step: PairedStep) -> bool:
+        return not any(each.by_share for each in self._courses.values())
+
     def _follow(self, rank: int, update: Update, loaded: bool, step: PairedStep) -> None:
         before, after = update.before, update.after
         course = self._courses.setdefault((rank, before.name), _Course(update, update))
@@ -71,7 +79,10 @@ class ChangeCheck(JournalCheck):
             return
         if is_first:
             course.before_step = course.counts
-        if last is not update and last.after is not None and self.plan.every == 1 and step.missing is None:
+        if before.share is not None and course.seems_undone:  # the next update reads other rows, so wait for these
+            if course.by_share.setdefault(before.share, before.swept) != before.swept:
+                course.followed, course.by_share = course.followed + 1, {}
+        elif last is not update and last.after is not None and self._are_adjacent(last, update, step):
             course.written |= before.swept != last.after.weights and not (loaded or last.event.in_join)
             if last.after.weights != last.before.swept:
                 course.followed += 1
@@ -82,6 +93,10 @@ class ChangeCheck(JournalCheck):
             half = (tensor := self.ranks[rank].tensors.get(before.name)) and tensor.dtype in _HALF
             course.updates += size > (LEAST_IN_HALF if half else LEAST_STEP)
             self._half.update([before.name] if half else [])
+
+    def _are_adjacent(self, last: Update, update: Update, step: PairedStep) -> bool:
+        """Whether both read the same rows, and no unread update lies between them."""
+        return self.plan.every == 1 and step.missing is None and last.before.share == update.before.share
 
     def finish(self) -> Outputs:
         firsts: dict[str, RawFinding] = {}

@@ -18,7 +18,7 @@ def between_updates(name: str, updates: Mapping[int, Update], state: RankState) 
         message = f"{name} differed {sides} before the optimizer step, which did not cause it."
         yield _weights(name, ranks, message, state)
     ranks, sides = compare(lambda update: (each := update.before.gradient) and (each.partial or each.fingerprint))
-    if ranks and not _agree_afterwards(updates):  # such an optimizer may reduce the gradients itself
+    if ranks and not _agree_afterwards(updates, may_be_idle=True):  # such an optimizer may reduce the gradients itself
         yield _gradients(name, ranks, sides, updates, state)
     elif not ranks:
         ranks, sides = compare(lambda update: update.before.touched)
@@ -41,10 +41,14 @@ def has_own_state(updates: Mapping[int, Update]) -> bool:
     return _agree_afterwards(updates) and any(each != states[0] for each in states)
 
 
-def _agree_afterwards(updates: Mapping[int, Update]) -> bool:
-    """Whether an optimizer that is not torch's has changed the weights, and alike on all ranks."""
+def _agree_afterwards(updates: Mapping[int, Update], may_be_idle: bool = False) -> bool:
+    """Whether an optimizer that is not torch's has changed the weights, and alike on all ranks.
+
+    `may_be_idle`: in light mode, its changes may all lie outside the share.
+    """
     afters = [each.after.weights for each in updates.values() if each.after is not None and each.event.custom]
     changed = any(each.before.swept not in afters for each in updates.values())
+    changed |= may_be_idle and any(each.before.share is not None for each in updates.values())
     return changed and len(afters) == len(updates) and len(set(afters)) == 1
 
 

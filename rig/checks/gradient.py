@@ -115,11 +115,13 @@ class GradientCheck(JournalCheck):
     def _check_gradient(self, rank: int, step: int, before: BeforeUpdate, gradient: Gradient) -> Iterator[RawFinding]:
         name = before.name
         key = name, self.ranks[rank].stages_of(name)
-        self._ever_nonzero[key] = self._ever_nonzero.get(key, False) or gradient.peak != 0
+        nonzero = gradient.peak != 0 or gradient.nonzero_elsewhere
+        self._ever_nonzero[key] = self._ever_nonzero.get(key, False) or nonzero
         self._any_entries = self._any_entries or not gradient.empty
         last_step, last = self._last.get((rank, name), (None, None))
         self._last[rank, name] = (step, gradient.fingerprint)
         repeated = before.again and gradient.peak != 0 and gradient.fingerprint == last
+        repeated = repeated if gradient.repeated is None else gradient.repeated
         if gradient.peak is None:
             yield RawFinding("gradient.non-finite", f"The gradient of {name} is not finite.", name)
         if repeated and last_step == step:
@@ -131,7 +133,7 @@ class GradientCheck(JournalCheck):
             yield RawFinding("gradient.stale", message, name)
         tensor = self.ranks[rank].tensors.get(name)
         if tensor and tensor.sparse_table and gradient.layout == "dense":
-            yield turned_dense(tensor, self.ranks[rank], zero=gradient.peak == 0)
+            yield turned_dense(tensor, self.ranks[rank], zero=not nonzero)
 
 
 def malformed(step: Step) -> Iterator[tuple[int, Event, RawFinding]]:

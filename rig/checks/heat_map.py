@@ -30,10 +30,10 @@ class HeatMapPainter:
         self._extend(step.number)
         self._painted = []
         for name, by_rank in step.updates.items():
-            peers: dict[object, list[Update]] = defaultdict(list)  # by process group and position in the step
+            peers: dict[object, list[Update]] = defaultdict(list)  # by process group, position in the step and share
             for rank, updates in by_rank.items():
                 for index, update in enumerate(updates):
-                    peers[self._ranks[rank].groups.get(name, ())[:1], index].append(update)
+                    peers[self._ranks[rank].groups.get(name, ())[:1], index, update.before.share].append(update)
             mark = marks.worst(marks.ALONE, *(_compare(each) for each in peers.values() if len(each) > 1))
             self._painted.append((name, _ALWAYS, marks.ALONE if marks.is_problem(mark) else mark))
             if marks.is_problem(mark):

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 
-from rig.checks import sketches
+from rig.checks import shares, sketches
 from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.explanations import meaning
 from rig.checks.findings import Count, RawFinding, Skip
@@ -107,6 +107,9 @@ class ReductionCheck(JournalCheck):
         reduced = _by_part((gradient.reduced_part, gradient.reduced) for gradient in gradients)
         if len(gradients) == 1 or local is None or reduced is None:
             return  # the gradient check, or GradScaler, handles a gradient that is not finite
+        if len({each.share for each in gradients}) > 1:
+            yield shares.UNEQUAL
+            return
         first, ranks = max(gradients, key=lambda each: sketches.roundoff(each.dtype)), max(map(len, local))
         wanted = sketches.whole([sketches.mean(part) for part in local]).times(first.factor)
         got = sketches.whole([part[0] for part in reduced])
@@ -131,7 +134,9 @@ class ReductionCheck(JournalCheck):
             return
         scale = got.multiple_of(wanted, tolerance)
         if (error := got.distance(wanted)) <= tolerance:
-            if event.by == "hand" and _are_alike(local, tolerance) and _keeps_parts(gradients):
+            if not largest and first.share is not None:
+                yield Count()  # the share has no row with a gradient
+            elif event.by == "hand" and _are_alike(local, tolerance) and _keeps_parts(gradients):
                 yield Skip("gradients outside DDP that were equal on all ranks", "a reduction would not have shown")
             else:
                 yield Count()

@@ -41,6 +41,7 @@ from rig.checks.run import RunCheck
 from rig.checks.saves import SaveCheck
 from rig.checks.schedules import ScheduleCheck
 from rig.checks.shards import ShardCheck
+from rig.checks.shares import ShareCheck
 from rig.checks.shuffles import ShuffleCheck
 from rig.checks.step import StepCheck
 from rig.checks.tables import TableCheck
@@ -105,6 +106,7 @@ _BUILT_IN = (
     StageRateCheck,
     HandShardCheck,
     ChangeCheck,
+    ShareCheck,
     TableCheck,
     ScheduleCheck,
     EvalModeCheck,

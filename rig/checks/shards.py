@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from rig.checks import differences, sketches
 from rig.checks.check import Context, JournalCheck, Outputs
-from rig.checks.findings import Count, RawFinding
+from rig.checks.findings import Count, RawFinding, Skip
 from rig.checks.ranks import split_by_majority
 from rig.checks.sketches import Vector
 from rig.checks.steady.condition import Condition, Windows
@@ -30,6 +30,9 @@ class ShardCheck(JournalCheck):
 
     def see(self, step: PairedStep) -> Outputs:
         for raw in (*self._compare_shapes(step), *self._compare_factors(step), *self._compare_updates(step)):
+            if isinstance(raw, Skip):
+                yield raw
+                continue
             first = self._first.setdefault(raw.code, raw)
             self._proven.update([raw.code] * (raw.level == "error"))
             yield raw if first is raw else replace(raw, cause=first)
@@ -74,7 +77,7 @@ class ShardCheck(JournalCheck):
                     applied = {each: [u for u in updates if u.before.gradient] for each, updates in made.items()}
                     yield from compare_shard_updates(self, name, applied, case="With shards")
 
-    def _compare_factors(self, step: PairedStep) -> Iterator[RawFinding]:
+    def _compare_factors(self, step: PairedStep) -> Iterator[RawFinding | Skip]:
         """Clipping and unscaling must multiply all shards of a gradient by one factor."""
         groups: dict[tuple[str, tuple[int, ...]], _Factors] = defaultdict(lambda: defaultdict(dict))
         events, tolerance = dict(step.of(Rescaled)), sketches.LEAST_FACTOR_TOLERANCE
@@ -86,7 +89,10 @@ class ShardCheck(JournalCheck):
         for (how, _), factors in groups.items():
             for raw in _unequal_factors(factors, 4 * tolerance):
                 event = events[rank := raw.ranks[0]]
-                if how == "wrapper":
+                if raw.severity and any(e.name == raw.tensor and e.share is not None for e in event.gradients):
+                    # A share may have one row with a gradient, and then clipping each row looks like one factor.
+                    yield Skip(f"the factors of the shards of {raw.tensor}", "light mode read too few rows to tell")
+                elif how == "wrapper":
                     yield self.at(rank, event, replace(raw, where=event.where))
                 elif how == "tensor" or not raw.severity or raw.tensor not in self.ranks[rank].followed.tables:
                     # Behind an all-to-all, each rank may have whole tables or experts, and clip each by its own norm.

@@ -27,8 +27,9 @@ _Kept = dict[str, tuple[Tensor, State]]  # by name: a parameter and its optimize
 class _Trained(Struct):
     """A parameter as the last update left it."""
 
-    fingerprint: str | None  # of all of it, or with `identity` of a probe
+    fingerprint: str | None  # of all of it, or with `identity` of a share of its rows or else of a probe
     identity: tuple[int, int] | None = None
+    share: int | None = None
 
 
 class FinalWeights:
@@ -44,8 +45,14 @@ class FinalWeights:
         self._step, self._notes = 0, 0  # the step of the last update, and the updates before it in that step
         self._generations: dict[str, tuple[History, int]] = {}  # a new parameter of the same name has a new history
 
-    def note(self, optimizer: object, updated: dict[str, Tensor], read_whole: Mapping[str, str]) -> None:
-        """`read_whole` has the fingerprints that this update has made of whole parameters."""
+    def note(
+        self,
+        optimizer: object,
+        updated: dict[str, Tensor],
+        read: Mapping[str, str],
+        shares: Mapping[str, int | None] | None = None,
+    ) -> None:
+        """`read` has the fingerprints that this update has made of whole parameters, or of their `shares`."""
         if not self._in_script:
             return
         models, kept, states, probed = self._models, self._kept_for(optimizer), _replicated_state(optimizer), {}
@@ -61,8 +68,10 @@ class FinalWeights:
             if name not in current:
                 if name not in self._trained:
                     continue
-            elif name in read_whole:
-                self._trained[name] = _Trained(read_whole[name])
+            elif name in read:
+                share = shares[name] if shares else None
+                identity = None if share is None else _identity(models.history[name].local(parameter))
+                self._trained[name] = _Trained(read[name], identity, share)
             elif _can_probe(weights := models.history[name].local(current[name])):
                 probed[name] = weights
             else:
@@ -156,7 +165,9 @@ class FinalWeights:
         if not self._in_script:
             final.weights = whole
         elif trained and trained.identity in (None, _identity(parameter)):
-            now = meter.derive("".join, meter.measure([_probe(parameter)])) if trained.identity else whole
+            again = Read("fingerprint", [meter.canonical(parameter)], share=trained.share)
+            again = _probe(parameter) if trained.share is None else again
+            now = meter.derive("".join, meter.measure([again])) if trained.identity else whole
             final.weights = meter.derive(lambda whole, a, b: whole if a == b else None, whole, trained.fingerprint, now)
         final.rewritten = meter.derive(lambda weights, whole: None if weights else whole, final.weights, whole)
         final.finite = not (history.updates or history.reached) or meter.derive(getitem, reading, 1)

@@ -5,6 +5,7 @@ A hook must therefore never branch on a `Pending` value. It passes the value to 
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cached_property
 from operator import itemgetter
 from typing import Annotated, Any, TypeAlias, TypeVar, cast
 
@@ -22,11 +23,17 @@ T = TypeVar("T")
 Pending: TypeAlias = Annotated[T, "may be a placeholder"]
 # The digests of a window's rows before and after, ids of rows that are exempt, and the id of the window's first row.
 Digests = tuple[Tensor, Tensor, Tensor, int]
+_FIRST = itemgetter(0)
 
 
 class Meter:
     deferred = False
     waiting = False  # whether any placeholder has no value yet
+
+    @cached_property
+    def kernel(self) -> tuple[str, str]:
+        """What reads the tensors, and why nothing quicker does."""
+        return (built.name, "") if (built := kernel.best()) else ("torch", "the rig's C kernel is not built")
 
     def measure(self, reads: Iterable[Read]) -> Pending[list[Reading]]:
         """It takes a few megabytes of reads at a time, so a generator's temporary tensors need not all be in memory.
@@ -35,14 +42,17 @@ class Meter:
         """
         return built.measure(reads) if (built := kernel.best()) else [scan.measure(read) for read in reads]
 
-    def measure_one(self, kind: Kind, tensor: Tensor) -> Pending[Reading]:
-        return self.derive(itemgetter(0), self.measure([Read(kind, [tensor])]))
+    def measure_read(self, read: Read) -> Pending[Reading]:
+        return self.derive(_FIRST, self.measure([read]))
 
-    def sketch(self, tensor: Tensor, box: Box | None = None) -> Pending[Sketch]:
-        return cast(Sketch, self.derive(itemgetter(0), self.measure([Read("sketch", [tensor], box=box)])))
+    def measure_one(self, kind: Kind, tensor: Tensor) -> Pending[Reading]:
+        return self.measure_read(Read(kind, [tensor]))
+
+    def sketch(self, tensor: Tensor, box: Box | None = None, share: int | None = None) -> Pending[Sketch]:
+        return cast(Sketch, self.measure_read(Read("sketch", [tensor], box=box, share=share)))
 
     def fingerprint(self, *tensors: Tensor) -> Pending[str]:
-        return cast(str, self.derive(itemgetter(0), self.measure([Read("fingerprint", tensors)])))
+        return cast(str, self.measure_read(Read("fingerprint", tensors)))
 
     def fingerprints(self, tensors: dict[str, Tensor]) -> Pending[dict[str, str]]:
         readings = self.measure(Read("fingerprint", [tensor]) for tensor in tensors.values())

@@ -5,26 +5,35 @@ from functools import partial
 from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rig.hooks import frames
+from rig.hooks import frames, light
 from rig.hooks.adapters.adapter import Adapter, Reducer
-from rig.hooks.meter import Read, is_only_rank
+from rig.hooks.meter import is_only_rank
 from rig.hooks.model_tensors import dtype_name, is_readable
-from rig.hooks.models import Models
+from rig.hooks.models import History, Models
 from rig.hooks.recorder import Recorder
-from rig.hooks.shards import Part
-from rig.sparse.layouts import is_sparse, parts
+from rig.sparse.reads import Read
 from rig.sparse.sketches import NOTHING
 from rig.store.events import Aliased, Reduced, ReducedBy, Reduction, Rescaled, Sketch
+
+
+class _Local(Struct, gc=False):
+    """A gradient before the ranks combine it. The reading afterwards covers the same share."""
+
+    sketch: Sketch
+    share: int | None
+    repeats: int = 1  # the most of any row
+    part: str = ""
 
 
 class ReductionHooks:
     def __init__(self, recorder: Recorder, models: Models, adapters: Sequence[Adapter]) -> None:
         self._recorder, self._models, self._adapters = recorder, models, adapters
         self._hooked: list[tuple[dict[Any, Any], object]] = []  # each parameter's dict of hooks, and a key in it
-        self._local: dict[str, tuple[Sketch, int, str]] = {}  # with the most repeats of a row, and the part it covers
+        self._local: dict[str, _Local] = {}
         self._reached: set[str] = set()
         self._divided: set[str] = set()  # in place, by DDP, during this pass
         self._followed: set[str] = set()  # their DDP was seen to reduce since their last update
@@ -124,13 +133,16 @@ class ReductionHooks:
         for name in (name for name in names if name in trainables and trainables[name].grad is not None):
             history, parameter = self._models.history[name], trainables[name]
             history.reached = history.added_to = True
-            if is_only_rank() or not self._wanted() or (found := self._read(name, parameter)) is None:
+            if is_only_rank() or not self._wanted():
+                continue
+            share = light.share_of(self._recorder, history, parameter.shape)
+            if (found := _read(history, parameter, share)) is None:
                 continue
             if history.synced or parameter._post_accumulate_grad_hooks:
-                history.reduced = self._recorder.meter.sketch(found[0].tensors[0], found[0].box)
+                history.reduced = self._recorder.meter.measure_read(found[0]), share
             else:
                 self._sketch_local(name, parameter)
-                history.reduced = self._local[name][0]
+                history.reduced = self._local[name].sketch, share
 
     def _journal_manual(self, parameters: dict[str, Tensor]) -> None:
         """Without DDP, whatever reduces the gradients has done so by now."""
@@ -143,22 +155,12 @@ class ReductionHooks:
         for name, parameter in parameters.items():
             history = self._models.history[name]
             before, history.reduced = history.reduced, None
-            if before is not None and (read := self._read(name, parameter)) is not None:
-                event.gradients.append(_record(name, (before, 1, read[1]), *read))
-                reads.append(read[0])
+            if before is not None and (found := _read(history, parameter, before[1])) is not None:
+                event.gradients.append(_record(name, _Local(*before, part=found[1]), *found))
+                reads.append(found[0])
         if reads:
             event.where = frames.caller()
             self._recorder.emit(self._recorder.meter.fill(event, reads))
-
-    def _read(self, name: str, parameter: Tensor) -> tuple[Read, str] | None:
-        """For the sketch of the rank's gradient, with the part of the whole gradient that this covers."""
-        history, gradient = self._models.history[name], parameter.grad
-        if gradient is None or not _can_sketch(values := history.local(gradient)):
-            return None
-        if history.shard is None:
-            return Read("sketch", [values]), ""
-        part = history.shard.part(gradient) or Part(history.shard.box)
-        return Read("sketch", [values], box=part.box), part.key
 
     def _reducers(self) -> list[Reducer]:
         return [reducer for adapter in self._adapters for reducer in adapter.reducers()]
@@ -176,31 +178,53 @@ class ReductionHooks:
 
     def _sketch_local(self, name: str, parameter: Tensor) -> None:
         meter, history = self._recorder.meter, self._models.history[name]
-        if parameter.grad is None:
-            self._local[name] = (NOTHING, 1, "")
-        elif (found := self._read(name, parameter)) is not None:
+        share = light.share_of(self._recorder, history, parameter.shape)
+        if (found := _read(history, parameter, share)) is not None:
             read, part = found
             [gradient] = read.tensors
             repeats = meter.most_repeats(gradient) if gradient.is_sparse and not gradient.is_coalesced() else 1
-            self._local[name] = (sketch := meter.sketch(gradient, read.box), repeats, part)
-            history.reduced = sketch if history.shard or history.by_hand else None
+            self._local[name] = _Local(sketch := meter.measure_read(read), share, repeats, part)
+            history.reduced = (sketch, share) if history.shard or history.by_hand else None
+        elif parameter.grad is None:
+            self._local[name] = _Local(NOTHING, share)
 
     def _journal(self, by: ReducedBy, index: int, parameters: Mapping[str, Tensor | None]) -> None:
-        event, reads = Reduced(by=by, index=index, gradients=[]), []
+        event, reads, histories = Reduced(by=by, index=index, gradients=[]), [], self._models.history
         for name, parameter in parameters.items():
             local = self._local.pop(name, None)
-            if local and parameter is not None and (read := self._read(name, parameter)) is not None:
-                event.gradients.append(_record(name, local, *read))
-                reads.append(read[0])
+            if local and parameter is not None and (found := _read(histories[name], parameter, local.share)):
+                event.gradients.append(_record(name, local, *found))
+                reads.append(found[0])
         if reads:
             self._recorder.emit(self._recorder.meter.fill(event, reads))
 
 
-def _record(name: str, local: tuple[Sketch, int, str], read: Read, part: str) -> Reduction:
+def _read(history: History, parameter: Tensor, share: int | None) -> tuple[Read, str] | None:
+    """For the sketch of the rank's gradient, with the part of the whole gradient that this covers."""
+    if (gradient := parameter.grad) is None:
+        return None
+    if (shard := history.shard) is None:
+        return (Read("sketch", (gradient,), share=share), "") if _can_sketch(gradient) else None
+    if not _can_sketch(values := shard.local(gradient)):
+        return None
+    box, key = (part.box, part.key) if (part := shard.part(gradient)) else (shard.box, shard.box.key)
+    return Read("sketch", (values,), box=box, share=share), key
+
+
+def _record(name: str, local: _Local, read: Read, part: str) -> Reduction:
     """`read` will fill in the reduced gradient."""
-    (sketch, repeats, local_part), [gradient] = local, read.tensors
-    record = Reduction(name=name, local=sketch, reduced=[], repeats=repeats, local_part=local_part, reduced_part=part)
-    record.dtype, record.size = dtype_name(gradient), parts(gradient)[-1].numel()
+    [gradient] = read.tensors
+    record = Reduction(
+        name=name,
+        local=local.sketch,
+        reduced=[],
+        dtype=dtype_name(gradient),
+        size=(gradient._values() if gradient.is_sparse else gradient).numel(),
+        repeats=local.repeats,
+        local_part=local.part,
+        reduced_part=part,
+        share=local.share,
+    )
     read.record, read.field = record, "reduced"
     return record
 
@@ -221,4 +245,4 @@ def _holders(gradient: Tensor) -> int:
 
 
 def _can_sketch(tensor: Tensor) -> bool:
-    return is_readable(tensor) and (not is_sparse(tensor) or (tensor.is_sparse and tensor.sparse_dim() == 1))
+    return is_readable(tensor) and (tensor.layout is torch.strided or (tensor.is_sparse and tensor.sparse_dim() == 1))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rig.hooks import frames
+from rig.hooks import frames, light
 from rig.hooks.adapters import CLAIMS, dtensor
 from rig.hooks.adapters.zero import holder_of
 from rig.hooks.meter import Read, is_only_rank
@@ -66,6 +66,7 @@ class RestoreHooks:
         if state := {name: each for name, each in in_place.items() if name[1]}:
             names, parameters = list(dict.fromkeys(name for name, _ in state)), self._models.parameters()
             fingerprint = self._fingerprint(state.values())
+            self._read_whole(names)
             self._recorder.emit(Restored(what="state", names=names, fingerprint=fingerprint, where=frames.caller()))
             for placeholders in self._placeholders.values():
                 for name in names:
@@ -87,6 +88,7 @@ class RestoreHooks:
             entries = [e for e in self._optimizers.entries(optimizer) if holder_of(optimizer).state.get(e.parameter)]
             tensors = (each for entry in entries for each in _state(optimizer, entry.parameter).values())
             names, fingerprint = [entry.name for entry in entries], self._fingerprint(tensors)
+            self._read_whole(names)
             self._recorder.emit(Restored(what="state", names=names, fingerprint=fingerprint, where=frames.caller()))
             if self._read_copies or not self._read:  # a checkpoint from before the first update has placeholders too
                 self._placeholders.pop(optimizer, None)
@@ -111,7 +113,12 @@ class RestoreHooks:
             self._recorder.emit(event)
         return result
 
+    def _read_whole(self, names: Iterable[str]) -> None:
+        for name in names:
+            light.note_restore(self._models.history[name])
+
     def _restored_weights(self, weights: dict[str, Tensor]) -> Restored:
+        self._read_whole(weights)
         shards = ((self._models.history[name].shard, each) for name, each in weights.items())
         fingerprint = self._fingerprint(each for shard, each in shards if shard and shard.by in ("FSDP", "DTensor"))
         return Restored(what="weights", names=list(weights), fingerprint=fingerprint, where=frames.caller())

@@ -1,17 +1,19 @@
 """Sketches the gradients that a sharding wrapper sends, and the shards that it adds to `.grad` in return."""
 
 from collections.abc import Iterable
+from operator import getitem
 
 import torch
 from msgspec import Struct
 from torch import Tensor
 
-from rig.hooks import frames
-from rig.hooks.meter import Read, is_only_rank
+from rig.hooks import frames, light
+from rig.hooks.meter import is_only_rank
 from rig.hooks.model_tensors import coarsest, is_readable
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder
 from rig.sparse.boxes import Box
+from rig.sparse.reads import Read, as_sketch
 from rig.sparse.sketches import NOTHING
 from rig.store.events import Packed, Reduced, ReducedBy, Reduction, Sketch, Slicing
 
@@ -21,6 +23,7 @@ _SAMPLED = 4096  # values of a tensor
 class _Open(Struct):
     """A reduction whose result has not been read yet."""
 
+    share: int | None
     before: Sketch  # of the shard's gradient from earlier passes
     sent: list[Sketch] = []
     box: Box | None = None
@@ -50,11 +53,11 @@ class ShardReductions:
         With `anew`, what it is about to send includes the results of its reductions so far.
         """
         if not is_only_rank() and (anew or name not in self._open):
-            shard, meter = self._models.history[name].shard, self._recorder.meter
+            shard, share = self._models.history[name].shard, self._share(name)
             if earlier is not None and shard is not None and self._recorder.sampled:
-                self._open[name] = _Open(meter.sketch(earlier, shard.box))
+                self._open[name] = _Open(share, self._recorder.meter.sketch(earlier, shard.box, share))
             else:
-                self._open[name] = _Open(NOTHING)
+                self._open[name] = _Open(share, NOTHING)
 
     def send(self, name: str, gradient: Tensor, box: Box, dtype: torch.dtype, factor: float, complete: bool) -> None:
         """`gradient` is about to be reduced in `dtype`, to `factor` times the ranks' mean.
@@ -64,11 +67,13 @@ class ShardReductions:
         if is_only_rank():
             return
         if (opened := self._open.get(name)) is None:
-            self._open[name] = opened = _Open(self._sketch_shard(name) if self._recorder.sampled else NOTHING)
+            self._open[name] = opened = _Open(self._share(name), NOTHING)
+            if self._recorder.sampled and (earlier := self._read_shard(name, opened.share)).tensors:
+                opened.before = self._recorder.meter.measure_read(earlier)
         opened.box, opened.dtype, opened.factor, opened.complete = box, dtype, factor, complete
         opened.readable &= self._recorder.sampled and is_readable(gradient)
         if opened.readable:
-            opened.sent.append(self._recorder.meter.sketch(gradient, box))
+            opened.sent.append(self._recorder.meter.sketch(gradient, box, opened.share))
 
     def complete(
         self, name: str, sent: list[Sketch], delivered: list[Sketch], dtype: torch.dtype, repeats: int
@@ -88,33 +93,42 @@ class ShardReductions:
 
     def receive(self) -> None:
         """The results of all complete reductions are in the shards' `.grad`."""
-        meter, parameters, records = self._recorder.meter, self._models.parameters(), []
+        meter, histories, received, records = self._recorder.meter, self._models.history, [], []
         for name in [name for name, opened in self._open.items() if opened.complete]:
-            opened, history = self._open.pop(name), self._models.history[name]
-            if not opened.readable or opened.box is None or history.shard is None or name not in parameters:
-                continue
-            history.reduced = after = self._sketch_shard(name)
+            opened, shard = self._open.pop(name), histories[name].shard
+            if opened.readable and opened.box and shard and (parameter := self._models.parameter(name)) is not None:
+                received.append((name, opened, opened.box.key, shard.box, coarsest(opened.dtype, parameter.dtype)))
+        sketches = meter.measure(self._read_shard(name, opened.share) for name, opened, *_ in received)
+        for index, (name, opened, part, box, dtype) in enumerate(received):
+            after = meter.derive(getitem, sketches, index)
+            histories[name].reduced = after, opened.share
             record = Reduction(
                 name=name,
-                local=meter.derive(_total, opened.sent, []),
-                reduced=meter.derive(_total, [after, *opened.delivered], [opened.before]),
-                dtype=str(coarsest(opened.dtype, parameters[name].dtype)).removeprefix("torch."),
-                size=max(1, history.shard.box.numel),
+                local=meter.derive(_total, opened.sent, NOTHING, dtype),
+                reduced=meter.derive(_total, [after, *opened.delivered], opened.before, dtype),
+                dtype=str(dtype).removeprefix("torch."),
+                size=max(1, box.numel),
                 repeats=len(opened.sent) if opened.repeats is None else opened.repeats,
-                local_part=opened.box.key,
-                reduced_part=history.shard.box.key,
+                local_part=part,
+                reduced_part=box.key,
                 factor=opened.factor,
+                share=opened.share,
             )
             records.append(record)
         if records:
             self._count += 1
             self._recorder.emit(Reduced(by=self._by, index=self._count, gradients=records))
 
-    def _sketch_shard(self, name: str) -> Sketch:
+    def _share(self, name: str) -> int | None:
+        """TorchRec's terms are sketched whole, from the lookups."""
+        return None if self._by == "TorchRec" else light.share_of(self._recorder, self._models.history[name], ())
+
+    def _read_shard(self, name: str, share: int | None) -> Read:
+        """Without a gradient it has no tensor, and gives the sketch of zeros."""
         parameter, shard = self._models.parameter(name), self._models.history[name].shard
         if shard is None or parameter is None or (gradient := shard.gradient(parameter)) is None:
-            return NOTHING
-        return self._recorder.meter.sketch(shard.local(gradient), shard.box)
+            return Read("sketch", ())
+        return Read("sketch", (shard.local(gradient),), box=shard.box, share=share)
 
     def _reset(self) -> None:
         self._count = 0
@@ -128,10 +142,12 @@ def journal_slicing(recorder: Recorder, whole: Iterable[Tensor], ranks: tuple[in
         recorder.emit(Slicing(ranks=ranks, fingerprint=fingerprint, where=frames.caller()))
 
 
-def _total(added: list[Sketch], subtracted: list[Sketch]) -> Sketch:
+def _total(added: list[Sketch], subtracted: Sketch, dtype: torch.dtype) -> Sketch:
     """The norms are all added, since each term's rounding error is in the result."""
-    signed = [(1, each) for each in added] + [(-1, each) for each in subtracted]
+    if len(added) == 1 and subtracted == NOTHING:
+        return added[0]
+    signed = [(1, each) for each in added] + [(-1, subtracted)]
     if any(None in each for _, each in signed):
         return [None] * len(NOTHING)
     projections = [sum(sign * (each[at] or 0.0) for sign, each in signed) for at in range(len(NOTHING) - 1)]
-    return [*projections, sum(each[-1] or 0.0 for _, each in signed)]
+    return as_sketch([*projections, sum(each[-1] or 0.0 for _, each in signed)], exact=dtype == torch.float64)

@@ -1,7 +1,8 @@
 """Records an update: the gradients and weights that go in, and the weights and state that come out."""
 
 import weakref
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from msgspec import Struct
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from rig.hooks import frames
+from rig.hooks import frames, light
 from rig.hooks.adapters.zero import holder_of, owner_of
 from rig.hooks.final_weights import FinalWeights
 from rig.hooks.meter import Digests
@@ -63,6 +64,7 @@ class UpdateReader:
         self._recorder, self._meter, self._models = recorder, recorder.meter, models
         self._reductions, self.finals = reductions, finals
         self._plans: weakref.WeakKeyDictionary[Optimizer, _Plan] = weakref.WeakKeyDictionary()
+        self._applied: defaultdict[str, light.AppliedGradients] = defaultdict(light.AppliedGradients)
         self._open: weakref.WeakKeyDictionary[Optimizer, list[_Open]] = weakref.WeakKeyDictionary()
 
     def before(self, optimizer: Optimizer, entries: list[Entry]) -> None:
@@ -84,7 +86,9 @@ class UpdateReader:
                 no_sync=recorder.no_sync,
                 where=frames.caller(),
             )
-            filled = self._meter.fill(event, self._read_before(optimizer, plan, opened, event))
+            then: list[Callable[[], None]] = []
+            filled = self._meter.fill(event, self._read_before(optimizer, plan, opened, event, then))
+            filled = self._meter.derive(partial(_completed, then), filled) if then else filled
             recorder.emit(self._unless_skipped(optimizer, filled, Overflowed()))
         for each in opened:
             each.history.note_update(each.entry.parameter.grad is not None)
@@ -92,7 +96,7 @@ class UpdateReader:
     def after(self, optimizer: Optimizer) -> None:
         if (opened := self._open.pop(optimizer, None)) is None:
             return
-        meter, read = self._meter, {}
+        meter, read, shares = self._meter, {}, {}
         if self._recorder.sampled:
             hooked = bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
             event, windows = Updated(parameters=[], hooked=hooked), list[tuple[AfterUpdate, Digests]]()
@@ -104,7 +108,8 @@ class UpdateReader:
             for index, each in enumerate(opened):
                 if each.rows.window is None:
                     read[each.entry.name] = meter.derive(_weights, filled, index)
-        self.finals.note(optimizer, {each.entry.name: each.entry.parameter for each in opened}, read)
+                    shares[each.entry.name] = each.rows.share
+        self.finals.note(optimizer, {each.entry.name: each.entry.parameter for each in opened}, read, shares)
 
     def _is_supported(self, opened: _Open) -> bool:
         history = opened.history
@@ -135,8 +140,10 @@ class UpdateReader:
                         known[index, key] = value, text
         return groups
 
-    def _read_before(self, optimizer: Optimizer, plan: _Plan, opened: list[_Open], event: Updating) -> Iterator[Read]:
-        meter, states = self._meter, holder_of(optimizer).state
+    def _read_before(
+        self, optimizer: Optimizer, plan: _Plan, opened: list[_Open], event: Updating, then: list[Callable[[], None]]
+    ) -> Iterator[Read]:
+        meter, states, is_light = self._meter, holder_of(optimizer).state, self._recorder.light
         for each in opened:
             entry, history, shard = each.entry, each.history, each.history.shard
             parameter, state = entry.parameter, states.get(entry.parameter) or {}
@@ -145,6 +152,7 @@ class UpdateReader:
             else:
                 gradient = history.local_gradient(parameter)
                 parameter, state = shard.local(parameter), history.local_state(state)
+            share = light.share_of(self._recorder, history, parameter.shape) if is_light else None
             record = BeforeUpdate(
                 name=entry.name,
                 group=entry.group,
@@ -152,13 +160,18 @@ class UpdateReader:
                 again=history.applied and not history.added_to,
                 fresh=not state or (plan.starts_with_state and _is_zero(state.get("step"))),
                 unreduced=shard is not None and shard.unreduced(),
+                share=share,
             )
             event.parameters.append(record)
             if gradient is not None:
                 gradient, record.gradient = self._describe_gradient(each, gradient)
-                yield Read("summary", (gradient,), record.gradient, ("fingerprint", "peak"))
+                yield Read("summary", (gradient,), record.gradient, ("fingerprint", "peak"), share=share)
+                if is_light:
+                    yield from self._applied[entry.name].reads(gradient, record.gradient, share, record.again, then)
             if record.gradient is None or record.gradient.mismatch is None:
-                each.rows = Rows.of(parameter, gradient, history.sweep)
+                each.rows = Rows.of(parameter, gradient, history.sweep, share)
+            else:
+                each.rows = Rows(None, None, share=share)
             rows, weights = each.rows, meter.canonical(parameter) if parameter.is_sparse else parameter
             swept, record.period = rows.read_swept("fingerprint", weights, record, "swept"), rows.period
             if rows.touched is not None and plan.is_lazy(optimizer.param_groups[entry.group]):
@@ -221,6 +234,12 @@ class UpdateReader:
                 yield rows.read_touched("fingerprint", weights, record, "touched")  # at updates 1, 2, 4, 8 and so on
             if state:
                 yield from read_state(record.state, state, parameter, rows, meter)
+
+
+def _completed(then: list[Callable[[], None]], event: Updating) -> Updating:
+    for complete in then:
+        complete()
+    return event
 
 
 def _weights(event: Updated, index: int) -> str:

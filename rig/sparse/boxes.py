@@ -42,7 +42,14 @@ class Box:
         """The shape of the rank's values."""
         return tuple(sum(stop - start for start, stop in ranges) for ranges in self.ranges)
 
-    @property
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.shape, self.ranges, self.flat))
+
+    @cached_property
     def numel(self) -> int:
         return math.prod(self.sizes)
 

@@ -3,6 +3,8 @@
    setup.py compiles this once as it is, and on x86-64 once more for AVX2. It needs GCC's or Clang's vector types.
    Never use -ffast-math: NaN and infinity must reach the sums. */
 
+#include <float.h>
+#include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -41,8 +43,9 @@ typedef struct {
 } Span;
 
 typedef struct {
-    u64 hash, invalid;
-    double peak, sums[PROJECTIONS + 1];
+    u64 hash;
+    u32 invalid, exact; /* exact: the sums keep the precision of float64 */
+    double peak, sums[PROJECTIONS + 1]; /* the last is of the squares, and in the end its root */
 } Total;
 
 typedef struct {
@@ -342,14 +345,15 @@ static void sketch(const Span *span, const Rows *rows, const Table *tables, Colu
 
 /* ---- What kernel.py calls, after `prepare` ---- */
 
-/* Adds to `totals`, which start as zeros. `tables` may be null if no span asks for a sketch. */
-void scan(const char *spans, i64 count, const Table *tables, Total *totals) {
+/* Fills `totals`, which start as zeros, and rounds them as reads.py's `as_sketch` does. */
+void scan(const char *spans, i64 count, const Table *tables, Total *totals, i64 readings) {
     Rows rows;
     Columns columns;
     for (i64 index = 0; index < count; index++) {
         const Span span = LOAD(Span, spans + index * sizeof span);
         Total *total = totals + span.total;
         total->hash += span.seed;
+        total->exact |= span.type == FLOAT64;
         columns.start = -1;
         if (span.digests) memset(span.digests, 0, span.count * sizeof *span.digests);
         for (i64 next = 0; next < span.count;) {
@@ -357,6 +361,11 @@ void scan(const char *spans, i64 count, const Table *tables, Total *totals) {
             if (span.width && span.flags & (HASH | PEAK)) hash(&span, &rows, total);
             if (rows.count && span.flags & SKETCH) sketch(&span, &rows, tables, &columns, total);
         }
+    }
+    for (Total *total = totals; total < totals + readings; total++) {
+        total->sums[PROJECTIONS] = sqrt(total->sums[PROJECTIONS]);
+        for (double *sum = total->sums; !total->exact && sum <= total->sums + PROJECTIONS; sum++)
+            if (fabs(*sum) >= FLT_MIN && fabs(*sum) <= FLT_MAX) *sum = (float)*sum;
     }
 }
 

@@ -2,25 +2,24 @@
 
 import ctypes
 import hashlib
+import math
 import struct
 from collections.abc import Iterable
-from ctypes import c_char_p, c_int64, c_void_p
+from ctypes import c_char_p, c_double, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from rig.sparse import scan, sketches
-from rig.sparse.reads import FLOATS, Read, Reading, Span, is_exact, reading, spans
+from rig.sparse.reads import FLOATS, Kind, Read, Reading, Span, finite_or_none, reading, spans
 
 SOURCE = Path(__file__).with_name("kernel.c")
-_HEAD, _BODY = (
-    struct.Struct("Qq"),
-    struct.Struct("4Q10q"),
-)  # of kernel.c's Span: what differs at each call, and the rest
-_TOTAL = struct.Struct("2Q6d")
+# kernel.c's Span: what differs from call to call, and the rest.
+_HEAD, _BODY = struct.Struct("Qq").pack, struct.Struct("4Q10q").pack
+_TOTAL = struct.Struct("QI4x6d")
+_STRIDED = torch.strided
 _GATHER, _ASCENDING = 8, 16
 _TYPES = {dtype: number for number, dtype in enumerate(FLOATS)}
 _BATCH_BYTES = 1 << 22  # after so many, the kernel is called and the reads' temporary tensors are freed
@@ -31,46 +30,40 @@ class Kernel:
     def __init__(self, name: str, library: ctypes.CDLL) -> None:
         self.name, self._library = name, library
         library.prepare()
-        library.scan.argtypes, library.scan.restype = [c_char_p, c_int64, c_char_p, c_void_p], None
+        library.scan.argtypes, library.scan.restype = [c_char_p, c_int64, c_char_p, c_void_p, c_int64], None
         library.most_repeats.argtypes = [c_void_p, c_int64]
         library.first_changed_row.argtypes = [c_void_p, c_void_p, c_int64, c_void_p, c_int64, c_int64]
         library.most_repeats.restype = library.first_changed_row.restype = c_int64
         # For a read of one whole contiguous tensor: its packed span, its bytes, and those of one value.
-        self._packed: dict[tuple[Any, ...], tuple[bytes, int, int]] = {}
+        self._packed: dict[object, tuple[bytes, int, int]] = {}
 
     def measure(self, reads: Iterable[Read]) -> list[Reading]:
         readings: list[Reading] = []
-        batch: list[Read] = []
+        kinds: list[Kind] = []
         packed: list[bytes] = []
-        kept: list[Span] = []
-        size, known, head = 0, self._packed, _HEAD.pack
+        kept: list[object] = []  # all that the packed addresses point into
+        size = 0
         for read in reads:
-            key = divided = None
-            if len(read.tensors) == 1 and read.window is None and read.ids is None and read.digests is None:
-                tensor = read.tensors[0]
-                if tensor.layout is torch.strided and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg():
-                    key = read.kind, tensor.dtype, tensor.shape, read.share, read.spread, read.box
-            if (found := known.get(key)) and (at := tensor.data_ptr()) != tensor.storage_offset() * found[2]:
-                packed.append(head(at, len(batch)) + found[0])
+            key = None
+            if len(tensors := read.tensors) == 1 and read.window is None and read.ids is None:
+                tensor = tensors[0]
+                if tensor.layout is _STRIDED and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg():
+                    key = read.kind, tensor.dtype, tensor.shape, read.share, read.spread, read.box, read.digests is None
+            if (found := self._packed.get(key)) and (at := tensor.data_ptr()) != tensor.storage_offset() * found[2]:
+                packed += _HEAD(at, len(kinds)), found[0]
                 size += found[1]
-            elif all(map(_is_in_memory, divided := spans(read))):
-                bodies = list(map(_body, divided))
-                packed += [head(_address(span), len(batch)) + body for span, body in zip(divided, bodies, strict=True)]
-                size += sum(span.values.nbytes for span in divided)
-                kept += divided
-                if key and len(divided) == 1 and _is_whole(divided[0], tensor):
-                    if len(known) >= _MOST_CACHED:
-                        known.clear()
-                    known[key] = bodies[0], tensor.nbytes, tensor.itemsize
+                kept.append(tensors)
+            elif (added := self._divide(read, key, len(kinds), packed, kept)) is not None:
+                size += added
             else:
-                readings += [*self._run(batch, packed), scan.measure(read)]
-                batch, packed = [], []
+                readings += [*self._run(kinds, packed), scan.measure(read)]
+                kinds, packed = [], []
                 continue
-            batch.append(read)
+            kinds.append(read.kind)
             if size > _BATCH_BYTES:
-                readings += self._run(batch, packed)
-                batch, packed, kept, size = [], [], [], 0
-        return readings + self._run(batch, packed) if batch else readings
+                readings += self._run(kinds, packed)
+                kinds, packed, kept, size = [], [], [], 0
+        return readings + self._run(kinds, packed) if kinds else readings
 
     def most_repeats(self, ids: Tensor) -> int:
         """This and the next take what `is_vector` accepts."""
@@ -85,16 +78,38 @@ class Kernel:
         )
         return None if row < 0 else first + int(row)
 
-    def _run(self, batch: list[Read], packed: list[bytes]) -> list[Reading]:
-        totals = bytearray(_TOTAL.size * (len(batch) or 1))
-        tables = _tables() if any(read.kind == "sketch" for read in batch) else None
-        self._library.scan(b"".join(packed), len(packed), tables, ctypes.byref(ctypes.c_char.from_buffer(totals)))
-        return [
-            f"{total[0]:016x}"
-            if (kind := read.kind) == "fingerprint"
-            else reading(kind, kind == "sketch" and is_exact(read), total[0], total[2], total[1], total[3:])
-            for read, total in zip(batch, _TOTAL.iter_unpack(totals), strict=False)
-        ]
+    def _divide(self, read: Read, key: object, total: int, packed: list[bytes], kept: list[object]) -> int | None:
+        """Packs a read's spans, and returns their tensors' bytes. `None` if some are not in the CPU's memory."""
+        size, own = 0, []
+        for span in (divided := spans(read)):
+            values = span.values
+            if (body := _body(span)) is None or (at := _address(values)) is None:
+                return None
+            own += _HEAD(at + span.offset * values.itemsize, total), body
+            size += values.nbytes
+        if key and len(divided) == 1 and values is read.tensors[0] and _needs_no_other_tensor(span):
+            if len(self._packed) >= _MOST_CACHED:
+                self._packed.clear()
+            self._packed[key] = own[1], size, values.itemsize
+        packed += own
+        kept.append(divided)
+        return size
+
+    def _run(self, kinds: list[Kind], packed: list[bytes]) -> list[Reading]:
+        totals = (c_double * (_TOTAL.size // 8 * len(kinds)))()
+        self._library.scan(
+            b"".join(packed), len(packed) // 2, _tables() if "sketch" in kinds else None, totals, len(kinds)
+        )
+        readings: list[Reading] = []
+        for kind, total in zip(kinds, _TOTAL.iter_unpack(totals), strict=True):
+            if kind == "fingerprint":
+                readings.append(f"{total[0]:016x}")
+            elif kind == "sketch":
+                sums = list(total[3:])
+                readings.append(sums if math.isfinite(sum(sums)) else list(map(finite_or_none, sums)))
+            else:
+                readings.append(reading(kind, False, total[0], total[2], total[1], ()))
+        return readings
 
 
 def load(folder: Path = SOURCE.parent) -> list[Kernel]:
@@ -112,7 +127,7 @@ def best() -> Kernel | None:
 
 def is_vector(tensor: Tensor) -> bool:
     """Whether a kernel can take it as an array of int64."""
-    return tensor.dtype is torch.int64 and tensor.is_contiguous() and _has_memory(tensor)
+    return tensor.dtype is torch.int64 and tensor.is_contiguous() and _address(tensor) is not None
 
 
 def source_digest() -> str:
@@ -133,31 +148,32 @@ def _tables() -> bytes:
     return b"".join(each.numpy().tobytes() for axis in (0, 1) for each in sketches.tables(axis, torch.device("cpu")))
 
 
-def _has_memory(tensor: Tensor) -> bool:
-    """A storage that was freed, as FSDP does, starts at the address 0."""
-    return tensor.is_cpu and (tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize or not tensor.numel())
+def _address(tensor: Tensor) -> int | None:
+    """`None` unless it is in the CPU's memory. A storage that was freed, as FSDP does, starts at the address 0."""
+    if not tensor.is_cpu:
+        return None
+    return at if (at := tensor.data_ptr()) != tensor.storage_offset() * tensor.itemsize or not tensor.numel() else None
 
 
-def _is_in_memory(span: Span) -> bool:
-    if span.digests is not None and span.digests.shape != (span.count,):
-        raise ValueError(f"{span.count} rows do not fit digests of the shape {list(span.digests.shape)}")
-    listed = (span.ids, span.columns, span.digests)
-    return _has_memory(span.values) and all(each is None or is_vector(each) for each in listed)
+def _needs_no_other_tensor(span: Span) -> bool:
+    return not span.offset and span.ids is None and span.columns is None and span.digests is None
 
 
-def _is_whole(span: Span, tensor: Tensor) -> bool:
-    return span.values is tensor and not span.offset and span.ids is None and span.columns is None
-
-
-def _address(span: Span) -> int:
-    return span.values.data_ptr() + span.offset * span.values.itemsize
-
-
-def _body(span: Span) -> bytes:
-    return _BODY.pack(
-        0 if span.ids is None else span.ids.data_ptr(),
-        0 if span.columns is None else span.columns.data_ptr(),
-        0 if span.digests is None else span.digests.data_ptr(),
+def _body(span: Span) -> bytes | None:
+    ids = 0 if span.ids is None else _address(span.ids)
+    columns = 0 if span.columns is None else _address(span.columns)
+    if (
+        (digests := span.digests) is not None
+        and span.values.is_cpu
+        and not (digests.shape == (span.count,) and is_vector(digests))
+    ):
+        raise ValueError(f"{span.count} rows do not fit digests of {digests.dtype} and the shape {list(digests.shape)}")
+    if ids is None or columns is None:
+        return None
+    return _BODY(
+        ids,
+        columns,
+        0 if digests is None else digests.data_ptr(),
         span.seed,
         span.wants | _GATHER * span.gather | _ASCENDING * span.ascending,
         _TYPES.get(span.values.dtype, len(_TYPES)),

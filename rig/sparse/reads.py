@@ -34,7 +34,7 @@ WANTS: dict[Kind, int] = {
     "sketch": SKETCH,
     "invalid": 0,
 }
-_EXACT = (torch.float64, torch.complex128)
+_ROUNDED = (torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.complex32)
 _NO_LIMIT = 2**63 - 1
 _FLOAT32 = struct.Struct("f")
 _SMALLEST, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
@@ -100,7 +100,7 @@ def spans(read: Read) -> list[Span]:
 
 def is_exact(read: Read) -> bool:
     """Whether its sketch keeps the precision of float64."""
-    return read.tensors[0].dtype in _EXACT if read.tensors else False
+    return any(each.dtype not in _ROUNDED for each in read.tensors)
 
 
 def reading(kind: Kind, exact: bool, hashed: int, peak: float, invalid: bool, sums: Sequence[float]) -> Reading:

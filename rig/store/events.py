@@ -74,6 +74,13 @@ class Started(Event, kw_only=True):
     emulated: bool
 
 
+class Measuring(Event, kw_only=True):
+    """What reads this rank's tensors. Written when it changes."""
+
+    kernel: str
+    reason: str = ""  # why no quicker one does
+
+
 class Connected(Event, kw_only=True):
     """The rank has its process group."""
 
@@ -598,6 +605,7 @@ class Gradient(Record, kw_only=True):
     mismatch: str | None = None  # how its shape, dtype or device differs from the parameter's
     stale: bool = False
     repeated: bool | None = None  # in light mode: it equals the one last applied; None: compare the fingerprints
+    nonzero_elsewhere: bool = False  # in light mode: `peak` is 0 in the share alone. Read until the first that is not 0
     partial: bool = False  # replicas of the parameter hold different parts or terms of it
     sketch: Sketch | None = None  # only earlier releases wrote it, for a comparison with a one-rank run
 

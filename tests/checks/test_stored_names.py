@@ -6,7 +6,7 @@ KINDS = """
     approximated buffers caught compared connected crashed fed final finished inspected invalidsparse inventory loss
     outofrange overflowed parted phase reduced rejoined replicated resized restored resumed rewritten shuffled started
     stillscaled unchecked unwatched updated updating wrapping
-    checkpoint dividedagain held staged unconsolidated
+    checkpoint dividedagain held staged unconsolidated measuring
     columnsreordered keysreordered redrawn
     modelparallel packed replicatedinput rescaled exchanged followed sumgradient slicing oldweights uncleared
     pass loaded passended probed vocabulary dropped masked

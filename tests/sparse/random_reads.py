@@ -6,7 +6,7 @@ import random
 import torch
 
 from rig.sparse.boxes import Box
-from rig.sparse.reads import FLOATS, SHARES, Read
+from rig.sparse.reads import FLOATS, SHARES, Read, as_sketch, is_exact
 
 DTYPES = [*FLOATS * 3, torch.complex64, torch.complex128, torch.int64, torch.int32, torch.int16, torch.uint8]
 DTYPES += [torch.bool, torch.float8_e4m3fn]
@@ -27,6 +27,7 @@ def assert_same(read, got, wanted):
         assert got[-1] is None, read
     else:
         exact = read.tensors[0].dtype in (torch.float64, torch.complex128)
+        assert is_exact(read) or got == as_sketch(got), read
         assert math.dist(got, wanted) <= (1e-12 if exact else 5e-6) * math.hypot(*wanted), read
 
 

@@ -53,6 +53,8 @@ class UpdateView:
     weights_fingerprint: str | None
     """After the update. `None` if the optimizer raised."""
     where: str | None
+    share: int | None = None
+    """In light mode, which sixteenth of the rows the fingerprints, norms and `max_abs` cover. `None`: all."""
 
 
 @dataclass(frozen=True, kw_only=True)

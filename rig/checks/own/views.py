@@ -69,6 +69,7 @@ def _update(rank: int, update: Update, reduction: Reduction | None) -> UpdateVie
         gradient=gradient,
         weights_fingerprint=update.after.weights if update.after else None,
         where=update.event.where,
+        share=update.before.share,
     )
 
 
