@@ -81,7 +81,9 @@ def test_a_share_in_which_shards_seem_scaled_unequally_needs_other_tensors_to_co
 def test_an_optimizer_that_reduces_the_gradients_itself_may_leave_a_share_unchanged():
     def idle(run):
         run.change(e.Updating, custom=True).change(e.Gradient, WEIGHT, rank=1, step=LATE, fingerprint=digest("own"))
-        return run.change(e.BeforeUpdate, WEIGHT, step=LATE, swept="a").change(e.AfterUpdate, WEIGHT, step=LATE, weights="a")
+        return run.change(e.BeforeUpdate, WEIGHT, step=LATE, swept="a").change(
+            e.AfterUpdate, WEIGHT, step=LATE, weights="a"
+        )
 
     assert codes(idle(long()).judge()) == ["step.gradients-differ"]
     assert codes(idle(light(long())).judge()) == []
