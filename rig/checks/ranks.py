@@ -22,6 +22,7 @@ class RankState:
     device: str | None = None  # where its tensors belong, if that is known
     emulated: bool = False
     backend: str | None = None
+    kernels: set[str] = field(default_factory=set)  # that have read its tensors
     dtype: str = ""  # of the first parameter. It stays when the model is freed
     tensors: dict[str, TensorInfo] = field(default_factory=dict)
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by name: the ranks that hold replicas
@@ -52,6 +53,8 @@ class RankState:
         match event:
             case events.Started():
                 self.started, self.device, self.emulated = event, event.device, event.emulated
+            case events.Measuring():
+                self.kernels.add(event.kernel)
             case events.Connected():
                 self.backend = event.backend
             case events.Inventory():

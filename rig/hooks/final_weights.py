@@ -114,6 +114,7 @@ class FinalWeights:
             parameters = [self._read(name, each, states.get(id(each), {})) for name, each in living.items()]
             parameters += [self._read(name, None, {}) for name in gone if name not in living]
             self._recorder.emit(Final(parameters=parameters))
+            self._recorder.note_kernel()
 
     def before_load(self, module: nn.Module) -> None:
         """One rank may load the best checkpoint after training, so read the trained weights first."""

@@ -19,7 +19,7 @@ from rig.hooks.device_meter import DeviceMeter
 from rig.hooks.event_queue import EventQueue, Failures
 from rig.hooks.meter import Meter
 from rig.patching import Function, Patches, forget_own_frames
-from rig.store.events import DEVICE_FAILED, Event, Phase, Unchecked, Unwatched
+from rig.store.events import DEVICE_FAILED, Event, Measuring, Phase, Unchecked, Unwatched
 
 _HEARTBEAT_SECONDS = 0.2
 _VALUES = "values from the device", "step", "gradient", "placement"  # what fails with a transfer
@@ -115,6 +115,13 @@ class Recorder:
             if (family, what) not in self._reported:
                 self._reported.add((family, what))
                 self.tell(Unchecked(family=family, what=what, reason=reason, rig_failed=rig_failed, whole=whole))
+
+    def note_kernel(self) -> None:
+        """On a GPU it is known only once a tensor has been read."""
+        name, reason = self.meter.kernel
+        if ("kernel", name) not in self._reported:
+            self._reported.add(("kernel", name))
+            self.tell(Measuring(kernel=name, reason=reason))
 
     def step_in_graph(self, graph: str) -> None:
         """The optimizer's step is in a graph. Any steps that warmed it up are too few for a verdict."""

@@ -109,6 +109,7 @@ class UpdateReader:
                 if each.rows.window is None:
                     read[each.entry.name] = meter.derive(_weights, filled, index)
                     shares[each.entry.name] = each.rows.share
+            self._recorder.note_kernel()
         self.finals.note(optimizer, {each.entry.name: each.entry.parameter for each in opened}, read, shares)
 
     def _is_supported(self, opened: _Open) -> bool:

@@ -75,7 +75,7 @@ class Started(Event, kw_only=True):
 
 
 class Measuring(Event, kw_only=True):
-    """What reads this rank's tensors. Written when it changes."""
+    """What reads this rank's tensors. Written at the first update, and for each other kernel that is used."""
 
     kernel: str
     reason: str = ""  # why no quicker one does
