@@ -61,7 +61,7 @@ def main() -> None:
     parser.add_argument("--warm-up", type=float, default=45, help="seconds of training before the count")
     parser.add_argument("--seconds", type=float, default=64)
     options = parser.parse_args()
-    steps = int((options.warm_up + options.seconds + 5) / PAUSE)
+    steps = int((options.warm_up + options.seconds + 15) / PAUSE)
     for case in options.cases or CASES:
         with started([*CASES[case](options.ranks), "--steps", steps, "--pause", PAUSE]) as job:
             while not has_begun(job):
@@ -70,8 +70,10 @@ def main() -> None:
                 time.sleep(1)
             time.sleep(options.warm_up)
             counts = count(job, options.seconds)
-            if job.process.poll() is not None or job.process.wait() or "PASS" not in job.output():
-                sys.exit(f"{case} ended early, or did not pass:\n{job.output()}")
+            if any(job.out.glob("attempt-0/rank-*/ending.json")):
+                sys.exit(f"{case} ended before the count did:\n{job.output()}")
+            if job.process.wait() or "PASS" not in job.output():
+                sys.exit(f"{case} exited with {job.process.returncode}:\n{job.output()}")
         for name, calls in counts.items():
             kinds = ", ".join(f"{call} {number}" for call, number in calls.most_common())
             print(f"{case:6} {name:10} {calls.total() / options.seconds:7.1f} a second   ({kinds})", flush=True)

@@ -39,9 +39,6 @@ class StallDetector:
             self._measured, self.seconds = now, now - self._changed
         return self.seconds
 
-    def idle_seconds(self, _: object) -> float:
-        return self.measure()
-
 
 class StallReporter:
     """It judges on a thread: that can take minutes, in which the ranks must be supervised."""

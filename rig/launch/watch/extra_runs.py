@@ -204,4 +204,4 @@ class _TraceSupervisor(Supervisor[Rank]):
 
     def check_progress(self) -> Cause | None:
         limit = self._timeout if self._folder.progress.exists() else max(self._timeout, _LEAST_START_SECONDS)
-        return "stall" if self._detector.idle_seconds([]) > limit else None
+        return "stall" if self._detector.measure() > limit else None
