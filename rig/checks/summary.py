@@ -31,6 +31,7 @@ def summarise(run: StoredRun, states: Sequence[RankState]) -> RunSummary:
         autocast=plan.autocast,
         backend=next((state.backend for state in states if state.backend), None),
         torch=next((state.started.torch for state in states if state.started and state.started.torch), None),
+        kernel=" and ".join(sorted({each for state in states for each in state.kernels})) or None,
         steps=max((state.step + 1 for state in states if state.step is not None), default=0),
         command=plan.command,
         out=str(run.folder.path),

@@ -81,6 +81,7 @@ def facts(report: ReportRecord) -> list[str]:
         "emulated GPUs" if report.emulated else run.device,
         f"{run.dtype} autocast" if run.autocast else run.dtype,
         run.torch and f"torch {run.torch}",
+        run.kernel and f"{run.kernel} kernel",
     ]
     return [fact for fact in known if fact]
 

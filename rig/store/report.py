@@ -54,6 +54,8 @@ class RunSummary:
     autocast: bool = False
     backend: str | None = None
     torch: str | None = None
+    kernel: str | None = None
+    """What read the tensors."""
     steps: int = 0
     """The steps that were begun."""
     command: str | None = None
