@@ -185,7 +185,7 @@ def test_every_field_of_a_stored_file_is_documented(heading, kind):
 def test_every_file_of_a_run_is_documented(kind):
     folder = kind(Path("out"))
     paths = [getattr(folder, name) for name, member in vars(kind).items() if isinstance(member, property)]
-    words = re.findall(r"[\w.]+", (ROOT / "docs/formats.md").read_text())
+    words = re.findall(r"[\w.-]+", (ROOT / "docs/formats.md").read_text())
     assert [path.name for path in paths if isinstance(path, Path) and path.name not in words] == []
 
 
