@@ -46,7 +46,7 @@ corpus: install
 rounds: install
 	$(BIN)/python -m corpus.score_rounds $(ARGS)
 
-BENCHMARKS ?= watching fingerprint scenario judging merge plugin check
+BENCHMARKS ?= watching device_operations fingerprint scenario judging merge plugin check
 bench: install
 	$(BIN)/python -m pip install --quiet --editable '.[bench]'
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done

@@ -4,8 +4,8 @@ They are torch's dispatched operations and the launches of the Triton kernel. Vi
 Adam's step counts, which are on the host, are not counted. The kernel is not run: no hook branches on what it finds.
 """
 
+import argparse
 import os
-import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable
@@ -121,10 +121,10 @@ def added(build: Callable[[], Training], light: bool = False, triton: bool = Tru
     observer = Observer(events.append, DeviceMeter(), in_script=True, light=light)
     observer.recorder.runs_ahead = True
     with patch.dict(gpu_kernel._loaded, {cpu: kernel}), observer.installed():
-        watched = _count(build(), counting, warm_up := WARM_UP if triton else 5)
+        watched = _count(build(), counting, WARM_UP)
     if failed := [each for each in events if isinstance(each, Unchecked) and each.rig_failed]:
         raise RuntimeError(f"a hook failed: {failed[0]}")
-    if not any(isinstance(each, Updated) and each.step == warm_up for each in events):
+    if not any(isinstance(each, Updated) and each.step == WARM_UP for each in events):
         raise RuntimeError("the step was not read")
     return watched - _count(build(), counting, 2)
 
@@ -136,15 +136,15 @@ def _count(training: Training, counting: Counting, warm_up: int) -> Counter[str]
     counting.on_host = {id(state["step"]) for each in training.optimizers for state in each.state.values()}
     with counting:
         training.step()
-    return counting.counts
+    return counting.counts.copy()  # more is counted when the model is freed
 
 
-def _run(rank: int, ranks: int, store: str, names: list[str]) -> None:
+def _run(rank: int, ranks: int, store: str, names: list[str], triton: bool) -> None:
     torch.set_num_threads(1)
     if ranks > 1:
         dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks)
     for name, build in ((name, CASES[name][1]) for name in names if CASES[name][0] == ranks):
-        counts = [added(build), added(build, light=True), added(build, triton=False)]
+        counts = [added(build, triton=triton), added(build, light=True, triton=triton)]
         if rank == 0:
             most = ", ".join(f"{count} {operation}" for operation, count in counts[0].most_common(12))
             print(f"| {name} | {' | '.join(f'{each.total():,}' for each in counts)} | {most} |", flush=True)
@@ -153,13 +153,15 @@ def _run(rank: int, ranks: int, store: str, names: list[str]) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {list(CASES)}")
+    parser.add_argument("--without-triton", action="store_true")
+    given = parser.parse_args()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    print(
-        "| 100 tensors | default | `--light` | without Triton | by default, mostly |\n|---|---|---|---|---|", flush=True
-    )
+    print("| 100 tensors | default | `--light` | by default, mostly |\n|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         for ranks in (1, 2):
-            arguments = ranks, f"{folder}/store", sys.argv[1:] or list(CASES)
+            arguments = ranks, f"{folder}/store", given.cases or list(CASES), not given.without_triton
             torch.multiprocessing.start_processes(_run, arguments, ranks, start_method="fork")
 
 

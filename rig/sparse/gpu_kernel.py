@@ -37,7 +37,8 @@ class GpuKernel:
         totals = torch.empty(programs * TOTALS, dtype=torch.int64, device=device)
         table = upload(gpu_jobs.table_of(jobs), device) if len(jobs) > 1 else totals
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():  # Triton uses the current one
-            self._function[programs,](totals, table, self._multipliers, self._tables, len(jobs), *jobs[0], **self._tile)
+            arguments = totals, table, self._multipliers, self._tables, len(jobs), *jobs[0]
+            self._function[programs,](*arguments, **self._tile, enable_fp_fusion=True)  # 3.9 warns unless it is given
         return totals
 
 
@@ -70,6 +71,8 @@ def _function(device: torch.device) -> Any:
         os.environ.get("TRITON_INTERPRET") if device.type == "cpu" else device.type == "cuda" and torch.version.cuda
     ):
         raise Unavailable("the Triton kernel is for NVIDIA's GPUs")
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        raise Unavailable("Triton needs compute capability 8.0")
     try:
         import triton
     except ImportError:
