@@ -47,7 +47,8 @@ class _Lookups:
         with self._recorder.observing("the ids of a lookup", "gradient"):
             ids = inputs[0].get("input") if inputs and isinstance(inputs[0], dict) else next(iter(inputs), None)
             if can_copy() and isinstance(ids, Tensor) and _are_ids(ids):
-                self._recent.append((_key(table), self._copies.add(torch.stack(torch.aminmax(ids))), frames.caller()))
+                torch.aminmax(ids, out=(extremes := ids.new_empty(2)).unbind())
+                self._recent.append((_key(table), self._copies.add(extremes), frames.caller()))
 
     def _journal(self) -> None:
         with self._recorder.observing("the ids of a lookup", "gradient"):

@@ -1,4 +1,4 @@
-"""A thread that records what an idle rank is doing, and kills the rank if its supervisor is gone."""
+"""A thread that records what an idle rank is doing, writes its late events, and kills it if its supervisor is gone."""
 
 import _thread
 import contextlib
@@ -28,8 +28,10 @@ class Watchdog:
         last_event: Callable[[], float],
         collective: Callable[[], Collective | None],
         supervisor: int | None = None,
+        write_arrived: Callable[[], None] = lambda: None,
     ) -> None:
-        """`path` says where to record a pause of so many seconds."""
+        """`path` says where to record a pause of so many seconds. `write_arrived` must not wait for a device."""
+        self._write_arrived = write_arrived
         self._path, self._last_event, self._collective = path, last_event, collective
         self._supervisor, self._owner = supervisor, os.getpid()
         self._thread = threading.get_ident()
@@ -53,6 +55,7 @@ class Watchdog:
             with contextlib.suppress(Exception):
                 if self._supervisor is not None and not is_running(self._supervisor):
                     os.kill(self._owner, signal.SIGKILL)
+                self._write_arrived()
                 self._record()
 
     def _record(self) -> None:

@@ -63,6 +63,7 @@ class ProcessWatcher:
 
                 self._limit = StepLimit(self._spec.max_steps, self._claim, self._stop)
             self._session = RankSession(self._spec, self._write, on_group=self._on_group, limit=self._limit)
+            self._let_run_ahead()
             if self._spec.listener is not None:
                 process_groups.serve_store_on(self._session.hooks, self._spec.listener)
             if late:
@@ -160,7 +161,19 @@ class ProcessWatcher:
             self._watchdog.stop()
         if (folder := self._claim.folder) is not None and not self._ended:
             path = partial(self._idle_path, folder)
-            self._watchdog = Watchdog(path, lambda: self._last_event, self._collective, self._spec.supervisor)
+            self._watchdog = Watchdog(
+                path, lambda: self._last_event, self._collective, self._spec.supervisor, self._write_arrived
+            )
+        self._let_run_ahead()
+
+    def _let_run_ahead(self) -> None:
+        """Not before the process has a rank's journal: the event that claims one must come on the training's thread."""
+        if self._session is not None:
+            self._session.observer.recorder.runs_ahead = self._claim.rank is not None and not self._ended
+
+    def _write_arrived(self) -> None:
+        if (session := self._session) is not None and session.observer.recorder.runs_ahead:
+            session.observer.recorder.write_arrived()
 
     def _idle_path(self, folder: RankFolder, seconds: float) -> Path:
         """Most pauses are part of a step, and nobody reads their records unless the rank dies in one."""
