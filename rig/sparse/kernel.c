@@ -343,6 +343,46 @@ static void sketch(const Span *span, const Rows *rows, const Table *tables, Colu
 #endif
 }
 
+/* ---- Bags, whose results bags.py defines ---- */
+
+enum { TERM = PROJECTIONS + 1, WIDE = 4 }; /* WIDE: doubles in a vector */
+typedef double Doubles __attribute__((vector_size(8 * WIDE)));
+
+/* Rows of doubles, padded with zeros to whole vectors: each projection's weights, a row, and two more factors. */
+typedef struct {
+    i64 padded;
+    double *weights, *row, *left, *right;
+} Projector;
+
+static Projector new_projector(const Table *tables, i64 first_column, i64 width) {
+    const i64 padded = (width / WIDE + 1) * WIDE;
+    double *all = calloc((PROJECTIONS + 3) * padded, sizeof *all);
+    if (!all) return (Projector){0};
+    for (i64 column = 0; column < width; column++)
+        for (int p = 0; p < PROJECTIONS; p++) all[p * padded + column] = weights_of(tables + 1, first_column + column)[p];
+    double *row = all + PROJECTIONS * padded;
+    return (Projector){padded, all, row, row + padded, row + 2 * padded};
+}
+
+/* The projections of `row`, then the dot product of `left` and `right`. */
+INLINE void project(const Projector *with, i64 width, const double *left, const double *right, double *term) {
+    Doubles sums[TERM] = {{0}};
+    for (i64 at = 0; at < width; at += WIDE) {
+        const Doubles values = LOAD(Doubles, with->row + at);
+        for (int p = 0; p < PROJECTIONS; p++) sums[p] += values * LOAD(Doubles, with->weights + p * with->padded + at);
+        sums[PROJECTIONS] += LOAD(Doubles, left + at) * LOAD(Doubles, right + at);
+    }
+    for (int p = 0; p < TERM; p++) term[p] = (sums[p][0] + sums[p][1]) + (sums[p][2] + sums[p][3]);
+}
+
+typedef struct { i64 used, id; double sums[TERM]; } RowSum;
+
+INLINE RowSum *find_row(RowSum *slots, u64 size, i64 id) {
+    u64 place = mix(id) & (size - 1);
+    while (slots[place].used && slots[place].id != id) place = (place + 1) & (size - 1);
+    return slots + place;
+}
+
 /* ---- What kernel.py calls, after `prepare` ---- */
 
 /* Fills `totals`, which start as zeros, and rounds them as reads.py's `as_sketch` does. */
@@ -397,6 +437,81 @@ i64 first_changed_row(const u64 *before, u64 *after, i64 length, const i64 *exem
     for (i64 row = 0; row < length; row++)
         if (before[row] != after[row]) return row;
     return -1;
+}
+
+/* Writes `count` terms. The last of the `bags` takes all ids that are left. Returns 0 if there is no memory. */
+int bag_terms(const char *gradient, i64 stride, i64 bags, i64 width, i64 first_column, const i64 *lengths, i64 mean,
+              i64 count, const Table *tables, double *terms) {
+    const Projector with = new_projector(tables, first_column, width);
+    if (!with.weights) return 0;
+    for (i64 bag = 0, at = 0; bag < bags && at < count; bag++) {
+        const i64 length = lengths ? LOAD(i64, lengths + bag) : 1;
+        double term[TERM], *restrict row = with.row;
+        for (i64 column = 0; column < width; column++) row[column] = LOAD(float, gradient + 4 * (bag * stride + column));
+        project(&with, width, row, row, term);
+        term[PROJECTIONS] = sqrt(term[PROJECTIONS]);
+        for (int p = 0; mean && length > 1 && p < TERM; p++) term[p] /= length;
+        for (i64 left = bag == bags - 1 ? count : length; left > 0 && at < count; left--)
+            memcpy(terms + TERM * at++, term, sizeof term);
+    }
+    free(with.weights);
+    return 1;
+}
+
+void sketch_terms(const i64 *ids, const double *terms, i64 count, const Table *tables, double *sketch) {
+    Sums sums = {0};
+    double squares = 0, together = 0;
+    for (i64 at = 0; at < count; at++, terms += TERM) {
+        sums += LOAD(Sums, terms) * __builtin_convertvector(weights_of(tables, LOAD(i64, ids + at)), Sums);
+        squares += terms[PROJECTIONS] * terms[PROJECTIONS];
+    }
+    for (int p = 0; p < PROJECTIONS; p++) together += sums[p] * sums[p] / PROJECTIONS;
+    memcpy(sketch, &sums, sizeof sums);
+    sketch[PROJECTIONS] = sqrt(squares >= together ? squares : together);
+}
+
+/* `height` if no sampled row is wrong, and -1 if there is no memory. A row has `divided` divisors: 0, 1 or `width`.
+   `numbers` are the rate, and the bound's factor for the weights, its factor for the terms, and its floor. */
+i64 first_wrong_row(const char *table, i64 stride, i64 height, i64 width, i64 first_column, const i64 *sample,
+                    i64 sampled, const char *before, const char *divisors, i64 divided, const i64 *ids,
+                    const double *terms, i64 count, const double *numbers, const Table *tables) {
+    u64 size = 2;
+    while (size < 2 * (u64)sampled) size *= 2;
+    RowSum *slots = calloc(size, sizeof *slots), *slot;
+    const Projector with = new_projector(tables, first_column, width);
+    i64 first = slots && with.weights ? height : -1;
+    for (i64 at = 0; first >= 0 && at < sampled; at++) {
+        slot = find_row(slots, size, LOAD(i64, sample + at));
+        slot->used = 1, slot->id = LOAD(i64, sample + at);
+    }
+    for (i64 at = 0; first >= 0 && at < count; at++)
+        if ((slot = find_row(slots, size, LOAD(i64, ids + at)))->used)
+            for (int p = 0; p < TERM; p++) slot->sums[p] += terms[TERM * at + p];
+    for (i64 column = 0; first >= 0 && column < width; column++) with.right[column] = 1;
+    const int lead = lead_of(4 * width);
+    for (i64 at = 0; first >= 0 && at < sampled; at++) {
+        const u64 id = LOAD(u64, sample + at), ahead = LOAD(u64, sample + (at + lead < sampled ? at + lead : at));
+        if (ahead < (u64)height) prefetch(table + 4 * ahead * stride, 4 * width);
+        if (id >= (u64)first) continue;
+        const char *old = before + 4 * at * width, *new = table + 4 * id * stride;
+        double got[TERM], *restrict moved = with.row, *restrict magnitudes = with.left, *restrict by = with.right;
+        for (i64 column = 0; column < width; column++) {
+            const double value = LOAD(float, new + 4 * column);
+            moved[column] = LOAD(float, old + 4 * column) - value;
+            magnitudes[column] = fabs(value) + FLT_MIN;
+        }
+        for (i64 column = 0; divided > 1 && column < width; column++)
+            moved[column] *= by[column] = LOAD(float, divisors + 4 * (at * width + column));
+        project(&with, width, magnitudes, by, got);
+        const double scale = divided == 1 ? LOAD(float, divisors + 4 * at) : 1, *sums = find_row(slots, size, id)->sums;
+        const double rounding = numbers[1] * got[PROJECTIONS] * scale + numbers[3];
+        const double bound = rounding + numbers[2] * fabs(numbers[0] * sums[PROJECTIONS]);
+        for (int p = 0; p < PROJECTIONS; p++)
+            if (fabs(got[p] * scale - numbers[0] * sums[p]) > bound) first = id;
+    }
+    free(slots);
+    free(with.weights);
+    return first;
 }
 
 int can_run_avx2(void) {

@@ -20,6 +20,7 @@ SOURCE = Path(__file__).with_name("kernel.c")
 _HEAD, _BODY = struct.Struct("Qq").pack, struct.Struct("4Q10q").pack
 _TOTAL = struct.Struct("QI4x6d")
 _STRIDED = torch.strided
+_TERM = sketches.PROJECTIONS + 1
 _GATHER, _ASCENDING = 8, 16
 _TYPES = {dtype: number for number, dtype in enumerate(FLOATS)}
 _BATCH_BYTES = 1 << 22  # after so many, the kernel is called and the reads' temporary tensors are freed
@@ -34,6 +35,15 @@ class Kernel:
         library.most_repeats.argtypes = [c_void_p, c_int64]
         library.first_changed_row.argtypes = [c_void_p, c_void_p, c_int64, c_void_p, c_int64, c_int64]
         library.most_repeats.restype = library.first_changed_row.restype = c_int64
+        pointer, number = c_void_p, c_int64
+        library.bag_terms.argtypes = [pointer, *[number] * 4, pointer, number, number, c_char_p, pointer]
+        library.sketch_terms.argtypes = [pointer, pointer, number, c_char_p, pointer]
+        library.first_wrong_row.argtypes = [
+            *[pointer, *[number] * 4],
+            *[pointer, number, pointer, pointer, number],
+            *[pointer, pointer, number, c_char_p, c_char_p],
+        ]
+        library.first_wrong_row.restype, library.sketch_terms.restype = number, None
         # For a read of one whole contiguous tensor: its packed span, its bytes, and those of one value.
         self._packed: dict[object, tuple[bytes, int, int]] = {}
 
@@ -77,6 +87,49 @@ class Kernel:
             before.data_ptr(), after.data_ptr(), length, exempt.data_ptr(), count, first
         )
         return None if row < 0 else first + int(row)
+
+    def bag_terms(self, gradient: Tensor, first_column: int, lengths: Tensor | None, mean: bool, count: int) -> Tensor:
+        """This and the next two take what `is_matrix` and `is_vector` accept, and compute what bags.py defines."""
+        bags, width = gradient.shape
+        if bags != (count if lengths is None else lengths.numel()):
+            raise ValueError(f"a gradient of {bags} rows does not fit its bags")
+        terms = torch.empty(count, _TERM, dtype=torch.float64, device="cpu")
+        matrix = gradient.data_ptr(), gradient.stride(0), bags, width, first_column
+        if not self._library.bag_terms(*matrix, _start(lengths), mean, count, _tables(), terms.data_ptr()):
+            raise MemoryError("cannot project a gradient's rows")
+        return terms
+
+    def sketch_terms(self, ids: Tensor, terms: Tensor) -> Tensor:
+        sketch = torch.empty(_TERM, dtype=torch.float64, device="cpu")
+        self._library.sketch_terms(*_listed_terms(ids, terms), _tables(), sketch.data_ptr())
+        return sketch
+
+    def first_wrong_row(
+        self,
+        table: Tensor,
+        first_column: int,
+        sampled: tuple[Tensor, Tensor, Tensor | None],
+        looked_up: tuple[Tensor, Tensor],
+        numbers: tuple[float, float, float, float],
+    ) -> int:
+        """`sampled`: some rows' ids, earlier weights and divisors. `looked_up`: all ids, and their terms."""
+        (sample, before, divisors), (height, width) = sampled, table.shape
+        count, divided = sample.numel(), 0 if divisors is None else divisors.shape[1]
+        fits = before.shape == (count, width) and before.is_contiguous() and is_vector(sample)
+        if divisors is not None:
+            fits = fits and divisors.shape in ((count, 1), (count, width)) and divisors.is_contiguous()
+        if not fits:
+            raise ValueError(f"{count} sampled rows do not fit their weights or divisors")
+        row = self._library.first_wrong_row(
+            *(table.data_ptr(), table.stride(0), height, width, first_column),
+            *(sample.data_ptr(), count, before.data_ptr(), _start(divisors), divided),
+            *_listed_terms(*looked_up),
+            struct.pack("4d", *numbers),
+            _tables(),
+        )
+        if row < 0:
+            raise MemoryError("cannot sum the gradient of the sampled rows")
+        return int(row)
 
     def _divide(self, read: Read, key: object, total: int, packed: list[bytes], kept: list[object]) -> int | None:
         """Packs a read's spans, and returns their tensors' bytes. `None` if some are not in the CPU's memory."""
@@ -130,6 +183,13 @@ def is_vector(tensor: Tensor) -> bool:
     return tensor.dtype is torch.int64 and tensor.is_contiguous() and _address(tensor) is not None
 
 
+def is_matrix(tensor: Tensor) -> bool:
+    """Whether a kernel can take it as rows of adjacent float32."""
+    plain = type(tensor) is Tensor and tensor.dtype is torch.float32 and tensor.layout is torch.strided
+    shaped = plain and tensor.dim() == 2 and tensor.numel() > 0 and tensor.stride(1) == 1
+    return shaped and not tensor.is_neg() and _address(tensor) is not None
+
+
 def source_digest() -> str:
     return "sha256_" + hashlib.sha256(SOURCE.read_bytes()).hexdigest()
 
@@ -146,6 +206,17 @@ def _open(folder: Path, name: str) -> ctypes.CDLL | None:
 @cache
 def _tables() -> bytes:
     return b"".join(each.numpy().tobytes() for axis in (0, 1) for each in sketches.tables(axis, torch.device("cpu")))
+
+
+def _start(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def _listed_terms(ids: Tensor, terms: Tensor) -> tuple[int, int, int]:
+    fits = terms.shape == (ids.numel(), _TERM) and terms.dtype is torch.float64 and terms.is_contiguous()
+    if not (fits and _address(terms) is not None and is_vector(ids)):
+        raise ValueError(f"terms of the shape {list(terms.shape)} do not fit {ids.numel()} ids")
+    return ids.data_ptr(), terms.data_ptr(), ids.numel()
 
 
 def _address(tensor: Tensor) -> int | None:

@@ -113,7 +113,7 @@ def test_these_tests_pass_under_the_address_and_undefined_behaviour_sanitizers(t
     script = f"""
 import ctypes, pathlib, sys, torch
 from rig.sparse import kernel
-from tests.sparse import test_kernel as tests
+from tests.sparse import test_bags, test_kernel as tests
 kernels = kernel.load(pathlib.Path({str(tmp_path)!r}))
 assert len(kernels) == len(tests.KERNELS)
 reads = tests.random_reads(3, 1000)
@@ -122,6 +122,10 @@ for built, plain in zip(kernels, tests.KERNELS):
         tests.assert_same(read, got, wanted)
     tests.test_digests_show_the_first_row_that_changed_and_is_not_exempt(built)
     tests.test_repeats_are_counted_exactly(built)
+    kernel.best = lambda: built
+    test_bags.terms_and_sketches()
+    for divided in (None, "by row", "by value"):
+        test_bags.check_updates(divided)
 print("passed", flush=True)
 ids = torch.arange(64)
 built._library.most_repeats(ids.data_ptr(), 65)  # the sanitizer must see torch's allocations

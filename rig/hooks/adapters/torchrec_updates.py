@@ -15,14 +15,10 @@ from rig.hooks.meter import Meter, Pending, Read
 from rig.hooks.models import History
 from rig.hooks.readings import SWEEP_BYTES, Rows
 from rig.sparse import bags
-from rig.sparse.sketches import project_rows
 from rig.store.events import AfterUpdate, BeforeUpdate, Fused, Gradient
 
 # The optimizers that move a row by lr * gradient / divisor, where the state after the update gives the divisor.
 _PREDICTABLE = {"EXACT_SGD": "SGD", "EXACT_ADAGRAD": "Adagrad", "EXACT_ROWWISE_ADAGRAD": "row-wise Adagrad"}
-_LARGEST_WEIGHT = 1.25**2  # in a projection
-_KERNEL_ERROR = 1e-3  # of the sum of the terms' magnitudes
-_UNDERFLOW = torch.finfo(torch.float32).tiny
 
 
 class FusedUpdate:
@@ -36,8 +32,8 @@ class FusedUpdate:
         self._rate = rate
         self._lookups: list[tuple[Tensor, Tensor]] = []
         stride = max(1, math.ceil(len(rows) * self._weights[0].nbytes / SWEEP_BYTES))
-        self._sorted, self._chosen = rows.sort(), slice(history.sweep % stride, None, stride)
-        self._sample = self._sorted.values[self._chosen].contiguous()
+        self._chosen = slice(history.sweep % stride, None, stride)
+        self._sample = rows[self._chosen].contiguous()
         self._sampled = self._weights.index_select(0, self._sample)
         self._sweep = Rows.of(self._weights, None, history.sweep)
         self._digests, reads = self._sweep.with_digests(self._sweep.read_swept("fingerprint", self._weights))
@@ -69,15 +65,15 @@ class FusedUpdate:
         self._fused.lookups, before.gradient = len(self._lookups), Gradient(layout="COO", peak=0, empty=not len(rows))
         if len(rows):
             before.gradient.peak = meter.measure_one("peak", terms[:, -1].contiguous())
-        sampled = self._weights.index_select(0, self._sample)
         digests, reads = sweep.with_digests(sweep.read_swept("checked", self._weights))
         state = [each for each in self._state.values() if each.shape[:1] == self._weights.shape[:1]]
-        reads += [Read("finite", [sampled]), *(Read("finite", [each], ids=self._sample) for each in state)]
+        reads += [Read("finite", [each], ids=self._sample) for each in (self._weights, *state)]
         readings = meter.measure(reads)
         if len(self._sample) and self._compares_touched:
+            sampled = self._weights.index_select(0, self._sample)
             before.touched, after.touched = meter.fingerprint(self._sampled), meter.fingerprint(sampled)
         if len(self._sample) and not self.unpredictable:
-            after.wrong = meter.derive(self._global, self._first_wrong(sampled, terms))
+            after.wrong = meter.derive(self._global, self._first_wrong(rows, terms))
         firsts = meter.first_changed_rows([structs.replace(sweep, touched=rows).digests(self._digests, digests)])
         after.strayed = meter.derive(self._global, firsts)
         return meter.derive(partial(_completed, after), readings)
@@ -96,24 +92,14 @@ class FusedUpdate:
             return "the optimizer's state is rounded"
         return "one backward pass updated them several times" if len(self._lookups) > 1 else None
 
-    def _first_wrong(self, after: Tensor, terms: Tensor) -> list[int]:
-        """The first sampled row that did not move as its gradient implies. The bounds hold for any rounding."""
-        sample, width, limits = self._sample, after.shape[1], torch.finfo(after.dtype)
-        moved, magnitudes = self._sampled.float() - after, after.float().abs().add_(limits.tiny)
+    def _first_wrong(self, rows: Tensor, terms: Tensor) -> list[int]:
+        divisors, none = None, len(self._weights)
         if self._state:
-            divisor = self._state["sum"].index_select(0, sample).view(len(sample), -1)
-            divisor = divisor.sqrt_().add_(self._kernel.optimizer_args.eps)
-            moved, magnitudes = moved.mul_(divisor), magnitudes.mul_(divisor)
-        first, *others = (start for start, _ in self._box.ranges[1])
-        got = project_rows(moved, first)
-        for shard, start in enumerate(others, 1):
-            got = project_rows(moved, start).where(sample[:, None] // self._box.sizes[0] == shard, got)
-        wanted = bags.sums(*self._sorted, terms, self._chosen).mul_(self._rate)
-        rounding = 4 * limits.eps * magnitudes.sum(1) + width * _UNDERFLOW
-        bound = _LARGEST_WEIGHT * (rounding + _KERNEL_ERROR * math.sqrt(width) * wanted[:, -1].abs())
-        wrong = (got - wanted[:, :-1]).abs_().amax(1) > bound
-        none = len(self._weights)
-        return self._meter.derive(lambda row: [row] * (row < none), self._meter.read(sample.where(wrong, none).min()))
+            divisors = self._state["sum"].index_select(0, self._sample).view(len(self._sample), -1)
+            divisors.sqrt_().add_(self._kernel.optimizer_args.eps)
+        first_columns = [start for start, _ in self._box.ranges[1]]
+        update = bags.Update(rows, terms, self._rate, first_columns, self._chosen, self._sampled, divisors)
+        return self._meter.derive(lambda row: [row] * (row < none), self._meter.read(update.first_wrong(self._weights)))
 
     @property
     def _global(self) -> Any:
