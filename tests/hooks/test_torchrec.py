@@ -10,6 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import rig
+from rig.hooks import light
 from rig.hooks.device_meter import DeviceMeter
 from rig.rank import session
 from tests.checks.pairs import skipped
@@ -24,8 +25,8 @@ USER, ITEM, QUERY = (f"tables.embedding_bags.{name}.weight" for name in ("user",
 def watched(tmp_path):
     numbers = itertools.count()
 
-    def watched(train):
-        with rig.watch(out=tmp_path / str(next(numbers))) as watch:
+    def watched(train, **options):
+        with rig.watch(out=tmp_path / str(next(numbers)), **options) as watch:
             train()
         return watch.report
 
@@ -147,6 +148,23 @@ def test_one_rank(watched):
             net(r.batch(step))[0].backward()
             optimizer.step()
 
+    def halved_from(first):
+        net = r.Ranker(100_000)
+        job = r.Job(net, torch.optim.SGD, layout={name: r.sharding_plan.table_wise(rank=0) for name in r.FEATURES})
+        [kernel], weights = net.tables._lookups[0]._emb_modules, net.tables.embedding_bags["item"].weight.detach()
+
+        def spoil(_, __, output):
+            before = weights[: job.ids].clone()
+            output.grad_fn.register_hook(lambda *_: (weights[: job.ids].lerp_(before, 0.5), None)[1])
+
+        for step in range(light.FIRST_UPDATES + 3):
+            if step == first:
+                kernel.register_forward_hook(spoil)
+            job.step(job.batch(step))
+
+    assert roots(watched(lambda: halved_from(None), light=True)) == []
+    report = watched(lambda: halved_from(light.FIRST_UPDATES), light=True)
+    assert roots(report) == [("error", "step.wrong-update", ITEM)]
     report = watched(tables_alone)  # without an optimizer of torch's, each backward pass is a step
     assert (report.verdict, report.findings, report.checks["step"].compared) == ("pass", [], r.STEPS * len(r.FEATURES))
     report = watched(unsharded)

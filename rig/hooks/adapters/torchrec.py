@@ -16,7 +16,7 @@ from rig.hooks.adapters.adapter import Adapter
 from rig.hooks.adapters.torchrec_columns import ColumnHooks
 from rig.hooks.adapters.torchrec_lookups import FAMILIES, UNSEEN, Batch, Lookup, LookupHooks, Route
 from rig.hooks.adapters.torchrec_sharding import ShardingHooks
-from rig.hooks.adapters.torchrec_tables import COLLECTIONS, Table, tables_of, unknown_version
+from rig.hooks.adapters.torchrec_tables import COLLECTIONS, KeptTable, Table, tables_of, unknown_version
 from rig.hooks.model_tensors import submodules, torchrec_kind, torchrec_kind_of_class
 from rig.hooks.recorder import around, is_off
 from rig.hooks.shards import Claim
@@ -43,6 +43,8 @@ class TorchRecAdapter(Adapter):
         self._columns = ColumnHooks(self._recorder)
         self._seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._paths: weakref.WeakKeyDictionary[nn.Module, tuple[int, str]] = weakref.WeakKeyDictionary()
+        # By collection: its tables, as they were after so many walks of the models.
+        self._kept: weakref.WeakKeyDictionary[nn.Module, tuple[int, dict[str, KeptTable]]] = weakref.WeakKeyDictionary()
         self._in_use, self._inventory = False, 0
 
     @staticmethod
@@ -193,8 +195,13 @@ class TorchRecAdapter(Adapter):
 
     def _tables(self, module: nn.Module, path: str) -> dict[str, Table]:
         """By the user's name. The tables of a collection inside another sharded module are not followed."""
-        tables = {_name(module, path, name): table for name, table in tables_of(module)[0].items()}
-        return {name: table for name, table in tables.items() if self._models.history[name].shard is not None}
+        walks, kept = self._kept.get(module, (None, {}))
+        tables = {name: table for name, each in kept.items() if (table := each.table()) is not None}
+        if walks != self._models.walks or len(tables) < len(kept):
+            tables = {_name(module, path, name): table for name, table in tables_of(module)[0].items()}
+            tables = {name: table for name, table in tables.items() if self._models.history[name].shard is not None}
+            self._kept[module] = self._models.walks, {name: KeptTable(table) for name, table in tables.items()}
+        return tables
 
     def _report_unread(self, module: nn.Module, path: str) -> None:
         self._seen.update({id(each): each for _, each in submodules(module, "")})

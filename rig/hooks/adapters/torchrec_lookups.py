@@ -201,7 +201,7 @@ class LookupHooks:
             own = rows if len(table.places) == 1 else rows % (bottom - top)
             current.delivered[name].append(self._sketch(own + top if top else own, terms))
             if name not in current.updates:
-                current.updates[name] = FusedUpdate(name, table, self._models.history[name], self._meter, rows, rate)
+                current.updates[name] = FusedUpdate(name, table, self._models.history[name], self._recorder, rows, rate)
                 if table.holder not in self.state_read or current.updates[name].before.period == 1:
                     self.state_read.add(table.holder)
                     current.updates[name].read_whether_fresh()

@@ -45,6 +45,22 @@ class Table(Struct):
         return coarsest(*dtypes)
 
 
+class KeptTable:
+    """A `Table` that keeps no module alive."""
+
+    def __init__(self, table: Table) -> None:
+        self._config, self._shard, self._places = table.config, table.shard, table.places
+        self._holder = weakref.ref(table.holder)
+        self._kernel = None if table.kernel is None else weakref.ref(table.kernel)
+
+    def table(self) -> Table | None:
+        """`None` if TorchRec has replaced its modules."""
+        holder, kernel = self._holder(), self._kernel and self._kernel()
+        if holder is None or (kernel is None and self._kernel is not None):
+            return None
+        return Table(self._config, holder, self._shard, kernel, self._places)
+
+
 def tables_of(module: Any) -> tuple[dict[str, Table], dict[str, str]]:
     """By their names in the collection: the tables that can be read, and why the others cannot. "" stands for all."""
     if reason := _unsupported(module):

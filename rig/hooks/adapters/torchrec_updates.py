@@ -10,11 +10,14 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
+from rig.hooks import light
 from rig.hooks.adapters.torchrec_tables import Table
-from rig.hooks.meter import Meter, Pending, Read
+from rig.hooks.meter import Pending, Read
 from rig.hooks.models import History
 from rig.hooks.readings import SWEEP_BYTES, Rows
+from rig.hooks.recorder import Recorder
 from rig.sparse import bags
+from rig.sparse.reads import SHARES
 from rig.store.events import AfterUpdate, BeforeUpdate, Fused, Gradient
 
 # The optimizers that move a row by lr * gradient / divisor, where the state after the update gives the divisor.
@@ -24,31 +27,38 @@ _PREDICTABLE = {"EXACT_SGD": "SGD", "EXACT_ADAGRAD": "Adagrad", "EXACT_ROWWISE_A
 class FusedUpdate:
     """Of one table in one backward pass. It is built before the kernel's first update, and read after its last."""
 
-    def __init__(self, name: str, table: Table, history: History, meter: Meter, rows: Tensor, rate: float) -> None:
+    def __init__(
+        self, name: str, table: Table, history: History, recorder: Recorder, rows: Tensor, rate: float
+    ) -> None:
         """`rows` and `rate` are the first lookup's. The rank's shards count as lying one below the other."""
+        meter = recorder.meter
         self._meter, self._box, self._kernel = meter, table.shard.box, table.kernel.emb_module
         self._weights: Tensor = table.holder.get_parameter("weight").detach()
         self._state = _state(table, len(self._weights))
         self._rate = rate
         self._lookups: list[tuple[Tensor, Tensor]] = []
+        share = light.share_of(recorder, history, self._weights.shape) if self._weights.nbytes > SWEEP_BYTES else None
         stride = max(1, math.ceil(len(rows) * self._weights[0].nbytes / SWEEP_BYTES))
+        stride = stride if share is None else max(1, min(stride * SHARES, len(rows)))
         self._chosen = slice(history.sweep % stride, None, stride)
         self._sample = rows[self._chosen].contiguous()
         self._sampled = self._weights.index_select(0, self._sample)
-        self._sweep = Rows.of(self._weights, None, history.sweep)
+        self._sweep = Rows.of(self._weights, None, history.sweep, share)
         self._digests, reads = self._sweep.with_digests(self._sweep.read_swept("fingerprint", self._weights))
         self.optimizer = f"fused {_PREDICTABLE.get(kind := self._kernel.optimizer.name, kind)}"
         self.settings = {"lr": f"{self._rate:.7g}"} | _settings(self._kernel)
         self._fused = Fused(given=_given(table), rates=_rates(table))
-        self.before = BeforeUpdate(name=name, group=0, period=self._sweep.period, fused=self._fused)
-        self.before.swept = meter.derive(itemgetter(0), meter.measure(reads))
+        self.before = BeforeUpdate(name=name, group=0, period=self._sweep.period, share=share, fused=self._fused)
+        readings = meter.measure([*reads, Read("fingerprint", [self._weights], ids=self._sample)])
+        self.before.swept = meter.derive(itemgetter(0), readings)
+        if len(self._sample):
+            self.before.touched = meter.derive(itemgetter(-1), readings)
         self.after = AfterUpdate(name=name, weights="", state=dict.fromkeys(self._state, "#"))
         if "ADAM" in kind and "row_counter" not in self._state:  # with that, each row has its own count
             self.after.state["step"] = str(self._kernel.iter_cpu.item())
         if not history.updates:
             self.before.finite = meter.measure_one("finite", self._weights)
         history.sweep, history.read = history.sweep + 1, True
-        self._compares_touched = history.sweep.bit_count() == 1  # at updates 1, 2, 4, 8 and so on, as for any table
 
     def read_whether_fresh(self) -> None:
         """This reads the whole state, which the kernel has from the start, filled with zeros."""
@@ -67,11 +77,10 @@ class FusedUpdate:
             before.gradient.peak = meter.measure_one("peak", terms[:, -1].contiguous())
         digests, reads = sweep.with_digests(sweep.read_swept("checked", self._weights))
         state = [each for each in self._state.values() if each.shape[:1] == self._weights.shape[:1]]
-        reads += [Read("finite", [each], ids=self._sample) for each in (self._weights, *state)]
+        if len(self._sample):
+            reads.append(Read("checked", [self._weights], ids=self._sample))
+            reads += [Read("finite", [each], ids=self._sample) for each in state]
         readings = meter.measure(reads)
-        if len(self._sample) and self._compares_touched:
-            sampled = self._weights.index_select(0, self._sample)
-            before.touched, after.touched = meter.fingerprint(self._sampled), meter.fingerprint(sampled)
         if len(self._sample) and not self.unpredictable:
             after.wrong = meter.derive(self._global, self._first_wrong(rows, terms))
         firsts = meter.first_changed_rows([structs.replace(sweep, touched=rows).digests(self._digests, digests)])
@@ -109,8 +118,10 @@ class FusedUpdate:
 
 
 def _completed(after: AfterUpdate, readings: list[Any]) -> AfterUpdate:
-    (after.weights, finite), *others = readings
-    after.finite = finite and all(others)
+    (after.weights, after.finite), *of_sample = readings
+    if of_sample:
+        (after.touched, finite), *of_state = of_sample
+        after.finite = after.finite and finite and all(of_state)
     return after
 
 
