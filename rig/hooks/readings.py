@@ -67,21 +67,6 @@ class Rows(Struct, frozen=True, gc=False):
         assert self.touched is not None
         return before, after, self.touched, self.window.start if self.window else 0
 
-    def swept(self, tensor: Tensor) -> Tensor:
-        return tensor if self.window is None else tensor.detach()[self.window]
-
-    def beyond_sweep(self, tensor: Tensor) -> list[Tensor]:
-        if self.window is None or self.touched is None:
-            return []
-        return [tensor.detach().index_select(0, self.touched.to(tensor.device).clamp(0, len(tensor) - 1))]
-
-    def first_changed_without_gradient(self, before: Tensor, parameter: Tensor, meter: Meter) -> list[int]:
-        old, reads = self.with_digests(EVERY_ROW.read("fingerprint", before))
-        new, more = self.with_digests(EVERY_ROW.read("fingerprint", self.swept(parameter)))
-        meter.measure(reads + more)
-        firsts = meter.first_changed_rows([self.digests(old, new)])
-        return meter.derive(lambda firsts: [each for each in firsts if each is not None], firsts)
-
 
 EVERY_ROW = Rows(None, None)
 

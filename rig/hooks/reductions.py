@@ -1,7 +1,8 @@
 """Sketches each gradient before and after the ranks combine it."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cache, partial
+from operator import getitem
 from typing import Any
 
 import torch
@@ -36,6 +37,9 @@ class ReductionHooks:
         self._local: dict[str, _Local] = {}
         self._reached: set[str] = set()
         self._divided: set[str] = set()  # in place, by DDP, during this pass
+        self._copied: set[str] = set()  # by DDP, so they stay in `.grad` until the end of the pass
+        self._waiting: dict[str, Tensor] = {}  # those of them that have arrived, and are sketched together
+        self._task = -1  # the latest of autograd's graph tasks at whose end that will happen
         self._followed: set[str] = set()  # their DDP was seen to reduce since their last update
 
     def before_clipping(self) -> None:
@@ -57,15 +61,17 @@ class ReductionHooks:
             return
         armed = {name: reducer for reducer in self._reducers() if reducer.armed for name in reducer.parameters}
         self._divided = {name for name, reducer in armed.items() if not reducer.hooked}
+        self._copied = {name for name, reducer in armed.items() if reducer.copies}
         for name, parameter in trainables.items():
-            if name in armed:
-                if name in armed[name].awaited:
+            history = self._models.history[name]
+            if (reducer := armed.get(name)) is not None:
+                if name in reducer.awaited:
                     self._local.pop(name, None)
-                if armed[name].allows_unused and self._wanted():  # DDP then sends what earlier passes have left
-                    self._sketch_local(name, parameter)
-            elif self._models.history[name].synced or parameter._post_accumulate_grad_hooks:
+                if reducer.allows_unused and self._wanted():  # DDP then sends what earlier passes have left
+                    self._sketch_local({name: parameter})
+            elif history.synced or parameter._post_accumulate_grad_hooks:
                 continue  # a hook of the user's may be reducing it in place, on another thread
-            if is_readable(self._models.history[name].local(parameter)):
+            if is_readable(history.local(parameter)):
                 self._hook(name, parameter)
 
     def _hook(self, name: str, parameter: Tensor) -> None:
@@ -86,9 +92,9 @@ class ReductionHooks:
             adapter.leave_graph(completed)
 
     def detach(self) -> None:
-        while self._hooked:
-            hooks, key = self._hooked.pop()
+        for hooks, key in self._hooked:
             hooks.pop(key, None)
+        self._hooked, self._waiting = [], {}
 
     def after_backward(self, trainables: dict[str, Tensor]) -> None:
         for reducer in self._reducers():
@@ -141,7 +147,7 @@ class ReductionHooks:
             if history.synced or parameter._post_accumulate_grad_hooks:
                 history.reduced = self._recorder.meter.measure_read(found[0]), share
             else:
-                self._sketch_local(name, parameter)
+                self._sketch_local({name: parameter})
                 history.reduced = self._local[name].sketch, share
 
     def _journal_manual(self, parameters: dict[str, Tensor]) -> None:
@@ -170,23 +176,56 @@ class ReductionHooks:
 
     def _accumulated(self, name: str, parameter: Tensor) -> None:
         self._reached.add(name)
-        if self._wanted():
-            with self._recorder.observing("local gradients", "reduction"):
-                self._sketch_local(name, parameter)
-                if name in self._divided and _is_aliased(parameter.grad):
-                    self._recorder.emit(Aliased(name=name))
+        if not self._wanted():
+            return
+        gradient = parameter.grad
+        if (
+            self._copied
+            and self._await_end()
+            and name in self._copied
+            and gradient is not None
+            and not gradient.is_sparse
+        ):
+            self._waiting[name] = parameter
+            return
+        with self._recorder.observing("local gradients", "reduction"):
+            self._sketch_local({name: parameter})
+            if name in self._divided and _is_aliased(gradient):
+                self._recorder.emit(Aliased(name=name))
 
-    def _sketch_local(self, name: str, parameter: Tensor) -> None:
-        meter, history = self._recorder.meter, self._models.history[name]
-        share = light.share_of(self._recorder, history, parameter.shape)
-        if (found := _read(history, parameter, share)) is not None:
-            read, part = found
-            [gradient] = read.tensors
+    def _await_end(self) -> bool:
+        """Callbacks run in order, and DDP queues its own after the hook of its last parameter.
+
+        That may be in the inner task of a reentrant checkpoint, so every task with such a hook gets a callback.
+        """
+        if torch.compiler.is_compiling() or (task := torch._C._current_graph_task_id()) < 0:
+            return False
+        if task != self._task:
+            self._task = task
+            torch.autograd.Variable._execution_engine.queue_callback(self._sketch_waiting)
+        return True
+
+    def _sketch_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, {}
+        if waiting:
+            with self._recorder.observing("local gradients", "reduction"):
+                self._sketch_local(waiting)
+
+    def _sketch_local(self, parameters: dict[str, Tensor]) -> None:
+        recorder, meter, readable = self._recorder, self._recorder.meter, []
+        for name, parameter in parameters.items():
+            history = self._models.history[name]
+            share = light.share_of(recorder, history, parameter.shape) if recorder.light else None
+            if (found := _read(history, parameter, share)) is not None:
+                readable.append((name, history, *found))
+            elif parameter.grad is None:
+                self._local[name] = _Local(NOTHING, share)
+        sketches = meter.measure([read for _, _, read, _ in readable])
+        for index, (name, history, read, part) in enumerate(readable):
+            sketch, [gradient] = meter.derive(getitem, sketches, index), read.tensors
             repeats = meter.most_repeats(gradient) if gradient.is_sparse and not gradient.is_coalesced() else 1
-            self._local[name] = _Local(sketch := meter.measure_read(read), share, repeats, part)
-            history.reduced = (sketch, share) if history.shard or history.by_hand else None
-        elif parameter.grad is None:
-            self._local[name] = _Local(NOTHING, share)
+            self._local[name] = _Local(sketch, read.share, repeats, part)
+            history.reduced = (sketch, read.share) if history.shard or history.by_hand else None
 
     def _journal(self, by: ReducedBy, index: int, parameters: Mapping[str, Tensor | None]) -> None:
         event, reads, histories = Reduced(by=by, index=index, gradients=[]), [], self._models.history
@@ -233,9 +272,15 @@ def _is_aliased(gradient: Tensor | None) -> bool:
     """A lookup passes its output's gradient on as the values, and a sum gives all its terms that same tensor."""
     if gradient is None or not gradient.is_sparse or not is_readable(gradient):
         return False
-    alone = torch.empty((1,), layout=torch.sparse_coo, device="cpu")
-    whole = gradient._values().nbytes == gradient._values().untyped_storage().nbytes() > 0
-    return whole and _holders(gradient) > _holders(alone) + 1  # autograd keeps the incoming one for DDP's hook
+    values = gradient._values()
+    whole = values.nbytes == values.untyped_storage().nbytes() > 0
+    del values
+    return whole and _holders(gradient) > _fewest_holders() + 1  # autograd keeps the incoming one for DDP's hook
+
+
+@cache
+def _fewest_holders() -> int:
+    return _holders(torch.empty((1,), layout=torch.sparse_coo, device="cpu"))
 
 
 def _holders(gradient: Tensor) -> int:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from rig.hooks import frames, light
 from rig.hooks.adapters.zero import holder_of, owner_of
 from rig.hooks.final_weights import FinalWeights
-from rig.hooks.meter import Digests
+from rig.hooks.meter import Digests, is_only_rank
 from rig.hooks.model_tensors import is_readable, may_be_sharded
 from rig.hooks.models import History, Models
 from rig.hooks.readings import EVERY_ROW, Rows, journal_violation, mismatch, misplaced_state, read_state, setting
@@ -165,7 +165,7 @@ class UpdateReader:
             )
             event.parameters.append(record)
             if gradient is not None:
-                gradient, record.gradient = self._describe_gradient(each, gradient)
+                gradient, record.gradient = self._describe_gradient(each, gradient, share)
                 yield Read("summary", (gradient,), record.gradient, ("fingerprint", "peak"), share=share)
                 if is_light:
                     yield from self._applied[entry.name].reads(gradient, record.gradient, share, record.again, then)
@@ -188,7 +188,7 @@ class UpdateReader:
                 yield Read("finite", [parameter], record, "finite")
             history.sweep, history.read = history.sweep + 1, True
 
-    def _describe_gradient(self, opened: _Open, stored: Tensor) -> tuple[Tensor, Gradient]:
+    def _describe_gradient(self, opened: _Open, stored: Tensor, share: int | None) -> tuple[Tensor, Gradient]:
         """The gradient's canonical form, and all that is known without reading its values."""
         name, history, parameter = opened.entry.name, opened.history, opened.entry.parameter
         gradient = values = stored
@@ -198,8 +198,9 @@ class UpdateReader:
             problem = journal_violation(
                 self._recorder, stored, lambda problem: InvalidSparse(name=name, problem=f"in its gradient, {problem}")
             )
-            gradient, layout = self._meter.canonical(stored, problem), layout_name(stored)
-            values = parts(gradient)[-1]
+            if share is None or not is_only_rank():  # to coalesce would read every row
+                gradient = self._meter.canonical(stored, problem)
+            layout, values = layout_name(stored), parts(gradient)[-1]
         return gradient, Gradient(
             layout=layout,
             peak=None,

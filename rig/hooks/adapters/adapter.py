@@ -19,6 +19,7 @@ class Reducer(Struct):
     parameters: list[str]
     allows_unused: bool = False
     hooked: bool = False  # it has a communication hook
+    copies: bool = False  # it reduces copies of dense gradients, and writes `.grad` in a callback after the pass
     unchecked: str | None = None  # why its results cannot be compared with the mean
     armed: bool = False  # the next backward pass will reduce
     awaited: set[str] = set()  # the parameters that got no gradient since it was armed

@@ -165,6 +165,9 @@ class DDPAdapter(Adapter):
             self._add_new_parameters()
         wrapper = self._wrappers[ddp]
         wrapper.armed, wrapper.allows_unused = True, ddp.find_unused_parameters or ddp.static_graph
+        wrapper.copies = not (
+            wrapper.allows_unused or wrapper.unchecked or ddp.gradient_as_bucket_view or ddp._comm_hooks
+        )
         wrapper.awaited = set(wrapper.parameters)
         if not ddp.broadcast_buffers:
             wrapper.buffers.clear()
