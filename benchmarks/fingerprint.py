@@ -1,4 +1,4 @@
-"""The speed of each kernel, on one thread, against summing the same values: python -m benchmarks.fingerprint [DEVICE]"""
+"""Each kernel on one thread, against summing the same values: python -m benchmarks.fingerprint [DEVICE]"""
 
 import statistics
 import sys

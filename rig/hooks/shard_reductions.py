@@ -18,6 +18,7 @@ from rig.sparse.sketches import NOTHING
 from rig.store.events import Packed, Reduced, ReducedBy, Reduction, Sketch, Slicing
 
 _SAMPLED = 4096  # values of a tensor
+Sent = tuple[str, Tensor, Box, torch.dtype]  # a name, its gradient, the box of that, and the dtype of the reduction
 
 
 class _Open(Struct):
@@ -59,21 +60,31 @@ class ShardReductions:
             else:
                 self._open[name] = _Open(share, NOTHING)
 
-    def send(self, name: str, gradient: Tensor, box: Box, dtype: torch.dtype, factor: float, complete: bool) -> None:
-        """`gradient` is about to be reduced in `dtype`, to `factor` times the ranks' mean.
+    def send(self, gradients: list[Sent], factor: float, complete: bool) -> None:
+        """They are about to be reduced, to `factor` times the ranks' mean.
 
         Unless the reduction is `complete`, the wrapper holds the result back, and adds a later pass to it.
         """
         if is_only_rank():
             return
-        if (opened := self._open.get(name)) is None:
-            self._open[name] = opened = _Open(self._share(name), NOTHING)
-            if self._recorder.sampled and (earlier := self._read_shard(name, opened.share)).tensors:
-                opened.before = self._recorder.meter.measure_read(earlier)
-        opened.box, opened.dtype, opened.factor, opened.complete = box, dtype, factor, complete
-        opened.readable &= self._recorder.sampled and is_readable(gradient)
-        if opened.readable:
-            opened.sent.append(self._recorder.meter.sketch(gradient, box, opened.share))
+        meter, sampled, reads, targets = self._recorder.meter, self._recorder.sampled, [], []
+        for name, gradient, box, dtype in gradients:
+            if (opened := self._open.get(name)) is None:
+                self._open[name] = opened = _Open(self._share(name), NOTHING)
+                if sampled and (earlier := self._read_shard(name, opened.share)).tensors:
+                    reads.append(earlier)
+                    targets.append((opened, True))
+            opened.box, opened.dtype, opened.factor, opened.complete = box, dtype, factor, complete
+            opened.readable &= sampled and is_readable(gradient)
+            if opened.readable:
+                reads.append(Read("sketch", (gradient,), box=box, share=opened.share))
+                targets.append((opened, False))
+        sketches = meter.measure(reads)
+        for index, (opened, is_earlier) in enumerate(targets):
+            if is_earlier:
+                opened.before = meter.derive(getitem, sketches, index)
+            else:
+                opened.sent.append(meter.derive(getitem, sketches, index))
 
     def complete(
         self, name: str, sent: list[Sketch], delivered: list[Sketch], dtype: torch.dtype, repeats: int

@@ -91,7 +91,7 @@ class FSDP1Adapter(Adapter):
         self._reductions.journal_packing(ranks_in(state.process_group), names)
         dtype = coarsest(handle._reduce_dtype, flat.grad.dtype)
         # Under NO_SHARD there is none, and the earlier passes are in what is sent.
-        saved = getattr(flat, "_saved_grad_shard", None)
+        saved, sent = getattr(flat, "_saved_grad_shard", None), []
         for index, (name, start, shape) in enumerate(zip(names, _starts(flat), flat._shapes, strict=True)):
             if state._comm_hook is not None:
                 self._reductions.skip(name, "a hook of the script's changes them")
@@ -103,7 +103,8 @@ class FSDP1Adapter(Adapter):
                 earlier = saved.narrow(0, info.offset_in_shard, info.numel_in_shard) if held else None  # type: ignore[union-attr]
                 self._reductions.begin(name, earlier, anew=not handle.uses_sharded_strategy)
                 gradient = flat.grad.narrow(0, start, shape.numel()).view(shape)
-                self._reductions.send(name, gradient, Box.whole(shape), dtype, 1.0, complete=True)
+                sent.append((name, gradient, Box.whole(shape), dtype))
+        self._reductions.send(sent, 1.0, complete=True)
 
     def _names_of(self, state: Any, handle: Any) -> list[str]:
         if self._names.get(handle, (None,))[0] != self._models.inventories:

@@ -110,6 +110,7 @@ class FSDP2Adapter(Adapter):
         # The script may choose another divisor than the number of ranks.
         factor = len(ranks) / (given["gradient_divide_factor"] or len(ranks))
         complete = given["all_reduce_grads"] or given["all_reduce_group"] is None
+        sent = []
         for name, member, gradient in zip(names, members, given["unsharded_grads"], strict=True):
             if given["all_reduce_hook"] is not None:
                 self._reductions.skip(name, "a hook of the script's changes them")
@@ -117,7 +118,8 @@ class FSDP2Adapter(Adapter):
                 self._reductions.skip(name, "a hook of the script's may use and clear them during backward")
             else:
                 dtype: torch.dtype = given["reduce_dtype"] or gradient.dtype
-                self._reductions.send(name, gradient, _gathered_box(member), dtype, factor, complete)
+                sent.append((name, gradient, _gathered_box(member), dtype))
+        self._reductions.send(sent, factor, complete)
 
     def _finish_backward(self, original: Function, state: Any) -> None:
         """A pipeline schedule calls this itself. Only now has the current stream waited for FSDP's own."""
