@@ -1,6 +1,6 @@
 """Says what was run: as it was planned, or for a script or a test, as it was observed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -84,17 +84,26 @@ class LossCurves:
         for rank, template in templates.items():
             for loss in template.columns_of(Loss):
                 totals[rank] = (totals.get(rank, 0.0) if loss.accumulated else 0.0) + wide[rank][:, loss.value]
-        lists = {rank: each.tolist() for rank, each in totals.items()}
-        for row, number in enumerate(steps):
-            if number % self._stride < 2 or number == steps[-1]:
-                self._add(number, {rank: each[row] for rank, each in lists.items()})
+        first = -steps.start % self._stride
+        kept = list(steps[first : -1 : self._stride])
+        if len(kept) + max(map(len, self.by_rank.values()), default=0) < _MOST_LOSSES:
+            for rank, values in totals.items():
+                self._without_latest(rank).extend(zip(kept, values[first :: self._stride].tolist(), strict=False))
+            rows: Iterable[int] = [len(steps) - 1]
+        else:
+            rows = (row for row, number in enumerate(steps) if number % self._stride < 2 or number == steps[-1])
+        for row in rows:
+            self._add(steps[row], {rank: values.item(row) for rank, values in totals.items()})
+
+    def _without_latest(self, rank: int) -> list[tuple[int, float | None]]:
+        losses = self.by_rank.setdefault(rank, [])
+        if len(losses) > 1 and losses[-1][0] % self._stride:
+            losses.pop()
+        return losses
 
     def _add(self, step: int, totals: Mapping[int, float | None]) -> None:
         for rank, total in totals.items():
-            losses = self.by_rank.setdefault(rank, [])
-            if len(losses) > 1 and losses[-1][0] % self._stride:
-                losses.pop()
-            losses.append((step, total))
+            (losses := self._without_latest(rank)).append((step, total))
             if len(losses) > _MOST_LOSSES:
                 self._stride *= 2
                 for series in self.by_rank.values():
