@@ -17,7 +17,8 @@ listeners: list[Callable[[], None]] = []  # called whenever a hook finds a captu
 
 
 def is_under_way() -> bool:
-    if not graphs and not _on_this_stream():
+    # Asking a stream loads the driver, after which a forked child has no CUDA.
+    if not graphs and not (torch.cuda.is_initialized() and _on_this_stream()):
         return False
     for listener in listeners:
         listener()
@@ -25,9 +26,9 @@ def is_under_way() -> bool:
 
 
 def _on_this_stream() -> bool:
-    """For a capture that another library began. Asking loads the driver, after which a forked child has no CUDA."""
+    """For a capture that another library began."""
     try:
-        return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        return torch.cuda.is_current_stream_capturing()
     except RuntimeError:  # the device has failed, which the script's next call will show
         return False
 

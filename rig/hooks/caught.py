@@ -3,7 +3,7 @@
 import sys
 import traceback
 from concurrent.futures import Future
-from itertools import islice
+from types import FrameType
 from typing import Any
 
 from torch import nn
@@ -83,4 +83,9 @@ class CaughtHooks:
 
 
 def _stack() -> list[loops.Place]:
-    return [(frame.f_code, frame.f_lasti) for frame in islice(frames.stack(), 1, None)]
+    places = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        places.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return places

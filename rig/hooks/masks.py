@@ -42,7 +42,7 @@ class MaskHooks:
 
     def before_backward(self, trainables: dict[str, Tensor], held: Callable[[], set[int]]) -> None:
         """The hook comes before the script's own, which may mask the gradient."""
-        self._held = held() if self._held is None or any(mask.left for mask in self._masks.values()) else self._held
+        self._held = held() if self._held is None or self._names else self._held
         self._names = {}
         for name, parameter in trainables.items():
             hooks = parameter._backward_hooks

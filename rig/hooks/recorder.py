@@ -198,8 +198,9 @@ class _Observation:
         self._recorder, self._what, self._families = recorder, what, families
 
     def __enter__(self) -> None:
-        self._suspension = devices.current.suspended()
-        self._suspension.__enter__()
+        self._suspension = devices.current.suspended() if devices.current.emulated else None
+        if self._suspension is not None:
+            self._suspension.__enter__()
         self._grad_enabled = torch.is_grad_enabled()
         torch._C._set_grad_enabled(False)
         self._refusal = capture.Refusing() if capture.is_under_way() else None
@@ -210,7 +211,8 @@ class _Observation:
         if self._refusal is not None:
             self._refusal.__exit__(None, None, None)  # type: ignore[no-untyped-call]
         torch._C._set_grad_enabled(self._grad_enabled)
-        self._suspension.__exit__(None, None, None)
+        if self._suspension is not None:
+            self._suspension.__exit__(None, None, None)
         return isinstance(error, Exception) and self._recorder.caught(self._what, self._families, error)
 
 
