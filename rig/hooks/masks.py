@@ -42,15 +42,14 @@ class MaskHooks:
 
     def before_backward(self, trainables: dict[str, Tensor], held: Callable[[], set[int]]) -> None:
         """The hook comes before the script's own, which may mask the gradient."""
-        self._held = held() if self._held is None or self._names else self._held
-        self._names = {}
+        self._names, self._held = {}, None
         for name, parameter in trainables.items():
             hooks = parameter._backward_hooks
             if (mask := self._masks.get(name)) is None or len(hooks or ()) > mask.hooks:
                 self._masks[name] = mask = _Mask(hooks=len(hooks or ()))
             if not mask.left:
                 continue
-            self._names[id(parameter)] = name
+            self._names[id(parameter)], self._held = name, held() if self._held is None else self._held
             if not self._models.history[name].added_to or parameter.grad is None:
                 mask.reached = None
             elif mask.reached is not None and _is_dense(parameter.grad):  # the script may have cleared the last pass
