@@ -15,6 +15,7 @@ from collections import Counter, defaultdict
 import psutil
 
 from benchmarks.jobs import SCRIPT, WATCH, Job, on_two_nodes, started
+from rig.store.writer import HEAD_SECONDS
 
 PAUSE = 0.6  # seconds in each step, which is long enough for every rank to record it as a pause
 CASES = {
@@ -27,9 +28,8 @@ CASES = {
 _AS_RANK = 'RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS MASTER_ADDR=127.0.0.1 MASTER_PORT=29500 exec "$0" "$@"'
 
 
-def has_begun(job: Job) -> bool:
-    journal = job.out / "attempt-0/rank-0/journal.jsonl"
-    return journal.exists() and b'"step":1' in journal.read_bytes()
+def is_spooling(job: Job) -> bool:
+    return any(job.out.glob("attempt-0/rank-0/journal-*.bin"))
 
 
 def count(job: Job, seconds: float) -> dict[str, Counter[str]]:
@@ -58,13 +58,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--ranks", type=int, default=8, help="on each node")
-    parser.add_argument("--warm-up", type=float, default=45, help="seconds of training before the count")
+    parser.add_argument("--warm-up", type=float, default=15, help="seconds from the first segment to the count")
     parser.add_argument("--seconds", type=float, default=64)
     options = parser.parse_args()
-    steps = int((options.warm_up + options.seconds + 15) / PAUSE)
+    steps = int((HEAD_SECONDS + options.warm_up + options.seconds + 15) / PAUSE)
     for case in options.cases or CASES:
         with started([*CASES[case](options.ranks), "--steps", steps, "--pause", PAUSE]) as job:
-            while not has_begun(job):
+            while not is_spooling(job):
                 if job.process.poll() is not None:
                     sys.exit(job.output())
                 time.sleep(1)
