@@ -161,17 +161,20 @@ class FinalWeights:
         parameter = parameter.detach() if history.shard and history.shard.fused else history.local(parameter)
         state = history.local_state(state)
         final.gradient_pending = history.added_to
-        reading, trained = meter.measure_one("checked", meter.canonical(parameter)), self._trained.get(name)
-        whole = meter.derive(getitem, reading, 0)
+        weights, trained = meter.canonical(parameter), self._trained.get(name)
+        if history.updates or history.reached:
+            reading = meter.measure_one("checked", weights)
+            whole, final.finite = meter.derive(getitem, reading, 0), meter.derive(getitem, reading, 1)
+        else:
+            whole = meter.fingerprint(weights)
         if not self._in_script:
             final.weights = whole
         elif trained and trained.identity in (None, _identity(parameter)):
-            again = Read("fingerprint", [meter.canonical(parameter)], share=trained.share)
+            again = Read("fingerprint", [weights], share=trained.share)
             again = _probe(parameter) if trained.share is None else again
             now = meter.derive("".join, meter.measure([again])) if trained.identity else whole
             final.weights = meter.derive(lambda whole, a, b: whole if a == b else None, whole, trained.fingerprint, now)
         final.rewritten = meter.derive(lambda weights, whole: None if weights else whole, final.weights, whole)
-        final.finite = not (history.updates or history.reached) or meter.derive(getitem, reading, 1)
         final.state = meter.fill(final.state, read_state(final.state, state, parameter, EVERY_ROW, meter))
         return final
 

@@ -139,6 +139,12 @@ static void select_rows(const Span *span, i64 *next, Rows *rows, Total *total) {
     const u64 limit = span->limit;
     i64 at = *next, previous = ids && at ? LOAD(i64, ids + at - 1) : -1;
     int held = 0, invalid = 0;
+    if (!ids && share < 0) { /* the compiler vectorises this case */
+        const char *row = span->values + at * stride;
+        const int most = count - at < BATCH ? count - at : BATCH;
+        for (; held < most; held++) rows->at[held] = row + held * stride, rows->id[held] = first + at + held;
+        at += held;
+    }
     for (; at < count && held < BATCH; at++) {
         i64 id = first + at;
         if (ids) {
@@ -163,8 +169,8 @@ static void select_rows(const Span *span, i64 *next, Rows *rows, Total *total) {
 INLINE int lead_of(i64 bytes) { return bytes >= PREFETCHED ? 1 : PREFETCHED / (bytes < 2 * LINE ? 2 * LINE : bytes); }
 
 INLINE void prefetch(const char *at, i64 bytes) {
-    for (i64 offset = 0; offset < bytes && offset < PREFETCHED; offset += LINE) __builtin_prefetch(at + offset, 0, 2);
-    __builtin_prefetch(at + bytes - 1, 0, 2);
+    for (i64 offset = 0; offset < bytes && offset < PREFETCHED; offset += LINE) __builtin_prefetch(at + offset);
+    __builtin_prefetch(at + bytes - 1);
 }
 
 /* ---- Hash and peak ---- */
@@ -181,10 +187,12 @@ static double magnitude(u64 bits, int type) {
     return value == value ? value : __builtin_inf();
 }
 
-INLINE void hash_rows(const Span *span, const Rows *rows, Total *total, const int size, const int wants) {
+/* Its callers fix the last arguments, so that the compiler removes the loops and tests that they rule out. */
+INLINE void hash_rows(const Span *span, const Rows *rows, Total *total, const int size, const int wants,
+                      const i64 width) {
     const int step = size == 8 ? 4 : size, per_segment = SEGMENT * size / step; /* in words */
     const u32 unsigned_part = size == 2 ? 0x7FFF : 0x7FFFFFFF;
-    const i64 bytes = span->width * size, words = bytes / step;
+    const i64 bytes = width * size, words = bytes / step;
     const int scattered = span->flags & GATHER || span->share >= 0 || span->stride > span->width,
               lead = lead_of(bytes);
     u64 *const digests = span->digests;
@@ -198,12 +206,14 @@ INLINE void hash_rows(const Span *span, const Rows *rows, Total *total, const in
         for (i64 start = 0; start < words; start += per_segment, key += SEGMENT_KEY) {
             const char *at = rows->at[row] + start * step;
             const int length = words - start < per_segment ? words - start : per_segment;
+            const int vectors = length / LANES * LANES;
             u64 sum = 0;
-            int word = 0;
-            if (length >= LANES) {
+            for (int line = 0; !scattered && line < length * step; line += LINE) /* past the end, this does nothing */
+                __builtin_prefetch((const char *)((uintptr_t)at + line + PREFETCHED));
+            if (vectors) {
                 Longs even = {0}, odd = {0};
-#pragma GCC unroll 2
-                for (; word + LANES <= length; word += LANES) {
+#pragma GCC unroll 4
+                for (int word = 0; word < vectors; word += LANES) {
                     Words bits = load_words(at + word * step, step);
                     if (wants & HASH) {
                         even += low_products((Longs)bits, LOAD(Longs, multipliers + word));
@@ -219,7 +229,7 @@ INLINE void hash_rows(const Span *span, const Rows *rows, Total *total, const in
                 even += odd;
                 for (int lane = 0; lane < LANES / 2; lane++) sum += even[lane];
             }
-            for (; word < length; word++) {
+            for (int word = vectors; word < length; word++) {
                 u64 bits = load_word(at + word * step, step);
                 sum += bits * multipliers[word];
                 bits = size == 8 ? LOAD(u64, at + word / 2 * 8) & INT64_MAX : bits & unsigned_part;
@@ -231,7 +241,7 @@ INLINE void hash_rows(const Span *span, const Rows *rows, Total *total, const in
         if (digests) digests[rows->id[row] - span->first] = digest;
     }
     total->hash += hash;
-    if (wants & PEAK) {
+    if (wants & span->flags & PEAK) {
         for (int lane = 0; lane < LANES; lane++) {
             u64 bits = size == 8 ? ((Longs)peaks)[lane / 2] : peaks[lane];
             peak = bits > peak ? bits : peak;
@@ -242,7 +252,10 @@ INLINE void hash_rows(const Span *span, const Rows *rows, Total *total, const in
 }
 
 static void hash(const Span *span, const Rows *rows, Total *total) {
-#define CASE(size, wants) case 4 * size + (wants): hash_rows(span, rows, total, size, wants); break;
+#define WIDTH(width) case width: hash_rows(span, rows, total, 4, HASH | PEAK, width); return;
+    if (span->size == 4) /* the usual widths of tables */
+        switch (span->width) { WIDTH(1) WIDTH(4) WIDTH(8) WIDTH(16) WIDTH(32) WIDTH(64) WIDTH(128) }
+#define CASE(size, wants) case 4 * size + (wants): hash_rows(span, rows, total, size, wants, span->width); break;
 #define CASES(size) CASE(size, HASH) CASE(size, PEAK) CASE(size, HASH | PEAK)
     switch (4 * span->size + (span->flags & (HASH | PEAK))) { CASE(1, HASH) CASES(2) CASES(4) CASES(8) }
 }
@@ -258,7 +271,8 @@ typedef struct {
 } Columns;
 
 INLINE Weights weights_of(const Table *table, i64 id) {
-    return LOAD(Weights, table->low[id & (TABLE - 1)]) * LOAD(Weights, table->high[(id >> 12 ^ id >> 24) & (TABLE - 1)]);
+    const int low = id & (TABLE - 1), high = (id >> 12 ^ id >> 24) & (TABLE - 1);
+    return LOAD(Weights, table->low[low]) * LOAD(Weights, table->high[high]);
 }
 
 static void weigh_columns(const Span *span, const Table *table, i64 start, int length, Columns *columns) {
@@ -279,16 +293,18 @@ INLINE void sketch_floats(const Rows *rows, const Table *table, const Columns *c
         Weights rest = {0};
         float rest_squares = 0;
         for (int row = top; row < top + IN_FLOAT && row < rows->count; row++) {
-            const char *at = rows->at[row] + offset, *ahead = rows->at[row + lead < rows->count ? row + lead : row] + offset;
+            const char *at = rows->at[row] + offset;
+            const char *ahead = rows->at[row + lead < rows->count ? row + lead : row] + offset;
             const Weights by_row = weights_of(table, rows->id[row]);
             int column = 0;
             if (length >= LANES) {
                 Floats dots[PROJECTIONS] = {{0}}, own = {0};
                 for (; column + LANES <= length; column += LANES) {
-                    __builtin_prefetch(ahead + column * size, 0, 2);
+                    __builtin_prefetch(ahead + column * size);
                     Floats values = load_floats(at + column * size, type);
                     own += values * values;
-                    for (int p = 0; p < PROJECTIONS; p++) dots[p] += values * LOAD(Floats, columns->by_projection[p] + column);
+                    for (int p = 0; p < PROJECTIONS; p++)
+                        dots[p] += values * LOAD(Floats, columns->by_projection[p] + column);
                 }
                 squares += own;
                 for (int p = 0; p < PROJECTIONS; p++) sums[p] += dots[p] * by_row[p];

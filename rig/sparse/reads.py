@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, Literal
 
 import torch
@@ -34,7 +34,6 @@ WANTS: dict[Kind, int] = {
     "sketch": SKETCH,
     "invalid": 0,
 }
-_ROUNDED = (torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.complex32)
 _NO_LIMIT = 2**63 - 1
 _FLOAT32 = struct.Struct("f")
 _SMALLEST, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
@@ -95,12 +94,12 @@ def spans(read: Read) -> list[Span]:
             found += _to_sketch(tensor, read.box, read.share)
         else:
             found += _to_hash(tensor, read, wants, position)
-    return found if not wants & (PEAK | SKETCH) else [each for span in found for each in _with_floats(span)]
+    return found if not wants & (PEAK | SKETCH) else [each for span in found for each in _with_floats(span, read.kind)]
 
 
 def is_exact(read: Read) -> bool:
     """Whether its sketch keeps the precision of float64."""
-    return any(each.dtype not in _ROUNDED for each in read.tensors)
+    return any(_is_wide(each.dtype) for each in read.tensors)
 
 
 def reading(kind: Kind, exact: bool, hashed: int, peak: float, invalid: bool, sums: Sequence[float]) -> Reading:
@@ -253,6 +252,12 @@ def _rows(tensor: Tensor, wants: int, seed: int, share: int | None) -> Span:
     return Span(values.detach().contiguous(), wants, count, width, width, seed, share)
 
 
+@cache
+def _is_wide(dtype: torch.dtype) -> bool:
+    """Whether kernels read its values as float64."""
+    return dtype in (torch.float64, torch.complex128) or not (dtype.is_floating_point or dtype.is_complex)
+
+
 def _is_plain(tensor: Tensor) -> bool:
     return not (tensor.is_complex() or tensor.is_neg())
 
@@ -264,12 +269,20 @@ def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def _with_floats(span: Span) -> Iterator[Span]:
+def _with_floats(span: Span, kind: Kind) -> Iterator[Span]:
     """The bits of any other dtype are hashed as they are, and its values are converted for the rest."""
     if span.values.dtype in FLOATS or not span.wants & (PEAK | SKETCH):
         yield span
         return
-    values = span.matrix().to(torch.float64, memory_format=torch.contiguous_format)
+    floating = span.values.is_floating_point()  # of 8 bits, so bfloat16 has all its values
+    if not floating and kind in (
+        "finite",
+        "checked",
+    ):  # integers are finite, and quantised weights are too many to convert
+        span.wants &= ~PEAK
+        yield span
+        return
+    values = span.matrix().to(torch.bfloat16 if floating else torch.float64, memory_format=torch.contiguous_format)
     yield structs.replace(
         span, values=values, wants=span.wants & ~HASH, seed=0, offset=0, stride=span.width, digests=None
     )
