@@ -29,7 +29,7 @@ from rig.store.events import Event, Unchecked, Updated
 WARM_UP = 17  # steps, in which the hooks read more than they do later
 LAUNCH = "the Triton kernel"
 _FREE = {
-    *("empty", "empty_like", "empty_strided", "_unsafe_view", "lift_fresh", "_indices", "_values"),
+    *("empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "lift_fresh", "_indices", "_values"),
     *("is_coalesced", "sparse_dim", "dense_dim", "_nnz"),
 }
 
@@ -77,18 +77,18 @@ def dense(wrap: Callable[[nn.Module], nn.Module]) -> Training:
 
 
 class Tables(nn.Module):
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, tensors: int) -> None:
         super().__init__()
         self.tables = nn.ModuleList(nn.EmbeddingBag(70_000, 4, mode="sum", sparse=True) for _ in range(count))
-        self.layers = nn.Sequential(*(nn.Linear(4, 4) for _ in range((100 - count) // 2)))
+        self.layers = nn.Sequential(*(nn.Linear(4, 4) for _ in range((tensors - count) // 2)))
 
     def forward(self, ids: Tensor) -> Any:
         return self.layers(sum(table(ids) for table in self.tables))
 
 
-def tables(wrap: Callable[[nn.Module], nn.Module], count: int = 26) -> Training:
-    """100 tensors, of which some are tables under SparseAdam."""
-    net = Tables(count)
+def tables(wrap: Callable[[nn.Module], nn.Module], count: int = 26, tensors: int = 100) -> Training:
+    """Some of the tensors are tables under SparseAdam."""
+    net = Tables(count, tensors)
     optimizers = [optim.SparseAdam(net.tables.parameters()), optim.Adam(net.layers.parameters())]
     return Training(wrap(net), optimizers, torch.arange(6).view(2, 3))
 

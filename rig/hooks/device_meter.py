@@ -4,8 +4,9 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import groupby
 from operator import getitem
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ from rig.sparse.reads import Read, Reading
 T = TypeVar("T")
 
 _INVALID = "its indices were invalid"
+_MOST_JOINED = 1 << 22  # ids
 _PLAIN = frozenset({str, int, float, bool, tuple, type(None)})
 
 
@@ -60,11 +62,12 @@ class DeviceMeter(Meter):
     def measure(self, reads: Iterable[Read]) -> Pending[list[Reading]]:
         values: list[Callable[[], Reading]] = []
         with self._batch() as batch:
-            for read in reads:
-                if self._real_gpus and all(each.is_cpu for each in read.tensors):
-                    values.append(partial(getitem, super().measure([read]), 0))
+            for on_host, some in groupby(reads, self._is_on_host):
+                if on_host:
+                    readings = super().measure(some)
+                    values += [partial(getitem, readings, index) for index in range(len(readings))]
                 else:
-                    values.append(batch.add(read))
+                    values += map(batch.add, some)
         return _Placeholder(lambda: [value() for value in values])  # type: ignore[return-value]
 
     def read(self, tensor: Tensor) -> Pending[Any]:
@@ -103,6 +106,16 @@ class DeviceMeter(Meter):
             return tensor
         return tensor.detach() if is_only_rank() else layouts.coalesced(tensor)
 
+    def most_repeats(self, vectors: Sequence[Tensor]) -> Pending[list[int]]:
+        """One sort serves all the vectors."""
+        ends = np.cumsum([len(each) for each in vectors])
+        if len(vectors) < 2 or ends[-1] > _MOST_JOINED or len({each.device for each in vectors}) > 1:
+            return super().most_repeats(vectors)
+        ids, vector = _joined(vectors, self.transfers.upload(ends, vectors[0].device))
+        keys, order = vector.add(ids, alpha=len(vectors)).sort()
+        runs = torch.searchsorted(keys, keys, right=True) - torch.searchsorted(keys, keys)
+        return cast(list[int], self.read(ids.new_ones(len(vectors)).scatter_reduce_(0, vector[order], runs, "amax")))
+
     def first_changed_rows(self, windows: Sequence[Digests]) -> Pending[list[int | None]]:
         """The windows are joined, so that the operations do not grow with their number."""
         if len(windows) < 2 or len({each.device for window in windows for each in window[:3]}) > 1:
@@ -112,8 +125,7 @@ class DeviceMeter(Meter):
         offsets, total = lengths.cumsum() - lengths, int(lengths.sum())
         table = np.concatenate([starts, lengths, offsets, np.cumsum(counts)])
         start, length, offset, ends = self.transfers.upload(table, before[0].device).view(4, -1)
-        ids = torch.cat(exempt)
-        window = torch.searchsorted(ends, torch.arange(len(ids), device=ids.device), right=True)
+        ids, window = _joined(exempt, ends)
         rows = ids - start[window]
         places = torch.where((rows >= 0) & (rows < length[window]), rows + offset[window], total)
         # The entry at the end takes the ids that lie outside their windows.
@@ -170,6 +182,9 @@ class DeviceMeter(Meter):
             if batch.is_urgent:
                 self.transfers.send()
 
+    def _is_on_host(self, read: Read) -> bool:
+        return self._real_gpus and all(each.is_cpu for each in read.tensors)
+
     def _kernel_on(self, device: torch.device) -> GpuKernel | None:
         if device not in self._kernels:
             found = (
@@ -188,3 +203,9 @@ class DeviceMeter(Meter):
             with suppress(RuntimeError), devices.current.suspended():
                 return invariants.violation(invalid) or _INVALID
         return _INVALID
+
+
+def _joined(vectors: Sequence[Tensor], ends: Tensor) -> tuple[Tensor, Tensor]:
+    """All their ids, and for each id the index of its vector."""
+    ids = torch.cat(list(vectors))
+    return ids, torch.searchsorted(ends, torch.arange(len(ids), device=ids.device), right=True)

@@ -28,7 +28,6 @@ _FIRST = itemgetter(0)
 
 class Meter:
     deferred = False
-    waiting = False  # whether any placeholder has no value yet
 
     @cached_property
     def kernel(self) -> tuple[str, str]:
@@ -111,10 +110,14 @@ class Meter:
         """`None` if it is not finite."""
         return self.derive(finite_or_none, self.read(scalar.real))
 
-    def most_repeats(self, tensor: Tensor) -> Pending[int]:
-        if not self.deferred and (built := kernel.best()) and kernel.is_vector(ids := tensor._indices()):
-            return built.most_repeats(ids)
-        return self.read(layouts.most_repeats(tensor))
+    def most_repeats(self, vectors: Sequence[Tensor]) -> Pending[list[int]]:
+        """For each vector of ids, how often its most frequent one occurs."""
+        built = None if self.deferred else kernel.best()
+        counts = [
+            built.most_repeats(ids) if built and kernel.is_vector(ids) else self.read(layouts.most_repeats(ids))
+            for ids in vectors
+        ]
+        return self.derive(list, counts)
 
     def first_changed_rows(self, windows: Sequence[Digests]) -> Pending[list[int | None]]:
         """For each window, the first row that has changed and is not exempt. It may overwrite the later digests."""

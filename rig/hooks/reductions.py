@@ -26,7 +26,7 @@ class _Local(Struct, gc=False):
 
     sketch: Sketch
     share: int | None
-    repeats: int = 1  # the most of any row
+    ids: Tensor | None = None  # of its rows, if they may repeat
     part: str = ""
 
 
@@ -223,19 +223,25 @@ class ReductionHooks:
         sketches = meter.measure([read for _, _, read, _ in readable])
         for index, (name, history, read, part) in enumerate(readable):
             sketch, [gradient] = meter.derive(getitem, sketches, index), read.tensors
-            repeats = meter.most_repeats(gradient) if gradient.is_sparse and not gradient.is_coalesced() else 1
-            self._local[name] = _Local(sketch, read.share, repeats, part)
+            ids = gradient._indices()[0] if gradient.is_sparse and not gradient.is_coalesced() else None
+            self._local[name] = _Local(sketch, read.share, ids, part)
             history.reduced = (sketch, read.share) if history.shard or history.by_hand else None
 
     def _journal(self, by: ReducedBy, index: int, parameters: Mapping[str, Tensor | None]) -> None:
         event, reads, histories = Reduced(by=by, index=index, gradients=[]), [], self._models.history
+        meter, repeated = self._recorder.meter, list[tuple[Reduction, Tensor]]()
         for name, parameter in parameters.items():
             local = self._local.pop(name, None)
             if local and parameter is not None and (found := _read(histories[name], parameter, local.share)):
-                event.gradients.append(_record(name, local, *found))
+                event.gradients.append(record := _record(name, local, *found))
                 reads.append(found[0])
+                if local.ids is not None:
+                    repeated.append((record, local.ids))
+        counts = meter.most_repeats([ids for _, ids in repeated]) if repeated else []
+        for index, (record, _) in enumerate(repeated):
+            record.repeats = meter.derive(getitem, counts, index)
         if reads:
-            self._recorder.emit(self._recorder.meter.fill(event, reads))
+            self._recorder.emit(meter.fill(event, reads))
 
 
 def _read(history: History, parameter: Tensor, share: int | None) -> tuple[Read, str] | None:
@@ -259,7 +265,6 @@ def _record(name: str, local: _Local, read: Read, part: str) -> Reduction:
         reduced=[],
         dtype=dtype_name(gradient),
         size=(gradient._values() if gradient.is_sparse else gradient).numel(),
-        repeats=local.repeats,
         local_part=local.part,
         reduced_part=part,
         share=local.share,

@@ -57,9 +57,9 @@ def peak(tensor: Tensor) -> Tensor:
     return torch.maximum(-low, high)
 
 
-def most_repeats(tensor: Tensor) -> Tensor:
-    """How many entries the most repeated row of a COO tensor has; an upper bound if it has too many for one sort."""
-    return reduce(add, map(_most_repeats, tensor._indices()[0].split(_LONGEST_SORT)))
+def most_repeats(ids: Tensor) -> Tensor:
+    """How often the most frequent id of a vector occurs; an upper bound if it has too many for one sort."""
+    return reduce(add, map(_most_repeats, ids.split(_LONGEST_SORT)))
 
 
 def _most_repeats(rows: Tensor) -> Tensor:

@@ -8,12 +8,15 @@ import pytest
 import torch
 from msgspec import structs
 
+import rig
 from rig.hooks import host_copies
 from rig.hooks.device_meter import DeviceMeter
 from rig.hooks.observer import Observer
+from rig.rank.script.journal_claim import JournalClaim
 from rig.sparse.reads import Read
 from rig.store.events import Crashed, InvalidSparse, Loss, Phase, Started, Updated
 from tests.checks.stored import ending, judged
+from tests.clusters.needs import wait_until
 from tests.hooks.test_device_failures import ASSERT
 from tests.toys import Net, roots
 
@@ -142,6 +145,29 @@ def test_another_thread_writes_what_arrives_while_the_training_hangs(stream, mon
         assert (training.updated(), last.step, last.name, stream.waits) == ([0], 1, "backward", 0)
         assert [each.step for each in training.events if isinstance(each, InvalidSparse)] == [0]
         monkeypatch.undo()
+
+
+@pytest.mark.slow
+def test_a_watched_script_runs_ahead_and_its_watchdog_writes_what_arrives(stream, monkeypatch, tmp_path):
+    updated, write = [], JournalClaim.write
+
+    def noting(claim, event):
+        updated.extend([event.step] * isinstance(event, Updated))
+        write(claim, event)
+
+    monkeypatch.setenv("RIG_METER", "device")
+    monkeypatch.setattr(JournalClaim, "write", noting)
+    with rig.watch(out=tmp_path) as watch:
+        net = Net(sparse=False)
+        optimizer = torch.optim.SGD(net.parameters(), 0.01)
+        for _ in range(3):
+            optimizer.zero_grad()
+            net(torch.tensor([[1, 2]])).sum().backward()
+            optimizer.step()
+        assert updated == [0]
+        stream.run()
+        wait_until(lambda: updated == [0, 1, 2], pause=0.05)
+    assert watch.report.verdict == "pass"
 
 
 def test_a_crash_on_the_host_keeps_the_step_before(stream):

@@ -66,7 +66,9 @@ def test_no_value_is_read_from_a_gpu(rank, device, monkeypatch):
     assert not [event for event in events if isinstance(event, Unchecked)]
     assert waits.sizes == []
     assert sum(isinstance(event, Updated) for event in events) == 2 * (1 + steps)
-    assert any(isinstance(event, Reduced) for event in events) == (torch.distributed.get_world_size() > 1)
+    repeats = [event.gradients[0].repeats for event in events if isinstance(event, Reduced)]
+    wanted = [1 + (number == rank) for number in range(1 + steps)]  # of the rank's own ids, and not of the reduced ones
+    assert repeats[: 1 + steps] == (wanted if torch.distributed.get_world_size() > 1 else [])
 
 
 @pytest.mark.parametrize("case", {c.code: c for c in CASES if c.code in SILENT}.values(), ids=lambda case: case.code)
@@ -113,12 +115,19 @@ def test_both_meters_read_the_same(rows, coalesced, drawn):
     def readings(meter):
         reads = [Read("peak", [sparse]), Read("peak", [after]), Read("finite", [before, after]), Read("peak", [rows])]
         values = [meter.measure(reads), meter.violation(sparse)]
+        repeats = [meter.most_repeats(some) for some in ([rows], [rows[:3], rows[:0], rows, rows // 2])]
         old, new = (each.view(torch.int64).view(-1) for each in (before, after))
         windows = [(old[start:stop], new[start:stop].clone(), rows, start) for start, stop in ((0, 8), (2, 2), (3, 6))]
         firsts = [meter.first_changed_rows(some) for some in (windows[:1], windows, windows[::-1])]
-        return fetched(meter, [*values, meter.most_repeats(sparse), firsts])
+        return fetched(meter, [*values, repeats, firsts])
 
     assert readings(Meter()) == readings(DeviceMeter())
+
+
+def test_a_tensor_on_the_cpu_beside_real_gpus_needs_no_transfer():
+    meter, reads = DeviceMeter(real_gpus=True), [Read(kind, [torch.arange(4.0)]) for kind in ("summary", "sketch")]
+    assert meter.resolve(meter.measure(reads)) == Meter().measure(reads)
+    assert meter.kernel == Meter().kernel
 
 
 @given(st.integers(1, 5000), st.data(), st.sampled_from([torch.float32, torch.bfloat16, torch.uint8]))

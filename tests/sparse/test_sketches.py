@@ -49,4 +49,4 @@ def test_repeats_are_counted_over_several_sorts(monkeypatch):
     monkeypatch.setattr(layouts, "_LONGEST_SORT", 3)
     tensor = torch.sparse_coo_tensor([[4, 1, 4, 4, 2, 4, 4]], torch.ones(7), (5,), check_invariants=True)
     with CudaLimits():
-        assert layouts.most_repeats(tensor) == 5
+        assert layouts.most_repeats(tensor._indices()[0]) == 5
