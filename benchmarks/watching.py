@@ -24,7 +24,6 @@ import psutil
 
 SCRIPTS = Path(__file__).parent / "scripts"
 MODES = {"default": [], "light": ["--light"]}
-WARM_UP = 17  # steps, in which the hooks read more than they do later
 HASHED_TURNS = 3
 
 
@@ -35,6 +34,7 @@ class Case:
     sizes: dict[str, int]
     steps: int  # in a turn
     ranks: int = 2
+    warm_up: int = 17  # steps: light mode reads the first ones whole, and the first megabytes of events cost more
 
 
 DLRM = {"tables": 4, "rows": 1_000_000, "width": 64, "batch": 1024, "hidden": 512}
@@ -44,8 +44,8 @@ TRANSFORMER = {"layers": 12, "width": 128, "vocabulary": 4096, "batch": 2, "leng
 CASES = {
     "sgd": Case("dlrm", "sgd", DLRM, steps=4),
     "adam": Case("dlrm", "adam", DLRM | {"rows": 250_000}, steps=3),  # six ranks hold the tables and two moments each
-    "tiny": Case("dlrm", "adam", TINY, steps=100, ranks=1),
-    "tiny-ddp": Case("dlrm", "adam", TINY, steps=30),
+    "tiny": Case("dlrm", "adam", TINY, steps=100, ranks=1, warm_up=1300),
+    "tiny-ddp": Case("dlrm", "adam", TINY, steps=30, warm_up=700),
     "ddp": Case("transformer", "ddp", TRANSFORMER, steps=2),
     "fsdp2": Case("transformer", "fsdp2", TRANSFORMER, steps=2),
     "torchrec": Case("dlrm", "torchrec", DLRM, steps=8),
@@ -137,7 +137,7 @@ def measure(case: Case, device: str, modes: list[str], turns: int) -> None:
         for job in jobs.values():
             job.connect(case.ranks)
         for job in jobs.values():
-            job.turn(WARM_UP)
+            job.turn(case.warm_up)
         before, order = {mode: job.totals() for mode, job in jobs.items()}, random.Random(0)
         for _ in range(turns):
             for job in order.sample(list(jobs.values()), len(jobs)):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rig.hooks import frames, light
-from rig.hooks.adapters.adapter import Adapter, Reducer
+from rig.hooks.adapters.adapter import Adapter, Reducer, by_method
 from rig.hooks.meter import is_only_rank
 from rig.hooks.model_tensors import dtype_name, is_readable
 from rig.hooks.models import History, Models
@@ -32,7 +32,7 @@ class _Local(Struct, gc=False):
 
 class ReductionHooks:
     def __init__(self, recorder: Recorder, models: Models, adapters: Sequence[Adapter]) -> None:
-        self._recorder, self._models, self._adapters = recorder, models, adapters
+        self._recorder, self._models, self._adapters = recorder, models, by_method(adapters)
         self._hooked: list[tuple[dict[Any, Any], object]] = []  # each parameter's dict of hooks, and a key in it
         self._local: dict[str, _Local] = {}
         self._reached: set[str] = set()
@@ -49,13 +49,13 @@ class ReductionHooks:
                 self._journal_manual(self._models.trainables())
 
     def before_zero_grad(self, owner: Optimizer | nn.Module) -> None:
-        for adapter in self._adapters:
+        for adapter in self._adapters["before_zero_grad"]:
             adapter.before_zero_grad(owner)
 
     def before_backward(self, trainables: dict[str, Tensor]) -> None:
         """Hooks are added for this pass alone, so they come after the user's, and unfrozen parameters get one too."""
         self._reached.clear()
-        for adapter in self._adapters:
+        for adapter in self._adapters["before_backward"]:
             adapter.before_backward()
         if is_only_rank():
             return
@@ -84,11 +84,11 @@ class ReductionHooks:
         self._hooked.append((hooks, hook))
 
     def enter_graph(self, roots: Sequence[object]) -> None:
-        for adapter in self._adapters:
+        for adapter in self._adapters["enter_graph"]:
             adapter.enter_graph(roots)
 
     def leave_graph(self, completed: bool) -> None:
-        for adapter in self._adapters:
+        for adapter in self._adapters["leave_graph"]:
             adapter.leave_graph(completed)
 
     def detach(self) -> None:
@@ -117,7 +117,7 @@ class ReductionHooks:
         return [name for reducer in begun for name in reducer.parameters if name in reducer.awaited]
 
     def before_update(self, parameters: dict[str, Tensor]) -> None:
-        for adapter in self._adapters:
+        for adapter in self._adapters["before_update"]:
             adapter.before_update()
         self._journal_manual(parameters)
         if is_only_rank():
@@ -169,7 +169,7 @@ class ReductionHooks:
             self._recorder.emit(self._recorder.meter.fill(event, reads))
 
     def _reducers(self) -> list[Reducer]:
-        return [reducer for adapter in self._adapters for reducer in adapter.reducers()]
+        return [reducer for adapter in self._adapters["reducers"] for reducer in adapter.reducers()]
 
     def _wanted(self) -> bool:
         return self._recorder.sampled and not self._recorder.joining

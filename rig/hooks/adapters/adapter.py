@@ -1,6 +1,7 @@
 """The interface between the general hooks and those for one wrapper."""
 
 from collections.abc import Callable, Iterable, Sequence
+from types import FunctionType
 
 from msgspec import Struct
 from torch import nn
@@ -68,3 +69,9 @@ class Adapter:
 
     def reducers(self) -> Sequence[Reducer]:
         return ()
+
+
+def by_method(adapters: Sequence[Adapter]) -> dict[str, list[Adapter]]:
+    """For the name of each method, the adapters that override it. The others would be called at every step in vain."""
+    methods = {name: each for name, each in vars(Adapter).items() if isinstance(each, FunctionType)}
+    return {name: [each for each in adapters if getattr(type(each), name) is not own] for name, own in methods.items()}
