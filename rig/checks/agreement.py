@@ -155,11 +155,24 @@ class AgreementCheck(JournalCheck):
                     f"Nothing synchronises {name}, and it starts from other weights on {numbered('rank', others)}."
                 )
                 case = self._case(name, others, peers)
+                if len(applied) == 1 and self._blame_original(name):
+                    continue
                 if len(applied) == 1:
                     message = f"The ranks share the gradient of {name}, but start from different weights."
                     case = _REDUCED
                 raw = RawFinding("step.unsynchronised", message, name, others, case=case, independent=True)
                 self._note_apart(self.at(others[0], firsts[others[0]].event, raw))
+
+    def _blame_original(self, copy: str) -> bool:
+        """An outer optimizer may hold copies of the model's first weights. Then it is the model that began apart."""
+        starts = self.context.copies.starts
+        name = next((each for each in self._apart if each != copy and starts.get(each) == starts[copy]), None)
+        if name is None or self._apart[name].case == _REDUCED:
+            return False
+        message = f"The ranks share the gradient of a copy of {name}, but start from different weights."
+        self._apart[name] = replace(self._apart[name], message=message, case=_REDUCED)
+        self._apart[copy] = replace(self._apart[name], tensor=copy, message=f"So does that copy, {copy}.")
+        return True
 
     def _compare_copies(self, name: str, by_rank: Mapping[int, list[Update]]) -> Outputs:
         if name not in self._shared and matches_any(name, self.plan.rank_local):

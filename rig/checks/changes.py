@@ -51,7 +51,8 @@ class ChangeCheck(JournalCheck):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._courses: dict[tuple[int, str], _Course] = {}
-        self._masks: dict[tuple[int, str], list[Masked]] = {}
+        self._masks: dict[tuple[int, str], list[Masked]] = {}  # the first, and the latest until one has not moved
+        self._released = False  # a mask varies, as when the script keeps the largest entries
         self._stale: dict[str, tuple[int, StaleMaster]] = {}
         self._half: set[str] = set()
 
@@ -63,7 +64,10 @@ class ChangeCheck(JournalCheck):
         for rank, stale in step.of(StaleMaster):
             self._stale.setdefault(stale.name, (rank, stale))
         for rank, masked in step.of(Masked):
-            self._masks.setdefault((rank, masked.name), []).append(masked)
+            self._released |= masked.released > 0
+            seen = self._masks.setdefault((rank, masked.name), [])
+            if all(each.moved for each in seen):
+                seen[1:] = [masked]
         return ()
 
     def is_steady(self, step: PairedStep) -> bool:
@@ -122,8 +126,7 @@ class ChangeCheck(JournalCheck):
             name for (_, name), each in self._courses.items() if each.written and not each.undone
         ):
             yield Skip(f"changes of {listed(written, 1)} between updates", "no optimizer made them")
-        varying = any(each.released for seen in self._masks.values() for each in seen)  # as when it keeps the largest
-        for (rank, name), seen in () if varying else self._masks.items():
+        for (rank, name), seen in () if self._released else self._masks.items():
             if len(seen) > 1 and all(each.moved for each in seen):
                 message = (
                     f"The script sets the gradient of some entries of {name} to zero at every step, and they move all "

@@ -5,10 +5,11 @@ from collections import defaultdict
 from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import RawFinding, Skip
 from rig.checks.updates import PairedStep
-from rig.store.events import Dropped, IdleClip, Loss, PassEnded
+from rig.store.events import Dropped, IdleClip, Loss, PassEnded, Sparsified, Unattached
 from rig.store.report import Severity
 
 _FEWEST_STEPS = 2  # once can be a warm-up, or a batch that is skipped
+_FEWEST_UNATTACHED = 3  # the steps that the hooks follow
 
 
 class DroppedCheck(JournalCheck):
@@ -18,10 +19,15 @@ class DroppedCheck(JournalCheck):
         super().__init__(context)
         self._by_line: dict[tuple[int, str | None], dict[int, Dropped]] = defaultdict(dict)  # and then by step
         self._used: set[tuple[int, str | None]] = set()  # the script does something else with that line's gradients
+        self._unattached: dict[tuple[int, str | None], dict[int, Unattached]] = {}  # by rank, line and step
         self._idle_clips: dict[tuple[int, str | None], int] = {}
         self._epoch_ends: set[tuple[int, int]] = set()
 
     def see(self, step: PairedStep) -> Outputs:
+        for rank, term in step.of(Unattached):
+            self._unattached.setdefault((rank, term.where), {}).setdefault(step.number, term)
+        for rank, sparse in step.of(Sparsified):
+            yield from self._check_sparsified(rank, sparse)
         for rank, clip in step.of(IdleClip):
             if step.number > self._idle_clips.setdefault((rank, clip.where), step.number):  # it recurs
                 message = "This clipping gets none of the gradients that the next update applies."
@@ -33,7 +39,27 @@ class DroppedCheck(JournalCheck):
                 if each.moved or each.read:
                     self._used.add((rank, each.where))
 
+    def _check_sparsified(self, rank: int, sparse: Sparsified) -> Outputs:
+        """To keep the largest or the visible rows may be meant. That would not keep rows of zeros in their place."""
+        if not sparse.empty:
+            yield Skip(f"some rows of the gradient of {sparse.name}", "the script leaves them out, which may be meant")
+            return
+        message = (
+            f"The script makes the gradient of {sparse.name} sparse, and leaves out {sparse.left_out:,} of the "
+            f"{sparse.rows:,} rows that have one. It keeps {sparse.empty:,} with none."
+        )
+        raw = RawFinding("gradient.dropped", message, sparse.name, where=sparse.where, case="If it is made sparse")
+        yield self.at(rank, sparse, raw)
+
+    def _unattached_terms(self) -> Outputs:
+        for (rank, where), by_step in self._unattached.items():
+            if len(by_step) >= _FEWEST_UNATTACHED:
+                first = next(iter(by_step.values()))
+                message = f"The loss does not use the result of {first.function}.apply, so its term gets no gradient."
+                yield self.at(rank, first, RawFinding("gradient.unattached", message, first.name, where=where))
+
     def finish(self) -> Outputs:
+        yield from self._unattached_terms()
         for (rank, where), by_step in self._by_line.items():
             first, steps = next(iter(by_step.values())), list(by_step)
             in_a_row = len(steps) >= _FEWEST_STEPS and steps[-1] - steps[0] == (len(steps) - 1) * self.plan.every

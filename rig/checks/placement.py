@@ -30,7 +30,9 @@ class PlacementCheck(JournalCheck):
         yield from self._compare_order(step)
         for rank, empty in step.of(Uninitialised):
             message = f"{empty.name} still has whatever its memory held after `to_empty`."
-            yield self.at(rank, empty, RawFinding("placement.uninitialised", message, empty.name, where=empty.where))
+            message += " Its module's forward pass uses it." * empty.used
+            raw = RawFinding("placement.uninitialised", message, empty.name, where=empty.where)
+            yield self.at(rank, empty, raw.as_error(empty.used))
         inspections = dict(step.of(Inspected))
         for rank, inspected in inspections.items():
             yield from self._check_devices(rank, inspected)

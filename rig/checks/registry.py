@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from rig.checks.adjacency import AdjacencyCheck
 from rig.checks.agreement import AgreementCheck
 from rig.checks.changes import ChangeCheck
 from rig.checks.check import Context, JournalCheck
@@ -43,6 +44,7 @@ from rig.checks.schedules import ScheduleCheck
 from rig.checks.shards import ShardCheck
 from rig.checks.shares import ShareCheck
 from rig.checks.shuffles import ShuffleCheck
+from rig.checks.spikes import SpikeCheck
 from rig.checks.step import StepCheck
 from rig.checks.tables import TableCheck
 from rig.config.spelling import nearest, unknown
@@ -116,6 +118,8 @@ _BUILT_IN = (
     EpochCheck,
     HeldOutCheck,
     NoiseCheck,
+    AdjacencyCheck,
+    SpikeCheck,
     FeatureCheck,
     StageSampleCheck,
     ResumeCheck,

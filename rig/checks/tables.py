@@ -1,13 +1,16 @@
-"""Checks how tables are set up: their ties, their first weights, their padding rows, and the rows of their fields."""
+"""Checks how tables are set up: their ties, their first weights, their padding rows, and the rows that train."""
 
 from dataclasses import replace
+from itertools import product
 
 from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import RawFinding
 from rig.checks.updates import PairedStep
-from rig.store.events import LookedUp, PaddingUsed, TensorInfo, Unfrozen, Untied
+from rig.report.wording import count
+from rig.store.events import FreeRows, LookedUp, PaddingUsed, TensorInfo, Unfrozen, Untied
 
-_FEWEST_LOOKUPS = 3
+_FEWEST_LOOKUPS = _FEWEST_UPDATES = 3
+_MOST_LOOKUPS = 256  # of a table, for each rank
 
 
 class TableCheck(JournalCheck):
@@ -17,6 +20,7 @@ class TableCheck(JournalCheck):
         super().__init__(context)
         self._lookups: dict[str, list[LookedUp]] = {}
         self._tables: dict[str, TensorInfo] = {}
+        self._free: dict[str, dict[int, list[FreeRows]]] = {}  # by name and rank
 
     def finish(self) -> Outputs:
         """Biases and positions often start at zero, but then another table tells the tokens apart."""
@@ -25,6 +29,7 @@ class TableCheck(JournalCheck):
             name, first = next(iter(wide.items()))
             message = f"{name} starts with all rows zero, and no other table tells its ids apart."
             yield self.at(0, first, RawFinding("step.zero-table", message, name, where=self._tables[name].where))
+        yield from self._idle_rows()
         for name, lookups in self._lookups.items():
             if (
                 len(lookups) >= _FEWEST_LOOKUPS
@@ -43,11 +48,46 @@ class TableCheck(JournalCheck):
                     0, lookups[0], RawFinding("data.fields-share-rows", message, name, where=self._tables[name].where)
                 )
 
+    def _idle_rows(self) -> Outputs:
+        """If some rows get a gradient only now and then, the idle ones may be rare tokens too."""
+        for name, by_rank in self._free.items():
+            rank, seen = next(iter(by_rank.items()))
+            last, alike = seen[-1], len({(each[-1].idle, each[-1].first) for each in by_rank.values()}) == 1
+            if alike and len(seen) >= _FEWEST_UPDATES and 0 < last.steady == last.free - last.idle < last.free:
+                message = (
+                    f"The script puts back all but {count(last.free, 'row')} of {name} after each update. Of those, "
+                    f"{last.steady:,} got a gradient in each of the first steps, and {last.idle:,} in none, "
+                    f"first row {last.first:,}."
+                )
+                raw = RawFinding("step.idle-rows", message, name, where=self._where(rank, name))
+                yield replace(self.at(rank, seen[0], raw), step=max(0, seen[0].step - 1))
+
+    def _where(self, rank: int, name: str) -> str | None:
+        return table.where if (table := self._tables.get(name) or self.ranks[rank].tensors.get(name)) else None
+
+    def _overlapping_slices(self, step: PairedStep) -> Outputs:
+        """Tables may take the same columns, or some of another's. Those of one size may have one vocabulary."""
+        slices = {
+            (rank, each.name, each.columns): each
+            for rank, each in step.of(LookedUp)
+            if each.columns and each.name in self._tables
+        }
+        for (rank, other, (matrix, left, right)), (own, name, (same, start, stop)) in product(slices, repeat=2):
+            overlap = (rank, matrix) == (own, same) and left < start < right < stop
+            if overlap and self._tables[name].shape[0] != self._tables[other].shape[0]:
+                message = f"{other} looks up the columns {left}:{right} of the ids, and {name} {start}:{stop}."
+                raw = RawFinding("data.columns-overlap", message, name, where=self._where(rank, name))
+                yield self.at(rank, slices[rank, name, (same, start, stop)], raw)
+
     def see(self, step: PairedStep) -> Outputs:
         for rank, lookup in step.of(LookedUp):
             if table := self.ranks[rank].tensors.get(lookup.name):
                 self._tables[lookup.name] = table
-                self._lookups.setdefault(lookup.name, []).append(lookup)
+                if len(seen := self._lookups.setdefault(lookup.name, [])) < _MOST_LOOKUPS * len(self.ranks):
+                    seen.append(lookup)
+        yield from self._overlapping_slices(step)
+        for rank, free in step.of(FreeRows):
+            self._free.setdefault(free.name, {}).setdefault(rank, []).append(free)
         for rank, unfrozen in step.of(Unfrozen):
             message = f"{unfrozen.name} has replaced a frozen table, and is trained."
             yield self.at(rank, unfrozen, RawFinding("step.unfrozen", message, unfrozen.name, where=unfrozen.where))
@@ -56,9 +96,8 @@ class TableCheck(JournalCheck):
             raw = RawFinding("step.untied", message, untied.name, where=untied.where)
             yield self.at(rank, untied, raw.as_error(not untied.assigned))
         for rank, padding in step.of(PaddingUsed):
-            table = self.ranks[rank].tensors.get(padding.name)
             message = f"The padding row {padding.row} of {padding.name} is not zero, and the loss depends on it."
-            raw = RawFinding("step.padding-not-zero", message, padding.name, where=table.where if table else None)
+            raw = RawFinding("step.padding-not-zero", message, padding.name, where=self._where(rank, padding.name))
             if padding.masked is not None:
                 message = f"The model masks the id {padding.masked} and uses {padding.row}, which is the `padding_idx`."
                 raw = replace(raw, code="step.wrong-padding", message=message)

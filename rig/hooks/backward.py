@@ -96,7 +96,7 @@ class BackwardHooks:
         self._optimizers.count_compiled_step()
         self._manual.training_continues()
         self._clock.before_backward()
-        self._forward.before_backward()
+        self._forward.before_backward(roots)
         self._inputs.before_backward(roots[0] if roots else None)
         self._recorder.phase("backward")
         self._models.updated_in_backward.clear()

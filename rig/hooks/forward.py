@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -13,7 +13,9 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from rig.containers import instances
 from rig.hooks import frames
 from rig.hooks.adapters.adapter import Adapter
+from rig.hooks.adjacency import journal_links
 from rig.hooks.clock import Clock
+from rig.hooks.eval_dropout import EvalDropoutHooks
 from rig.hooks.host_copies import SLOTS, HostCopies, can_copy
 from rig.hooks.inputs import InputHooks
 from rig.hooks.lookups import FirstLookups
@@ -90,18 +92,22 @@ class ForwardHooks:
         self._lookups, self._first_lookups = _Lookups(recorder, models), FirstLookups(recorder, models)
         self._operands: dict[str, tuple[Hashable, str]] = {}  # by name: the meter's stamp, and the fingerprint
         self._seen: set[tuple[int, int]] = set()  # id and nnz of the sparse tensors validated in this step
+        self._dropout = EvalDropoutHooks(recorder, models)
+        self.on_training: list[Callable[[nn.Module], None]] = []
         recorder.on_step.append(self._reset)
 
     def install(self, patches: Patches) -> None:
         patches.callback(register_module_forward_pre_hook(self._before_forward).remove)
+        self._dropout.install(patches)
 
-    def before_backward(self) -> None:
+    def before_backward(self, roots: Sequence[object]) -> None:
         """A script may call `forward` itself, which runs no hook. If that calls no module either, look now."""
         if self._recorder.sampled and not self._inspected:
             with self._recorder.observing("the models at backward", "placement", "gradient"):
                 self._models.adopt_unused()
                 self._inspected = True
                 self._inspect()
+        self._first_lookups.before_backward(roots)
 
     def _reset(self) -> None:
         self._inspected = False
@@ -117,6 +123,8 @@ class ForwardHooks:
         if training and not replica:
             self._manual.training_continues()
             self._clock.training_continues()
+            for listener in self.on_training:
+                listener(module)
         self._recorder.heartbeat("forward" if training else "forward without gradients")
         if isinstance(module, TABLES):
             self._models.tables_called.add(id(module))
@@ -126,6 +134,8 @@ class ForwardHooks:
         if not replica:
             self._read(module, inputs)
             self._input_hooks.before_forward(module, inputs)
+            if not module.training:
+                self._dropout.before_forward(module, inputs)
         for adapter in self._adapters_of(type(module)):
             adapter.before_forward(module)
 
@@ -155,6 +165,7 @@ class ForwardHooks:
             self._models.journal(model_tensors := self._models.model_tensors())
             constants = {named.name: named.tensor for named in model_tensors if self._may_be_constant(named)}
             event.constants = self._recorder.meter.fingerprints(constants)
+            journal_links(self._recorder, model_tensors)
         self._recorder.emit(event)
 
     def _may_be_constant(self, named: NamedTensor) -> bool:

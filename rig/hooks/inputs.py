@@ -102,7 +102,7 @@ class InputHooks:
             with recorder.observing("the models' inputs", "data"):
                 event = Fed(
                     inputs=meter.derive(_combined, self._fingerprints),
-                    random=self._random_state != _random_state(),
+                    random=self._random_state != random_state(),
                     batch_statistics=self._batch_statistics,
                     eval_mode=self._modes == {False},
                     autocast=self._autocast,
@@ -120,7 +120,7 @@ class InputHooks:
             if torch.is_autocast_enabled(kind):
                 self._autocast = str(torch.get_autocast_dtype(kind)).removeprefix("torch.")
         with self._recorder.observing("the models' inputs", "data"):
-            self._random_state = self._random_state or _random_state()
+            self._random_state = self._random_state or random_state()
             for tensor in _samples_in(inputs) if len(self._fingerprints) < _MAX_INPUTS else ():
                 self._fingerprints.append(self._recorder.meter.fingerprint(tensor))
                 self._lengths.append(tensor.shape[0] if tensor.dim() else 0)
@@ -175,7 +175,7 @@ def _samples_in(inputs: tuple[Any, ...]) -> Iterator[Tensor]:
     yield from filter(is_readable, jagged_in(inputs))
 
 
-def _random_state() -> bytes:
+def random_state() -> bytes:
     state = torch.default_generator.get_state().numpy().tobytes()
     return state + torch.cuda.get_rng_state().numpy().tobytes() if torch.cuda.is_initialized() else state
 

@@ -59,6 +59,7 @@ class ManualUpdates:
         self._passes: Counter[str] = Counter()
         self._owners: weakref.WeakKeyDictionary[nn.Module, _Owner] = weakref.WeakKeyDictionary()
         self._where: str | None = None
+        self._frozen: dict[str, tuple[int, int]] = {}  # the id and version of each at the latest pass
         self._looked = False  # since a forward pass began
         self.on_update: list[Callable[[], None]] = []
 
@@ -66,6 +67,9 @@ class ManualUpdates:
         self._before, self._looked = {}, False
         if not self._clock.running:
             return
+        if self._recorder.step < _IDLE_STEPS:
+            with self._recorder.observing(_WHAT, "step"):
+                self._note_frozen()
         with self._recorder.observing(_WHAT, "step"):
             held = self._optimizers.held()
             own = {
@@ -73,6 +77,17 @@ class ManualUpdates:
             }
             self._before = {name: self._read(name, each) for name, each in own.items()}
             self._where = frames.caller() if own else None
+
+    def _note_frozen(self) -> None:
+        """A script may keep a table out of autograd, and apply the gradients of its lookups itself."""
+        history, earlier = self._models.history, self._frozen
+        frozen = ((name, each) for name, each in self._models.parameters().items() if not each.requires_grad)
+        plain = ((name, each) for name, each in frozen if history[name].shard is None and is_readable(each))
+        self._frozen = {name: (id(each), each._version) for name, each in plain if not each.is_inference()}
+        for name, (key, version) in self._frozen.items():
+            if (last := earlier.get(name)) and last[0] == key and last[1] != version:
+                why = f"{name} has requires_grad=False, and the script changes it by a rule of its own"
+                self._recorder.unchecked("step", "the updates of weights outside autograd", why)
 
     def training_continues(self) -> None:
         """Before a forward or backward pass. A forward pass may itself change weights, as `max_norm` does."""

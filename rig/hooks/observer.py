@@ -14,6 +14,7 @@ from rig.hooks.dropped import DroppedHooks
 from rig.hooks.empty import EmptyHooks
 from rig.hooks.final_weights import FinalWeights
 from rig.hooks.forward import ForwardHooks
+from rig.hooks.free_rows import FreeRowHooks
 from rig.hooks.graphs import GraphHooks
 from rig.hooks.inputs import InputHooks
 from rig.hooks.loaders import LoaderHooks
@@ -30,8 +31,10 @@ from rig.hooks.restores import RestoreHooks
 from rig.hooks.saves import SaveHooks
 from rig.hooks.scaling import ScalingHooks
 from rig.hooks.schedules import ScheduleHooks
+from rig.hooks.sparsified import SparsifiedHooks
 from rig.hooks.tensors import TensorHooks
 from rig.hooks.ties import TieHooks
+from rig.hooks.unattached import UnattachedHooks
 from rig.hooks.updates import UpdateReader
 from rig.patching import Patches
 from rig.sparse.layouts import layout_name
@@ -52,7 +55,7 @@ class Observer:
     ) -> None:
         """`in_script` is for code that is not the rig's loop: the hooks then count the steps themselves.
 
-        `probes`: also read the script's vocabularies, and at the end its dataset.
+        `probes`: also read the script's vocabularies and its autograd Functions, and at the end its dataset.
         """
         self.recorder = recorder = Recorder(write, meter or Meter(), every, light)
         self.models = models = Models(recorder, CLAIMS)
@@ -68,10 +71,12 @@ class Observer:
         forward = ForwardHooks(recorder, models, clock, inputs, manual, adapters)
         dropped, masks = DroppedHooks(recorder, models), MaskHooks(recorder, models)
         optimizers.on_update += [dropped.at_update, masks.at_update, (ties := TieHooks(recorder, models)).at_update]
-        schedules, empty = ScheduleHooks(recorder), EmptyHooks(recorder, models)
+        schedules, empty = ScheduleHooks(recorder), EmptyHooks(recorder, models, forward.on_training)
         optimizers.on_update += [
             schedules.at_update,
             empty.at_update,
+            FreeRowHooks(recorder, models).at_update,
+            (sparsified := SparsifiedHooks(recorder, models)).at_update,
             (masters := MasterHooks(recorder, models)).at_update,
         ]
         manual.on_update.append(dropped.at_update)
@@ -97,7 +102,7 @@ class Observer:
             adapter.before_broadcast.append(empty.forget_written)
             adapter.after_broadcast.append(empty.accept_versions)
         self._hooks: list[Any] = [models, forward, self._backward, *adapters, inputs, self._caught, optimizers, scaling]
-        self._hooks += [TensorHooks(recorder, models), GraphHooks(recorder, clock)]
+        self._hooks += [TensorHooks(recorder, models, sparsified.built), sparsified, GraphHooks(recorder, clock)]
         self._hooks += [
             restores := RestoreHooks(recorder, models, optimizers),
             CheckpointHooks(recorder, restores),
@@ -107,6 +112,9 @@ class Observer:
             empty,
             SaveHooks(recorder, models),
         ]
+        if probes:
+            self._hooks.append(unattached := UnattachedHooks(recorder, models))
+            optimizers.on_update.append(unattached.at_update)
         restores.before_load += [manual.before_load, finals.before_load, masters.before_load]
 
     @contextmanager

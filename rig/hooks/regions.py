@@ -8,8 +8,7 @@ and `leave`.
 
 import math
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 import torch
@@ -18,13 +17,12 @@ from torch import Tensor
 
 from rig.hooks import frames
 from rig.hooks.collectives import Call, Kind, Node, Ranks, running_node
+from rig.hooks.nodes import from_roots, inputs_of, leaf_behind, nearest_parameters
 
 _MARKS = "rig.collectives"  # keys of a node's metadata
 RECOMPUTES = "rig.recomputes"
 _FIRST_WALKS = 2
 _FOR_LOGGING = ("all_reduce", "send", "receive")  # with one value
-_NEARBY = 64  # nodes
-_VIEWS = ("ToCopyBackward", "TBackward", "TransposeBackward", "PermuteBackward", "ViewBackward", "_ToTorchTensor")
 _TRANSPOSES: dict[Kind, Kind] = {"all_gather": "reduce_scatter", "reduce_scatter": "all_gather"}
 
 How = Literal["all-to-all", "tensor"]
@@ -151,14 +149,8 @@ class Regions:
 
     def parameters_before(self, node: Node) -> list[str]:
         """The nearest parameters that a node depends on."""
-        names = self._names = self._names or self._current_names()
-        level, seen = [node], {node}
-        while level and len(seen) < _NEARBY:
-            if found := {names[id(leaf)] for each in level if id(leaf := _leaf_behind(each)) in names}:
-                return sorted(found, key=lambda name: (name.endswith("bias"), name))
-            level = [each for each in dict.fromkeys(n for each in level for n in _inputs(each)) if each not in seen]
-            seen.update(level)
-        return []
+        self._names = self._names or self._current_names()
+        return nearest_parameters(node, self._names)
 
     def _current_names(self) -> dict[int, str]:
         return {id(each): name for name, each in self._parameters().items()}
@@ -180,15 +172,15 @@ class Regions:
         """Classify the parameters that the roots depend on, or else return the regions that `until` is in."""
         names = self._names = self._current_names()
         self.walks += 1
-        order = _from_roots(roots)
+        order = from_roots(roots)
         marks = {node: self._marks(node) for node in order}
         for node in order:  # a collective in place, as for logging, is off the paths that had used the tensor before
-            for each in (each for each in _inputs(node) if marks[each]):
+            for each in (each for each in inputs_of(node) if marks[each]):
                 marks[each] = {ranks: own for ranks, own in marks[each].items() if own.since <= node._sequence_nr()}
         closed: dict[Node, set[Ranks]] = {}  # the groups that sum gradients at or before a node
         for node in reversed(order):
             own = {ranks for ranks, each in marks[node].items() if _sums_gradient(each)}
-            closed[node] = own.union(*(closed[each] for each in _inputs(node)))
+            closed[node] = own.union(*(closed[each] for each in inputs_of(node)))
         if until is None and any(closed.values()):
             self.after_gather |= {names[each] for each in _only_after(order, closed, marks) if each in names}
         states, compiled, continues = dict.fromkeys(roots, start), set(), self._continues
@@ -200,14 +192,14 @@ class Regions:
                 continue
             if type(node).__name__ == "CompiledFunctionBackward":
                 compiled.add(node)
-            weights = {each: leaf for each in _inputs(node) if id(leaf := _leaf_behind(each)) in names}
+            weights = {each: leaf for each in inputs_of(node) if id(leaf := leaf_behind(each)) in names}
             at_weights, before = _through(node, marks[node], self._through_detached(node, states[node]))
             for leaf in weights.values() if until is None else ():
                 self._classify(names[id(leaf)], at_weights, closed[node])
                 self.compiled.update([names[id(leaf)]] * (node in compiled))
             if any(leaf is not None and leaf.dim() > 1 for leaf in weights.values()):
                 before = {key: structs.replace(each, layers=each.layers + 1) for key, each in before.items()}
-            for each in (each for each in _inputs(node) if each not in weights):
+            for each in (each for each in inputs_of(node) if each not in weights):
                 states[each] = _common(states[each], before) if each in states else before
                 compiled.update([each] * (node in compiled))
             for each in marks[node].values():
@@ -238,8 +230,8 @@ def _only_after(order: list[Node], closed: Mapping[Node, set[Ranks]], marks: Map
     """The ids of the leaves that meet the result of a collective, and that no collective depends on."""
     meeting, before = {node for node in order if closed[node]}, set[Node]()
     for node in order:
-        before.update(_inputs(node) if marks[node] or node in before else ())
-        meeting.update(_inputs(node) if node in meeting else ())
+        before.update(inputs_of(node) if marks[node] or node in before else ())
+        meeting.update(inputs_of(node) if node in meeting else ())
     return {id(node.variable) for node in meeting - before if hasattr(node, "variable")}
 
 
@@ -272,9 +264,11 @@ def _through(node: Node, by_group: dict[Ranks, _Marks], after: Inside) -> tuple[
             weights[key] = before[key] = Region(summed=whole)
             if "all_gather" in forward:
                 del before[key]
-        elif (whole and len(_inputs(node)) == 1) or (forward & {"all_reduce", "all_gather", "to_one"} and not backward):
+        elif (whole and len(inputs_of(node)) == 1) or (
+            forward & {"all_reduce", "all_gather", "to_one"} and not backward
+        ):
             weights[key] = before[key] = after.get(key, Region(doubtful=True, gathered=not whole))
-        elif forward == {"all_gather"} and len(_inputs(node)) == 1 and (key not in after or after[key].again):
+        elif forward == {"all_gather"} and len(inputs_of(node)) == 1 and (key not in after or after[key].again):
             weights[key] = before[key] = Region(doubtful=True, gathered=True, again=True)
         elif whole:  # a whole block in one Function
             weights[key] = Region(doubtful=True)
@@ -283,7 +277,7 @@ def _through(node: Node, by_group: dict[Ranks, _Marks], after: Inside) -> tuple[
         ):
             before.pop(key, None)
             hooked = not isinstance(node, torch.autograd.function.BackwardCFunction)  # on the node's result
-            if hooked or (len(_inputs(node)) == 1 and not forward):  # or it sums the gradient of its only input
+            if hooked or (len(inputs_of(node)) == 1 and not forward):  # or it sums the gradient of its only input
                 weights.pop(key, None)
             else:
                 weights.setdefault(key, Region(doubtful=True))
@@ -306,33 +300,3 @@ def _joined(one: Region, other: Region) -> Region:
         closed=one.closed and other.closed,
         deep=one.deep or other.deep,
     )
-
-
-def _inputs(node: Node) -> list[Node]:
-    return [each for each, _ in node.next_functions if each is not None]
-
-
-def _leaf_behind(node: Node) -> Tensor | None:
-    while type(node).__name__.startswith(_VIEWS) and len(inputs := _inputs(node)) == 1:
-        node = inputs[0]
-    return getattr(node, "variable", None)
-
-
-def _from_roots(roots: Iterable[Node]) -> list[Node]:
-    """Each node comes after all that use its result."""
-    users: defaultdict[Node, int] = defaultdict(int)
-    nodes = list(dict.fromkeys(roots))
-    seen = set(nodes)
-    for node in nodes:
-        for each in _inputs(node):
-            users[each] += 1
-            if each not in seen:
-                seen.add(each)
-                nodes.append(each)
-    order = [each for each in nodes if not users[each]]
-    for node in order:
-        for each in _inputs(node):
-            users[each] -= 1
-            if not users[each]:
-                order.append(each)
-    return order

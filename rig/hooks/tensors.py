@@ -20,8 +20,8 @@ _CONSTRUCTORS = [f"sparse_{kind}_tensor" for kind in ("coo", "csr", "csc", "bsr"
 
 
 class TensorHooks:
-    def __init__(self, recorder: Recorder, models: Models) -> None:
-        self._recorder, self._models = recorder, models
+    def __init__(self, recorder: Recorder, models: Models, on_sparse: Callable[[Tensor], None]) -> None:
+        self._recorder, self._models, self._on_sparse = recorder, models, on_sparse
         self._reported: set[tuple[str, str | None]] = set()  # once for each line of code is enough
 
     def install(self, patches: Patches) -> None:
@@ -59,6 +59,7 @@ class TensorHooks:
         with self._recorder.observing("sparse tensors as they are built", "gradient"):
             if self._recorder.sampled and is_readable(tensor):
                 journal_violation(self._recorder, tensor, partial(self._invalid, frames.caller()))
+                self._on_sparse(tensor)
         return tensor
 
     def _invalid(self, where: str | None, problem: str) -> InvalidSparse | None:

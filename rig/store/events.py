@@ -431,6 +431,51 @@ class LookedUp(Event, kw_only=True):
     residue: int | None = None  # modulo 4, if all of the ids have the same and they are not all close together
     lowest: list[int] = []  # for a matrix of ids, in each column
     highest: list[int] = []
+    columns: tuple[int, int, int] | None = None  # of a slice of ids: a number for the matrix, the start and the stop
+
+
+class Linked(Event, kw_only=True):
+    """A square sparse operand has as many rows as these two tables together."""
+
+    name: str
+    tables: dict[str, int]  # their rows, in the model's order
+    last: int  # the highest node with an edge to another
+
+
+class FreeRows(Event, kw_only=True):
+    """Since the last update most rows of this table were put back, and these numbers of rows were not."""
+
+    name: str
+    free: int
+    steady: int  # those of them that have had a gradient at every update
+    idle: int  # and at none
+    first: int  # the first idle row
+
+
+class Sparsified(Event, kw_only=True):
+    """The optimizer gets a sparse gradient that the script has built, and that lacks rows of the dense one."""
+
+    name: str
+    rows: int  # that are not zero in the dense one
+    left_out: int
+    empty: int  # the sparse one's rows of zeros
+    where: str | None = None
+
+
+class Unattached(Event, kw_only=True):
+    """This line has given an autograd Function a term that needs a gradient, and backward has never reached either."""
+
+    name: str | None  # the nearest parameter that the term depends on
+    function: str
+    where: str | None = None
+
+
+class EvalDropout(Event, kw_only=True):
+    """A model in eval mode has applied dropout."""
+
+    module: str | None = None  # the one that does it by hand; None: torch's function, without `training`
+    inputs: str  # a fingerprint of the model's dense inputs; empty if it has none
+    where: str | None = None
 
 
 class Saved(Event, kw_only=True):
@@ -467,6 +512,7 @@ class Uninitialised(Event, kw_only=True):
     """Nothing has written to this tensor between `to_empty` and the first update."""
 
     name: str
+    used: bool = False  # it is a buffer whose values cannot be meant, and its module has taken it in training
     where: str | None = None
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from msgspec import structs
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset, WeightedRandomSampler, random_split
 
 import rig
@@ -17,6 +18,9 @@ from rig.report.codes import CODES
 from rig.store.folder import RunFolder
 from tests.checks.pairs import skipped
 from tests.faults.cases import SCRIPTS
+from tests.faults.scripts.gradients import Attach
+from tests.faults.scripts.randomness import drop_by_hand, evaluate_with
+from tests.faults.scripts.tables import train_the_last_rows
 from tests.faults.scripts.training import (
     Denoiser,
     batches,
@@ -27,6 +31,7 @@ from tests.faults.scripts.training import (
     sharded,
     step,
     train,
+    train_on_batches,
     wrapped,
 )
 from tests.toys import roots
@@ -174,6 +179,44 @@ def a_dataset_has_no_length_and_a_model_lists_its_parameters():
     train(DataLoader(Endless(features()), 4, sampler=range(dist.get_rank(), 32, 2)), net=lambda: Listing(4, 1))
 
 
+@healthy
+def an_evaluation_samples_as_a_vae_does():
+    evaluate_with(lambda _, x: (x + torch.randn_like(x)).relu())
+
+
+@healthy
+def an_evaluation_masks_its_input():
+    evaluate_with(lambda _, x: x * (torch.rand_like(x) < 0.8))
+
+
+@healthy
+def dropout_is_told_to_stay_on():
+    evaluate_with(lambda _, x: nn.functional.dropout(x, 0.2, training=True))
+
+
+@healthy
+def monte_carlo_dropout_by_hand():
+    evaluate_with(drop_by_hand, repeats=5)
+
+
+@healthy
+def some_new_tokens_are_rare():
+    train_the_last_rows(lambda number: [9] + [10] * (number == 1))
+
+
+@healthy
+def a_term_is_attached_and_a_table_is_read_under_checkpointing():
+    class Gate(nn.Linear):
+        def block(self, x):
+            scores = super().forward(x) + nn.functional.embedding(x.argmax(1), self.weight, 0)
+            return Attach.apply(scores, scores.square().mean()).tanh()
+
+        def forward(self, x):
+            return checkpoint(self.block, x, use_reentrant=False) + nn.functional.embedding(x.argmax(1), self.weight)
+
+    train_on_batches(lambda: Gate(4, 4))
+
+
 @pytest.mark.parametrize("function", HEALTHY, ids=lambda function: function.__name__)
 def test_a_healthy_script_passes(function, watched):
     report = watched(function)
@@ -194,6 +237,16 @@ def test_updates_by_hand_are_steps(watched):
 
     report = watched(run)
     assert (report.verdict, roots(report), report.run.steps, report.checks["step"].compared) == ("pass", [], 5, 10)
+
+
+def test_a_table_outside_autograd_is_listed_as_not_checked(watched):
+    def run():
+        model, optimizer = wrapped(lambda: nn.Sequential(nn.Embedding(4, 4).requires_grad_(False), nn.Linear(4, 1)))
+        for x in batches():
+            step(model, optimizer, x.argmax(1))
+            model.module[0].weight[0] -= 0.1
+
+    assert "0.weight has requires_grad=False" in skipped(watched(run), "step")
 
 
 def test_data_passes_only_where_samples_were_told_apart(watched):

@@ -137,11 +137,12 @@ CODES = {
     },
     "warning": {
         "placement": "needs-gloo operands-differ update-lost unsplit-input uninitialised",
-        "gradient": "still-scaled unreached turned-dense all-zero discarded dropped not-clipped",
+        "gradient": "still-scaled unreached turned-dense all-zero discarded dropped not-clipped unattached",
         "step": """unsynchronised not-optimized updated-twice eval-mode setting-ignored never-changed untied
-            unfrozen wrong-padding zero-table padding-not-zero schedule-misplaced""",
+            unfrozen wrong-padding zero-table padding-not-zero schedule-misplaced idle-rows dropout-in-eval""",
         "data": """same-samples repeated-shuffle overlapping-shards repeated-batches columns-reordered datasets-differ
-            samples-left-out trained-on-held-out fields-share-rows ids-rounded same-noise repeated-noise""",
+            samples-left-out trained-on-held-out fields-share-rows ids-rounded same-noise repeated-noise
+            columns-overlap unlinked-table loss-spike""",
         "parity": "none-gradient one-rank-differs schedule-differs",
         "run": "killed evidence-missing nothing-compared not-checked ended-early not-emulated rig-failed check-failed",
     },

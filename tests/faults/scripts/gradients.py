@@ -13,6 +13,7 @@ from tests.faults.scripts.training import (
     by_hand,
     features,
     sharded,
+    train_on_batches,
     wrapped,
 )
 
@@ -87,3 +88,45 @@ def each_micro_batch_is_unscaled(fixed):
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
+
+
+class Attach(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x, term):
+        return x.clone()
+
+    @staticmethod
+    def backward(_, gradient):
+        return gradient, gradient.new_ones(())
+
+
+@script_fault("gradient.unattached", "weight", says="Attach.apply")
+def the_result_that_carries_a_term_is_not_used(fixed):
+    class Gate(nn.Linear):
+        def forward(self, x):
+            scores = super().forward(x)
+            attached = Attach.apply(scores, scores.square().mean())
+            return attached if fixed else scores
+
+    train_on_batches(lambda: Gate(4, 2))
+
+
+@script_fault("gradient.dropped", "weight", remedy="If it is made sparse", says="1 of the 2 rows")
+def rows_are_renumbered_before_the_gradient_is_made_sparse(fixed):
+    def prune():
+        old, table.weight = table.weight, nn.Parameter(table.weight.detach()[1:])
+        table.weight.grad, optimizer.param_groups[0]["params"] = old.grad.to_dense()[1:], [table.weight]
+
+    torch.manual_seed(0)
+    optimizer = torch.optim.SGD((table := nn.Embedding(12, 4)).parameters(), 0.1)
+    for number in range(7):
+        optimizer.zero_grad()
+        ids = torch.tensor([number, number + 1])
+        table(ids.repeat(1 + dist.get_rank())).square().mean().backward()
+        dist.all_reduce(table.weight.grad.div_(2))
+        if number == 5 and not fixed:
+            prune()
+        table.weight.grad = torch.sparse_coo_tensor(ids[None], table.weight.grad[ids], table.weight.shape)
+        optimizer.step()
+        if number == 5 and fixed:
+            prune()

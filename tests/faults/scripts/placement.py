@@ -5,12 +5,7 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.faults.cases import script_fault
-from tests.faults.scripts.training import (
-    batches,
-    step,
-    train_on_batches,
-    wrapped,
-)
+from tests.faults.scripts.training import batches, step, train_on_batches, wrapped
 
 
 @script_fault("placement.order-differs", "b.weight")
@@ -65,3 +60,20 @@ def a_frozen_teacher_starts_from_the_ranks_seed(fixed):
 def a_gather_gets_too_few_tensors(fixed):
     train_on_batches(None)
     dist.all_gather([torch.zeros(2) for _ in range(2 if fixed else 1)], torch.ones(2))
+
+
+@script_fault("placement.uninitialised", "scale", severity="error", says="uses it")
+def a_buffer_in_use_loses_its_values_to_to_empty(fixed):
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x + self.scale.nan_to_num().tanh())
+
+    def net():
+        model = Scaled(4, 1)
+        model.register_buffer("scale", scale := torch.rand(4), persistent=False)
+        model.to_empty(device="cpu").reset_parameters()
+        if fixed:
+            model.scale.copy_(scale)
+        return model
+
+    train_on_batches(net)

@@ -50,3 +50,29 @@ def each_epoch_begins_from_one_seed(fixed):
         if not number or (number == 3 and not fixed):
             torch.manual_seed(dist.get_rank())
         step(model, optimizer, x + torch.randn_like(x))
+
+
+def evaluate_with(function, repeats=1):
+    """Trains and evaluates a model that has `function(module, x)` as its first layer."""
+    layer = type("Layer", (nn.Module,), {"forward": function})
+    model, optimizer = wrapped(lambda: nn.Sequential(layer(), nn.Linear(4, 1)))
+    torch.manual_seed(dist.get_rank())
+    for x in batches():
+        step(model.train(), optimizer, x)
+        with torch.no_grad():
+            for _ in range(repeats):
+                model.eval()(x)
+
+
+def drop_by_hand(_, x):
+    return x * (torch.rand_like(x) < 0.8) / 0.8
+
+
+@script_fault("step.dropout-in-eval", says="no `training`")
+def dropout_is_not_told_the_mode(fixed):
+    evaluate_with(lambda self, x: nn.functional.dropout(x, 0.2, **{"training": self.training} if fixed else {}))
+
+
+@script_fault("step.dropout-in-eval", remedy="In a module of your own", says="0 drops")
+def dropout_by_hand_ignores_the_mode(fixed):
+    evaluate_with(lambda self, x: x if fixed and not self.training else drop_by_hand(self, x))

@@ -151,3 +151,14 @@ def the_loader_is_cycled(fixed):
     (model, optimizer), loader = wrapped(), sharded(TensorDataset(features(24)))
     for (x,) in itertools.islice(epochs() if fixed else itertools.cycle(loader), 7):
         step(model, optimizer, x)
+
+
+@script_fault("data.loss-spike", says="on rank 1")
+def one_rank_has_a_corrupt_batch(fixed):
+    model, optimizer = wrapped()
+    for number, x in enumerate(batches()):
+        optimizer.zero_grad()
+        (model(x) - (-999 if (number, dist.get_rank()) == (4, 1) else 1)).square().mean().backward()
+        if fixed:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()

@@ -185,3 +185,58 @@ def ids_pass_through_float32(fixed):
     model, optimizer = wrapped(lambda: nn.Embedding(64, 4))
     for ids in 2**26 + torch.randint(56, (4, 8), generator=seeded(dist.get_rank())):
         step(model, optimizer, (ids if fixed else ids.float().long()) - 2**26)
+
+
+@script_fault("step.padding-not-zero", "tables")
+def the_padding_index_is_applied_to_a_stack_of_tables(fixed):
+    class Stacked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tables = nn.Parameter(torch.randn(2, 3, 4))
+            self.tables.data.select(int(fixed), 0).zero_()
+
+        def forward(self, x):
+            ids = x.abs().long().clamp(max=2)
+            first, second = (nn.functional.embedding(ids, self.tables[at], 0).sum(1) for at in (0, -1))
+            return first + second - x
+
+    train_on_batches(Stacked)
+
+
+@script_fault("data.columns-overlap", "1.weight", says="2:5")
+def a_slice_begins_at_the_last_column_of_another(fixed):
+    class Sliced(nn.ModuleList):
+        def forward(self, x):
+            ids = (x.repeat(1, 2).abs() * 1000).long() % 5
+            return self[0](ids[:, :3]).sum(1) + self[1](ids[:, 2 + fixed : 5]).sum(1)
+
+    train_on_batches(lambda: Sliced([nn.Embedding(5, 4), nn.Embedding(7, 4)]))
+
+
+@script_fault("data.unlinked-table", "graph", says="beyond node 4")
+def the_items_are_not_offset_in_the_graph(fixed):
+    class Propagating(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.users, self.items, self.graph = nn.Embedding(5, 4), nn.Embedding(3, 4), torch.eye(8)
+            self.graph[range(5), torch.arange(5) % 3 + 5 * fixed] = 1
+            self.graph = self.graph.to_sparse_csr()
+
+        def forward(self, x):
+            return x @ (self.graph @ torch.cat([self.users.weight, self.items.weight])).T
+
+    train_on_batches(Propagating)
+
+
+def train_the_last_rows(tokens):
+    """As textual inversion does. `tokens` gives those of rows 9 to 11 that a step uses."""
+    model, optimizer = wrapped(lambda: nn.Embedding(12, 4), torch.optim.AdamW)
+    kept = model.module.weight[:9].detach().clone()
+    for number in range(5):
+        step(model, optimizer, torch.tensor([number, dist.get_rank(), *tokens(number)]))
+        model.module.weight.data[:9] = kept
+
+
+@script_fault("step.idle-rows", "weight", says="2 in none, first row 10")
+def only_the_first_placeholder_is_in_the_prompt(fixed):
+    train_the_last_rows(lambda _: [9, 10, 11] if fixed else [9])

@@ -115,3 +115,18 @@ def a_weight_is_normalised_and_never_updated(fixed):
         step(model, optimizer, x)
         by_hand([weight] * fixed)
         weight.data[0] *= 0.999
+
+
+@script_fault("step.unsynchronised", "weight", remedy="If gradients are reduced by hand", severity="error", says="copy")
+def workers_start_apart_under_an_outer_optimizer(fixed):
+    torch.manual_seed(0 if fixed else dist.get_rank())
+    inner = torch.optim.SGD((net := nn.Linear(4, 1, bias=False)).parameters(), 0.1)
+    outer = torch.optim.SGD([anchor := nn.Parameter(net.weight.detach().clone())], 0.7)
+    for number, x in enumerate(batches(7), 1):
+        step(net, inner, x)
+        if number % 3 == 0:
+            anchor.grad = (anchor - net.weight).detach() / 2
+            dist.all_reduce(anchor.grad)
+            outer.step()
+            outer.zero_grad()
+            net.weight.data.copy_(anchor)
