@@ -13,8 +13,11 @@ import psutil
 
 from rig.rank.spec import idle_beside, spool_of
 from rig.store.folder import RankFolder, sync, write_atomically
+from rig.store.lines import CONTINUED
 from rig.store.packer import Packer, spool_progress
+from rig.store.reader import tail
 from rig.store.run import StoredRun
+from rig.store.writer import SPOOL_FILE_BYTES
 
 _PREFIX = "rig-spool-"
 _NETWORK = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "wekafs", "fuse")
@@ -48,6 +51,14 @@ class _RankSpool:
                 with contextlib.suppress(OSError):  # this node writes the file, so its size is never out of date
                     self._head = self._folder.journal.stat().st_size
         return self._head, *self._spooled
+
+    def has_lost_its_spool(self) -> bool:
+        if self._path is None or self._finished or not tail(self._folder.journal, 200).endswith(CONTINUED):
+            return False
+        try:
+            return not any(self._path.iterdir()) or shutil.disk_usage(self._path).free < SPOOL_FILE_BYTES
+        except OSError:
+            return True
 
     def flush(self) -> None:
         with self._lock:
@@ -83,6 +94,7 @@ class Spool:
         self._active: set[RankFolder] = set()
         self._cleanup, self._closed = contextlib.ExitStack(), threading.Event()
         self.path: Path | None = None
+        self._problem = ""
         self.is_idle = False
         """Set it while the ranks may have stalled. Their last events are then stored at once."""
         with contextlib.suppress(OSError):
@@ -98,6 +110,12 @@ class Spool:
         """It changes whenever a rank writes an event."""
         return [each.progress() for each in self._ranks.values()]
 
+    def hides_progress(self) -> bool:
+        """Whether a rank may have events that it cannot write here."""
+        if any(each.has_lost_its_spool() for each in self._ranks.values()):
+            self._problem = f"its spool {self.path} is full, or was deleted"
+        return bool(self._problem)
+
     def finish(self, folder: RankFolder) -> None:
         """Store all that is left of a rank that has ended."""
         if folder in self._ranks:
@@ -110,7 +128,7 @@ class Spool:
         with self._cleanup:
             for each in self._ranks.values():
                 each.finish()
-        return next(filter(None, (each.problem for each in self._ranks.values())), "")
+        return next(filter(None, (each.problem for each in self._ranks.values())), self._problem)
 
     def _make(self, parent: Path) -> Path:
         _remove_abandoned(parent)

@@ -14,11 +14,11 @@ from rig.config.schema import Config
 from rig.errors import UsageError
 from rig.launch import attempts, interrupts, plans, process_tree, verdicts
 from rig.launch.fork.jobs import Job
-from rig.launch.progress import bar
+from rig.launch.progress import LatestStep, bar
 from rig.launch.workload import Caller
 from rig.report.model import Report
 from rig.store.folder import RunFolder
-from rig.store.reader import latest_step, tail_text
+from rig.store.reader import tail_text
 
 _WORKER = Path(__file__).with_name("torchrun_worker.py")
 
@@ -32,8 +32,7 @@ def run(config: Config, instance: plans.Instance | None, caller: Caller) -> Repo
         path = Job.of("", log=None, argv=[], environment={}).path
         arguments = pickle.dumps((config, instance, caller.embedded))
         (scratch / "arguments").write_bytes(pickle.dumps((path, sys.argv, arguments)))
-        journal = folder.rank(0, 0).journal
-        with bar("step", config.steps, lambda: latest_step(journal), wanted=caller.progress) as update:
+        with bar("step", config.steps, LatestStep(folder), wanted=caller.progress) as update:
             status = _run_agent(config.ranks, scratch, update)
         if (scratch / "usage-error").exists():
             raise UsageError((scratch / "usage-error").read_text(encoding="utf-8"))

@@ -21,7 +21,6 @@ from rig.launch.plans import Instance
 from rig.rank.workload_spec import WorkloadSpec
 from rig.report.model import Report
 from rig.store.folder import RankFolder, RunFolder
-from rig.store.reader import latest_step
 from rig.store.run import StoredRun
 
 # Paths may differ from node to node, so `workload` is not among them.
@@ -92,8 +91,8 @@ class _WorkloadBackend(Backend):
         self.shared_settings = "\n".join([plan.name, *(f"{key}={settings[key]}" for key in _SAME_EVERYWHERE)])
         self.out_differs, self.check_modules = config.out_is_timed, config.check
         self._cleanup = ExitStack()
-        journal, wanted = self.folder.rank(0, 0).journal, caller.progress and launch is None
-        bar = progress.bar("step", config.steps, lambda: latest_step(journal), wanted=wanted)
+        wanted = caller.progress and launch is None
+        bar = progress.bar("step", config.steps, progress.LatestStep(self.folder), wanted=wanted)
         self._update_bar = self._cleanup.enter_context(bar)
 
     def on_claim(self, folder: RunFolder) -> None:

@@ -114,7 +114,7 @@ def test_an_interrupt_ends_the_sweep_and_a_running_one_is_not_entered(command, t
             (live,) = Path("out").glob("0-*")
             stored = (live / "report.json").read_bytes()
             looked = command("report", live)
-            assert (looked.code, "has not ended" in looked.out, "in 3 steps" in looked.out) == (3, True, True)
+            assert (looked.code, "has not ended" in looked.out, "up to step 1." in looked.out) == (3, True, True)
             assert (live / "report.json").read_bytes() == stored
             assert "still running" in command(*sweep).err
             assert outcomes() == ["incomplete", "incomplete"]

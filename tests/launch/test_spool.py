@@ -1,8 +1,10 @@
 """The spool and the live judge, on journals that the test writes."""
 
 import os
+import shutil
 import tempfile
 import threading
+import time
 from contextlib import closing
 from multiprocessing.connection import Pipe
 from pathlib import Path
@@ -15,6 +17,7 @@ from msgspec.structs import replace
 from rig.checks.registry import BUILT_IN
 from rig.cli.main import main
 from rig.launch import following, presence, spool, verdicts
+from rig.launch.progress import LatestStep
 from rig.launch.spool import Spool
 from rig.rank.spec import idle_beside, spool_of
 from rig.store import writer
@@ -25,6 +28,7 @@ from rig.store.run import StoredRun
 from rig.store.writer import JournalWriter
 from tests.checks import stored
 from tests.clusters.needs import wait_until
+from tests.toys import TwoOptimizers, my_rank
 
 PLAN = Plan(run_id="it", name="it", ranks=1, strategy="watch", world_size=1, device="cpu")
 
@@ -98,6 +102,38 @@ def test_a_segment_that_cannot_be_written_is_reported(tmp_path):
     for step in range(3):
         journal.write(Phase(name="backward", step=step))
     assert own.close() == "File exists"
+
+
+def test_the_progress_bar_follows_a_rank_into_its_segments(tmp_path):
+    run, own, journal = spooling(tmp_path)
+    run.folder.plan.write_bytes(encode(run.plan))
+    latest, seen = LatestStep(run.folder), []
+    for step in range(4):
+        journal.write(Phase(name="backward", step=step))
+        own._ranks[run.rank(0)].flush()
+        seen.append(latest())
+    assert (seen, own.close()) == ([0, 0, 1, 2], "")  # a step is packed once the next has begun
+
+
+class Spooling(TwoOptimizers):
+    """Its ranks use their spools at once, and at one step rank 0 may delete all spools."""
+
+    def __init__(self, spools=None):
+        self.spools = spools
+
+    def after_backward(self):
+        writer.HEAD_BYTES = 0
+        if self.spools and self.step == 5 and my_rank() == 0:
+            shutil.rmtree(next(self.spools.glob("rig-spool-*")))
+        time.sleep(0.02 if self.spools else 0)
+
+
+def test_a_workload_passes_through_its_spool_and_has_not_stalled_if_that_is_deleted(run, temporary):
+    report = run(Spooling(), steps=12, parity=False)
+    segments = RunFolder(Path(report.run.out)).rank(0, 1).segments()
+    assert (report.verdict, report.run.steps, segments) == ("pass", 12, [0]), str(report)
+    report = run(Spooling(temporary), steps=10**6, timeout=3, parity=False)
+    assert (report.verdict, "is full, or was deleted" in str(report.findings)) == ("incomplete", True), str(report)
 
 
 def test_only_a_spool_that_nobody_holds_is_deleted(tmp_path, temporary):

@@ -61,3 +61,10 @@ with rig.watch(out="out", fail_fast=True, check=["__main__"]):
 """
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, "RunFailed" in done.stderr, "error mine.always" in done.stderr) == (1, True, True), done
+
+
+def test_a_script_whose_spool_is_deleted_trains_on_under_a_timeout(watch, tmp_path):
+    (tmp_path / "early.py").write_text(EARLY_SPOOL)
+    do = "step == 3 and os.system('rm -r rig-spool-*'); __import__('time').sleep(0.1)"
+    watched = watch("--timeout", 5, "early.py", "--steps", 70, "--out", "saved", "--do", do, TMPDIR=str(tmp_path))
+    assert (watched.outcome, (tmp_path / "saved").exists()) == ((3, [("warning", "run.evidence-missing", None)]), True)

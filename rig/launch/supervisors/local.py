@@ -54,9 +54,10 @@ class LocalSupervisor(Supervisor[Rank]):
             return "fail-fast"
         if self._limit is not None and self._may_be_at_limit() and self._limit.is_reached(self._rank_folders()):
             return "max-steps" if self._limit.may_stop() else None
-        if self.run.plan.timeout is not None:
-            return "stall" if self._is_stalled() else None
-        self._stall_reporter.update(self.run, self._is_stalled())
+        if self.run.plan.timeout is None:
+            self._stall_reporter.update(self.run, self._is_stalled())
+        elif self._is_stalled():  # only a script's ranks have another way to show progress
+            return "interrupt" if not self._backend.heartbeats() and self._spool.hides_progress() else "stall"
         return None
 
     def settle(self) -> str:

@@ -77,7 +77,8 @@ class NodeLink:
             run.rank(rank).path.mkdir(parents=True, exist_ok=True)
         self._own.beat(False, 0.0, 0.0)
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        self._socket.bind(nodes.address(rank))
+        with contextlib.suppress(OSError):  # it then hears nobody, and uses the shared folder itself
+            self._socket.bind(nodes.address(rank))
         self._socket.setblocking(False)
         self._closed = False
         self._thread = threading.Thread(target=self._serve, daemon=True)

@@ -57,9 +57,6 @@ class BackgroundWriter:
             self._last_heartbeat = now
             self.notify("heartbeat")
 
-    def report(self, error: Exception) -> None:
-        self.notify("problem", getattr(error, "strerror", None) or repr(error))
-
     def notify(self, notice: Notice, problem: str = "") -> None:
         try:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
@@ -95,6 +92,6 @@ class BackgroundWriter:
             try:
                 operation()
             except Exception as error:
-                self.report(error)
+                self.notify("problem", getattr(error, "strerror", None) or repr(error))
             self._done_bytes += size
             done.release()

@@ -62,13 +62,7 @@ class JournalClaim:
             if (writer := self._writer) is None or writer.broken:
                 self._storage.heartbeat()
             elif writer.is_local and self._storage.has_caught_up:  # the spool is on no mount that could stall
-                try:
-                    writer.append(writer.encode(event))
-                except (OSError, ValueError) as error:
-                    if from_signal_handler(error):
-                        raise
-                    writer.broken = True
-                    self._storage.report(error)
+                self._write_to_spool(writer, event)
             elif not self._storage.write(partial(writer.append, line := writer.encode(event)), len(line)):
                 writer.broken = True
 
@@ -121,6 +115,16 @@ class JournalClaim:
             _restore_signal()
             self._storage.write(self._stacks.close)
         self._storage.close()
+
+    def _write_to_spool(self, writer: JournalWriter, event: Event) -> None:
+        self._storage.heartbeat()  # writes to a file that someone has deleted succeed, and show no progress
+        try:
+            writer.append(writer.encode(event))
+        except (OSError, ValueError) as error:
+            if from_signal_handler(error):
+                raise
+            writer.broken = True
+            self._storage.notify("problem", f"its spool {self._spec.spool} failed: {error}")
 
     def _move(self, create: Callable[[], _Files | None]) -> None:
         created: list[_Files | None] = []
