@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+from collections.abc import Iterator
 
 from rig.checks import judge, policy, saved
 from rig.checks.registry import Checks
@@ -20,6 +21,7 @@ class Follower:
         self._run, self._checks = run, checks
         self._evaluation = saved.resume(run, checks)
         self._journals = run.journals()
+        self._advancing: Iterator[None] | None = None  # to begin anew can take longer than a turn
         self._kept = Kept(segments={})
         self._saved_step = self.step
         self.cannot_save: str | None = None
@@ -38,7 +40,10 @@ class Follower:
     def advance(self, seconds: float = math.inf) -> bool:
         """Judge the steps that all ranks have completed, and begin none after `seconds`. True if more may wait."""
         deadline = time.monotonic() + seconds
-        return any(time.monotonic() > deadline for _ in self._evaluation.advance(self._journals, live=True))
+        advancing, self._advancing = self._advancing or self._evaluation.advance(self._journals, live=True), None
+        if any(time.monotonic() > deadline for _ in advancing):
+            self._advancing = advancing
+        return self._advancing is not None
 
     def report(self) -> Report:
         """On the steps so far. It has no verdict unless there is an error."""

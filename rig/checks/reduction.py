@@ -35,7 +35,7 @@ class ReductionCheck(JournalCheck):
         self._open: dict[_Key, dict[int, tuple[Reduced, Reduction]]] = {}
         self._rightly_summed: set[str] = set()
         self._divided = False
-        self._reported: set[str] = set()
+        self._reported: set[tuple[str, str]] = set()  # what reduced the gradient, and its name
         self._everyone = tuple(self.ranks)
         self._groups: list[tuple[int, ...]] = []
         self._numbers: dict[tuple[int, ...], int] = {}
@@ -185,7 +185,8 @@ class ReductionCheck(JournalCheck):
     def _report(self, event: Reduced, records: dict[int, tuple[Reduced, Reduction]], what: str) -> RawFinding:
         first, gradient = records[min(records)]
         message = f"Reduced by {event.by}, the gradient of {gradient.name} is {what}."
-        self._reported.update([gradient.name] * (event.by != "TorchRec"))  # whose warning can yet become an error
+        if event.by != "TorchRec":  # whose warning can yet become an error
+            self._reported.add((event.by, gradient.name))
         raw = RawFinding("reduction.not-the-mean", message, gradient.name, sorted(records))
         if event.by in ("hand", "a communication hook"):
             raw = replace(raw, severity="warning", case="By hand or in a communication hook", independent=True)

@@ -61,7 +61,7 @@ class RunCheck(JournalCheck):
 
     def _missing(self, steps: range) -> Outputs:
         what = f"steps {steps.start:,} to {max(steps.start, steps.stop - 1):,}"
-        message = f"The records of {what} were deleted before they were judged. Later steps were judged."
+        message = f"Records were deleted before they were judged, first those of {what}. Judging went on after them."
         yield RawFinding(
             "run.evidence-missing", message, step=steps.start, case="If records were deleted", subject="gap"
         )

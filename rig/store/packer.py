@@ -1,6 +1,7 @@
 """Moves a rank's events from its spool into the segments in the run's folder, and bounds their size on disk."""
 
 import contextlib
+import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -92,9 +93,10 @@ class Packer:
                     if number != self._source:
                         self._lose_events(number)
                     file.seek(self._offset)
-                    whole = [line for line in file if line.endswith(b"\n")]
+                    content = file.read()  # in one piece: the rest of a line may arrive after its start was read
             except FileNotFoundError:
                 continue
+            whole = [line for line in io.BytesIO(content) if line.endswith(b"\n")]
             self._offset += sum(map(len, whole))
             if number != numbers[-1]:
                 self._source, self._offset = number + 1, 0

@@ -46,6 +46,7 @@ class Journal:
         self.problem: str | None = None
         self.place = Place()
         self._folder, self._seed = RankFolder(path.parent), segments.seed(run_id, rank)
+        self._latest: Run | None = None  # it keeps its template in memory, for the next rows
 
     @property
     def algorithm(self) -> str | None:
@@ -81,13 +82,10 @@ class Journal:
         return events
 
     def runs(self, start: Position, most: int) -> list[Run]:
-        """Up to `most` rows, as far as they can be read and have no gap. This does not move the place."""
-        found = []
+        """Up to `most` rows, as far as they can be read. This does not move the place."""
+        found: list[Run] = []
         with contextlib.suppress(Damaged, OSError):
-            for run in segments.runs(self._folder, self._seed, start, most):
-                if run.span.follows_gap:
-                    break
-                found.append(run)
+            found.extend(segments.runs(self._folder, self._seed, start, most))
         return found
 
     def _read_lines(self, events: list[Event], live: bool) -> bool:
@@ -137,7 +135,7 @@ class Journal:
             if (step := run.steps[0]) >= first:
                 events += [Gap(step=step)] * run.span.follows_gap + run.first_events()
             place.recent = [*([] if run.span.follows_gap else place.recent[1 - _RECENT :]), run.span.start]
-            place.packed = run.span.end
+            place.packed, self._latest = run.span.end, run
             if events:
                 return
         if not live:

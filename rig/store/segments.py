@@ -9,6 +9,7 @@ from functools import lru_cache
 from itertools import repeat
 from pathlib import Path
 from typing import BinaryIO
+from weakref import WeakValueDictionary
 
 import msgspec
 import numpy as np
@@ -78,10 +79,13 @@ def _expanded(content: bytes) -> bytes:
     return zlib.decompressobj().decompress(content, lines.MAX_LINE_BYTES)
 
 
-@lru_cache(maxsize=4096)
+_IN_USE = WeakValueDictionary[bytes, Template]()
+
+
+@lru_cache(maxsize=16)
 def _template(compressed: bytes) -> Template:
-    """Ranks with the same template share one object."""
-    return Template(_expanded(compressed))
+    """Ranks with the same template share one object. Some jobs have a new template at every step."""
+    return _IN_USE.get(compressed) or _IN_USE.setdefault(compressed, Template(_expanded(compressed)))
 
 
 class Position(msgspec.Struct, frozen=True):
@@ -141,8 +145,10 @@ def runs(folder: RankFolder, seed: int, start: Position, most: int) -> Iterator[
         try:
             file = folder.segment(segment).open("rb", buffering=0)
         except FileNotFoundError:
-            if (later := min((each for each in folder.segments() if each > segment), default=None)) is None:
+            if (later := min((each for each in folder.segments() if each >= segment), default=None)) is None:
                 return
+            if later == segment:  # it was made a moment ago, or NFS still remembers that it was not there
+                raise
             segment = later
             continue
         with file:

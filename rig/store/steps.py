@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 from msgspec import structs
 
-from rig.store.events import Event, Finished, Rejoined
+from rig.store.events import Event, Finished, Reduced, Rejoined
 from rig.store.reader import Gap, Journal, Place
 from rig.store.segments import Position, Span
 from rig.store.templates import Template, Words
@@ -64,6 +64,12 @@ class Cursor:
     def waits(self) -> bool:
         return bool(self.pending) and isinstance(self.pending[0], Rejoined)
 
+    @property
+    def reduction(self) -> int | None:
+        """The index of DDP's first reduction in the next step."""
+        events = (each for each in self.pending if isinstance(each, Reduced) and each.step == self.pending[0].step)
+        return next((each.index for each in events if each.by in ("DDP", "a communication hook")), None)
+
     def take(self, number: int) -> list[Event]:
         """The events of this step, up to the end of a Join."""
         taken = []
@@ -85,6 +91,7 @@ class Progress:
     cursors: dict[int, Cursor]
     last: int = -1  # the latest step that was given or skipped
     resume_at: int | None = None  # after a gap: the first step that all ranks have
+    unpaired: bool = False  # after a gap, nothing shows which of the ranks' steps belong together
 
     @classmethod
     def at_start(cls, ranks: Iterable[int]) -> "Progress":
@@ -107,19 +114,25 @@ class Steps:
     def next(self, live: bool = False) -> Step | None:
         """`None` at the end. If `live`, also while some rank has not completed the step."""
         progress, cursors = self.progress, self._cursors.values()
-        while all(self._fill(rank, live) for rank in self._cursors):
+        while not progress.unpaired and all(self._fill(rank, live) for rank in self._cursors):
             if not (ahead := [cursor for cursor in cursors if cursor.pending]):
                 return None
             if gaps := [cursor.step for cursor in ahead if isinstance(cursor.pending[0], Gap)]:
-                if any(cursor.shift for cursor in cursors):  # a lost end of a Join would pair the wrong steps
-                    return None
                 progress.resume_at = max(*gaps, progress.last + 1)
+                progress.unpaired = any(cursor.shift for cursor in cursors)
+            elif progress.resume_at is not None and len({cursor.reduction for cursor in ahead}) > 1:
+                progress.unpaired = True  # as when the end of a Join was in the gap
             elif all(cursor.waits for cursor in ahead):
                 highest = max(cursor.step for cursor in ahead)
                 for cursor in ahead:
                     cursor.rejoin(highest)
             else:
                 return self._take(min(cursor.step for cursor in ahead if not cursor.waits))
+        for journal in self.journals.values() if progress.unpaired else ():
+            journal.problem = (
+                f"records from step {progress.last + 1:,} on were deleted before they were judged, and the later "
+                "steps cannot be paired with those of the other ranks"
+            )
         return None
 
     def _take(self, number: int) -> Step:
@@ -158,7 +171,7 @@ class Steps:
         first, runs = self.progress.last - 1 - cursor.shift, self.journals[rank].runs(place.recent[-back], most)
         count, parts, loose = 0, [], dict[int, list[Event]]()
         for run in runs:
-            if run.template is not runs[0].template:
+            if run.template is not runs[0].template or run.span.follows_gap:
                 break
             if run.loose:
                 loose[count] = [structs.replace(each, step=each.step + cursor.shift) for _, each in run.loose]

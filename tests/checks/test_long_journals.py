@@ -1,6 +1,10 @@
 """A journal in segments: what it keeps, what happens when records are lost, and judging it as it grows."""
 
+import gc
+import io
+import os
 import random
+from pathlib import Path
 
 import pytest
 from msgspec import structs
@@ -11,7 +15,9 @@ from rig.checks.judge import judge
 from rig.checks.registry import BUILT_IN
 from rig.store import events as e
 from rig.store import packer, writer
+from rig.store.folder import RankFolder
 from rig.store.reader import has_finished
+from rig.store.templates import Template
 from tests.checks.packed import Job, comparable, digest, followed, long
 from tests.checks.stored import BIAS, ddp, dp, unwrapped
 
@@ -169,3 +175,63 @@ def test_a_state_that_is_not_plain_data_is_not_saved(tmp_path):
     (follower := followed(stored, checks)).save()
     assert "list_iterator" in follower.cannot_save
     assert Follower(stored, checks).step == saved.resume(stored, checks).progress.last == -1
+
+
+def test_a_line_that_is_written_while_the_packer_reads_it_is_not_damaged(tmp_path, monkeypatch):
+    job = Job(run := long(), tmp_path).train(5).train(6, pack=False)
+    path = writer.spool_file(job.packers[0]._spool, 0)
+    content, open_path = path.read_bytes(), Path.open
+    os.truncate(path, len(content) - 9)
+
+    class Growing(io.FileIO):
+        def readinto(self, buffer):
+            if not (length := super().readinto(buffer)):
+                with open_path(path, "r+b") as file:
+                    file.write(content)
+            return length
+
+        read, readall = io.RawIOBase.read, io.RawIOBase.readall
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", lambda p, *a: io.BufferedReader(Growing(p)) if p == path else open_path(p, *a))
+        job.packers[0].flush()
+    assert comparable(judge(job.end())) == comparable(run.judge())
+
+
+def test_a_segment_that_is_made_while_the_follower_looks_for_it_is_not_missing(tmp_path, small_segments, monkeypatch):
+    monkeypatch.setattr(packer, "MOST_BYTES", 1 << 20)
+    job, listed = Job(long(), tmp_path).train(1), RankFolder.segments
+    with monkeypatch.context() as patch:
+        patch.setattr(RankFolder, "segments", lambda folder: job.train(12) and listed(folder))
+        follower = followed(job.stored)
+    follower.advance()
+    follower.save()
+    assert (follower.step, judge(job.end()).verdict) == (10, "pass")
+
+
+def joined_unevenly(last):
+    """After that step, rank 1 has counted two steps fewer than rank 0."""
+    run = long().add(e.Rejoined(), step=last, after=e.Updated)
+    for event in run.journals[0][next(at for at, each in enumerate(run.journals[0]) if each.step > last) - 1 :]:
+        event.step += 2
+    for rank in range(2):
+        run.find(e.Rejoined, rank=rank)[0].step = last + 1 + 2 * (rank == 0)
+    return run
+
+
+@pytest.mark.parametrize("last", [1, 9], ids=["Join ends before them", "Join ends in them"])
+def test_ranks_are_not_compared_at_the_wrong_steps_after_deleted_ones(last, tmp_path, small_segments):
+    assert joined_unevenly(last).judge().verdict == "pass"
+    followed((job := Job(joined_unevenly(last), tmp_path).train(8)).stored).save()
+    report = judge(job.end())
+    assert (report.verdict, {each.code for each in report.findings}) == ("incomplete", {GAP})
+    assert "were deleted" in report.findings[0].message
+
+
+def test_templates_that_are_no_longer_in_use_are_freed(tmp_path):
+    run = long(steps=40)
+    for step in range(40):
+        run.change(e.Updating, step=step, where=f"train.py:{step}")
+    follower = followed(Job(run, tmp_path).end())
+    assert follower.step == 37
+    assert sum(type(each) is Template for each in gc.get_objects()) < 30

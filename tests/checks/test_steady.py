@@ -8,10 +8,12 @@ import pytest
 
 from rig.checks import data, evaluation, noise, shuffles
 from rig.checks.evaluation import Evaluation
+from rig.checks.follower import Follower
 from rig.checks.judge import judge
 from rig.checks.registry import BUILT_IN
 from rig.store import events as e
-from tests.checks.packed import Job, comparable, digest, long
+from rig.store import writer
+from tests.checks.packed import Job, comparable, digest, followed, long
 from tests.checks.stored import BIAS, PARAMETERS, SHAPES, TABLE, WEIGHT, ddp, single, unwrapped
 
 LATE, LATER = 18, range(18, 30)
@@ -139,6 +141,36 @@ def test_updates_that_the_checks_did_not_see_are_counted(tmp_path):
     report, repeated = judged(run, tmp_path)
     assert [each.message for each in report.findings] == [f"30 updates with a gradient left {BIAS} exactly as it was."]
     assert repeated >= 20
+
+
+def test_a_gradient_without_a_fingerprint_is_followed_on_every_rank(tmp_path):
+    run = sharded().change(e.BeforeUpdate, period=4).change(e.Gradient, fingerprint="")
+    run.change(e.Gradient, TABLE, peak=0.0).change(e.Gradient, TABLE, rank=1, step=LATE, peak=0.5)
+    report, repeated = judged(run.change(e.Reduction, reduced_part="").drop(e.Reduced), tmp_path)
+    assert report.findings == []
+    assert repeated >= 12
+
+
+def test_a_warning_about_a_hooks_reduction_does_not_excuse_ddps(tmp_path):
+    run = scaled(long().change(e.Reduced, step=range(8), by="a communication hook"), 2, step=[3, LATE])
+    assert [(each.code, each.severity) for each in judged(run, tmp_path)[0].findings] == [
+        ("reduction.not-the-mean", "error")
+    ]
+
+
+def test_the_follower_goes_on_after_events_that_the_spool_gave_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "SPOOL_FILE_BYTES", 2500)
+    monkeypatch.setattr(writer, "SPOOL_FILES", 3)
+    job = Job(FAULTS["step.gradients-differ"](long()), tmp_path)
+    for step in (*range(1, 10), *range(16, 26)):
+        job.train(step)
+    assert followed(job.stored).has_error
+
+
+def test_the_follower_gets_on_however_short_its_turns_are(tmp_path):
+    follower = Follower(Job(long(), tmp_path).train(25).stored, BUILT_IN)
+    assert not all(follower.advance(seconds=-1) for _ in range(30))
+    assert follower.step >= 22
 
 
 VALUES = {

@@ -25,7 +25,7 @@ class _Sum:
     number: int
     excused: bool
     by_hand: bool
-    first: Reduction  # the one with the coarsest dtype
+    first: Reduction  # the lowest rank's
     finite: bool = True
     ranks: set[int] = field(default_factory=set)
     parts: tuple[dict[str, int], dict[str, int]] = field(default_factory=lambda: ({}, {}))  # local, reduced
@@ -50,9 +50,9 @@ class _Rank:
 
 class Reductions(Condition):
     def __init__(
-        self, windows: Windows, key: Callable[[int, Reduced, str], Hashable], reported: Container[str]
+        self, windows: Windows, key: Callable[[int, Reduced, str], Hashable], reported: Container[tuple[str, str]]
     ) -> None:
-        """`key` is equal for the records of one reduction. The tensors in `reported` have their finding already."""
+        """`key` is equal for the records of one reduction. Each (`by`, name) in `reported` has its finding already."""
         sums: dict[Hashable, _Sum] = {}
         self._owners: tuple[list[int], list[int]] = [], []  # of each part: its sum
         self._ranks: dict[int, _Rank] = {}
@@ -64,7 +64,8 @@ class Reductions(Condition):
                 known = Reduced(by=event.by, index=indexes[event.index], gradients=[])
                 for each in event.gradients:
                     if (total := sums.get(name := key(rank, known, each.name))) is None:
-                        total = sums[name] = _Sum(len(sums), each.name in reported, event.by == "hand", each)
+                        excused = (event.by, each.name) in reported
+                        total = sums[name] = _Sum(len(sums), excused, event.by == "hand", each)
                     elif each.dtype != total.first.dtype or each.factor != total.first.factor or rank in total.ranks:
                         self._ambiguous = True
                     total.ranks.add(rank)

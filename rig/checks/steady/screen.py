@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cache
 from typing import Any
 
 from numpy.typing import NDArray
@@ -51,9 +51,9 @@ class Screen:
 
     @classmethod
     def of(cls, steps: Steps, conditions: Callable[[Windows], Iterable[Condition]]) -> "Screen | None":
-        windows = {}
+        windows, is_plain = {}, cache(_is_plain)
         for rank in steps.journals:
-            if (window := steps.window(rank, _KNOWN)) is None or not _is_plain(window.template):
+            if (window := steps.window(rank, _KNOWN)) is None or not is_plain(window.template):
                 return None
             windows[rank] = window
         return cls(steps, windows, conditions(windows))
@@ -64,9 +64,8 @@ class Screen:
             condition.start(rows)
         for rank, template in self.templates.items():
             # One more row shows whether the rank has gone on.
-            if (
-                window := self._steps.window(rank, min(rows + 1, self._rows))
-            ) is None or window.template is not template:
+            window = self._steps.window(rank, min(rows + 1, self._rows))
+            if window is None or window.template is not template:
                 return Repeats()
             written = min(written, sum(span.rows for span in window.spans))
             window = replace(window, rows=window.rows[:rows])
@@ -85,7 +84,6 @@ class Screen:
         return found
 
 
-@lru_cache(maxsize=4096)
 def _is_plain(template: Template) -> bool:
     """Whether the step completes its updates, and has nothing that a check adds up or remembers for later steps."""
     of = template.columns_of

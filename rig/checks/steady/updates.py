@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -24,18 +24,20 @@ class _Columns:
     sized: list[tuple[int, int, int, int]]  # weights before and after, the learning rate, and the gradient's peak
     numbers: list[int]  # learning rates and step counts
     fixed: list[int]  # the settings of fused optimizers, which are compared with those that the script gave
+    own_peaks: list[int]  # of the gradients that have no fingerprint, as a fused table's
 
 
 class Updates(Condition):
     """A gradient is zero or not, weights change or not, between updates or in them, and a rate keeps its sign."""
 
     def __init__(self, windows: Windows) -> None:
-        # `Equalities` keeps replicas equal, so one of them is enough.
-        firsts: dict[object, int] = {}
+        # `Equalities` keeps replicas equal, so one of them is enough. It knows a peak only by its fingerprint.
+        firsts, columns_of = dict[object, int](), cache(_columns)
         for rank, window in windows.items():
-            used = window.template.section(window.rows, "exact")[:, _columns(window.template).used]
-            firsts.setdefault((window.template, used.tobytes()), rank)
-        self._columns = {rank: _columns(windows[rank].template) for rank in firsts.values()}
+            columns = columns_of(window.template)
+            used = window.template.section(window.rows, "exact")[:, columns.used]
+            firsts.setdefault(rank if columns.own_peaks else (window.template, used.tobytes()), rank)
+        self._columns = {rank: columns_of(windows[rank].template) for rank in firsts.values()}
 
     def see(self, rank: int, window: Window) -> int:
         if (columns := self._columns.get(rank)) is None:
@@ -59,16 +61,17 @@ def _pattern(columns: _Columns, exact: Any, peaks: Any) -> Iterator[Flags]:
     yield from (lost > LEAST_STEP, lost > LEAST_IN_HALF)
 
 
-@lru_cache(maxsize=4096)
 def _columns(template: Template) -> _Columns:
-    found = _Columns([], [], [], [], [], [])
+    found = _Columns([], [], [], [], [], [], [])
     made: dict[str, list[tuple[int, int]]] = defaultdict(list)  # the weights before and after each whole reading
     begun: dict[str, tuple[Any, Any]] = {}
     for event in template.columns[0]:
         if isinstance(event, Updating):
             begun |= {each.name: (event, each) for each in event.parameters}
             found.numbers.extend(_in_row(*(group.get("lr") for group in event.groups)))
-            found.used.extend(_in_row(*(each.gradient and each.gradient.fingerprint for each in event.parameters)))
+            gradients = [each.gradient for each in event.parameters if each.gradient]
+            found.used.extend(_in_row(*(each.fingerprint for each in gradients)))
+            found.own_peaks.extend(_in_row(*(each.peak for each in gradients if not _in_row(each.fingerprint))))
             if any(each.fused for each in event.parameters):
                 found.fixed.extend(_in_row(*(value for group in event.groups for value in group.values())))
         for after in event.parameters if isinstance(event, Updated) else ():
