@@ -82,6 +82,7 @@ def test_an_installed_copy_runs_outside_the_checkout(source, tmp_path, distribut
     run(sys.executable, "-m", "rig", "+scenario=spmm_dp", cwd=elsewhere, PYTHONPATH=str(site))
     (report,) = elsewhere.rglob("report.json")
     assert json.loads(report.read_text())["verdict"] == "pass"
+    assert json.loads(report.read_text())["run"]["kernel"] in (("AVX2", "portable C") if compiles else ("torch",))
     assert "seed: 8675309" in report.with_name("config.yaml").read_text()
     assert (tmp_path / "trained").exists()
     assert "spmm_dp" in run(site / "bin/rig", "list", cwd=elsewhere, PYTHONPATH=str(site))

@@ -1,6 +1,7 @@
 """Reads one parameter around an update, at a cost that depends on its gradient's size and not on its own."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from types import NoneType
 from typing import Any
 
@@ -120,7 +121,7 @@ def read_state(into: dict[str, str], state: State, parameter: Tensor, rows: Rows
 def setting(value: Any, meter: Meter) -> str:
     """A hyperparameter or a counter, exactly. Other objects go by their type, since a repr can hold an address."""
     if type(value) is Tensor and value.is_cpu and not value.dim():  # a step count
-        return _number(value.item())
+        return _count(number) if (number := value.item()) else _number(number)  # 0.0 and -0.0 are one key
     if isinstance(value, (bool, str, NoneType)):
         return repr(value)
     if isinstance(value, Tensor):
@@ -138,6 +139,12 @@ def setting(value: Any, meter: Meter) -> str:
 
 def _number(value: Any) -> str:
     return repr(float(value)).removesuffix(".0")
+
+
+@lru_cache(maxsize=64)
+def _count(value: float) -> str:
+    """Most of an optimizer's parameters have the same."""
+    return _number(value)
 
 
 def misplaced_state(state: State, parameter: Tensor) -> dict[str, str]:

@@ -108,7 +108,7 @@ def test_these_tests_pass_under_the_address_and_undefined_behaviour_sanitizers(t
         subprocess.run(["gcc", *options, *flags, "-o", tmp_path / f"_kernel_{name}.abi3.so"], check=True)
     runtimes = [
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
+        for name in ("libasan.so", "libstdc++.so.6")
     ]
     script = f"""
 import ctypes, pathlib, sys, torch
