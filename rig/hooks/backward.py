@@ -151,7 +151,7 @@ class BackwardHooks:
         """A script's loss is what it calls backward on. The rig's own loop journals its loss itself."""
         wanted = self._clock.running and self._recorder.sampled
         if wanted and isinstance(root, torch.Tensor) and is_readable(root) and root.numel() == 1:
-            value = self._recorder.meter.number(root.reshape(()))
+            value = self._recorder.meter.number(root.reshape(()) if root.dim() else root)
             self._recorder.emit(Loss(value=value, accumulated=accumulated, divisor=_divisor(root)))
 
     def note_leftovers(self, names: list[str]) -> None:

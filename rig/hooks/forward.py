@@ -86,6 +86,7 @@ class ForwardHooks:
     ) -> None:
         self._recorder, self._models, self._clock = recorder, models, clock
         self._input_hooks, self._manual = inputs, manual
+        self._adapters_of: Callable[[type], list[Adapter]]
         self._adapters_of = lru_cache(1024)(lambda kind: [each for each in adapters if each.matches(kind)])
         self._inspected = False
         self._inspections = 0

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.utils.data import DistributedSampler, RandomSampler
 
 from rig.hooks import frames, probes
 from rig.hooks.loaders import LoaderHooks
+from rig.hooks.meter import Read
 from rig.hooks.model_tensors import is_readable, jagged_in, values_in, wrapped_by
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder, around
@@ -121,8 +123,10 @@ class InputHooks:
                 self._autocast = str(torch.get_autocast_dtype(kind)).removeprefix("torch.")
         with self._recorder.observing("the models' inputs", "data"):
             self._random_state = self._random_state or random_state()
-            for tensor in _samples_in(inputs) if len(self._fingerprints) < _MAX_INPUTS else ():
-                self._fingerprints.append(self._recorder.meter.fingerprint(tensor))
+            meter, tensors = self._recorder.meter, _samples_in(inputs) if len(self._fingerprints) < _MAX_INPUTS else []
+            readings = meter.measure([Read("fingerprint", [each]) for each in tensors]) if tensors else []
+            for index, tensor in enumerate(tensors):
+                self._fingerprints.append(meter.derive(itemgetter(index), readings))
                 self._lengths.append(tensor.shape[0] if tensor.dim() else 0)
                 self._needs_gradient |= tensor.requires_grad and not isinstance(tensor, nn.Parameter)
 
@@ -167,12 +171,11 @@ def _recording_head(indices: Iterator[int], head: list[int]) -> Iterator[int]:
         yield index
 
 
-def _samples_in(inputs: tuple[Any, ...]) -> Iterator[Tensor]:
+def _samples_in(inputs: tuple[Any, ...]) -> list[Tensor]:
     """Activations are left out: they depend on the weights as well as on the data."""
-    for tensor in values_in(inputs):
-        if tensor.grad_fn is None and is_readable(tensor):
-            yield tensor
-    yield from filter(is_readable, jagged_in(inputs))
+    return list(
+        filter(is_readable, [*(each for each in values_in(inputs) if each.grad_fn is None), *jagged_in(inputs)])
+    )
 
 
 def random_state() -> bytes:
