@@ -76,7 +76,7 @@ class RankFolder:
 
     @property
     def reached(self) -> Path:
-        """Under --max-steps: the rank has its steps. The file grows while the rank trains on for its peers."""
+        """Under --max-steps: the rank has its steps."""
         return self.path / "reached"
 
     @property
@@ -94,7 +94,7 @@ class RankFolder:
 
     @property
     def heartbeat(self) -> Path:
-        """Under torchrun or srun: an empty file, touched as long as this rank's supervisor works."""
+        """Under torchrun or srun: an empty file that this rank's supervisor touches, unless its node has one."""
         return self.path / "pulse"
 
     @property
