@@ -114,17 +114,19 @@ CASES: dict[str, tuple[int, Callable[[], Training]]] = {  # with their ranks
 }
 
 
-def added(build: Callable[[], Training], light: bool = False, triton: bool = True) -> Counter[str]:
+def added(
+    build: Callable[[], Training], light: bool = False, triton: bool = True, warm_up: int = WARM_UP
+) -> Counter[str]:
     """By name, what one watched step has beyond a bare one."""
     counting, cpu, events = Counting(), torch.device("cpu"), list[Event]()
     kernel = gpu_kernel.GpuKernel(counting, cpu) if triton else "it is switched off"
     observer = Observer(events.append, DeviceMeter(), in_script=True, light=light)
     observer.recorder.runs_ahead = True
     with patch.dict(gpu_kernel._loaded, {cpu: kernel}), observer.installed():
-        watched = _count(build(), counting, WARM_UP)
+        watched = _count(build(), counting, warm_up)
     if failed := [each for each in events if isinstance(each, Unchecked) and each.rig_failed]:
         raise RuntimeError(f"a hook failed: {failed[0]}")
-    if not any(isinstance(each, Updated) and each.step == WARM_UP for each in events):
+    if not any(isinstance(each, Updated) and each.step == warm_up for each in events):
         raise RuntimeError("the step was not read")
     return watched - _count(build(), counting, 2)
 

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Iterable, Mapping
-from operator import getitem
 
 from msgspec import Struct
 from torch import Tensor, nn
@@ -87,7 +86,7 @@ class FinalWeights:
         if probed:
             probes = self._recorder.meter.measure(map(_probe, probed.values()))
             for index, (name, weights) in enumerate(probed.items()):
-                self._trained[name] = _Trained(self._recorder.meter.derive(getitem, probes, index), _identity(weights))
+                self._trained[name] = _Trained(self._recorder.meter.item(probes, index), _identity(weights))
 
     def _note_idle(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
         """The rank's values of the parameters that no optimizer has updated. Each is read when its module is freed."""
@@ -164,7 +163,7 @@ class FinalWeights:
         weights, trained = meter.canonical(parameter), self._trained.get(name)
         if history.updates or history.reached:
             reading = meter.measure_one("checked", weights)
-            whole, final.finite = meter.derive(getitem, reading, 0), meter.derive(getitem, reading, 1)
+            whole, final.finite = meter.item(reading, 0), meter.item(reading, 1)
         else:
             whole = meter.fingerprint(weights)
         if not self._in_script:

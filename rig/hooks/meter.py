@@ -6,7 +6,7 @@ A hook must therefore never branch on a `Pending` value. It passes the value to 
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property
-from operator import itemgetter
+from operator import getitem, itemgetter
 from typing import Annotated, Any, TypeAlias, TypeVar, cast
 
 import torch
@@ -84,6 +84,9 @@ class Meter:
 
     def derive(self, function: Callable[..., T], *values: Any) -> Pending[T]:
         return function(*values)
+
+    def item(self, values: Pending[Sequence[Any]], index: int) -> Pending[Any]:
+        return self.derive(getitem, values, index)
 
     def fetch(self) -> None:
         """Transfer all that has been read."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
-from operator import getitem
 from typing import Any
 
 import torch
@@ -222,7 +221,7 @@ class ReductionHooks:
                 self._local[name] = _Local(NOTHING, share)
         sketches = meter.measure([read for _, _, read, _ in readable])
         for index, (name, history, read, part) in enumerate(readable):
-            sketch, [gradient] = meter.derive(getitem, sketches, index), read.tensors
+            sketch, [gradient] = meter.item(sketches, index), read.tensors
             ids = gradient._indices()[0] if gradient.is_sparse and not gradient.is_coalesced() else None
             self._local[name] = _Local(sketch, read.share, ids, part)
             history.reduced = (sketch, read.share) if history.shard or history.by_hand else None
@@ -239,7 +238,7 @@ class ReductionHooks:
                     repeated.append((record, local.ids))
         counts = meter.most_repeats([ids for _, ids in repeated]) if repeated else []
         for index, (record, _) in enumerate(repeated):
-            record.repeats = meter.derive(getitem, counts, index)
+            record.repeats = meter.item(counts, index)
         if reads:
             self._recorder.emit(meter.fill(event, reads))
 

@@ -1,7 +1,6 @@
 """Sketches the gradients that a sharding wrapper sends, and the shards that it adds to `.grad` in return."""
 
 from collections.abc import Iterable
-from operator import getitem
 
 import torch
 from msgspec import Struct
@@ -82,9 +81,9 @@ class ShardReductions:
         sketches = meter.measure(reads)
         for index, (opened, is_earlier) in enumerate(targets):
             if is_earlier:
-                opened.before = meter.derive(getitem, sketches, index)
+                opened.before = meter.item(sketches, index)
             else:
-                opened.sent.append(meter.derive(getitem, sketches, index))
+                opened.sent.append(meter.item(sketches, index))
 
     def complete(
         self, name: str, sent: list[Sketch], delivered: list[Sketch], dtype: torch.dtype, repeats: int
@@ -111,7 +110,7 @@ class ShardReductions:
                 received.append((name, opened, opened.box.key, shard.box, coarsest(opened.dtype, parameter.dtype)))
         sketches = meter.measure(self._read_shard(name, opened.share) for name, opened, *_ in received)
         for index, (name, opened, part, box, dtype) in enumerate(received):
-            after = meter.derive(getitem, sketches, index)
+            after = meter.item(sketches, index)
             histories[name].reduced = after, opened.share
             record = Reduction(
                 name=name,

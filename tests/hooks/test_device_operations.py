@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks import device_operations
-from benchmarks.device_operations import CASES, LAUNCH, added
+from benchmarks.device_operations import CASES, LAUNCH, WARM_UP, added
 from rig.hooks.device_meter import DeviceMeter
 from rig.hooks.readings import setting
 from rig.sparse.reads import Read
@@ -15,12 +15,12 @@ MOST = 130
 @pytest.mark.distributed(device="cpu")
 def test_at_most_130_operations_under_ddp_and_fsdp2():
     for name, light in (("DDP", False), ("DDP", True), ("FSDP2", False)):
-        counts = added(CASES[name][1], light)
+        counts = added(CASES[name][1], light, warm_up=WARM_UP if light else 5)
         assert 0 < counts[LAUNCH] <= counts.total() <= MOST, (name, light, counts)
 
 
 def test_a_table_adds_only_the_range_of_its_lookup():
-    few, more = (added(lambda n=n: device_operations.tables(lambda net: net, n, tensors=6)) for n in (2, 4))
+    few, more = (added(lambda n=n: device_operations.tables(lambda net: net, n, tensors=6), warm_up=5) for n in (2, 4))
     assert more - few == {"aminmax": 2, "copy_": 2}
 
 

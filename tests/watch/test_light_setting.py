@@ -8,6 +8,7 @@ import rig
 from rig.config.compose import from_keywords
 from rig.launch import plans
 from rig.rank import session
+from rig.store.folder import RunFolder
 
 
 @pytest.mark.parametrize("light", [False, True])
@@ -16,7 +17,7 @@ def test_the_keyword_of_watch(light, tmp_path, monkeypatch):
     monkeypatch.setattr(session, "Observer", lambda *a, **k: observers.append(make(*a, **k)) or observers[-1])
     with rig.watch(out=tmp_path, light=light):
         assert [each.recorder.light for each in observers] == [light]
-    assert json.loads((tmp_path / "plan.json").read_text())["light"] is light
+    assert json.loads(RunFolder(tmp_path).plan.read_text())["light"] is light
 
 
 def test_it_is_refused_with_every():
