@@ -127,8 +127,9 @@ def started(case: Case, device: str, flags: list[str] | None) -> Iterator[Job]:
                 process.terminate()
             if (status := process.wait()) and not unconnected:
                 removal.pop_all()
-                output = (scratch / "output").read_text()
-                sys.exit(f"{output}\n{shlex.join(command)}\nended with {status}. Its files are in {scratch}.")
+                print((scratch / "output").read_text(), shlex.join(command), sep="\n", file=sys.stderr)
+                print(f"It ended with {status}. Its files are in {scratch}.", file=sys.stderr)
+                sys.exit(1)
 
 
 def measure(case: Case, device: str, modes: list[str], turns: int) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from ctypes import c_char_p, c_double, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,13 +36,14 @@ class Kernel:
         library.most_repeats.argtypes = [c_void_p, c_int64]
         library.first_changed_row.argtypes = [c_void_p, c_void_p, c_int64, c_void_p, c_int64, c_int64]
         library.most_repeats.restype = library.first_changed_row.restype = c_int64
-        pointer, number = c_void_p, c_int64
+        pointer: Any = c_void_p
+        number: Any = c_int64
         library.bag_terms.argtypes = [pointer, *[number] * 4, pointer, number, number, c_char_p, pointer]
         library.sketch_terms.argtypes = [pointer, pointer, number, c_char_p, pointer]
         library.first_wrong_row.argtypes = [
-            *[pointer, *[number] * 4],
-            *[pointer, number, pointer, pointer, number],
-            *[pointer, pointer, number, c_char_p, c_char_p],
+            *(pointer, number, number, number, number),
+            *(pointer, number, pointer, pointer, number),
+            *(pointer, pointer, number, c_char_p, c_char_p),
         ]
         library.first_wrong_row.restype, library.sketch_terms.restype = number, None
         # For a read of one whole contiguous tensor: its packed span, its bytes, and those of one value.

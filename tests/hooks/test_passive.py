@@ -88,7 +88,7 @@ def test_a_failing_hook_makes_the_run_incomplete(run):
     class Saboteur(Toy):
         def after_backward(self):
             if self.step == 2:
-                updates.read_state = None
+                updates.Updated = None
 
     report = run(Saboteur())
     assert (report.verdict, report.checks["step"].status) == ("incomplete", "not_checked")
