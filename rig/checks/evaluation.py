@@ -21,6 +21,8 @@ from rig.store.report import CheckResult, Finding, ModuleErrors, Skipped
 from rig.store.run import StoredRun
 from rig.store.steps import Progress, Step, Steps
 
+_MOST_BYTES_KEPT = 256 << 20  # of the ends of all ranks' segments
+
 
 class Evaluation:
     """Between two steps, all of its state is plain data, which `saved` stores."""
@@ -46,6 +48,8 @@ class Evaluation:
     def advance(self, journals: Sequence[Journal], live: bool = False) -> Iterator[None]:
         """Go through the journals, and yield wherever the state may be saved. `live`: they are still being written."""
         steps, screen = Steps(journals, self.progress), None
+        for journal in journals:  # this spares a shared file system
+            journal.segments.look_again(live * _MOST_BYTES_KEPT // len(journals))
         while True:
             if screen is None and self._steady and (screen := Screen.of(steps, self._conditions)):
                 yield

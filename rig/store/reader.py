@@ -11,7 +11,7 @@ import msgspec
 from rig.store import lines, segments
 from rig.store.events import JOURNAL_FORMAT, Event, Finished, Header
 from rig.store.folder import RankFolder
-from rig.store.segments import Damaged, Position, Run
+from rig.store.segments import Damaged, Position, Run, Segments
 
 _FINISHED = b'\n{"kind":"finished"'
 _STEP = re.compile(rb'\n\{"kind":"\w+","step":(\d+)')
@@ -45,7 +45,7 @@ class Journal:
         self.path, self.run_id, self.rank = path, run_id, rank
         self.problem: str | None = None
         self.place = Place()
-        self._folder, self._seed = RankFolder(path.parent), segments.seed(run_id, rank)
+        self.segments = Segments(RankFolder(path.parent), segments.seed(run_id, rank))
         self._latest: Run | None = None  # it keeps its template in memory, for the next rows
 
     @property
@@ -85,7 +85,7 @@ class Journal:
         """Up to `most` rows, as far as they can be read. This does not move the place."""
         found: list[Run] = []
         with contextlib.suppress(Damaged, OSError):
-            found.extend(segments.runs(self._folder, self._seed, start, most))
+            found.extend(self.segments.runs(start, most))
         return found
 
     def _read_lines(self, events: list[Event], live: bool) -> bool:
@@ -131,7 +131,7 @@ class Journal:
     def _read_row(self, events: list[Event], live: bool, first: int) -> None:
         place = self.place
         assert place.packed is not None
-        while run := next(segments.runs(self._folder, self._seed, place.packed, 1), None):
+        while run := next(self.segments.runs(place.packed, 1), None):
             if (step := run.steps[0]) >= first:
                 events += [Gap(step=step)] * run.span.follows_gap + run.first_events()
             place.recent = [*([] if run.span.follows_gap else place.recent[1 - _RECENT :]), run.span.start]
@@ -139,7 +139,7 @@ class Journal:
             if events:
                 return
         if not live:
-            place.ended, run = True, segments.tail(self._folder.tail, self._seed)
+            place.ended, run = True, self.segments.tail()
             if run and (ahead := run.span.end.serial - place.packed.serial) > 0:  # or else a segment has that step
                 events += [Gap(step=run.steps[0])] * (ahead > 1) + run.first_events()
 
@@ -169,6 +169,6 @@ def has_finished(path: Path) -> bool:
         return _FINISHED in end
     with contextlib.suppress(OSError, Damaged, *lines.UNREADABLE):
         header = msgspec.json.decode(lines.block(path, 0)[0], type=Header)
-        run = segments.tail(RankFolder(path.parent).tail, segments.seed(header.run_id, header.rank))
+        run = Journal(path, header.run_id, header.rank).segments.tail()
         return run is not None and any(isinstance(event, Finished) for _, event in run.loose)
     return False

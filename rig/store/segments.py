@@ -2,13 +2,14 @@
 
 import os
 import struct
+import weakref
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import repeat
 from pathlib import Path
-from typing import BinaryIO
 from weakref import WeakValueDictionary
 
 import msgspec
@@ -138,43 +139,81 @@ class Run:
         return events
 
 
-def runs(folder: RankFolder, seed: int, start: Position, most: int) -> Iterator[Run]:
-    """Up to `most` rows from the segments. Those that have been deleted are passed over."""
-    segment = start.segment
-    while most > 0:
-        try:
-            file = folder.segment(segment).open("rb", buffering=0)
-        except FileNotFoundError:
-            if (later := min((each for each in folder.segments() if each >= segment), default=None)) is None:
+class _File:
+    """It has the size at which it was opened."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._descriptor = path, os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        self.close = weakref.finalize(self, os.close, self._descriptor)
+        self.size = os.fstat(self._descriptor).st_size
+        self._buffer, self._from = memoryview(b""), 0
+
+    def has(self, offset: int, length: int) -> bool:
+        return self._from <= offset <= offset + length <= self._from + len(self._buffer)
+
+    def read(self, offset: int, length: int, ahead: int = 0) -> memoryview:
+        """It is shorter at the file's end."""
+        if not self.has(offset, length) and offset + length <= self.size and self.close.alive:
+            wanted = min(max(length, ahead, _LEAST_READ), self.size - offset)
+            self._buffer, self._from = memoryview(os.pread(self._descriptor, wanted, offset)), offset
+        return self._buffer[offset - self._from :][: length * self.has(offset, length)]
+
+
+class Segments:
+    """A file is open only during a call, since a job can have more ranks than a process has descriptors."""
+
+    def __init__(self, folder: RankFolder, seed: int) -> None:
+        self._folder, self._seed = folder, seed
+        self.look_again(0)
+
+    def look_again(self, most_bytes: int) -> None:
+        """Until the next call, the end of a segment is read only once, if it has at most so many bytes."""
+        self._most_bytes = most_bytes
+        self._last: _File | None = None
+
+    def runs(self, start: Position, most: int) -> Iterator[Run]:
+        """Up to `most` rows. Segments that have been deleted are passed over."""
+        segment = start.segment
+        while most > 0:
+            first = start if segment == start.segment else Position(segment, 0, start.serial)
+            try:
+                file = self._open(first)
+            except FileNotFoundError:
+                if (later := min((each for each in self._folder.segments() if each >= segment), default=None)) is None:
+                    return
+                if later == segment:  # it was made a moment ago, or NFS still remembers that it was not there
+                    raise
+                segment = later
+                continue
+            with closing(file):
+                reader = _Reader(file, self._seed, first)
+                while most > 0 and (run := reader.run(most)):
+                    most, start = most - run.span.rows, run.span.end
+                    yield run
+            if not reader.ended:
                 return
-            if later == segment:  # it was made a moment ago, or NFS still remembers that it was not there
-                raise
-            segment = later
-            continue
-        with file:
-            reader = _Reader(file, seed, start if segment == start.segment else Position(segment, 0, start.serial))
-            while most > 0 and (run := reader.run(most)):
-                most, start = most - run.span.rows, run.span.end
-                yield run
-        if not reader.ended:
-            return
-        segment += 1
+            segment += 1
 
-
-def tail(path: Path, seed: int) -> Run | None:
-    """The step that was open when the file was last written."""
-    try:
-        with path.open("rb", buffering=0) as file:
-            return _Reader(file, seed, Position()).run(1)
-    except FileNotFoundError:
+    def tail(self) -> Run | None:
+        """The step that was open when the file was last written."""
+        with suppress(FileNotFoundError), closing(_File(self._folder.tail)) as file:
+            return _Reader(file, self._seed, Position()).run(1)
         return None
+
+    def _open(self, start: Position) -> _File:
+        path, file = self._folder.segment(start.segment), self._last
+        if file is not None and file.path == path and file.has(start.offset, file.size - start.offset):
+            return file
+        file = _File(path)
+        if 0 <= (rest := file.size - start.offset) <= self._most_bytes and self._most_bytes:
+            file.read(start.offset, rest)
+            self._last = file
+        return file
 
 
 class _Reader:
-    def __init__(self, file: BinaryIO, seed: int, start: Position) -> None:
-        self._file, self._seed, self._start = file, seed, start
-        self._size = os.fstat(file.fileno()).st_size
-        self._buffer, self._from = memoryview(b""), 0
+    def __init__(self, file: _File, seed: int, start: Position) -> None:
+        self._file, self._seed, self._start, self._size = file, seed, start, file.size
         self.ended = False
 
     def run(self, most: int) -> Run | None:
@@ -228,17 +267,12 @@ class _Reader:
         return 8 * (_template(compressed).words + _AROUND_ROW)
 
     def _read(self, offset: int, length: int, ahead: int = 0) -> memoryview:
-        if offset + length > self._size:
+        if len(content := self._file.read(offset, length, ahead)) < length:
             raise self._damaged("cut short")
-        if not self._from <= offset <= offset + length <= self._from + len(self._buffer):
-            wanted = min(max(length, ahead, _LEAST_READ), self._size - offset)
-            self._buffer, self._from = memoryview(os.pread(self._file.fileno(), wanted, offset)), offset
-            if len(self._buffer) < length:
-                raise self._damaged("cut short")
-        return self._buffer[offset - self._from :][:length]
+        return content
 
     def _damaged(self, state: str) -> Damaged:
-        return Damaged(f"the record at byte {self._start.offset} of {Path(self._file.name).name} is {state}")
+        return Damaged(f"the record at byte {self._start.offset} of {self._file.path.name} is {state}")
 
 
 def _leading(flags: NDArray[np.bool_]) -> int:
