@@ -135,7 +135,7 @@ class Kernel:
 
     def _divide(self, read: Read, key: object, total: int, packed: list[bytes], kept: list[object]) -> int | None:
         """Packs a read's spans, and returns their tensors' bytes. `None` if some are not in the CPU's memory."""
-        size, own = 0, []
+        size, own = 0, list[bytes]()
         for span in (divided := spans(read)):
             values = span.values
             if (body := _body(span)) is None or (at := _address(values)) is None:
