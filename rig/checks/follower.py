@@ -18,7 +18,7 @@ class Follower:
     """It goes on from the state that an earlier one saved, and `judge` goes on from the state that this one saves."""
 
     def __init__(self, run: StoredRun, checks: Checks) -> None:
-        self._run, self._checks = run, checks
+        self._run, self._checks, self._unsaved = run, checks, saved.unsaved_values(checks)
         self._evaluation = saved.resume(run, checks)
         self._journals = run.journals()
         self._advancing: Iterator[None] | None = None  # to begin anew can take longer than a turn
@@ -53,6 +53,8 @@ class Follower:
         """Atomically. It may raise `OSError`."""
         if self.step > self._saved_step and self.cannot_save is None:
             try:
+                if changed := saved.unsaved_values(self._checks).items() ^ self._unsaved.items():
+                    raise CannotStore(f"it changes {min(changed)[0]}, which is not an attribute of its instance")
                 saved.save(self._evaluation, self._checks)
                 self._saved_step = self.step
             except CannotStore as error:

@@ -8,6 +8,7 @@ from rig.store.events import Event, Fed, Loaded, Pass, PassEnded, Probed
 from rig.store.steps import Step
 
 _MOST_DUPLICATES = 0.05  # in data with more, equal values do not show that two samples are one
+_MOST_INDICES = 4096  # of a pass. Only a sampler that draws samples again has more followed ones, as an endless one
 
 
 @dataclass
@@ -19,7 +20,8 @@ class Read:
     batches: list[Loaded] = field(default_factory=list)
     samples: int | None = None  # once the loader is exhausted
     fed_whole: bool = True  # the model got whole batches, and not a slice of each
-    has_gap: bool = False  # the records of some steps were deleted before they were judged
+    drawn: int = 0  # the number of indices in `batches`
+    is_partial: bool = False  # `batches` lacks some: they were too many, or were deleted before they were judged
 
     @property
     def indices(self) -> list[int]:
@@ -52,7 +54,7 @@ class Passes:
 
     def see(self, step: Step) -> None:
         for read in self.reads.values() if step.missing is not None else ():
-            read.has_gap |= read.samples is None
+            read.is_partial |= read.samples is None
         for rank, events in step.events.items():
             loaded: list[tuple[Read, Loaded]] = []
             for event in events:
@@ -62,10 +64,14 @@ class Passes:
         if isinstance(event, Pass):
             self.reads[rank, event.number] = Read(rank, event)
         elif isinstance(event, Loaded) and (read := self.reads.get((rank, event.number))):
-            read.batches.append(event)
+            if read.drawn < _MOST_INDICES:
+                read.batches.append(event)
+                read.drawn += len(event.indices)
+            else:
+                read.is_partial = True
             loaded.append((read, event))
         elif isinstance(event, PassEnded) and (read := self.reads.get((rank, event.number))):
-            read.samples = None if read.has_gap else event.samples
+            read.samples = None if read.is_partial else event.samples
         elif isinstance(event, Probed):
             self.probes[rank] = event
         elif isinstance(event, Fed):

@@ -1,5 +1,6 @@
 """Saves an evaluation in the run's folder, and resumes it. Only the code that saved it can resume it."""
 
+import contextlib
 import sys
 import zlib
 from pathlib import Path
@@ -9,11 +10,16 @@ import xxhash
 
 from rig.checks.evaluation import Evaluation
 from rig.checks.registry import Checks
-from rig.checks.state import Codec
+from rig.checks.state import CannotStore, Codec
 from rig.store.folder import write_atomically
 from rig.store.run import StoredRun
 
 _PACKAGES = ("rig.checks.", "rig.store.")
+_RIG = Path(__file__).parents[1]
+# It is read now, since the rig may be upgraded while a job runs.
+_SOURCE = xxhash.xxh3_128_digest(
+    b"".join(path.read_bytes() for each in ("checks/**/*.py", "store/*.py") for path in sorted(_RIG.glob(each)))
+)
 
 
 def save(evaluation: Evaluation, checks: Checks) -> None:
@@ -35,6 +41,19 @@ def resume(run: StoredRun, checks: Checks) -> Evaluation:
     return Evaluation(run, checks)
 
 
+def unsaved_values(checks: Checks) -> dict[str, bytes]:
+    """By name, digests of the plain data in the modules and classes of the user's checks. No state includes them."""
+    modules, found = _own_modules(checks), {}
+    codec = Codec(modules, {})
+    for owner in (*modules, *(base for each in checks.declared for base in each.check.__mro__)):
+        prefix = f"{owner.__name__}." if isinstance(owner, type) else ""
+        for name, value in list(vars(owner).items()):
+            with contextlib.suppress(CannotStore):
+                if not name.startswith("__"):
+                    found[prefix + name] = xxhash.xxh3_64_digest(codec.encode(value))
+    return found
+
+
 def _codec(run: StoredRun, checks: Checks) -> Codec:
     modules = [module for name, module in list(sys.modules.items()) if name.startswith(_PACKAGES)]
     shared = {"run": run, "plan": run.plan, "codes": checks.codes} | {each.family: each for each in checks.declared}
@@ -47,9 +66,6 @@ def _own_modules(checks: Checks) -> list[ModuleType]:
 
 def _identity(run: StoredRun, checks: Checks) -> bytes:
     """Of the attempt, of the settings that checks read as they go, and of the source of all checks."""
-    plan, package = run.plan, Path(__file__).parents[1]
-    digest = xxhash.xxh3_128(ascii((plan.run_id, plan.attempt, plan.ranks, plan.rank_local, checks.own)).encode())
-    own = [Path(path) for module in _own_modules(checks) if (path := getattr(module, "__file__", None))]
-    for path in (*sorted(package.glob("checks/**/*.py")), *sorted(package.glob("store/*.py")), *own):
-        digest.update(path.read_bytes())
-    return b"rig judge state, format 1\n" + digest.digest()
+    plan, own = run.plan, [each.source for each in checks.declared]
+    settings = plan.run_id, plan.attempt, plan.ranks, plan.rank_local, checks.own
+    return b"rig judge state, format 1\n" + xxhash.xxh3_128_digest(ascii((settings, _SOURCE, own)).encode())

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 from msgspec import structs
 
-from rig.store.events import Event, Finished, Reduced, Rejoined
+from rig.store.events import Event, Finished, Reduced, Rejoined, Updating
 from rig.store.reader import Gap, Journal, Place
 from rig.store.segments import Position, Span
 from rig.store.templates import Template, Words
@@ -64,11 +64,9 @@ class Cursor:
     def waits(self) -> bool:
         return bool(self.pending) and isinstance(self.pending[0], Rejoined)
 
-    @property
-    def reduction(self) -> int | None:
-        """The index of DDP's first reduction in the next step."""
-        events = (each for each in self.pending if isinstance(each, Reduced) and each.step == self.pending[0].step)
-        return next((each.index for each in events if each.by in ("DDP", "a communication hook")), None)
+    def upcoming(self, kind: type[E]) -> Iterator[E]:
+        """Those events of the rank's next step."""
+        return (each for each in self.pending if isinstance(each, kind) and each.step == self.pending[0].step)
 
     def take(self, number: int) -> list[Event]:
         """The events of this step, up to the end of a Join."""
@@ -120,8 +118,8 @@ class Steps:
             if gaps := [cursor.step for cursor in ahead if isinstance(cursor.pending[0], Gap)]:
                 progress.resume_at = max(*gaps, progress.last + 1)
                 progress.unpaired = any(cursor.shift for cursor in cursors)
-            elif progress.resume_at is not None and len({cursor.reduction for cursor in ahead}) > 1:
-                progress.unpaired = True  # as when the end of a Join was in the gap
+            elif progress.resume_at is not None and not _are_paired(ahead):
+                progress.unpaired = True
             elif all(cursor.waits for cursor in ahead):
                 highest = max(cursor.step for cursor in ahead)
                 for cursor in ahead:
@@ -193,6 +191,13 @@ class Steps:
         for rank, cursor in self._cursors.items():
             *cursor.place.recent, cursor.place.packed = (_before(spans[rank], count + each) for each in range(3))
             cursor.pending.clear()
+
+
+def _are_paired(cursors: Sequence[Cursor]) -> bool:
+    """The end of a Join may have been in the gap. DDP's count of reductions shows that, but there is none in Join."""
+    by_ddp = ("DDP", "a communication hook")
+    indices = {next((each.index for each in own.upcoming(Reduced) if each.by in by_ddp), None) for own in cursors}
+    return len(indices) == 1 and not any(each.in_join for own in cursors for each in own.upcoming(Updating))
 
 
 def _before(spans: list[Span], row: int) -> Position:

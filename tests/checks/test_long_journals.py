@@ -4,6 +4,7 @@ import gc
 import io
 import os
 import random
+import sys
 from pathlib import Path
 
 import pytest
@@ -226,6 +227,40 @@ def test_ranks_are_not_compared_at_the_wrong_steps_after_deleted_ones(last, tmp_
     report = judge(job.end())
     assert (report.verdict, {each.code for each in report.findings}) == ("incomplete", {GAP})
     assert "were deleted" in report.findings[0].message
+
+
+def test_ranks_are_not_compared_inside_join_after_deleted_steps(tmp_path, small_segments):
+    run = joined_unevenly(2).drop(e.Reduced).change(e.Updating, in_join=True)
+    assert {each.code for each in judge(Job(run, tmp_path).end()).findings} == {GAP}
+
+
+def test_the_state_does_not_grow_with_a_pass_that_never_ends(tmp_path):
+    run = long().add(e.Pass(number=1, trains=True, dataset=0, view=0, size=1000), after=e.Inspected)
+    job, sizes = Job(run.add(e.Loaded(number=1, size=1000, indices=[*range(1000)]), step=range(30)), tmp_path), []
+    for step in (15, 25):
+        followed(job.train(step).stored).save()
+        sizes.append(len(saved.resume(job.stored, BUILT_IN).context.passes.reads[0, 1].indices))
+    assert sizes[0] == sizes[1] > 2000
+
+
+@pytest.mark.parametrize("place", ["Counting.steps", "STEPS"])
+def test_a_users_check_with_state_outside_its_instance_is_not_saved(place, tmp_path):
+    source = OWN.format(kept=0).replace('self.steps["all"]', place) + "\nCounting.steps, STEPS = [], []\n"
+    (module := tmp_path / "mine.py").write_text(source)
+    stored, checks = Job(long(), tmp_path / "run").train(9).stored, registry.load([str(module)])
+    (follower := followed(stored, checks)).save()
+    assert place in follower.cannot_save
+    assert Follower(stored, checks).step == -1
+
+
+def test_a_state_is_that_of_the_source_as_it_was_loaded(tmp_path, monkeypatch):
+    (module := tmp_path / "mine.py").write_text(OWN.format(kept=0))
+    stored, checks = Job(long(), tmp_path / "run").train(9).stored, registry.load([str(module)])
+    module.write_text(OWN.format(kept=1))
+    followed(stored, checks).save()
+    assert Follower(stored, checks).step == 7
+    monkeypatch.delitem(sys.modules, str(module.resolve()))  # as in another process
+    assert Follower(stored, registry.load([str(module)])).step == -1
 
 
 def test_templates_that_are_no_longer_in_use_are_freed(tmp_path):

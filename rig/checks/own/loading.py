@@ -28,6 +28,7 @@ class Declared:
     check: type[Check]
     family: str
     codes: dict[str, Entry]
+    source: bytes  # of its module, when it was loaded
 
 
 def load(modules: Sequence[str]) -> list[Declared]:
@@ -123,4 +124,5 @@ def _declared(source: str, check: type[Check]) -> Declared:
         raise refused(f"has codes of several families: {', '.join(sorted(families))}. Write one check for each.")
     if check.see is Check.see and check.finish is Check.finish:
         raise refused("defines neither `see` nor `finish`, so it would check nothing.")
-    return Declared(check, families.pop(), codes)
+    path = Path(getattr(sys.modules.get(check.__module__), "__file__", None) or "")
+    return Declared(check, families.pop(), codes, path.read_bytes() if path.is_file() else b"")
