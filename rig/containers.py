@@ -5,6 +5,7 @@ torch's pytree does not fit: it treats dataclasses, plain objects and subclasses
 
 import copy
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import fields, is_dataclass
 from functools import lru_cache
@@ -92,11 +93,11 @@ def map_members(value: Any, function: Callable[[Any], Any]) -> Any:
 
 def is_instance(item: object, path: str) -> bool:
     """`path` is the dotted name of a class. Its module is not imported for this."""
-    kind: type = type(item)
-    return _is_subclass(kind, path)
+    return _is_subclass(weakref.ref(type(item)), path)
 
 
 @lru_cache(1024)
-def _is_subclass(kind: type, path: str) -> bool:
+def _is_subclass(kind: Callable[[], Any], path: str) -> bool:
+    """The cache holds each class weakly: that of a parametrized module keeps the module alive."""
     module, _, name = path.rpartition(".")
-    return issubclass(kind, getattr(sys.modules.get(module), name, ()))
+    return issubclass(kind(), getattr(sys.modules.get(module), name, ()))

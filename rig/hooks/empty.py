@@ -48,6 +48,10 @@ class _Buffers(dict[str, Tensor | None]):
         self.read |= {key}
         return super().__getitem__(key)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A saved or copied model gets a plain dict, so that its file loads without the rig."""
+        return dict, (), None, None, iter(self.items())
+
 
 class EmptyHooks:
     def __init__(self, recorder: Recorder, models: Models, on_training: list[Callable[[nn.Module], None]]) -> None:

@@ -3,7 +3,7 @@
 Many evaluations draw random numbers on purpose, as a VAE's does. So a draw only makes the next calls worth following.
 """
 
-from collections import Counter
+import weakref
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
@@ -17,6 +17,7 @@ from rig.hooks.collectives import has_compiled
 from rig.hooks.inputs import random_state
 from rig.hooks.model_tensors import has_dense_values, is_readable, values_in
 from rig.hooks.models import Models
+from rig.hooks.outputs import after_call
 from rig.hooks.readings import spread
 from rig.hooks.recorder import Recorder, is_off
 from rig.patching import Function, Patches
@@ -42,8 +43,8 @@ class _Call(Struct):
 class EvalDropoutHooks:
     def __init__(self, recorder: Recorder, models: Models) -> None:
         self._recorder, self._models = recorder, models
-        self._calls: Counter[type] = Counter()
-        self._drawing: set[type] = set()
+        self._calls: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
+        self._drawing: weakref.WeakSet[type] = weakref.WeakSet()
         self._call: _Call | None = None
         self._patches = Patches()  # for that call
 
@@ -52,12 +53,12 @@ class EvalDropoutHooks:
 
     def before_forward(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         """For a module in eval mode."""
-        if self._call is None and self._calls[type(module)] >= _CALLS:
+        if (calls := self._calls.get(type(module), 0)) >= _CALLS and self._call is None:
             return
         with self._recorder.observing(_WHAT, "step"):
             hookable = not isinstance(module, _LEFT_ALONE) and "_orig_mod" not in module._modules
             if self._call is None:
-                self._calls[type(module)] += 1
+                self._calls[type(module)] = calls + 1
                 if hookable and not frames.is_inside_module(beyond=1):
                     self._begin(module, inputs)
             if self._call is not None and hookable and inputs and isinstance(inputs[0], Tensor):
@@ -134,9 +135,8 @@ class EvalDropoutHooks:
     def _after(self, module: nn.Module, listener: Callable[[object], None]) -> None:
         """Give the output of the call that is beginning to `listener`."""
 
-        def hook(*call: Any) -> None:
-            handle.remove()
+        def observed(output: object) -> None:
             with self._recorder.observing(_WHAT, "step"):
-                listener(call[-1])
+                listener(output)
 
-        handle = module.register_forward_hook(hook, prepend=True, always_call=True)
+        after_call(module, observed)

@@ -1,6 +1,7 @@
 """Reads the models and their sparse operands as a forward pass begins."""
 
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import lru_cache
@@ -86,8 +87,8 @@ class ForwardHooks:
     ) -> None:
         self._recorder, self._models, self._clock = recorder, models, clock
         self._input_hooks, self._manual = inputs, manual
-        self._adapters_of: Callable[[type], list[Adapter]]
-        self._adapters_of = lru_cache(1024)(lambda kind: [each for each in adapters if each.matches(kind)])
+        self._adapters_of: Callable[[weakref.ref[Any]], list[Adapter]]
+        self._adapters_of = lru_cache(1024)(lambda kind: [each for each in adapters if each.matches(kind())])
         self._inspected = False
         self._inspections = 0
         self._lookups, self._first_lookups = _Lookups(recorder, models), FirstLookups(recorder, models)
@@ -137,7 +138,7 @@ class ForwardHooks:
             self._input_hooks.before_forward(module, inputs)
             if not module.training:
                 self._dropout.before_forward(module, inputs)
-        for adapter in self._adapters_of(type(module)):
+        for adapter in self._adapters_of(weakref.ref(type(module))):
             adapter.before_forward(module)
 
     def _read(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:

@@ -4,11 +4,12 @@ Weight decay moves every row. So those that have not moved were put back, and th
 """
 
 from functools import partial
+from typing import Any
 
 import torch
 from msgspec import Struct
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import SGD, AdamW, Optimizer
 
 from rig.hooks.model_tensors import TABLES, has_dense_values
 from rig.hooks.models import Models
@@ -36,7 +37,7 @@ class FreeRowHooks:
             self._tables.clear()
             return
         with self._recorder.observing("the rows that a script leaves to train", "step"):
-            groups = (group for group in optimizer.param_groups if group.get("weight_decay"))
+            groups = (group for group in optimizer.param_groups if _moves_every_row(optimizer, group))
             decaying = {id(each) for group in groups for each in group["params"]}
             for name, module in self._models.owners() if decaying else ():
                 if isinstance(module, TABLES) and name.rpartition(".")[2] == "weight":
@@ -57,6 +58,15 @@ class FreeRowHooks:
         meter, free = self._recorder.meter, norms != last.norms
         counts = meter.read(torch.stack([last.ever & ~free, free, free & now.always, idle := free & ~now.ever]).sum(1))
         self._recorder.emit(meter.derive(partial(_event, name, len(norms)), counts, meter.read(idle.byte().argmax())))
+
+
+def _moves_every_row(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    """Where the decay is a fraction of each weight, a small one is rounded away in some rows and not in others."""
+    decay, rate = group.get("weight_decay"), group.get("lr")
+    in_proportion = isinstance(optimizer, SGD | AdamW) or group.get("decoupled_weight_decay")
+    if in_proportion and isinstance(decay, float) and isinstance(rate, float):
+        return decay * rate >= torch.finfo(torch.float32).eps
+    return bool(decay)
 
 
 def _event(name: str, rows: int, counts: list[int], first: int) -> FreeRows | None:

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from rig.hooks.collectives import Node
 from rig.hooks.model_tensors import TABLES, has_dense_values
 from rig.hooks.models import Models
 from rig.hooks.nodes import from_roots
+from rig.hooks.outputs import after_call
 from rig.hooks.readings import spread
 from rig.hooks.recorder import Recorder
 from rig.store.events import LookedUp, PaddingUsed
@@ -64,9 +64,7 @@ class FirstLookups:
             self._recorder.emit(event)
             # EmbeddingBag leaves its padding out by itself.
             if isinstance(table, nn.Embedding) and (row := table.padding_idx) is not None and row < len(weight):
-                handle: list[RemovableHandle] = []
-                hook = partial(self._after_lookup, handle, _Lookup(name, row, ids.clone(), weight[row].ne(0).any()))
-                handle.append(table.register_forward_hook(hook, prepend=True, always_call=True))
+                after_call(table, partial(self._after_lookup, _Lookup(name, row, ids.clone(), weight[row].ne(0).any())))
 
     def before_backward(self, roots: Sequence[object]) -> None:
         """A lookup through `F.embedding` calls no module, so only the graph shows its padding row."""
@@ -82,10 +80,8 @@ class FirstLookups:
     def _before_node(self, lookup: _Lookup, gradients: Sequence[Tensor | None]) -> None:
         self._journal(lookup, gradients[0])
 
-    def _after_lookup(self, handle: list[RemovableHandle], lookup: _Lookup, *call: Any) -> None:
-        handle.pop().remove()
+    def _after_lookup(self, lookup: _Lookup, output: object) -> None:
         with self._recorder.observing(_WHAT, "step"):
-            output = call[-1]
             if isinstance(output, Tensor) and output.requires_grad and output.shape[:-1] == lookup.ids.shape:
                 output.register_hook(partial(self._journal, lookup))
 

@@ -1,7 +1,8 @@
 """Walks a model for every tensor that it holds, under the names that its author would use."""
 
 import sys
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -224,13 +225,16 @@ def class_name(module: nn.Module) -> str:
 
 def torchrec_kind(module: object) -> TorchRecKind | None:
     """Under such a module only claimed tensors are followed. The others are kernels' buffers and routing tables."""
-    module_class: type = type(module)
-    return torchrec_kind_of_class(module_class)
+    return _torchrec_kind(weakref.ref(type(module)))
+
+
+def torchrec_kind_of_class(module_class: type) -> TorchRecKind | None:
+    return _torchrec_kind(weakref.ref(module_class))
 
 
 @lru_cache(256)
-def torchrec_kind_of_class(module_class: type) -> TorchRecKind | None:
-    names = [f"{each.__module__}.{each.__qualname__}" for each in module_class.__mro__]
+def _torchrec_kind(module_class: Callable[[], Any]) -> TorchRecKind | None:
+    names = [f"{each.__module__}.{each.__qualname__}" for each in module_class().__mro__]
     if known := [name for name in names if name in _TORCHREC_KINDS]:
         return _TORCHREC_KINDS[known[0]]
     return "internal" if names[0].startswith("torchrec.distributed.") else None

@@ -1,7 +1,8 @@
 """Tells whether a walk of the models would find anything new, in a small fraction of the time of that walk.
 
 Scripts and wrappers write to a module's dicts directly, so no hook sees every change. The outline is therefore read
-again each time, with loops that run in C. It holds no module and no tensor.
+again each time, with loops that run in C. It holds no tensor and no module, and a module's class only weakly:
+that of a parametrized module refers to the module.
 """
 
 import weakref
@@ -62,7 +63,7 @@ class Outline:
 
     def _read(self, differs: Callable[[Any], object], modules: list[Any]) -> list[Tensor] | None:
         """Each part of the outline tells where to read the next, so this stops at the first that `differs`."""
-        if differs(list(map(type, modules))):
+        if differs(list(map(weakref.ref, map(type, modules)))):
             return None
         stores, spaces = list(_flat(map(_stores, modules))), [modules[at].__dict__ for at in self._searched]
         filled, attributes = list(filter(None, stores)), list(_flat(map(dict.values, spaces)))

@@ -13,7 +13,7 @@ from rig import devices
 from rig.hooks.meter import Digests, Meter
 from rig.hooks.model_tensors import dtype_name, is_readable
 from rig.hooks.recorder import Recorder
-from rig.sparse.layouts import is_sparse
+from rig.sparse.layouts import is_sparse, require_memory
 from rig.sparse.reads import SHARES, Kind, Read
 from rig.store.events import InvalidSparse
 
@@ -82,6 +82,7 @@ def journal_violation(recorder: Recorder, tensor: Tensor, event: Callable[[str],
 
 def spread(tensor: Tensor, most: int) -> Tensor:
     """At most so many evenly spaced values. It is a view, unless the tensor is not contiguous."""
+    require_memory(tensor)
     return tensor.detach().reshape(-1)[:: -(-tensor.numel() // most) | 1]  # an even step could keep to a few columns
 
 
@@ -102,7 +103,7 @@ def read_state(into: dict[str, str], state: State, parameter: Tensor, rows: Rows
     for key, value in state.items():
         name = str(key)
         if not isinstance(value, Tensor):
-            if isinstance(value, list | tuple) and value and all(isinstance(item, Tensor) for item in value):
+            if isinstance(value, list | tuple) and value and all(map(_is_readable_tensor, value)):
                 into[name] = "#"
                 reads.append(Read("fingerprint", value, into, name))
             else:
@@ -116,6 +117,10 @@ def read_state(into: dict[str, str], state: State, parameter: Tensor, rows: Rows
             into[name] = "#"
             reads.append(Read("fingerprint", [meter.canonical(value) if value.is_sparse else value], into, name))
     return reads
+
+
+def _is_readable_tensor(value: object) -> bool:
+    return isinstance(value, Tensor) and is_readable(value)
 
 
 def setting(value: Any, meter: Meter) -> str:

@@ -237,8 +237,8 @@ class ReductionHooks:
                 if local.ids is not None:
                     repeated.append((record, local.ids))
         counts = meter.most_repeats([ids for _, ids in repeated]) if repeated else []
-        for index, (record, _) in enumerate(repeated):
-            record.repeats = meter.item(counts, index)
+        for place, (record, _) in enumerate(repeated):
+            record.repeats = meter.item(counts, place)
         if reads:
             self._recorder.emit(meter.fill(event, reads))
 

@@ -61,7 +61,11 @@ class Kernel:
                 tensor = tensors[0]
                 if tensor.layout is _STRIDED and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg():
                     key = read.kind, tensor.dtype, tensor.shape, read.share, read.spread, read.box, read.digests is None
-            if (found := self._packed.get(key)) and (at := tensor.data_ptr()) != tensor.storage_offset() * found[2]:
+            if (
+                (found := self._packed.get(key))
+                and (at := tensor.data_ptr()) != (skipped := tensor.storage_offset() * found[2])
+                and skipped + found[1] <= tensor.untyped_storage().nbytes()
+            ):
                 packed += _HEAD(at, len(kinds)), found[0]
                 size += found[1]
                 kept.append(tensors)

@@ -40,6 +40,15 @@ def parts(tensor: Tensor) -> tuple[Tensor, ...]:
     return (tensor,)
 
 
+def require_memory(tensor: Tensor) -> None:
+    """Raises if a dense tensor's storage was freed or shrunk. To read or copy its values would crash the process."""
+    if tensor.layout is torch.strided and (length := tensor.numel()):
+        if not tensor.is_contiguous():
+            length = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        if (tensor.storage_offset() + length) * tensor.itemsize > (held := tensor.untyped_storage().nbytes()):
+            raise RuntimeError(f"a tensor of the shape {list(tensor.shape)} is out of bounds of its {held} bytes")
+
+
 def coalesced(tensor: Tensor) -> Tensor:
     """The tensor with sorted, distinct indices. Only COO can be uncoalesced. The original does not change."""
     tensor = tensor.detach() if torch.is_grad_enabled() else tensor

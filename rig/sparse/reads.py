@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 from torch import Tensor
 
 from rig.sparse.boxes import Box
-from rig.sparse.layouts import parts
+from rig.sparse.layouts import parts, require_memory
 
 SEGMENT = 1024  # values of a row that are multiplied and summed before mixing
 SHARES = 16
@@ -90,6 +90,7 @@ def spans(read: Read) -> list[Span]:
     found: list[Span] = []
     wants = WANTS[read.kind]
     for position, tensor in enumerate(read.tensors):
+        require_memory(tensor)
         if wants == SKETCH:
             found += _to_sketch(tensor, read.box, read.share)
         else:

@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import pickle
 import weakref
 
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 
 from rig.hooks import updates
 from rig.hooks.observer import Observer
-from rig.store.events import Inventory, Unchecked, Updated
+from rig.store.events import FreeRows, Inventory, Unchecked, Updated
 from tests.toys import Net, Toy
 
 
@@ -54,6 +55,54 @@ def test_no_model_is_kept_alive():
         weight = weakref.ref(train(nn.Sequential(Net()))[0].table.weight)
         gc.collect()
         assert weight() is None
+
+
+def test_no_parametrized_module_is_kept_alive_through_its_class():
+    with Observer(lambda event: None, in_script=True).installed():
+        model = nn.Sequential(Net())
+        head = weakref.ref(nn.utils.parametrizations.weight_norm(model[0].head))
+        train(model).eval()(torch.zeros(2, 3, dtype=torch.long))
+        del model
+        gc.collect()
+        gc.collect()  # the first frees the optimizers, whose weights are then read
+        assert head() is None
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_the_exception_of_a_module_with_hooks_reaches_the_script(training):
+    with Observer(lambda event: None, in_script=True).installed():
+        table = nn.Embedding(4, 2, padding_idx=0).train(training)
+        own = table.register_forward_hook(lambda *call: None)
+        with pytest.raises(IndexError):
+            table(torch.tensor([9]))
+        assert list(table._forward_hooks) == [own.id]
+
+
+def test_a_model_from_to_empty_is_saved_without_the_rigs_classes():
+    with Observer(lambda event: None, in_script=True).installed():
+        model = nn.BatchNorm1d(2).to_empty(device="cpu")
+        model(torch.ones(3, 2))
+        assert type(model._buffers) is not dict
+        saved = pickle.dumps(model)
+    assert b"rig.hooks" not in saved
+    assert list(pickle.loads(saved)._buffers) == list(model._buffers)
+
+
+@pytest.mark.parametrize("put_back", [True, False])
+def test_rows_whose_decay_is_rounded_away_do_not_count_as_put_back(put_back):
+    torch.manual_seed(0)
+    events = []
+    with Observer(events.append, in_script=True).installed():
+        table, ids = nn.Embedding(2000, 16), torch.arange(64)
+        optimizer = torch.optim.SGD(table.parameters(), lr=0.1 if put_back else 3e-4, weight_decay=1e-4)
+        first = table.weight.detach().clone()
+        for _ in range(4):
+            optimizer.zero_grad()
+            table(ids).tanh().mean().backward()
+            optimizer.step()
+            if put_back:
+                table.weight.data[4:] = first[4:]
+    assert [event.free for event in events if isinstance(event, FreeRows)] == [4] * 3 * put_back
 
 
 def test_everything_is_put_back():

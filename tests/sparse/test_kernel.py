@@ -73,11 +73,12 @@ def test_repeats_are_counted_exactly(built):
 
 
 @each_kernel
-def test_a_tensor_whose_memory_was_freed_is_an_error_and_no_crash(built):
+@pytest.mark.parametrize("left", [0, 4, 120])
+def test_a_tensor_whose_memory_was_freed_or_shrunk_is_an_error_and_no_crash(built, left):
     whole = torch.ones(8, 4)
-    reads = [Read("summary", [each]) for each in (whole, whole[4:])]
+    reads = [Read("summary", [each]) for each in (whole, whole[4:], whole[:, 3], whole.t())]
     built.measure(reads)
-    whole.untyped_storage().resize_(0)
+    whole.untyped_storage().resize_(left)
     for read in reads:
         with pytest.raises(RuntimeError, match="out of bounds"):
             built.measure([read])
