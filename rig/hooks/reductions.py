@@ -37,7 +37,8 @@ class ReductionHooks:
         self._reached: set[str] = set()
         self._divided: set[str] = set()  # in place, by DDP, during this pass
         self._copied: set[str] = set()  # by DDP, so they stay in `.grad` until the end of the pass
-        self._waiting: dict[str, Tensor] = {}  # those of them that have arrived, and are sketched together
+        # Those of them that have arrived, and are sketched together: each parameter, and its gradient's `_identity`.
+        self._waiting: dict[str, tuple[Tensor, object]] = {}
         self._task = -1  # the latest of autograd's graph tasks at whose end that will happen
         self._followed: set[str] = set()  # their DDP was seen to reduce since their last update
 
@@ -185,7 +186,7 @@ class ReductionHooks:
             and gradient is not None
             and not gradient.is_sparse
         ):
-            self._waiting[name] = parameter
+            self._waiting[name] = parameter, _identity(gradient)
             return
         with self._recorder.observing("local gradients", "reduction"):
             self._sketch_local({name: parameter})
@@ -208,7 +209,11 @@ class ReductionHooks:
         waiting, self._waiting = self._waiting, {}
         if waiting:
             with self._recorder.observing("local gradients", "reduction"):
-                self._sketch_local(waiting)
+                unchanged = {name: each for name, (each, then) in waiting.items() if _identity(each.grad) == then}
+                for name in sorted(waiting.keys() - unchanged.keys()):
+                    why = "its gradient was changed during backward after DDP had copied it, and DDP discards that"
+                    self._recorder.unchecked("reduction", name, why)
+                self._sketch_local(unchanged)
 
     def _sketch_local(self, parameters: dict[str, Tensor]) -> None:
         recorder, meter, readable = self._recorder, self._recorder.meter, []
@@ -270,6 +275,10 @@ def _record(name: str, local: _Local, read: Read, part: str) -> Reduction:
     )
     read.record, read.field = record, "reduced"
     return record
+
+
+def _identity(gradient: Tensor | None) -> object:
+    return None if gradient is None else (id(gradient), gradient._version)
 
 
 def _is_aliased(gradient: Tensor | None) -> bool:

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rig.hooks.meter import Meter
 from rig.hooks.observer import Observer
-from rig.store.events import Reduced
+from rig.store.events import Reduced, Unchecked
 
 
 class Layers(nn.Module):
@@ -45,3 +45,18 @@ def test_each_is_the_ranks_own(rank):
                 model(ids).backward()
         found = [{g.name: g.local for g in each.gradients} for each in events if isinstance(each, Reduced)]
         assert found == [wanted] * 2, (checkpointed, options)
+    one_that_changes_after_ddp_has_copied_it_is_not_checked(ids)
+
+
+def one_that_changes_after_ddp_has_copied_it_is_not_checked(ids):
+    def halve_the_heads(_):
+        net.head.weight.grad /= 2
+
+    events, net = [], Layers(None)
+    net.table.weight.register_hook(halve_the_heads)
+    with Observer(events.append, in_script=True).installed():
+        model = nn.parallel.DistributedDataParallel(net)
+        model(ids).backward()
+    [reduced] = [each for each in events if isinstance(each, Reduced)]
+    assert {each.name for each in reduced.gradients} == dict(net.named_parameters()).keys() - {"head.weight"}
+    assert [each.what for each in events if isinstance(each, Unchecked)] == ["head.weight"]
