@@ -52,7 +52,7 @@ class Nodes:
     speakers: list[int]
     """For each rank, the first rank of its node."""
     token: str
-    """Every message has it, since any user of the node can send to an abstract socket."""
+    """It tells this launch's messages and sockets from those of another."""
 
     def address(self, rank: int) -> str:
         return f"\0rig-{hashlib.sha256(self.token.encode()).hexdigest()[:16]}-{rank}"

@@ -2,8 +2,10 @@
 
 import contextlib
 import fcntl
+import hashlib
 import os
 import shutil
+import socket
 import tempfile
 import threading
 import time
@@ -19,7 +21,6 @@ from rig.store.reader import tail
 from rig.store.run import StoredRun
 from rig.store.writer import SPOOL_FILE_BYTES
 
-_PREFIX = "rig-spool-"
 _NETWORK = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "wekafs", "fuse")
 _UNLOCKED_SECONDS = 60.0  # a new spool is locked long before this
 _TICK_SECONDS = 0.25
@@ -78,6 +79,7 @@ class _RankSpool:
             self._finished = True
             if self._packer is not None and self._path is not None:
                 self._packer.close()
+                shutil.rmtree(self._path, ignore_errors=True)  # a script may start ranks again and again
                 with contextlib.suppress(OSError):  # the pause in which the rank ended, if it was a short one
                     content = idle_beside(self._path).read_bytes()
                     if not self._folder.idle.exists():
@@ -132,7 +134,7 @@ class Spool:
 
     def _make(self, parent: Path) -> Path:
         _remove_abandoned(parent)
-        path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+        path = Path(tempfile.mkdtemp(prefix=_prefix(), dir=parent))
         self._cleanup.callback(shutil.rmtree, path, ignore_errors=True)
         self._cleanup.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
         fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -156,9 +158,14 @@ def _local_folder() -> Path:
     return Path("/tmp") if kind.startswith(_NETWORK) and "overlay" not in kind else temporary
 
 
+def _prefix() -> str:
+    """No folder of the user's has it, and no spool of another host, whose lock may not show here."""
+    return f"rig-spool-{hashlib.sha256(os.fsencode(socket.gethostname())).hexdigest()[:12]}-"
+
+
 def _remove_abandoned(parent: Path) -> None:
-    """Those of this user's supervisors that were killed. A supervisor holds a lock on its spool."""
-    for path in parent.glob(f"{_PREFIX}*"):
+    """Those of this user's supervisors on this host that were killed. A supervisor holds a lock on its spool."""
+    for path in parent.glob(f"{_prefix()}*"):
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
             found = os.fstat(descriptor)

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -28,6 +29,7 @@ from rig.launch.execute import execute
 from rig.launch.live_judge import LiveJudge
 from rig.launch.outside import LaunchInfo
 from rig.launch.processes import Rank
+from rig.launch.rendezvous import Nodes
 from rig.launch.supervisors import heartbeats, joined, node
 from rig.launch.supervisors.base import Supervisor
 from rig.rank import devices, rendezvous
@@ -138,6 +140,19 @@ def test_while_ranks_train_one_supervisor_of_each_node_uses_the_shared_folder(tm
     monkeypatch.setattr(Path, "touch", recording(touch))
     launch(tmp_path, [working(3)] * 4, nodes="abab")
     assert {each for each in used if each[0] is not None} == {(0, "stop"), (0, "node-0"), (1, "stop"), (1, "node-1")}
+
+
+@pytest.mark.parametrize(("same_user", "stop"), [(True, "peer"), (False, None)])
+def test_a_speaker_hears_only_its_own_user_and_survives_a_damaged_message(same_user, stop, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "getuid", lambda own=os.getuid(): own if same_user else own + 1)  # noqa: B008
+    monkeypatch.setattr(node.NodeLink, "_serve", lambda link: None)
+    nodes = Nodes([0, 0], secrets.token_hex(8))
+    with closing(node.NodeLink(StoredRun(RunFolder(tmp_path), PLAN), 0, nodes)) as link:
+        link._send(b'{"token": "\xff"}', 0)
+        link._send(msgspec.json.encode(node._Message(nodes.token, 1, node.Status(stop="peer"), node.News())), 0)
+        link._receive()
+        link._exchange(0.0)
+        assert link.news.stop == stop
 
 
 def test_a_job_that_stood_suspended_has_neither_stalled_nor_lost_a_node(tmp_path, monkeypatch):

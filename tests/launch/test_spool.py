@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import tempfile
 import threading
 import time
@@ -64,6 +65,7 @@ def test_a_rank_that_never_closes_its_journal_loses_nothing_and_leaves_no_spool(
     idle_beside(spool_of(own.path, run.rank(0))).write_bytes(b"the last pause")
     own.finish(run.rank(0))
     assert (journal.is_local, steps(run), run.rank(0).idle.read_bytes()) == (True, [*range(5)], b"the last pause")
+    assert not spool_of(own.path, run.rank(0)).exists()
     assert (own.close(), own.progress(), list(temporary.iterdir())) == ("", seen[-1], [])
 
 
@@ -136,20 +138,19 @@ def test_a_workload_passes_through_its_spool_and_has_not_stalled_if_that_is_dele
     assert (report.verdict, "is full, or was deleted" in str(report.findings)) == ("incomplete", True), str(report)
 
 
-def test_only_a_spool_that_nobody_holds_is_deleted(tmp_path, temporary):
+def test_only_a_spool_of_this_host_that_nobody_holds_is_deleted(tmp_path, temporary, monkeypatch):
     _, held, _ = spooling(tmp_path)
-    for name in "rig-spool-abandoned", "rig-spool-just-made", "other":
-        (temporary / name).mkdir()
-    (temporary / "rig-spool-link").symlink_to("other")
-    for path in held.path, temporary / "rig-spool-abandoned", temporary / "other":
+    with monkeypatch.context() as patch:
+        patch.setattr(socket, "gethostname", lambda: "another node")
+        remote = temporary / f"{spool._prefix()}unlocked"
+    abandoned, fresh, link = (temporary / f"{spool._prefix()}{name}" for name in ("abandoned", "fresh", "link"))
+    for path in remote, abandoned, fresh, (users := temporary / "rig-spool-analysis"):
+        path.mkdir()
+    link.symlink_to(users)
+    for path in held.path, remote, abandoned, users:
         os.utime(path, (0, 0))
     spooling(tmp_path / "next")[1].close()
-    assert {each.name for each in temporary.iterdir()} == {
-        held.path.name,
-        "rig-spool-just-made",
-        "rig-spool-link",
-        "other",
-    }
+    assert set(temporary.iterdir()) == {held.path, remote, fresh, link, users}
     held.close()
 
 

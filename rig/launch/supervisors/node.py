@@ -6,7 +6,9 @@ speaker reads the folder itself. If the speaker does not hear one of them, each 
 
 import contextlib
 import math
+import os
 import socket
+import struct
 import threading
 from multiprocessing.connection import wait
 from typing import cast
@@ -27,6 +29,7 @@ _URGENT_BEAT_SECONDS = 0.5
 _SEND_SECONDS = 0.25
 _UNHEARD_SECONDS = 3.0
 _MOST_BYTES = 1024
+_CREDENTIALS = struct.Struct("iII")  # the sender's process, user and group
 
 
 class Status(Struct, frozen=True):
@@ -78,6 +81,7 @@ class NodeLink:
         self._own.beat(False, 0.0, 0.0)
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         with contextlib.suppress(OSError):  # it then hears nobody, and uses the shared folder itself
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
             self._socket.bind(nodes.address(rank))
         self._socket.setblocking(False)
         self._closed = False
@@ -111,8 +115,12 @@ class NodeLink:
         wait([self._socket], min(seconds, _SEND_SECONDS))
         with contextlib.suppress(BlockingIOError):
             while True:
-                with contextlib.suppress(msgspec.DecodeError):
-                    message = msgspec.json.decode(self._socket.recv(_MOST_BYTES), type=_Message)
+                content, senders, *_ = self._socket.recvmsg(_MOST_BYTES, socket.CMSG_LEN(_CREDENTIALS.size))
+                # Any user of the node can send to an abstract socket, or take the name of one and so learn the token.
+                if [_CREDENTIALS.unpack(each)[1] for *_, each in senders] != [os.getuid()]:
+                    continue
+                with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+                    message = msgspec.json.decode(content, type=_Message)
                     if message.token == self._nodes.token and message.rank in self._partners:
                         self._heard[message.rank] = self._stopwatch.read(), message
 
