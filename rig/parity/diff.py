@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from rig.parity import modules, places, samples, setups
 from rig.parity.routes import Replay, Routes
-from rig.parity.runs import is_fed, unequal
+from rig.parity.runs import differing, is_fed, unequal
 from rig.parity.setups import Change, Doubt
 from rig.parity.shards import Run, data_ranks
 from rig.parity.steps import Comparison, compare_modules
@@ -33,7 +33,7 @@ def report(a: Recording, b: Recording, out: Path) -> Report:
     steps, doubts = (0, [apart]) if apart else _comparable_steps(a, b)
     result = _compare(a, b, steps) if steps else Comparison()
     doubts += [each for each in found if isinstance(each, Doubt)]
-    doubts += _undecided(a, b, steps, result)
+    doubts += [*_undecided(a, b, steps, result), *_unreduced_in_one(a, b, steps)]
     changes = [(_SETUP, each, None) for each in found if isinstance(each, Change)]
     numbers: list[tuple[Change, str | None]] = [(each, None) for each in _non_finite(a, b, steps)]
     for mismatch in result.mismatches:
@@ -142,6 +142,14 @@ def _undecided(a: Recording, b: Recording, steps: int, result: Comparison) -> It
             break
     # That flag's advice is for the comparison with one process.
     yield from (Doubt("a step", reason) for reason in dict.fromkeys(result.doubted) if "--parity-args" not in reason)
+
+
+def _unreduced_in_one(a: Recording, b: Recording, steps: int) -> Iterator[Doubt]:
+    """A replay overwrites these gradients, so the weights do not show a reduction that was lost."""
+    local = [{name for step in range(steps) for name in differing(each.run, step, "gradients")} for each in (a, b)]
+    for own, names in ((a, local[0] - local[1]), (b, local[1] - local[0])):
+        if names:
+            yield Doubt(f"the gradient of {listed(sorted(names), 1)}", f"it differs by rank only in {own.name}")
 
 
 def _cut(trace: Trace, steps: int, finer: Trace) -> Trace:

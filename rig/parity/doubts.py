@@ -25,7 +25,8 @@ def doubt_of_step(got: Run, want: Run, step: int, same: bool) -> str | None:
     # A batch of another size also spoils the replay of draws. Then the advice below is the useful reason.
     if (same or is_fed(got)) and (doubts := [doubt for each in steps for doubt in each.doubts]):
         return doubts[0]
-    if local := sorted(differing(got, step, "weights") | differing(got, step, "gradients") - compared_by_update(got)):
+    gradients = differing(got, step, "gradients") - compared_by_update(got, want)
+    if local := sorted(differing(got, step, "weights") | gradients):
         return f"the ranks differ in {listed(local, 1)}, and one process has only one copy"
     if in_one := sorted(steps[0].gradients.keys() ^ steps[-1].gradients.keys()):
         return f"only one of the runs trains {listed(in_one, 1)}"
@@ -90,7 +91,7 @@ def doubt_of_tensor(got: Run, want: Run, step: int, name: str) -> str | None:
         return f"{name} differs, but {doubt}"
     if (name in got[0].fused) != (name in want[0].fused):
         return f"{name} differs, but only one of the runs updates it in a fused kernel, which shows no gradient"
-    if name in got[0].rounded and name in compared_by_update(got):
+    if name in got[0].rounded and name in compared_by_update(got, want):
         return f"the update of {name} differs, but its optimizer computes in bf16"
     return None
 

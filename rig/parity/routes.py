@@ -23,7 +23,8 @@ from rig.parity.runs import (
 )
 from rig.parity.shards import Run, data_ranks, is_by_hand
 from rig.parity.steps import Comparison, NoVerdict, compare
-from rig.parity.unreduced import is_local_sgd
+from rig.parity.unreduced import is_local_sgd, taken_from_first_rank, unreduced
+from rig.report.wording import listed
 from rig.store.parity import Mismatch
 from rig.store.report import Skipped
 from rig.store.traces import Trace
@@ -49,6 +50,7 @@ class Replay:
 
 
 _MIRRORED = Replay(grouping="mirrored"), "every rank on the same batch"
+_NO_SCHEDULE = Skipped(what="the schedule of the learning rate", reason="the global batch did not run")
 
 Runner = Callable[[Replay, str], Run]
 """Makes a replay. The text tells the user what it is for. It raises NoVerdict if the run fails."""
@@ -85,7 +87,7 @@ class Routes:
         recorded = self._recorded
         if is_local_sgd(recorded):
             return self._local_sgd()
-        own = compare(recorded, recorded)
+        own = compare(recorded, [structs.replace(recorded[0], by_update=unreduced(recorded)), *recorded[1:]])
         if not own.steps and not (self._finds_shards and places.differ(recorded)):  # no replay could change that
             return own
         try:
@@ -94,7 +96,7 @@ class Routes:
             if not self._fed or self._data_ranks == 1 or recorded[0].variables:
                 raise
             self.lacks_samples = not recorded[0].samples  # a draw may have outgrown the script's own batch
-            self.schedule = [Skipped(what="the schedule of the learning rate", reason="the global batch did not run")]
+            self.schedule = [_NO_SCHEDULE]
             return self._with_same_batch_size()
         reference = self._runs[single]
         self.schedule = schedules.compare(recorded[0], reference[0])
@@ -183,7 +185,12 @@ class Routes:
         if not self._fed:
             self.lacks_samples = True
             raise NoVerdict("the ranks diverge, as in local SGD, and their samples do not come from a DataLoader")
-        _, _, result = self._on_one_batch()
+        mirrored, _, result = self._on_one_batch()
+        if not result.failed_steps and (names := taken_from_first_rank(self._recorded, mirrored)):
+            raise NoVerdict(
+                f"the ranks diverge, and then all get rank 0's {listed(names, 1)}, which discards the others' training"
+            )
+        self.schedule = [_NO_SCHEDULE]
         if result.failed_steps and self._recorded[0].variables:
             self._require_whole_batch(Replay(one_process=True, grouping="mirrored"))
         reason = "they diverge and meet again, as in local SGD, so all were compared with one process on one batch"
@@ -276,8 +283,14 @@ def _may_have_attached_loss(first: Mismatch, recorded: Run, reference: Run) -> b
     """With shards made by hand, only the model's result is compared, and a term from inside it shows in the loss."""
     if first.kind == "parameters" and is_by_hand(recorded):
         got, want = (side_of(run, first.step).loss for run in (recorded, reference))
-        return not any(math.isclose(got * len(data_ranks(recorded)) ** n, want, rel_tol=2e-6) for n in (-1, 0, 1))
+        size, rounding = len(data_ranks(recorded)), max(2e-6, _rounding(reference))
+        return not any(math.isclose(got * size**power, want, rel_tol=rounding) for power in (-1, 0, 1))
     return first.kind == "same-loss" and not recorded[0].gathers
+
+
+def _rounding(run: Run) -> float:
+    """By how much rounding can change its loss."""
+    return 16 * max(run[0].epsilons.values(), default=0.0)
 
 
 def _other_value(ranks: Run, single: Run, step: int) -> bool:
@@ -285,6 +298,6 @@ def _other_value(ranks: Run, single: Run, step: int) -> bool:
     if step >= min(len(ranks[0].steps), len(single[0].steps)):
         return False
     got, want = (sum(batch.loss for batch in run[0].steps[step].micro_batches) for run in (ranks, single))
-    tolerance = max(1e-3, 16 * max(single[0].epsilons.values(), default=0.0))
+    tolerance = max(1e-3, _rounding(single))
     # A script that reduces by hand may put the world size into its loss.
     return not any(math.isclose(got, want * len(data_ranks(ranks)) ** power, rel_tol=tolerance) for power in (-1, 0, 1))

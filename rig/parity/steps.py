@@ -82,7 +82,7 @@ def compare(got: Run, want: Run, perturbed: Sequence[tuple[Run, Run]] = (), *, m
     `mirrored`: every rank of `got` had the batches of `want`.
     """
     result, noise, coarsest = Comparison(), _noise(perturbed), 0.0
-    by_update = compared_by_update(got) | compared_by_update(want)
+    by_update = compared_by_update(got, want)
     matched, unmatched, earlier_doubt = set[str](), dict[str, str](), False
     guessed = guessed_tensors(got, want)
     for step in range(min(len(each.steps) for each in (*got, *want))):
@@ -229,11 +229,12 @@ def _updates(got: Run, want: Run, step: int) -> Iterator[_Tensor]:
 
 
 def _in_place_of_gradients(updates: Sequence[_Tensor], noise: Mapping[tuple[str, str], float]) -> Iterator[_Tensor]:
-    """Each run made these from its own gradients. One that is mostly rounding, as Adam's of a zero is, is left out."""
+    """Each run made these from its own gradients. A match that is mostly rounding, as Adam's of a zero is, is none."""
     for each in updates:
         allowed = each.allowed + _FUSED * each.want[-1] + HEADROOM * noise["weights", each.name]
-        if not allowed >= _USELESS * each.want[-1]:
-            yield _Tensor("gradients", each.name, each.got, each.want, float(allowed))
+        update = _Tensor("gradients", each.name, each.got, each.want, float(allowed))
+        if update.exceeds or not allowed >= _USELESS * each.want[-1]:
+            yield update
 
 
 def _of_update(
@@ -273,7 +274,8 @@ def _left_out(got: Run, want: Run, step: int, updates: Sequence[_Tensor]) -> Ite
     if updates and (
         names := [n for n in got[0].steps[step].gradients if n in after and n not in {*compared, *want[0].fused}]
     ):
-        yield Skipped(what=f"the update of {listed(names, 1)}", reason="it differs by rank, or one process makes none")
+        reason = "it differs by rank, one process makes none, or it is mostly rounding"
+        yield Skipped(what=f"the update of {listed(names, 1)}", reason=reason)
     if got[0].manual:
         yield Skipped(what="the updates", reason="no torch optimizer makes them, so only their gradients are compared")
     elif not updates and got[0].steps[step].gradients.keys() - got[0].fused:

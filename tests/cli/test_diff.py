@@ -59,6 +59,17 @@ def not_checked(report):
     return "\n".join(f"{each.what}: {each.reason}" for each in report.checks["parity"].skipped)
 
 
+@pytest.mark.parametrize("count", [1, None])
+def test_a_reduction_that_was_lost_does_not_pass_by_the_updates_that_the_replay_supplied(count):
+    def unreduced(trace):
+        for step in trace.steps:
+            step.gradients |= {name: each * (1 + trace.rank) for name, each in [*step.gradients.items()][:count]}
+
+    report = changed(unreduced)
+    assert (report.verdict, "differs by rank only in B" in not_checked(report)) == ("incomplete", True)
+    assert "update was compared" not in not_checked(report)
+
+
 def test_the_stored_recordings_keep_their_verdict_and_nothing_is_unpickled(command, monkeypatch):
     monkeypatch.delattr(pickle, "loads")
     done = command("diff", "A", "B", "--to", "out")

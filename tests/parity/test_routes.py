@@ -209,3 +209,16 @@ def test_a_term_inside_a_model_that_is_sharded_by_hand_may_pair_samples(loss, ex
     assert [(each.kind, each.certain) for each in Script(loss, only_parameters).result(recorded).mismatches] == [
         expected
     ]
+
+
+def test_a_loss_that_differs_by_rounding_in_16_bits_is_no_such_term():
+    def in_half(replay, traces):
+        traces[0].places, traces[0].epsilons = {HEAD: Place(name=HEAD)}, {HEAD: 2.0**-10}
+        for batch in (batch for trace in traces for step in trace.steps for batch in step.micro_batches):
+            batch.gradients = {("", 1, 0): 0 * batch.outputs["", 1, 0]}
+            batch.loss *= 1.0005 if replay is None else 1
+
+    in_half(None, recorded := run(2))
+    edit(recorded, lambda step: step.gradients.update({HEAD: step.gradients[HEAD] * [1, -1, 1, -1, 1]}))
+    (mismatch,) = Script(mean, in_half).result(recorded).mismatches
+    assert (mismatch.kind, mismatch.certain) == ("parameters", True)

@@ -4,7 +4,8 @@ import pytest
 
 from rig.parity.attempts import against_one_process
 from rig.parity.steps import NoVerdict
-from rig.parity.unreduced import compared_by_update, is_local_sgd
+from rig.parity.unreduced import is_local_sgd
+from rig.parity.unreduced import unreduced as unreduced_names
 from tests.parity.built import HEAD, STEM, by_own_count, mean, multiply, run
 
 
@@ -25,7 +26,7 @@ def change_last_update(traces, change, names=(STEM, HEAD)):
 def compared(recorded, loss=mean, change=lambda traces: None):
     def replay(replay, purpose):
         traces = run(1 if replay.one_process else 2, loss, grouping=replay.grouping, perturbation=replay.perturbation)
-        traces[0].by_update = sorted(compared_by_update(recorded))
+        traces[0].by_update = unreduced_names(recorded)
         if not replay.one_process:
             change(traces)
         return traces
@@ -74,20 +75,40 @@ def test_weights_that_are_averaged_only_after_the_step_are_not_taken_for_it():
         compared(recorded)
 
 
-def local_sgd():
-    """The ranks differ at step 1, and have been averaged at step 2."""
+@pytest.mark.parametrize(("factor", "expected"), [(1.2, []), (3, [("update", True, True)])])
+def test_a_coarse_tolerance_leaves_out_only_an_update_that_is_within_it(factor, expected):
+    recorded = change_last_update(unreduced(), lambda update: factor * update, [HEAD])
+    for trace in recorded:
+        trace.epsilons[HEAD] = 0.25
+    assert found(compared(recorded)) == expected
+
+
+def local_sgd(averaged=(STEM, HEAD)):
+    """The ranks differ at step 1, and have met at step 2. Only an average differs from what rank 0 alone reaches."""
     traces = unreduced()
     for trace, factor in zip(traces, (0.9, 1.1), strict=True):
         trace.steps[1].weights = {name: each * factor for name, each in trace.steps[1].weights.items()}
         trace.steps[1].stepped = {HEAD: trace.steps[2].weights[HEAD] * factor}
+        trace.steps[2].weights |= {name: trace.steps[2].weights[name] * 1.05 for name in averaged}
     return traces
 
 
 def test_local_sgd_is_compared_on_one_batch():
     result = compared(local_sgd())
-    assert (result.compared, found(result), result.skipped[-1].what) == (6, [], "ranks on different batches")
+    assert (result.compared, found(result)) == (6, [])
+    assert [each.what for each in result.skipped[-2:]] == [
+        "ranks on different batches",
+        "the schedule of the learning rate",
+    ]
     wrong = compared(local_sgd(), change=lambda traces: change_last_update(traces, otherwise))
     assert found(wrong) == [("update", True, True)]
+
+
+def test_a_broadcast_that_the_recording_does_not_show_is_no_average():
+    recorded = local_sgd(averaged=[HEAD])
+    assert is_local_sgd(recorded)
+    with pytest.raises(NoVerdict, match=f"all get rank 0's {STEM},"):
+        compared(recorded)
 
 
 @pytest.mark.parametrize("fault", ["broadcast", "reset", "never meet", "start apart"])

@@ -22,7 +22,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from rig import devices
 from rig.hooks import frames
 from rig.hooks.model_tensors import torchrec_kind
-from rig.parity.unreduced import compared_by_update
+from rig.parity.unreduced import unreduced
 from rig.patching import Function, Patches
 from rig.replay.activations import Activations
 from rig.replay.optimizer_steps import OptimizerSteps
@@ -49,7 +49,7 @@ class Tracer:
         self._trace = trace = Trace(torch=str(torch.__version__))
         recorded = self._source.load() if self._source else []
         self._feed = feed = Feed(spec, trace, recorded)
-        trace.by_update = sorted(compared_by_update(recorded)) if recorded and not spec.stored else []
+        trace.by_update = unreduced(recorded) if recorded and not spec.stored else []
         self._variables, self._has_batch = LoopVariables(feed) if spec.variables else None, False
         self._names, self._activations = Names(patches), Activations()
         self._manual = ManualOptimizer(patches, self._names.modules, spec.manual)
