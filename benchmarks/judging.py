@@ -119,7 +119,7 @@ def generate(shape: Shape, folder: RunFolder) -> None:
         writer.write(e.Inventory(tensors=tensors))
         writer.write(e.Wrapping(wrapper="DistributedDataParallel", carried=shape.names, ranks=(*range(shape.ranks),)))
         writer.close()
-        own.journal.write_bytes(own.journal.read_bytes() + lines.CONTINUED)
+        own.journal.write_bytes(own.journal.read_bytes() + lines.continued(5))
         segment, parts = 0, []
         for record in records(shape, rank, rows):
             parts.append(record)

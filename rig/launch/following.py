@@ -13,6 +13,7 @@ from rig.checks.registry import Checks
 from rig.errors import UsageError
 from rig.launch import notices, pages
 from rig.launch.spool import period
+from rig.store.folder import encode, write_atomically
 from rig.store.run import StoredRun
 
 ERROR, UNLOADABLE = "error", "unloadable"
@@ -82,6 +83,13 @@ class _Attempt:
                 consequence = "Once the oldest steps have been deleted, the run cannot pass."
                 notices.say(f"a check's state cannot be saved: {self.follower.cannot_save}. {consequence}")
             if is_latest:
-                pages.write(self.run.folder, replace(self.follower.report(), running=True))
+                self._publish()
             self._due = started + max(_SAVE_SECONDS, (time.monotonic() - started) / _SAVING_SHARE)
         return behind
+
+    def _publish(self) -> None:
+        folder, plan, report = self.run.folder, self.run.plan, replace(self.follower.report(), running=True)
+        pages.write(folder, report)
+        if plan.own_checks:
+            with contextlib.suppress(OSError):
+                write_atomically(folder.report_so_far(plan.attempt), encode(report))

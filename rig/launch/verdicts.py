@@ -53,6 +53,8 @@ def live(folder: RunFolder) -> Report:
         # Only the ends of the journals show a stall. The ranks have then stored all their events.
         problem = Problem(_MISSING, "The run has not ended.", "Wait for its end.", explains=(_MISSING,))
         return replace(judge.with_problem(judge.judge(run), problem), final=False, running=True)
+    if (published := folder.report_so_far(run.plan.attempt)).exists():
+        return load_report(published)
     (follower := Follower(run, BUILT_IN)).advance(_LIVE_SECONDS)
     return replace(follower.report(), running=True)
 

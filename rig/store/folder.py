@@ -181,6 +181,10 @@ class RunFolder:
         """What the checks have learnt from the steps so far."""
         return self.attempt(attempt) / "judge-state.bin"
 
+    def report_so_far(self, attempt: int) -> Path:
+        """The live judge's latest, if the run has checks of the user's, which `rig report` does not load."""
+        return self.attempt(attempt) / "so-far.json"
+
     def earlier_report(self, attempt: int) -> Path:
         return self.attempt(attempt) / "report.json"
 

@@ -22,13 +22,18 @@ ANY_EVENT = reduce(
 )
 DECODER = msgspec.json.Decoder(ANY_EVENT)
 UNREADABLE = (ValueError, RecursionError, msgspec.DecodeError)
-CONTINUED = b'{"kind":"continued"}\n'  # the last line, if the later steps are in segments
+CONTINUED = b',"kind":"continued"}\n'  # the end of the last line, if the later steps are in segments
 MAX_LINE_BYTES = 512 << 20  # a line that lists a model's tensors takes a few hundred bytes for each
 _BLOCK_BYTES = 1 << 16
 
 
 class LineTooLong(Exception):
     pass
+
+
+def continued(number: int) -> bytes:
+    """That line. It has its own number, so that a lost line can be detected."""
+    return b'{"line":%d' % number + CONTINUED
 
 
 def block(path: Path, position: int) -> list[bytes]:

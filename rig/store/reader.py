@@ -95,7 +95,9 @@ class Journal:
                 return False
             if not place.line:
                 self._read_header(line)
-            elif line == lines.CONTINUED:
+            elif line.endswith(lines.CONTINUED):
+                if line != lines.continued(place.line + 1):
+                    raise Damaged(f"line {place.line + 1} of its journal is not the one that was written there")
                 place.packed = Position()
                 return False
             else:

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from rig.store.events import JOURNAL_FORMAT, Event, Finished, Header
-from rig.store.lines import CONTINUED
+from rig.store.lines import CONTINUED, continued
 
 HEAD_BYTES, HEAD_SECONDS = 4 << 20, 30.0  # the first step that begins after either goes to the spool
 SPOOL_FILE_BYTES, SPOOL_FILES = 1 << 20, 128
@@ -60,17 +60,17 @@ class JournalWriter:
         if self._head_bytes is not None:
             if self._step > earlier and (self._head_bytes >= HEAD_BYTES or time.monotonic() > self._head_ends):
                 self._head_bytes = None
-                return CONTINUED + line
+                return continued(self._lines) + line
             self._head_bytes += len(line)
         return line
 
     def append(self, line: bytes) -> None:
         """After a failed write, as on a full disk, nothing more is written. Without its end, a journal cannot pass."""
         try:
-            if not self.is_local and line.startswith(CONTINUED):
-                self._append(CONTINUED)
+            if not self.is_local and CONTINUED in line:
+                start, end, line = line.partition(CONTINUED)
+                self._append(start + end)
                 self._open_spool_file()
-                line = line.removeprefix(CONTINUED)
             elif self.is_local and self._spooled_bytes >= SPOOL_FILE_BYTES:
                 self._open_spool_file()
             self._append(line)

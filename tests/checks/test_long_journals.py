@@ -77,6 +77,12 @@ def test_a_torn_or_changed_record_never_passes(seed, tmp_path):
     assert (judge(stored).verdict, roots(judge(stored))[0][0]) == ("incomplete", GAP)
 
 
+def test_a_line_lost_before_the_segments_never_passes(tmp_path):
+    path = (stored := Job(long(steps=8), tmp_path).end()).rank(1).journal
+    path.write_bytes(b"".join(line for line in path.read_bytes().splitlines(True) if b'"loss"' not in line))
+    assert (judge(stored).verdict, roots(judge(stored))[0][0]) == ("incomplete", GAP)
+
+
 def test_another_ranks_segment_does_not_count(tmp_path):
     stored = Job(long(steps=8), tmp_path).end()
     stored.rank(1).segment(0).write_bytes(stored.rank(0).segment(0).read_bytes())

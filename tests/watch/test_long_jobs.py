@@ -3,8 +3,11 @@
 import subprocess
 import sys
 
-from rig.launch import verdicts
+from rig.checks import registry
+from rig.launch import following, verdicts
 from rig.store.folder import RunFolder
+from tests.checks.packed import Job, long
+from tests.checks.test_long_journals import OWN
 from tests.clusters.needs import wait_until
 
 EARLY_JUDGE = """
@@ -41,6 +44,16 @@ def test_a_running_job_is_shown_and_a_killed_rank_loses_no_step(start, tmp_path)
     assert (found["step.weights-differ"], found["run.killed"]) == ((21, [1]), (40, [1]))
     assert ("run.killed" in (page := folder.page.read_text()), "was in progress" in page) == (True, False)
     assert list(temporary.glob("rig-spool-*")) == []
+
+
+def test_a_running_job_is_shown_with_the_users_checks(tmp_path, monkeypatch):
+    (module := tmp_path / "mine.py").write_text(OWN.format(kept=0))
+    run = Job(long(own_checks=["mine"]), tmp_path / "run").train(9).stored
+    following._Attempt(run, registry.load([str(module)]), saves_from=0).advance(is_latest=True)
+    verdicts.store(run.folder, verdicts.pending(run.folder, run.plan, "It has begun."))
+    monkeypatch.setattr(verdicts, "is_in_progress", lambda folder: True)
+    report = verdicts.live(run.folder)
+    assert (report.running, report.run.steps, "mine" in report.checks) == (True, 8, True)
 
 
 def test_fail_fast_works_with_checks_that_no_other_process_can_load(tmp_path):
