@@ -56,7 +56,15 @@ class DroppedCheck(JournalCheck):
             if len(by_step) >= _FEWEST_UNATTACHED:
                 first = next(iter(by_step.values()))
                 message = f"The loss does not use the result of {first.function}.apply, so its term gets no gradient."
-                yield self.at(rank, first, RawFinding("gradient.unattached", message, first.name, where=where))
+                if first.collective:
+                    message = (
+                        f"The loss uses the result of this {first.function}, which autograd does not follow, "
+                        "so the activation that it was given gets no gradient."
+                    )
+                case = "After a collective" if first.collective else None
+                yield self.at(
+                    rank, first, RawFinding("gradient.unattached", message, first.name, where=where, case=case)
+                )
 
     def finish(self) -> Outputs:
         yield from self._unattached_terms()

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Real
@@ -51,6 +51,7 @@ class BackwardHooks:
     _running: bool = False
     _last_gradient: tuple[str, int, int] | None = None  # name, id and version of one that the last pass wrote
     ungraded: list[str] = field(default_factory=list)  # trainable parameters without a gradient after the last pass
+    on_backward: list[Callable[[Sequence[object]], None]] = field(default_factory=list)  # before it, with its roots
 
     def install(self, patches: Patches) -> None:
         around(patches, torch.autograd, "backward", self._backward)
@@ -98,6 +99,8 @@ class BackwardHooks:
         self._clock.before_backward()
         self._forward.before_backward(roots)
         self._inputs.before_backward(roots[0] if roots else None)
+        for listener in self.on_backward:
+            listener(roots)
         self._recorder.phase("backward")
         self._models.updated_in_backward.clear()
         before: dict[str, tuple[torch.Tensor, int]] = {}

@@ -3,7 +3,7 @@
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from pathlib import Path
@@ -37,6 +37,7 @@ _IN_PLACE: dict[Kind, str] = {
     "send": "send isend",
     "receive": "recv irecv",
 }
+_FROM_SECOND = ("reduce_scatter", "all_gather", "all_to_all")  # their second argument is the input
 _FUNCTIONAL: dict[Kind, str] = {
     "all_reduce": "all_reduce",
     "reduce_scatter": "reduce_scatter_single reduce_scatter_tensor reduce_scatter_tensor_autograd",
@@ -62,6 +63,8 @@ class Call(Struct, kw_only=True):
     ranks: Ranks
     tensors: list[Tensor]
     """Those that get the result, or else those that are sent."""
+    sent: Sequence[Tensor] = ()
+    """Its inputs, if gradients are being recorded and it writes the result to other tensors."""
     peer: int | None = None
     work: object = None
     """If it is asynchronous, its handle."""
@@ -120,11 +123,12 @@ class Collectives:
         finally:
             self._inside.call = False
         with self._guard():
-            held = result if functional else operand
-            tensors = [each for each in (held if isinstance(held, list | tuple) else [held]) if torch.is_tensor(each)]
+            tensors = _tensors(result if functional else operand)
             if tensors and len(ranks := _ranks(given.get("group"), functional)) > 1:
                 call = Call(kind=kind, ranks=ranks, tensors=tensors, peer=_peer(given), functional=functional)
                 call.work = result if isinstance(result, dist.Work) else None
+                if recording and not functional and kind in _FROM_SECOND:
+                    call.sent = _tensors(given.get(parameters[1]))
                 _locate(call, result.grad_fn if functional else made_by, recording)
                 for listener in self._listeners:
                     listener(call)
@@ -162,6 +166,10 @@ def has_compiled() -> bool:
 
 def is_in_graph(node: Node) -> bool:
     return any(each is not None for each, _ in node.next_functions)
+
+
+def _tensors(held: object) -> list[Tensor]:
+    return [each for each in (held if isinstance(held, list | tuple) else [held]) if isinstance(each, Tensor)]
 
 
 def _locate(call: Call, made_by: Node, recording: bool) -> None:

@@ -15,6 +15,7 @@ from rig.hooks.empty import EmptyHooks
 from rig.hooks.final_weights import FinalWeights
 from rig.hooks.forward import ForwardHooks
 from rig.hooks.free_rows import FreeRowHooks
+from rig.hooks.gathered import GatheredHooks
 from rig.hooks.graphs import GraphHooks
 from rig.hooks.inputs import InputHooks
 from rig.hooks.loaders import LoaderHooks
@@ -27,6 +28,7 @@ from rig.hooks.optimizers import OptimizerHooks
 from rig.hooks.probes import probe_dataset
 from rig.hooks.recorder import Recorder
 from rig.hooks.reductions import ReductionHooks
+from rig.hooks.relayed import RelayedHooks
 from rig.hooks.restores import RestoreHooks
 from rig.hooks.saves import SaveHooks
 from rig.hooks.scaling import ScalingHooks
@@ -55,7 +57,7 @@ class Observer:
     ) -> None:
         """`in_script` is for code that is not the rig's loop: the hooks then count the steps themselves.
 
-        `probes`: also read the script's vocabularies and its autograd Functions, and at the end its dataset.
+        `probes`: also read the script's vocabularies, autograd Functions and what it sends, and at the end its dataset.
         """
         self.recorder = recorder = Recorder(write, meter or Meter(), every, light)
         self.models = models = Models(recorder, CLAIMS)
@@ -114,7 +116,13 @@ class Observer:
         ]
         if probes:
             self._hooks.append(unattached := UnattachedHooks(recorder, models))
-            optimizers.on_update.append(unattached.at_update)
+            optimizers.on_update += [unattached.at_update, (gathered := GatheredHooks(recorder, models)).at_update]
+            self._backward.on_backward += [
+                gathered.before_backward,
+                (relayed := RelayedHooks(recorder)).before_backward,
+            ]
+            for adapter in adapters:
+                adapter.after_collective += [gathered.note, relayed.note]
         restores.before_load += [manual.before_load, finals.before_load, masters.before_load]
 
     @contextmanager

@@ -18,7 +18,7 @@ from rig.patching import Function, Patches
 from rig.store.events import Unattached
 
 _WHAT = "loss terms in autograd Functions"
-_STEPS = 3
+STEPS = 3
 
 
 class UnattachedHooks:
@@ -39,7 +39,7 @@ class UnattachedHooks:
     def _apply(self, original: Function, function: type, /, *args: Any, **kwargs: Any) -> Any:
         result = original(function, *args, **kwargs)
         # Checkpointing repeats calls during backward, only for the values that they save.
-        if self._recorder.step < _STEPS and torch._C._current_graph_task_id() == -1:
+        if self._recorder.step < STEPS and torch._C._current_graph_task_id() == -1:
             with self._recorder.observing(_WHAT, "gradient"):
                 self._follow(function, args, result[0] if isinstance(result, tuple) and result else result)
         return result

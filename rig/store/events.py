@@ -467,6 +467,7 @@ class Unattached(Event, kw_only=True):
 
     name: str | None  # the nearest parameter that the term depends on
     function: str
+    collective: bool = False  # `function` is a plain collective, the term is its input, and the loss uses its result
     where: str | None = None
 
 
@@ -636,8 +637,15 @@ class Uncleared(Event, kw_only=True):
     where: str | None = None
 
 
+class Relayed(Event, kw_only=True):
+    """The gradient that a stage's backward pass begins with, or that it computes for the stage's input."""
+
+    of: Literal["input", "output"]
+    sketch: Sketch
+
+
 class Rescaled(Event, kw_only=True):
-    """The gradients of shards as backward left them (`local`), and as the optimizer gets them (`reduced`)."""
+    """The gradients of shards or stages as backward left them (`local`), and as the optimizer gets them (`reduced`)."""
 
     gradients: list[Reduction]
     where: str | None = None

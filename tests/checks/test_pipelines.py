@@ -1,9 +1,9 @@
-"""The stages of torch's pipeline, on built journals. Both stages use the same names."""
+"""The stages of a pipeline, on built journals. Both stages use the same names."""
 
 from rig.store import events as e
 from tests.checks.pairs import Found, pair
 from tests.checks.stored import BIAS, PARAMETERS, TABLE, unwrapped
-from tests.checks.test_shards import SCALED, both, rescale
+from tests.checks.test_shards import SCALED, SKETCH, both, rescale
 
 
 def staged():
@@ -22,6 +22,28 @@ def test_gradients_are_accumulated_over_calls_of_the_schedule(faulty):
 @pair(Found(SCALED, None, 1, [0, 1], severity="warning", remedy="With stages, or shards made by hand"))
 def test_each_stage_clips_by_its_own_norm(faulty):
     return rescale(staged(), both(0.5), both(0.4 if faulty else 0.5))
+
+
+def by_hand(*factors, relayed=()):
+    run = unwrapped().add(e.ModelParallel(how="pipeline", ranks=(0, 1)))
+    for rank, (of, norm) in enumerate(zip(("output", "input"), relayed, strict=False)):
+        run.add(e.Relayed(of=of, sketch=[norm * each for each in SKETCH]), rank=rank, step=1)
+    run.change(e.Gradient, rank=1, fingerprint="its own").change(e.AfterUpdate, rank=1, weights="its own")
+    return rescale(run, *map(both, factors))
+
+
+UNSCALED = Found(SCALED, None, 1, [0, 1], severity="warning", remedy="With stages that unscale")
+
+
+@pair(UNSCALED)
+def test_stages_by_hand_have_different_loss_scales(faulty):
+    """In the near miss, the last stage may have sent an unscaled gradient."""
+    return by_hand(1 / 128 if faulty else 1, 1 / 256)
+
+
+@pair(UNSCALED)
+def test_the_first_stage_does_not_unscale_what_it_gets(faulty):
+    return by_hand(1, 1 / 256, relayed=(256 if faulty else 1, 256))
 
 
 @pair(Found("step.hyperparameters-differ", None, 2, [1], severity="warning", says="0.02 to 0.02 on rank 1"))

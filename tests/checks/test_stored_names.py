@@ -11,7 +11,7 @@ KINDS = """
     modelparallel packed replicatedinput rescaled exchanged followed sumgradient slicing oldweights uncleared
     pass loaded passended probed vocabulary dropped masked
     untied paddingused aliased uninitialised misscheduled idleclip lookedup saved stalemaster unfrozen
-    linked freerows sparsified unattached evaldropout
+    linked freerows sparsified unattached evaldropout relayed
 """
 
 

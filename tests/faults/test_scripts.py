@@ -27,11 +27,13 @@ from tests.faults.scripts.training import (
     by_hand,
     dealt_out,
     features,
+    gathered,
     seeded,
     sharded,
     step,
     train,
     train_on_batches,
+    train_stages,
     wrapped,
 )
 from tests.toys import roots
@@ -66,6 +68,23 @@ def test_fault_is_named_and_its_fix_works(case, watched):
 
 HEALTHY = []
 healthy = HEALTHY.append
+
+
+@healthy
+def each_stage_has_its_own_loss_scale_and_converts_what_it_sends():
+    train_stages(lambda stage, number: 128 if number > 2 and not stage else 256, converts=True)
+
+
+@healthy
+def activations_are_gathered_for_a_metric_as_negatives_and_as_targets():
+    class Towers(nn.Linear):
+        def forward(self, x):
+            keys = super().forward(x)
+            gathered(keys.softmax(1)).mean()
+            negatives, targets = gathered(keys.clone()), gathered(keys.tanh().detach())
+            return keys @ negatives.T + keys @ targets.T
+
+    train_on_batches(lambda: Towers(4, 8))
 
 
 @healthy

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from rig.hooks.clock import Clock
+from rig.hooks.collectives import Call
 from rig.hooks.models import Models
 from rig.hooks.recorder import Recorder
 from rig.hooks.shards import Claim
@@ -36,6 +37,8 @@ class Adapter:
         # One that copies weights between ranks as it is built calls these before and after.
         self.before_broadcast: list[Callable[[], None]] = []
         self.after_broadcast: list[Callable[[], None]] = []
+        # One that follows the script's own collectives calls these after each.
+        self.after_collective: list[Callable[[Call], None]] = []
 
     @staticmethod
     def claims(module: nn.Module) -> Iterable[Claim]:

@@ -38,7 +38,8 @@ class ByHandAdapter(Adapter):
         # By storage: the bytes that were all-reduced or broadcast, and among which ranks.
         self._spans: weakref.WeakKeyDictionary[Any, set[tuple[int, int, Ranks]]] = weakref.WeakKeyDictionary()
         self._shared: dict[tuple[Literal["gradient", "weights"], Ranks], set[str]] = defaultdict(set)
-        self._collectives = Collectives([self._regions.note, self._exchanges.note, self._note], self._guard)
+        self.after_collective += [self._regions.note, self._exchanges.note, self._note]
+        self._collectives = Collectives(self.after_collective, self._guard)
         self._spread_inputs: set[Ranks] = set()  # the groups in which the model itself passes its inputs around
         self._buckets: set[tuple[Ranks, int]] = set()  # the sizes of what was all-reduced between backward and update
         self._journaled = Followed()
@@ -91,7 +92,7 @@ class ByHandAdapter(Adapter):
         whole = {name: each for name, each in trainables.items() if history[name].shard is None}
         own = {name: each for name, each in whole.items() if not history[name].synced}
         for name in own:
-            history[name].by_hand = bool(found.get(name))
+            history[name].by_hand = bool(found.get(name) or self._neighbours)
         for name, parameter in own.items() if self._spans else ():
             for ranks in self._passed_through(parameter):
                 self._shared["weights", ranks].add(name)

@@ -2,6 +2,7 @@
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn.functional as differentiable
 from torch import nn
 from torch.utils.data import (
     TensorDataset,
@@ -11,8 +12,10 @@ from tests.faults.cases import script_fault
 from tests.faults.scripts.training import (
     batches,
     by_hand,
+    gathered,
     features,
     sharded,
+    train_stages,
     train_on_batches,
     wrapped,
 )
@@ -109,6 +112,26 @@ def the_result_that_carries_a_term_is_not_used(fixed):
             return attached if fixed else scores
 
     train_on_batches(lambda: Gate(4, 2))
+
+
+@script_fault("gradient.unattached", "gate.weight", remedy="After a collective", says="all_gather")
+def gates_are_gathered_without_their_gradient(fixed):
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.expert = nn.Linear(4, 8), nn.Linear(4, 8)
+
+        def forward(self, x):
+            gates = (scores := self.gate(x)).sigmoid()
+            every = torch.cat(differentiable.all_gather(gates)) if fixed else gathered(gates)
+            return (every * self.expert(gathered(x))).mean() + scores.square().mean()
+
+    train_on_batches(Gated)
+
+
+@script_fault("step.shards-scaled-unequally", remedy="With stages that unscale", says="0.003906 on rank 1")
+def one_stage_lowers_its_loss_scale(fixed):
+    train_stages(lambda stage, number: 128 if number > 2 and (fixed or not stage) else 256)
 
 
 @script_fault("gradient.dropped", "weight", remedy="If it is made sparse", says="1 of the 2 rows")

@@ -79,3 +79,29 @@ def dealt_out(loader):
     """As Accelerate shards a loader."""
     own = list(BatchSampler(loader.sampler, 4, drop_last=False))[dist.get_rank() :: 2]
     return DataLoader(loader.dataset, batch_sampler=own)
+
+
+def gathered(x):
+    parts = [torch.empty_like(x) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, x)
+    return torch.cat(parts)
+
+
+def train_stages(scale, converts=False):
+    """`scale` gives a stage's loss scale in a step. With `converts`, gradients are unscaled between the stages."""
+    torch.manual_seed(stage := dist.get_rank())
+    optimizer = torch.optim.SGD((net := nn.Linear(4, 4)).parameters(), 0.1)
+    for number, x in enumerate(batches()):
+        optimizer.zero_grad()
+        own, wire = scale(stage, number), torch.empty(4, 4)
+        if stage:
+            dist.recv(wire, 0)
+            (net(wire.requires_grad_()).square().mean() * own).backward()
+            dist.send(wire.grad / own if converts else wire.grad, 0)
+        else:
+            dist.send((hidden := net(x)).detach(), 1)
+            dist.recv(wire, 1)
+            hidden.backward(wire * own if converts else wire)
+        for each in net.parameters():
+            each.grad /= own
+        optimizer.step()
