@@ -88,8 +88,8 @@ def _is_plain(tensor: Tensor) -> bool:
 def _from_other_ranks(sent: list[Tensor], got: list[Tensor]) -> Tensor:
     """A sample of the distinct values that the rank did not have before."""
     own, values = (torch.cat([each.flatten()[:_BLOCK].float() for each in side]).unique() for side in (sent, got))
-    values = values[~torch.isin(values, own, assume_unique=True) & values.isfinite()]
-    return values[:: len(values) // _SAMPLE + 1]
+    new: Tensor = values[~torch.isin(values, own, assume_unique=True) & values.isfinite()]
+    return new[:: len(new) // _SAMPLE + 1]
 
 
 def _holds(saved: Tensor, values: Tensor) -> bool:

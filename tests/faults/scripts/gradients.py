@@ -12,11 +12,11 @@ from tests.faults.cases import script_fault
 from tests.faults.scripts.training import (
     batches,
     by_hand,
-    gathered,
     features,
+    gathered,
     sharded,
-    train_stages,
     train_on_batches,
+    train_stages,
     wrapped,
 )
 
