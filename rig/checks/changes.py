@@ -9,7 +9,7 @@ from rig.checks.findings import RawFinding, Skip
 from rig.checks.steady.updates import LEAST_IN_HALF, LEAST_STEP
 from rig.checks.updates import PairedStep, Update
 from rig.report.wording import count, listed
-from rig.store.events import MANUAL, Masked, Restored, StaleMaster, Wrapping
+from rig.store.events import LASTING_STEPS, MANUAL, Masked, Restored, StaleMaster, Wrapping
 
 _FEWEST_UPDATES = 3
 _HALF = ("bfloat16", "float16")
@@ -26,6 +26,8 @@ class _Course:
     followed: int = 0  # the changes after which another update was seen
     undone: int = 0
     written: bool = False  # between two updates
+    streak: int = 0  # of undone changes; once it has reached `LASTING_STEPS`, it stays
+    streak_from: Update | None = None
     step: int = -1  # the latest in which it was updated
     before_step: tuple[int, ...] = (0, 0, 0, 0)  # the four counts
     by_share: dict[int, str] = field(default_factory=dict)  # in light mode, while it seems undone: the earlier weights
@@ -33,6 +35,10 @@ class _Course:
     @property
     def seems_undone(self) -> bool:
         return 0 < self.followed == self.undone
+
+    @property
+    def is_reported(self) -> bool:
+        return self.seems_undone or self.streak == LASTING_STEPS
 
     @property
     def counts(self) -> tuple[int, ...]:
@@ -71,7 +77,7 @@ class ChangeCheck(JournalCheck):
         return ()
 
     def is_steady(self, step: PairedStep) -> bool:
-        return not any(each.by_share for each in self._courses.values())
+        return not any(each.by_share or 0 < each.streak < LASTING_STEPS for each in self._courses.values())
 
     def _follow(self, rank: int, update: Update, loaded: bool, step: PairedStep) -> None:
         before, after = update.before, update.after
@@ -90,7 +96,10 @@ class ChangeCheck(JournalCheck):
             course.written |= before.swept != last.after.weights and not (loaded or last.event.in_join)
             if last.after.weights != last.before.swept:
                 course.followed += 1
-                course.undone += before.swept == last.before.swept
+                course.undone += (undone := before.swept == last.before.swept)
+                if course.streak < LASTING_STEPS:
+                    course.streak_from = course.streak_from if course.streak else last
+                    course.streak = (course.streak + 1) * undone
         course.changed += after is not None and after.weights != before.swept
         with suppress(ValueError):  # a learning rate can be None
             size = float(update.settings.get("lr", 0)) * ((before.gradient and before.gradient.peak) or 0)
@@ -110,6 +119,7 @@ class ChangeCheck(JournalCheck):
                 yield self.at(rank, stale, RawFinding("step.stale-master", message, name, where=stale.where))
         any_change = any(each.changed for each in self._courses.values())
         for (rank, name), course in self._courses.items():
+            since = course.first
             if _FEWEST_UPDATES <= course.followed == course.undone:
                 message = f"After every update, {name} was set back to its earlier weights, so it never learns."
                 raw = RawFinding("step.update-undone", message, name)
@@ -118,12 +128,15 @@ class ChangeCheck(JournalCheck):
                 raw = RawFinding(
                     "step.never-changed", message, name, case="In half precision" if name in self._half else None
                 )
+            elif course.streak == LASTING_STEPS and course.streak_from:
+                message = f"From here on, for {LASTING_STEPS} updates or more, {name} was set back after each."
+                raw, since = RawFinding("step.update-undone", message, name, severity="warning"), course.streak_from
             else:
                 continue
             first = firsts.setdefault(raw.code, raw)
-            yield self.at(rank, course.first.event, replace(raw, cause=None if first.key == raw.key else first))
+            yield self.at(rank, since.event, replace(raw, cause=None if first.key == raw.key else first))
         if written := dict.fromkeys(
-            name for (_, name), each in self._courses.items() if each.written and not each.undone
+            name for (_, name), each in self._courses.items() if each.written and not each.is_reported
         ):
             yield Skip(f"changes of {listed(written, 1)} between updates", "no optimizer made them")
         for (rank, name), seen in () if self._released else self._masks.items():

@@ -10,7 +10,7 @@ from rig.checks.steady.condition import Condition, Windows
 from rig.checks.steady.inputs import FirstPasses
 from rig.checks.updates import PairedStep
 from rig.report.wording import count, numbered
-from rig.store.events import Fed, Reduced, Shuffled
+from rig.store.events import LASTING_STEPS, Fed, Reduced, Shuffled
 from rig.store.steps import Step
 
 _FIRST_STEPS = 64
@@ -26,6 +26,7 @@ class DataCheck(JournalCheck):
         self._alike: dict[tuple[int, ...], list[Fed]] = {tuple(self.ranks): []}
         self._own_gradients: set[tuple[int, ...]] = set()  # those sets whose local gradients have differed
         self._all_inputs: list[dict[int, tuple[str, ...]]] = []  # by step and rank
+        self._streak: list[Fed] = []  # rank 0's, in the latest steps in which all ranks had one batch, and a new one
         self._synchronised = False  # a wrapper or the script averages the ranks' gradients
 
     def see(self, step: PairedStep) -> Outputs:
@@ -46,7 +47,8 @@ class DataCheck(JournalCheck):
     def is_steady(self, step: PairedStep) -> bool:
         several = len(self.ranks) > 1
         recorded = min(len(self._first_inputs), len(self._all_inputs) if several else _FIRST_STEPS)
-        return not any(step.of(Fed)) or (recorded == _FIRST_STEPS and not (several and self._alike))
+        undecided = several and (self._alike or 0 < len(self._streak) < LASTING_STEPS)
+        return not any(step.of(Fed)) or (recorded == _FIRST_STEPS and not undecided)
 
     def conditions(self, windows: Windows) -> list[Condition]:
         return [FirstPasses(windows, "inputs")]
@@ -66,6 +68,11 @@ class DataCheck(JournalCheck):
                 )
                 raw = RawFinding("data.same-samples", message, ranks=ranks, severity="error" if certain else None)
                 yield self.at(ranks[0], batches[0], replace(raw, subject=f"ranks {list(ranks)}"))
+        everyone = tuple(self.ranks)
+        late = len(self._streak) == LASTING_STEPS and everyone not in self._alike
+        if late and self.context.copies.are_data_parallel(everyone):
+            message = f"From here on, for {LASTING_STEPS} steps or more, all ranks trained on the same batch."
+            yield self.at(0, self._streak[0], RawFinding("data.same-samples", message, ranks=everyone, subject="later"))
         yield from self._shifted_batches()
         runs = [len(list(run)) for _, run in groupby(inputs for _, inputs in self._first_inputs)][:-1]
         if len(runs) > 1 and min(runs) == max(runs) > 1:
@@ -122,14 +129,22 @@ class DataCheck(JournalCheck):
         if len(set(inputs.values())) < len(inputs) and len(local) < len(self.ranks):
             return
         yield Count(len(set(inputs.values())) > 1 or len(set(map(tuple, local.values()))) > 1)
+
+        def work(rank: int) -> object:
+            """Dropout makes the gradients of one batch differ, so compare only the inputs then."""
+            # Before an all-to-all, every rank may get the global batch and take its own part of it.
+            exchanges = any(each.how == "all-to-all" for each in self.ranks[rank].followed.shards)
+            return inputs[rank], None if fed[rank][0].random and not exchanges else tuple(local.get(rank, ()))
+
+        if len(self._streak) < LASTING_STEPS:
+            same = len(set(inputs.values())) == 1 and len(set(map(work, self.ranks))) == 1
+            is_new = not self._streak or self._streak[-1].inputs != fed[0][0].inputs
+            self._streak = [*self._streak, fed[0][0]] if same and is_new else []
         alike, self._alike = self._alike, {}
         for ranks, batches in alike.items():
             parts: dict[object, list[int]] = {}
-            for rank in ranks:  # dropout makes the gradients of one batch differ, so compare only the inputs then
-                # Before an all-to-all, every rank may get the global batch and take its own part of it.
-                exchanges = any(each.how == "all-to-all" for each in self.ranks[rank].followed.shards)
-                gradients = None if fed[rank][0].random and not exchanges else tuple(local.get(rank, ()))
-                parts.setdefault((inputs[rank], gradients), []).append(rank)
+            for rank in ranks:
+                parts.setdefault(work(rank), []).append(rank)
             for part in (part for part in parts.values() if len(part) > 1):
                 batch = fed[part[0]][0]
                 if ranks in self._own_gradients or len({tuple(local.get(rank, [rank])) for rank in part}) > 1:

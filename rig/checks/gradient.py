@@ -1,5 +1,6 @@
 """Checks that each gradient is well formed, finite and fresh, and that every trainable parameter gets one."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -21,6 +22,8 @@ class _Use:
     reached: bool = False
     optimized: bool = False
     applied: bool = False
+    unapplied_since: float = math.inf  # on all ranks, from this step to the end; -1: some rank applied gradients
+    cleared: bool = False
 
 
 class GradientCheck(JournalCheck):
@@ -68,6 +71,7 @@ class GradientCheck(JournalCheck):
             message = f"Backward gave {name} gradients, and each was cleared before the optimizer could apply it."
             mild = use.model in updated
             yield RawFinding("gradient.discarded", message, name, severity=None if mild else "error", independent=mild)
+        yield from self._no_longer_applied()
         if not self._ever_nonzero:
             if not discarded:
                 yield RawFinding("run.nothing-compared", "No update applied a gradient that the rig could read.")
@@ -76,6 +80,19 @@ class GradientCheck(JournalCheck):
             yield from map(Inconclusive, ("gradient", "step", "reduction"))
         else:
             yield from self._idle_parameters()
+
+    def _no_longer_applied(self) -> Outputs:
+        """A whole model that leaves its optimizer may have become a teacher."""
+        trained = {use.model for use in self._uses.values() if use.unapplied_since < 0}
+        first = None
+        for (name, _, _), use in self._uses.items():
+            if 0 <= use.unapplied_since < math.inf and (use.cleared or use.model in trained):
+                why = "each was cleared before the optimizer's step" if use.cleared else "no optimizer updated it"
+                message = f"From here to the end, backward gave {name} gradients, and {why}."
+                code = "gradient.discarded" if use.cleared else "step.not-optimized"
+                raw = RawFinding(code, message, name, step=int(use.unapplied_since), severity="warning", cause=first)
+                first = first or raw
+                yield raw
 
     def _idle_parameters(self) -> Outputs:
         staged = {name for name, _, stages in self._uses if stages}  # a rank may keep the layers of other stages
@@ -105,6 +122,11 @@ class GradientCheck(JournalCheck):
                 use.reached |= each.reached
                 use.optimized |= each.optimized
                 use.applied |= each.applied
+                if each.applied:
+                    use.unapplied_since = min(
+                        use.unapplied_since, -1 if each.unapplied_since is None else each.unapplied_since
+                    )
+                use.cleared |= each.cleared
 
     def _check_update(self, rank: int, updating: Updating) -> Iterator[RawFinding]:
         yield from missed_by_ddp(updating.unfinished, self.ranks[rank])

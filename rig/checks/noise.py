@@ -27,7 +27,8 @@ class NoiseCheck(JournalCheck):
         self._starts: dict[tuple[int, str], int] = {}  # by rank and state: the first step that had it
 
     def see(self, step: PairedStep) -> Outputs:
-        if any(step.of(Wrapping)) or any(p.start for _, each in step.of(Updating) for p in each.parameters):
+        is_new = any(step.of(Wrapping)) or any(p.start for _, each in step.of(Updating) for p in each.parameters)
+        if is_new:
             self._starts.clear()  # a new model may begin from the seed of the last one
         firsts = {rank: each for rank, each in reversed(list(step.of(Fed))) if each.generators}
         for rank, fed in firsts.items():
@@ -35,7 +36,10 @@ class NoiseCheck(JournalCheck):
                 del self._starts[next(reversed(self._starts))]  # the first ones are the likeliest to come again
             recent = self._recent[rank] = [*self._recent.get(rank, ())[-2:], fed.generators]
             draws = fed.random or len(set(recent)) == 3  # in the forward pass, or between them
-            if (earlier := self._starts.setdefault((rank, fed.generators), step.number)) < step.number and draws:
+            earlier = self._starts.setdefault((rank, fed.generators), step.number)
+            if earlier == step.number and recent[-2:-1] == recent[-1:] and not is_new:
+                earlier -= self.plan.every
+            if earlier < step.number and draws:
                 self._repeated = True
                 message = f"The step draws the same random numbers as step {earlier}."
                 yield self.at(rank, fed, RawFinding("data.repeated-noise", message, subject="noise"))

@@ -197,7 +197,7 @@ class BackwardHooks:
                 or before[name][0] is not gradient
                 or before[name][1] != history.local(gradient)._version
             ):
-                history.reached = history.added_to = True
+                history.note_gradient(self._recorder.step)
                 last = name, gradient
         if last is not None:
             self._last_gradient = last[0], id(last[1]), last[1]._version

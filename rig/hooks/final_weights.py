@@ -160,6 +160,8 @@ class FinalWeights:
         parameter = parameter.detach() if history.shard and history.shard.fused else history.local(parameter)
         state = history.local_state(state)
         final.gradient_pending = history.added_to
+        if (since := history.unapplied_since) is not None:
+            final.unapplied_since, final.cleared = since, history.updates_without >= len(history.waiting) // 2
         weights, trained = meter.canonical(parameter), self._trained.get(name)
         if history.updates or history.reached:
             reading = meter.measure_one("checked", weights)

@@ -16,7 +16,9 @@ from rig.hooks.recorder import Recorder, around
 from rig.hooks.shards import Claims, Shard
 from rig.patching import Function, Patches
 from rig.sparse.layouts import is_sparse
-from rig.store.events import Inventory, Sharding, Sketch, TensorInfo
+from rig.store.events import LASTING_STEPS, Inventory, Sharding, Sketch, TensorInfo
+
+_NONE = range(0)
 
 
 class History(Struct):
@@ -36,12 +38,29 @@ class History(Struct):
     ever_applied: bool = False
     added_to: bool = False  # by a backward pass, since the last update
     stale: bool | None = None  # whether every backward pass since has found it nonzero; None: there was no pass
+    waiting: range = _NONE  # from the first step to the last that gave it a gradient, since one was last applied
+    longest_wait: int = 0  # of those that an update ended
+    updates_without: int = 0  # since then, the updates that had no gradient for it
+
+    @property
+    def unapplied_since(self) -> int | None:
+        """The step from which its gradients were no longer applied, if that has lasted far longer than ever before."""
+        lasting = self.applications and len(self.waiting) >= max(LASTING_STEPS, 2 * self.longest_wait + 1)
+        return self.waiting.start if lasting else None
+
+    def note_gradient(self, step: int) -> None:
+        self.reached = self.added_to = True
+        # Two steps without a gradient end the wait. One can come from an optimizer that stops stepping.
+        self.waiting = range(self.waiting.start if self.waiting and self.waiting.stop >= step - 1 else step, step + 1)
 
     def note_update(self, with_gradient: bool) -> None:
         self.updates, self.stale, self.applied, self.added_to = self.updates + 1, None, with_gradient, False
         if with_gradient:
             self.reached = self.ever_applied = True
             self.applications += 1
+            self.longest_wait, self.waiting, self.updates_without = max(self.longest_wait, len(self.waiting)), _NONE, 0
+        else:
+            self.updates_without += 1
 
     def local(self, tensor: Tensor) -> Tensor:
         """This rank's values of the parameter, of its gradient, or of a tensor in its optimizer state."""

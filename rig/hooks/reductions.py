@@ -138,7 +138,7 @@ class ReductionHooks:
         trainables = self._models.trainables()
         for name in (name for name in names if name in trainables and trainables[name].grad is not None):
             history, parameter = self._models.history[name], trainables[name]
-            history.reached = history.added_to = True
+            history.note_gradient(self._recorder.step)
             if is_only_rank() or not self._wanted():
                 continue
             share = light.share_of(self._recorder, history, parameter.shape)

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 JOURNAL_FORMAT = 2
 FORMAT = 1  # of idle.json
 ALGORITHM = "row-mix-64"  # how a journal's fingerprints are made. Only those of one algorithm can be compared
+LASTING_STEPS = 16  # a fault that begins in mid-training, and may be meant for a while, is reported after so many
 MAKING_THE_BATCH = "making the batch"  # the phase with which a step of the rig's own loop begins
 MEETING = "waiting in init_process_group"
 MANUAL = "the script"  # in place of an optimizer's name, for an update that no torch optimizer made
@@ -765,6 +766,8 @@ class FinalParameter(Record, kw_only=True):
     rewritten: str | None = field(default=None, name="late")
     # A backward pass has reached it since the last update that the hooks saw.
     gradient_pending: bool = field(default=False, name="unapplied")
+    unapplied_since: int | None = None  # from this step on it got gradients, and no update applied them any more
+    cleared: bool = False  # its optimizer went on stepping meanwhile
 
 
 class Final(Event, kw_only=True):

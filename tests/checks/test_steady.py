@@ -130,6 +130,20 @@ def test_shards_that_are_clipped_unequally_at_one_late_step(tmp_path):
     assert (first.code, first.step) == ("step.shards-scaled-unequally", LATE)
 
 
+@pytest.mark.parametrize(("first", "found"), [(12, [("data.same-samples", 12)]), (20, [])])
+def test_ranks_that_get_the_same_batches_from_some_step_on(first, found, tmp_path):
+    run = long()
+    for step in range(first, 30):
+        run.change(e.Fed, step=step, inputs=digest(str(step)))
+    assert [(each.code, each.step) for each in judged(run, tmp_path)[0].findings] == found
+
+
+def test_updates_that_are_undone_from_some_step_on(tmp_path):
+    run = long()
+    run.change(e.BeforeUpdate, BIAS, step=range(12, 30), swept=run.find(e.BeforeUpdate, BIAS, step=11)[0].swept)
+    assert [(each.code, each.step) for each in judged(run, tmp_path)[0].findings] == [("step.update-undone", 11)]
+
+
 def test_steps_repeat_again_after_a_fault_that_lasts(tmp_path):
     report, repeated = judged(scaled(long(), 2, step=LATER), tmp_path)
     assert [(each.code, each.step) for each in report.findings] == [("reduction.not-the-mean", LATE)]

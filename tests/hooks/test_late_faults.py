@@ -1,0 +1,63 @@
+"""Faults that begin after healthy steps and last, beside healthy training that changes in the same step."""
+
+import pytest
+import torch
+from torch import nn
+
+from rig.hooks.observer import Observer
+from rig.store import events as e
+from tests.checks.stored import ending, judged
+
+LATE, STEPS = 70, 90
+
+
+def train(path, idiom):
+    events = [e.Started(torch="", device=None, emulated=False)]
+    observer = Observer(events.append, in_script=True)
+    with observer.installed(), torch.random.fork_rng():
+        net = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 1))
+        weight, rest = net[0].weight, list(net.parameters())[1:]
+        own, optimizer = torch.optim.SGD([weight], 0.01), torch.optim.SGD(rest, 0.01)
+        for step, batch in enumerate(torch.randn(STEPS, 8, 4)):
+            now = idiom if step >= LATE else None
+            if now == "reseeded":
+                torch.manual_seed(7)
+            weight.requires_grad_(now != "frozen")
+            net.zero_grad()
+            net(batch).square().mean().backward()
+            earlier = weight.detach().clone()
+            if now == "cleared":
+                weight.grad = None
+            if now != "left out" and (idiom != "stepped rarely" or step % 35 == 34):
+                own.step()
+            optimizer.step()
+            if now == "undone" or (now == "undone a few times" and step < LATE + 5):
+                weight.data.copy_(earlier)
+        observer.journal_final()
+        observer.journal_finish()
+    return judged(path, [events], [ending()])
+
+
+@pytest.mark.parametrize(
+    ("idiom", "code", "step"),
+    [
+        ("undone", "step.update-undone", LATE),
+        ("cleared", "gradient.discarded", LATE),
+        ("left out", "step.not-optimized", LATE),
+        ("reseeded", "data.repeated-noise", LATE + 1),
+    ],
+)
+def test_a_lasting_fault_is_named_at_its_first_step(idiom, code, step, tmp_path):
+    found = train(tmp_path, idiom).findings
+    assert [(each.code, each.step, each.severity) for each in found] == [(code, step, "warning")]
+
+
+@pytest.mark.parametrize("idiom", ["frozen", "stepped rarely", "undone a few times"])
+def test_what_may_well_be_meant_is_no_finding(idiom, tmp_path):
+    report = train(tmp_path, idiom)
+    assert (report.verdict, report.findings) == ("pass", [])
+
+
+def test_a_few_undone_updates_are_listed_as_not_checked(tmp_path):
+    skipped = train(tmp_path, "undone a few times").checks["step"].skipped
+    assert "changes of 0.weight between updates" in [each.what for each in skipped]
