@@ -72,6 +72,7 @@ def test_status_zero_alone_is_no_pass(name, watch, tmp_path):
 @TWO_RANKS
 @pytest.mark.parametrize(("drifts", "by_hand"), [(False, False), (True, False), (False, True), (True, True)])
 def test_weights_that_are_written_after_each_step_are_compared_at_the_end(drifts, by_hand, rank, tmp_path):
+    torch.manual_seed(0)  # from some weights, clearing row 0 follows its gradient, and so counts as an update
     with rig.watch(out=tmp_path) as watch:
         model = DistributedDataParallel(net := Net(rows=400_000))
         optimizer = torch.optim.SGD((net.head if by_hand else net).parameters(), 0.01)

@@ -46,6 +46,7 @@ def train(rank=None, launch=0):
     if dist.is_initialized():
         # Outlives `model`. DDP's reducer would free the group with the GIL held, which gloo's threads may still need.
         group = dist.group.WORLD
+        locals().clear()  # before Python 3.13, the dict that `exec` was given a copy of would keep `model` longer
         dist.barrier(group)
         dist.destroy_process_group()
 
