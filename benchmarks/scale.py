@@ -62,7 +62,8 @@ def main() -> int:
         ranks, steps, launcher = 2, number, [*WATCH, "--nproc-per-node", 2]
     rank, step = ranks - 1, steps - max(5, steps // 200)
     peaks, began = Peaks(), time.time()
-    with started([*launcher, *flags, SCRIPT, "--steps", steps, "--fault", rank, step]) as job:
+    own = ["--steps", steps, "--fault", rank, step, *["--one-gloo-thread"] * (options.many == "steps")]
+    with started([*launcher, *flags, SCRIPT, *own]) as job:
         while job.process.poll() is None:
             peaks.look(job)
             time.sleep(1)

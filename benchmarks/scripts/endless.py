@@ -20,7 +20,17 @@ parser.add_argument("--fault", type=int, nargs=2, metavar=("RANK", "STEP"))
 parser.add_argument("--pause", type=float, default=0.0, help="seconds of sleep in each step")
 parser.add_argument("--fork", type=int, metavar="RANKS", help="start the ranks itself")
 parser.add_argument("--block", metavar="OUT", help="use `with rig.watch(out=OUT)`")
+parser.add_argument("--one-gloo-thread", action="store_true", help="on one host")
 options = parser.parse_args()
+
+
+class OneThreadGloo(dist.ProcessGroupGloo):
+    """With its usual two threads, gloo crashes now and then on sparse gradients. See docs/symptoms.md."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: object) -> None:
+        settings = dist.ProcessGroupGloo._Options()
+        settings._devices, settings._threads, settings._timeout = [self.create_device(interface="lo")], 1, timeout
+        super().__init__(store, rank, size, settings)
 
 
 def train(rank: int) -> None:
@@ -41,6 +51,8 @@ def train(rank: int) -> None:
 
 def main(rank: int | None = None, store: str | None = None) -> None:
     torch.set_num_threads(1)
+    if options.one_gloo_thread:
+        dist.distributed_c10d.ProcessGroupGloo = OneThreadGloo
     if rank is None:
         dist.init_process_group("gloo")
     else:
