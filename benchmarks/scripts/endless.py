@@ -1,4 +1,7 @@
-"""A very small model under DDP, with a weight that one rank changes by itself at one step."""
+"""A very small model under DDP, with a weight that one rank changes by itself at one step.
+
+On one rank, the fault is a gradient that is not cleared.
+"""
 
 import argparse
 import gc
@@ -36,13 +39,16 @@ class OneThreadGloo(dist.ProcessGroupGloo):
 def train(rank: int) -> None:
     torch.manual_seed(0)
     net = nn.Sequential(nn.EmbeddingBag(1000, 4, sparse=True), nn.Linear(4, 1))
-    model, optimizer = DistributedDataParallel(net), torch.optim.SGD(net.parameters(), lr=0.01)
+    alone, optimizer = dist.get_world_size() == 1, torch.optim.SGD(net.parameters(), lr=0.01)
+    model = net if alone else DistributedDataParallel(net)
     torch.manual_seed(1 + rank)
     for step in range(options.steps):
-        if options.fault == [rank, step]:
+        faulty = options.fault == [rank, step]
+        if faulty and not alone:
             net[1].weight.data += 0.5
-        optimizer.zero_grad()
-        (model(torch.randint(1000, (4, 3))) - 1).square().mean().backward()
+        if not (faulty and alone):
+            optimizer.zero_grad()
+        (model(torch.randint(1000, (4, 3))) - torch.rand(4, 1)).square().mean().backward()
         optimizer.step()
         time.sleep(options.pause)
     group = dist.group.WORLD  # it must outlive DDP's reducer

@@ -188,7 +188,8 @@ class Routes:
         mirrored, _, result = self._on_one_batch()
         if not result.failed_steps and (names := taken_from_first_rank(self._recorded, mirrored)):
             raise NoVerdict(
-                f"the ranks diverge, and then all get rank 0's {listed(names, 1)}, which discards the others' training"
+                f"the ranks diverge, and then all get rank 0's {listed(names, 1)}, which discards the others' "
+                "training; or an outer optimizer combines them in a way that the rig cannot tell from that"
             )
         self.schedule = [_NO_SCHEDULE]
         if result.failed_steps and self._recorded[0].variables:
