@@ -42,7 +42,7 @@ class Peaks:
 
 def size(folder: Path) -> int:
     total = 0
-    with contextlib.suppress(FileNotFoundError):
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         for each in folder.iterdir():
             with contextlib.suppress(FileNotFoundError):
                 total += each.stat().st_size
