@@ -5,17 +5,18 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import groupby
-from operator import getitem
+from operator import attrgetter, getitem
 from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 from msgspec import Struct
+from msgspec.structs import astuple
 from torch import Tensor
 
 from rig import devices
 from rig.hooks import capture
-from rig.hooks.device_reads import Batch
+from rig.hooks.device_reads import Batch, Launched
 from rig.hooks.host_copies import Transfers
 from rig.hooks.meter import Digests, Meter, Pending, is_only_rank
 from rig.sparse import gpu_kernel, invariants, layouts
@@ -28,12 +29,16 @@ T = TypeVar("T")
 _INVALID = "its indices were invalid"
 _MOST_JOINED = 1 << 22  # ids
 _PLAIN = frozenset({str, int, float, bool, tuple, type(None)})
+_is_cpu = attrgetter("is_cpu")
 
 
-class _Placeholder:
-    def __init__(self, compute: Callable[[], Any]) -> None:
-        self.compute: Callable[[], Any] | None = compute
-        self.value: Any = None
+class _Placeholder(Struct, gc=False, eq=False):
+    """A step makes hundreds, which outlive it. If the garbage collector tracked them, it would run far more often."""
+
+    function: Callable[..., Any] | None  # None: `value` is known
+    arguments: tuple[Any, ...] = ()
+    nested: bool = True  # the result may hold other placeholders
+    value: Any = None
 
     def __bool__(self) -> bool:
         raise TypeError("a hook branched on a value that is still on the device")
@@ -60,22 +65,30 @@ class DeviceMeter(Meter):
         return bool(self._shared)
 
     def measure(self, reads: Iterable[Read]) -> Pending[list[Reading]]:
-        values: list[Callable[[], Reading]] = []
+        parts: list[tuple[Callable[[], list[Reading]], Sequence[int]]] = []  # some readings, and the wanted ones
         with self._batch() as batch:
-            for on_host, some in groupby(reads, self._is_on_host):
+            for on_host, some in groupby(reads, _is_on_host) if self._real_gpus else [(False, reads)]:
                 if on_host:
                     readings = super().measure(some)
-                    values += [partial(getitem, readings, index) for index in range(len(readings))]
-                else:
-                    values += map(batch.add, some)
-        return _Placeholder(lambda: [value() for value in values])  # type: ignore[return-value]
+                    parts.append((readings.copy, range(len(readings))))
+                    continue
+                launched, indices = None, list[int]()
+                for read in some:
+                    if batch.launched is not launched:
+                        launched, indices = batch.launched, []
+                        parts.append((launched.readings, indices))
+                    indices.append(batch.add(read))
+        return _Placeholder(partial(_selected, parts), (), False)  # type: ignore[return-value]
 
     def read(self, tensor: Tensor) -> Pending[Any]:
         with self._batch(shared=True) as batch:
-            return _Placeholder(batch.add_numbers(tensor))
+            return _Placeholder(batch.add_numbers(tensor), (), False)
 
     def derive(self, function: Callable[..., T], *values: Any) -> Pending[T]:
-        return _Placeholder(lambda: function(*map(self.resolve, values)))  # type: ignore[return-value]
+        return _Placeholder(function, values)  # type: ignore[return-value]
+
+    def item(self, values: Pending[Sequence[Any]], index: int) -> Pending[Any]:
+        return _Placeholder(getitem, (values, index), False)
 
     def fetch(self) -> None:
         self.transfers.send()
@@ -96,7 +109,10 @@ class DeviceMeter(Meter):
         kept = tensor.detach()
         by_rows = kept.is_sparse and kept.sparse_dim() == 1 and kept._indices().numel() == len(kept._values())
         with self._batch(shared=not kept.is_sparse or kept.is_coalesced() or is_only_rank()) as batch:
-            invalid = batch.add(Read("invalid", [kept])) if by_rows else batch.add_numbers(invariants.is_invalid(kept))
+            if by_rows:
+                invalid = partial(_one, batch.launched, batch.add(Read("invalid", [kept])))
+            else:
+                invalid = partial(batch.add_numbers(invariants.is_invalid(kept)))
             batch.is_urgent = True
         return self.derive(lambda: self._describe(kept) if invalid() else None)
 
@@ -140,17 +156,22 @@ class DeviceMeter(Meter):
         return self.derive(firsts, found)
 
     def resolve(self, value: Any) -> Any:
-        if isinstance(value, _Placeholder):
-            if (compute := value.compute) is not None:
-                value.value, value.compute = self.resolve(compute()), None  # this frees its tensors
+        if type(value) is _Placeholder:
+            if (function := value.function) is not None:
+                result = function(*(arguments := list(map(self.resolve, value.arguments))))
+                if value.nested and type(result) not in _PLAIN and not any(result is each for each in arguments):
+                    result = self.resolve(result)
+                value.value, value.function, value.arguments = result, None, ()  # this frees its tensors
             return value.value
         if isinstance(value, Struct):
-            for name in value.__struct_fields__:
-                if type(field := getattr(value, name)) not in _PLAIN:
+            for name, field in zip(value.__struct_fields__, astuple(value), strict=True):
+                if type(field) not in _PLAIN:
                     setattr(value, name, self.resolve(field))
         elif isinstance(value, list):
-            return list(map(self.resolve, value))
+            return [*value] if _PLAIN.issuperset(map(type, value)) else list(map(self.resolve, value))
         elif isinstance(value, dict):
+            if _PLAIN.issuperset(map(type, value.values())):
+                return {**value}
             return {key: self.resolve(item) for key, item in value.items()}
         return value
 
@@ -182,9 +203,6 @@ class DeviceMeter(Meter):
             if batch.is_urgent:
                 self.transfers.send()
 
-    def _is_on_host(self, read: Read) -> bool:
-        return self._real_gpus and all(each.is_cpu for each in read.tensors)
-
     def _kernel_on(self, device: torch.device) -> GpuKernel | None:
         if device not in self._kernels:
             found = (
@@ -203,6 +221,18 @@ class DeviceMeter(Meter):
             with suppress(RuntimeError), devices.current.suspended():
                 return invariants.violation(invalid) or _INVALID
         return _INVALID
+
+
+def _is_on_host(read: Read) -> bool:
+    return all(map(_is_cpu, read.tensors))
+
+
+def _selected(parts: list[tuple[Callable[[], list[Reading]], Sequence[int]]]) -> list[Reading]:
+    return [each for readings, indices in parts for each in map(readings().__getitem__, indices)]
+
+
+def _one(launched: Launched, index: int) -> Reading:
+    return launched.readings()[index]
 
 
 def _joined(vectors: Sequence[Tensor], ends: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,36 +1,38 @@
 """Collects the spans of many reads, so that one launch on each device reads them all."""
 
-import math
+from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rig.hooks.host_copies import Transfers, Words
+from rig.hooks.host_copies import TransferFailed, Transfers, Words
 from rig.sparse import gpu_jobs, scan
-from rig.sparse.gpu_jobs import Job, Scanned
 from rig.sparse.gpu_kernel import GpuKernel
-from rig.sparse.reads import PEAK, SKETCH, Read, Reading, Span, is_exact, reading, spans
+from rig.sparse.host import Array
+from rig.sparse.plans import records
+from rig.sparse.reads import Kind, Read, Reading, Span, spans
 
 _MOST_BYTES = 1 << 28  # of tensors that wait for a launch, since any but a parameter may be a temporary one
 
 
-class _Launch:
-    def __init__(self) -> None:
-        self.jobs: list[Job] = []
-        self.spans: list[Span] = []  # they keep the jobs' memory alive
-        self.first_programs: list[int] = []
-        self.programs = 0
-        self.words = Words()  # until it is launched, as if its transfer had failed
-        self._scanned: list[Scanned] | None = None
+class Launched:
+    """The reads of one launch on each device. It keeps no tensor alive."""
 
-    def scanned(self) -> list[Scanned]:
-        if self._scanned is None:
-            self._scanned = gpu_jobs.scanned(self.words.array(), self.first_programs)
-        return self._scanned
+    def __init__(self) -> None:
+        self.kinds: list[Kind] = []
+        self.launches: list[tuple[Array, Words]] = []  # the jobs, and their totals
+        self.complete = False  # until then, it is as if a transfer had failed
+        self._readings: list[Reading] | None = None
+
+    def readings(self) -> list[Reading]:
+        if not self.complete:
+            raise TransferFailed("the kernel was not launched")
+        if self._readings is None:
+            self._readings = gpu_jobs.readings(self.kinds, [(jobs, words.array()) for jobs, words in self.launches])
+        return self._readings
 
 
 class _Numbers:
@@ -42,30 +44,40 @@ class _Numbers:
         self.words = Words()
 
 
-_Place = tuple[_Launch, int, int, bool, torch.dtype]  # a job, what it is asked for, whether it hashes, and its dtype
-
-
 class Batch:
-    """Each method returns a function, which gives the value once it has arrived and keeps no tensor alive."""
-
     def __init__(self, transfers: Transfers, kernel_on: Callable[[torch.device], GpuKernel | None]) -> None:
         self._transfers, self._kernel_on = transfers, kernel_on
-        self._launches: dict[GpuKernel, _Launch] = {}
+        self.launched = Launched()
+        """Where the next read will be."""
+        self._packed: defaultdict[GpuKernel, list[bytes]] = defaultdict(list)
+        self._kept: list[Read | Span] = []  # all that the packed addresses point into
+        self._latest: GpuKernel | None = None
         self._numbers: dict[tuple[torch.device, torch.dtype], _Numbers] = {}
         self._bytes = 0
         self.is_urgent = False  # the next kernel may make the device fail, and a value would explain why
 
-    def add(self, read: Read) -> Callable[[], Reading]:
-        seeds, places = 0, []
-        for span in spans(read):
-            seeds += span.seed
-            places += self._add_span(span)
+    def add(self, read: Read) -> int:
+        """Returns its index in `launched`, which may then be replaced."""
+        kinds, kernel = self.launched.kinds, self._latest
+        total = len(kinds)
+        kinds.append(read.kind)
+        size = 0 if kernel is None else kernel.plans.pack(read, total, self._packed[kernel])
+        if not size and len(read.tensors) == 1:
+            kernel, self._latest = self._latest, self._kernel_on(read.tensors[0].device)
+            if self._latest is not None and self._latest is not kernel:
+                size = self._latest.plans.pack(read, total, self._packed[self._latest])
+        if size:
+            self._kept.append(read)
+            self._bytes += 0 if type(read.tensors[0]) is nn.Parameter else size
+        else:
+            for span in spans(read):
+                self._add_span(span, total)
         if self._bytes > _MOST_BYTES:
             self.launch()
-        return partial(_reading, read.kind, is_exact(read), seeds, places)
+        return total
 
     def add_numbers(self, tensor: Tensor) -> Callable[[], Any]:
-        """As `tensor.tolist()`."""
+        """The function gives `tensor.tolist()` once that has arrived."""
         floating, shape = tensor.is_floating_point(), tensor.shape
         if (numbers := self._numbers.get(key := (tensor.device, tensor.dtype))) is None:
             numbers = self._numbers[key] = _Numbers()
@@ -75,12 +87,14 @@ class Batch:
         return lambda: numbers.words.array()[place].view(np.float64 if floating else np.int64).reshape(shape).tolist()
 
     def launch(self) -> None:
-        launches, self._launches, self._bytes = self._launches, {}, 0
-        for kernel, launch in launches.items():
-            jobs, kept, launch.jobs, launch.spans = launch.jobs, launch.spans, [], []
-            if jobs:
-                launch.words = self._transfers.add(kernel.launch(jobs, self._transfers.upload))
-            kept.clear()
+        launched, packed, kept = self.launched, self._packed, self._kept
+        self.launched, self._packed, self._kept, self._bytes = Launched(), defaultdict(list), [], 0
+        for kernel, own in packed.items():
+            if own:
+                totals = kernel.launch(jobs := gpu_jobs.jobs_of(own), self._transfers.upload)
+                launched.launches.append((jobs, self._transfers.add(totals)))
+        launched.complete = True
+        kept.clear()
         groups, self._numbers = self._numbers, {}
         for (_, dtype), numbers in groups.items():
             tensors, numbers.tensors, wide = (
@@ -91,32 +105,15 @@ class Batch:
             joined = tensors[0].to(wide, copy=True) if len(tensors) == 1 else torch.cat(tensors).to(wide)
             numbers.words = self._transfers.add(joined.contiguous().view(torch.int64))
 
-    def _add_span(self, span: Span) -> list[_Place]:
-        values, hashed = span.values, gpu_jobs.is_hashed(span)
+    def _add_span(self, span: Span, total: int) -> None:
+        values = span.values
         if (kernel := self._kernel_on(values.device)) is None or not gpu_jobs.can_read(span):
-            launch = _Launch()
-            launch.first_programs = [0]
-            launch.words = self._transfers.add(gpu_jobs.as_words(scan.scan(span), values.device))
-            return [(launch, 0, span.wants, hashed, torch.float64)]
-        launch, places = self._launches.get(kernel) or self._launches.setdefault(kernel, _Launch()), []
-        for job in gpu_jobs.jobs_of(span, launch.programs):
-            places.append((launch, len(launch.jobs), span.wants, hashed, values.dtype))
-            launch.jobs.append(job)
-            launch.first_programs.append(launch.programs)
-            launch.programs += job.programs
-        launch.spans.append(span)
+            words = self._transfers.add(gpu_jobs.as_words(scan.scan(span), values.device))
+            self.launched.launches.append((gpu_jobs.jobs_of([gpu_jobs.record_of_words(span, total)]), words))
+            return
+        if span.digests is not None and gpu_jobs.must_be_zeroed(span):
+            span.digests.zero_()
+        self._kept.append(span)
+        self._packed[kernel] += records(span, total, gpu_jobs.pieces(span))
         if type(values) is not nn.Parameter:
             self._bytes += min(values.nbytes, span.count * span.width * values.itemsize)
-        return places
-
-
-def _reading(kind: Any, exact: bool, hashed: int, places: list[_Place]) -> Reading:
-    peak, invalid, sums = 0.0, False, [0.0] * 5
-    for launch, index, wants, is_hashed, dtype in places:
-        found = launch.scanned()[index]
-        hashed, invalid = hashed + found.hashed * is_hashed, invalid or bool(found.invalid)
-        if wants & PEAK:
-            peak = max(peak, own if math.isfinite(own := found.peak(dtype)) else math.inf)
-        if wants & SKETCH:
-            sums = [ours + theirs for ours, theirs in zip(sums, found.sums, strict=True)]
-    return reading(kind, exact, hashed, peak, invalid, sums)

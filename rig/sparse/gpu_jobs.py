@@ -4,16 +4,19 @@ The kernel gets bare addresses, and one that is wrong would end the user's train
 all that the kernel may touch lies inside its tensors' memory.
 """
 
+import math
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from operator import add, itemgetter
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rig.sparse import plans
 from rig.sparse.host import Array
-from rig.sparse.reads import HASH, SEGMENT, SKETCH, Span
+from rig.sparse.plans import Piece
+from rig.sparse.reads import HASH, PEAK, SEGMENT, SKETCH, Kind, Reading, Span, reading
 from rig.sparse.scan import ODD, SEGMENT_KEY, Totals
 
 TOTALS = 8  # words from each program: the hash, the peak's bits, whether an id is invalid, and five float64 sums
@@ -23,47 +26,21 @@ _SHARED_REACH = 480  # so many consecutive ids have at most `ROWS` in any share
 _UNIT = 1 << 15  # values, roughly
 _MOST_PROGRAMS = 512  # for one job
 
+ARGUMENTS = (
+    *("values", "size", "bfloat", "wants", "count", "width", "stride", "seed", "row_key", "share", "first", "ids"),
+    *("gather", "limit", "ascending", "first_column", "columns", "digests", "reach", "programs", "first_program"),
+)
+"""A job as the kernel takes it. `row_key` is what an id is multiplied by in the hash, and `reach` a unit's rows."""
 
-class Job(NamedTuple):
-    """A span as the kernel's arguments. An address is 0 for `None`."""
-
-    values: int
-    size: int  # bytes of a value
-    bfloat: int
-    wants: int
-    count: int  # type: ignore[assignment]
-    width: int
-    stride: int
-    seed: int
-    row_key: int  # what an id is multiplied by, in the hash
-    share: int  # or -1
-    first: int
-    ids: int
-    gather: int
-    limit: int
-    ascending: int
-    first_column: int
-    columns: int
-    digests: int
-    reach: int  # rows of a unit
-    programs: int
-    first_program: int
-
-
-class Scanned(NamedTuple):
-    """What the programs of one job found."""
-
-    hashed: int
-    peak_bits: int
-    invalid: int
-    sums: list[float]
-
-    def peak(self, dtype: torch.dtype) -> float:
-        code, shift = _FORMATS[dtype]
-        return float(struct.unpack_from(code, (self.peak_bits << shift).to_bytes(8, "little"))[0])
-
-
+# Only the host reads the last three: what the span adds to the hash by itself, and the formats of its peak and sketch.
+_BODY = (*(each for each in ARGUMENTS if each not in plans.HEAD), "added", "peak_format", "exact")
+_AT = {name: place for place, name in enumerate((*plans.HEAD, *_BODY))}
+_ARGUMENTS = np.array([_AT[name] for name in ARGUMENTS])
+_FOR_TOTALS = np.array([_AT[name] for name in ("total", "wants", "width", "added", "peak_format", "exact")])
 _FORMATS = {torch.float64: ("<d", 0), torch.float32: ("<f", 0), torch.bfloat16: ("<f", 16), torch.float16: ("<e", 0)}
+_PEAKS = [(struct.Struct(code).unpack_from, shift) for code, shift in _FORMATS.values()]
+_PEAK_FORMATS = {dtype: number for number, dtype in enumerate(_FORMATS)}
+_pack_body, _in_order = struct.Struct(f"{len(_BODY)}q").pack, itemgetter(*_BODY)
 
 
 def can_read(span: Span) -> bool:
@@ -86,36 +63,50 @@ def can_read(span: Span) -> bool:
     return _holds(values, length and span.offset + length)
 
 
-def jobs_of(span: Span, first_program: int) -> list[Job]:
-    """`can_read` must hold. The jobs depend on nothing but the span, so neither does the rounding of a sketch."""
-    if span.digests is not None and (span.share is not None or not 0 < span.width <= SEGMENT):
-        span.digests.zero_()
-    width = span.width if span.wants else 0
-    if not span.count or not (width or span.ids is not None):
-        return []
-    size = span.values.element_size()
-    address = span.values.data_ptr() + span.offset * size
-    alone = span.count == 1 and span.ids is None and span.digests is None and span.share is None
-    if not alone or span.wants == SKETCH or width <= SEGMENT:
-        return [_job(span, address, span.count, width, span.stride, span.seed, ODD, span.first, first_program)]
+def must_be_zeroed(span: Span) -> bool:
+    """Whether the kernel adds to the span's digests, or leaves some of them out."""
+    return span.digests is not None and (span.share is not None or not 0 < span.width <= SEGMENT)
+
+
+def pieces(span: Span) -> list[Piece]:
+    """`can_read` must hold. They depend on nothing but the span, so neither does the rounding of a sketch."""
+    width, size = span.width if span.wants else 0, span.values.element_size()
+    offset, alone = span.offset * size, span.ids is None and span.digests is None and span.share is None
+    if span.count != 1 or not alone or span.wants == SKETCH or width <= SEGMENT:
+        count = span.count if width or span.ids is not None else 0
+        return [Piece(offset, count, span.first, _body(span, width, span.stride, span.seed, ODD, span.seed))]
     # One long row would leave the other rows of every tile empty, so its segments are read as rows.
     (whole, rest), seed = divmod(width, SEGMENT), span.seed + span.first * ODD
-    jobs = [_job(span, address, whole, SEGMENT, SEGMENT, seed, SEGMENT_KEY, 0, first_program)]
+    found = [Piece(offset, whole, 0, _body(span, SEGMENT, SEGMENT, seed, SEGMENT_KEY, span.seed))]
     if rest:
-        address, first_program = address + whole * SEGMENT * size, first_program + jobs[0].programs
-        jobs.append(_job(span, address, 1, rest, 0, seed, SEGMENT_KEY, whole, first_program))
+        found.append(Piece(offset + whole * SEGMENT * size, 1, whole, _body(span, rest, 0, seed, SEGMENT_KEY, 0)))
+    return found
+
+
+def record_of_words(span: Span, total: int) -> bytes:
+    """A job that is never launched. It tells `readings` what to take from `as_words`."""
+    body = _body(span, span.width, 0, 0, 0, span.seed, torch.float64)
+    return struct.pack("6q", 0, total, 0, 0, 0, 0) + body
+
+
+def jobs_of(records: Sequence[bytes]) -> Array:
+    """A row for each record, with its number of programs. Even a job without rows has one, which finds nothing."""
+    jobs = np.frombuffer(bytearray().join(records), np.int64).reshape(-1, len(_AT))
+    count, width, reach = jobs[:, _AT["count"]], jobs[:, _AT["width"]], jobs[:, _AT["reach"]]
+    units = ((count - 1) // reach + 1) * np.maximum((width - 1) // SEGMENT + 1, 1)
+    programs = jobs[:, _AT["programs"]] = np.minimum(np.maximum(units, 1), _MOST_PROGRAMS)
+    jobs[1:, _AT["first_program"]] = programs[:-1].cumsum()
     return jobs
 
 
-def is_hashed(span: Span) -> bool:
-    """Otherwise the hash that the kernel returns means nothing."""
-    return bool(span.wants & HASH and span.width)
+def arguments_of(jobs: Array) -> tuple[list[int], int]:
+    """Those of the first job, and the number of all programs."""
+    return jobs[0, _ARGUMENTS].tolist(), int(jobs[-1, _AT["first_program"]] + jobs[-1, _AT["programs"]])
 
 
-def table_of(jobs: Sequence[Job]) -> Array:
-    """The jobs' fields, and then the job of each program."""
-    fields = np.array(jobs, np.int64)
-    return np.concatenate([fields.ravel(), np.repeat(np.arange(len(jobs)), fields[:, Job._fields.index("programs")])])
+def table_of(jobs: Array) -> Array:
+    """The jobs' arguments, and then the job of each program."""
+    return np.concatenate([jobs[:, _ARGUMENTS].ravel(), np.arange(len(jobs)).repeat(jobs[:, _AT["programs"]])])
 
 
 def as_words(totals: Totals, device: torch.device) -> Tensor:
@@ -129,44 +120,60 @@ def as_words(totals: Totals, device: torch.device) -> Tensor:
     return words
 
 
-def scanned(words: Array, first_programs: Sequence[int]) -> list[Scanned]:
-    """For each job of a launch. Magnitudes are in the order of their bits, and NaN is the largest."""
-    words = words.reshape(-1, TOTALS)
+def readings(kinds: Sequence[Kind], launches: Sequence[tuple[Array, Array]]) -> list[Reading]:
+    """From each launch's jobs and its programs' totals. Magnitudes are in the order of their bits, with NaN last."""
+    hashes, peaks, invalid, exact = ([zero] * len(kinds) for zero in (0, 0.0, False, False))
+    sums: list[Sequence[float]] = [(0.0,) * 5] * len(kinds)
+    for jobs, words in launches:
+        words, firsts = words.reshape(-1, TOTALS), jobs[:, _AT["first_program"]]
+        if len(words) > len(jobs):
+            words = _by_job(words, firsts)
+        found = zip(*jobs[:, _FOR_TOTALS].T.tolist(), *words[:, :3].T.tolist(), strict=True)
+        floats = words[:, 3:].view(np.float64)
+        for job, (total, wants, width, added, peak_format, is_exact, hashed, bits, wrong) in enumerate(found):
+            hashes[total] += added + hashed if wants & HASH and width else added
+            invalid[total] |= wrong
+            if wants & PEAK:
+                unpack, shift = _PEAKS[peak_format]
+                [peak] = unpack((bits << shift).to_bytes(8, "little"))
+                peaks[total] = max(peaks[total], peak if math.isfinite(peak) else math.inf)
+            elif wants & SKETCH:
+                sums[total], exact[total] = list(map(add, sums[total], floats[job].tolist())), is_exact
+    return list(map(reading, kinds, exact, hashes, peaks, invalid, sums))
+
+
+def _by_job(words: Array, firsts: Array) -> Array:
+    totals = np.maximum.reduceat(words, firsts)
+    totals[:, 0] = np.add.reduceat(words[:, 0], firsts)
     with np.errstate(all="ignore"):
-        sums = np.add.reduceat(words[:, 3:].view(np.float64), first_programs)
-    hashes, largest = np.add.reduceat(words[:, 0], first_programs), np.maximum.reduceat(words[:, 1:3], first_programs)
-    return list(map(Scanned, hashes.tolist(), largest[:, 0].tolist(), largest[:, 1].tolist(), sums.tolist()))
+        totals[:, 3:] = np.add.reduceat(words[:, 3:].view(np.float64), firsts).view(np.int64)
+    return totals
 
 
-def _job(
-    span: Span, address: int, count: int, width: int, stride: int, seed: int, key: int, first: int, first_program: int
-) -> Job:
-    length = min(max(width, 1), SEGMENT)
-    reach = min(CANDIDATES, _UNIT // length // ROWS * ROWS) if span.share is None else _SHARED_REACH
-    units = -(-count // reach) * max(1, -(-width // SEGMENT))
-    return Job(
-        address,
-        span.values.element_size(),
-        int(span.values.dtype is torch.bfloat16),
-        span.wants,
-        count,
-        width,
-        stride,
-        _signed(seed),
-        _signed(key),
-        -1 if span.share is None else span.share,
-        first,
-        0 if span.ids is None else span.ids.data_ptr(),
-        int(span.gather),
-        2**63 - 1 if span.ids is None else span.limit,
-        int(span.ascending and span.ids is not None),
-        span.first_column,
-        0 if span.columns is None else span.columns.data_ptr(),
-        0 if span.digests is None else span.digests.data_ptr(),
-        reach,
-        min(units, _MOST_PROGRAMS),
-        first_program,
-    )
+def _body(span: Span, width: int, stride: int, seed: int, key: int, added: int, peak: torch.dtype | None = None) -> bytes:
+    length, dtype = min(max(width, 1), SEGMENT), span.values.dtype
+    fields = {
+        "size": span.values.element_size(),
+        "bfloat": dtype is torch.bfloat16,
+        "wants": span.wants,
+        "width": width,
+        "stride": stride,
+        "seed": _signed(seed),
+        "row_key": _signed(key),
+        "share": -1 if span.share is None else span.share,
+        "gather": span.gather,
+        "limit": 2**63 - 1 if span.ids is None else span.limit,
+        "ascending": span.ascending and span.ids is not None,
+        "first_column": span.first_column,
+        "columns": 0 if span.columns is None else span.columns.data_ptr(),
+        "reach": min(CANDIDATES, _UNIT // length // ROWS * ROWS) if span.share is None else _SHARED_REACH,
+        "programs": 0,
+        "first_program": 0,
+        "added": _signed(added),
+        "peak_format": _PEAK_FORMATS.get(peak or dtype, 0),
+        "exact": dtype is torch.float64,
+    }
+    return _pack_body(*_in_order(fields))
 
 
 def _holds(tensor: Tensor, length: int) -> bool:

@@ -3,7 +3,7 @@
 import math
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from rig.sparse import gpu_jobs, scan, sketches
-from rig.sparse.gpu_jobs import COLUMNS, ROWS, TOTALS, Job
+from rig.sparse.gpu_jobs import COLUMNS, ROWS, TOTALS
 from rig.sparse.host import Array
-from rig.sparse.reads import FLOATS, HASH, PEAK, SEGMENT, SKETCH, Span
+from rig.sparse.plans import Piece, Plans, records
+from rig.sparse.reads import FLOATS, HASH, PEAK, SEGMENT, SKETCH, Kind, Span, reading
 
 Upload = Callable[[Array, torch.device], Tensor]
 
@@ -30,16 +31,21 @@ class GpuKernel:
         self._function, self._device, self._tile = function, device, dict(zip(("ROWS", "COLUMNS"), tile, strict=True))
         self._multipliers = scan.multipliers(device)
         self._tables = torch.cat([each for axis in (0, 1) for each in sketches.tables(axis, device)])
+        self.plans = Plans(device, _planned)
 
-    def launch(self, jobs: Sequence[Job], upload: Upload) -> Tensor:
+    def launch(self, jobs: Array, upload: Upload) -> Tensor:
         """On the current stream, without waiting. That stream orders it before any reuse of the tensors' memory."""
-        device, programs = self._device, jobs[-1].first_program + jobs[-1].programs
+        device, (first, programs) = self._device, gpu_jobs.arguments_of(jobs)
         totals = torch.empty(programs * TOTALS, dtype=torch.int64, device=device)
         table = upload(gpu_jobs.table_of(jobs), device) if len(jobs) > 1 else totals
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():  # Triton uses the current one
-            arguments = totals, table, self._multipliers, self._tables, len(jobs), *jobs[0]
+            arguments = totals, table, self._multipliers, self._tables, len(jobs), *first
             self._function[programs,](*arguments, **self._tile, enable_fp_fusion=True)  # 3.9 warns unless it is given
         return totals
+
+
+def _planned(span: Span) -> list[Piece] | None:
+    return gpu_jobs.pieces(span) if gpu_jobs.can_read(span) and not gpu_jobs.must_be_zeroed(span) else None
 
 
 def on(device: torch.device) -> GpuKernel | str:
@@ -86,24 +92,24 @@ def _function(device: torch.device) -> Any:
 
 def verify(kernel: GpuKernel, device: torch.device) -> None:
     """A compiler's fault must not become a finding. The reference is computed on the CPU."""
-    jobs: list[Job] = []
-    samples, counts = _samples(device), []  # they stay alive until the totals have been read
-    for span in samples:
-        jobs += (own := gpu_jobs.jobs_of(span, jobs[-1].first_program + jobs[-1].programs if jobs else 0))
-        counts.append(len(own))
+    samples, packed = _samples(device), list[bytes]()  # they stay alive until the totals have been read
+    for total, span in enumerate(samples):
+        if span.digests is not None and gpu_jobs.must_be_zeroed(span):
+            span.digests.zero_()
+        packed += records(span, total, gpu_jobs.pieces(span))
+    jobs = gpu_jobs.jobs_of(packed)
     words = kernel.launch(jobs, lambda numbers, device: torch.from_numpy(numbers).to(device)).cpu()
     alone = kernel.launch(jobs[:1], lambda numbers, device: words).cpu()
     same = torch.equal(alone, words[: len(alone)])
-    found = iter(gpu_jobs.scanned(words.numpy(), [job.first_program for job in jobs]))
-    for span, reference, count in zip(samples, _samples(torch.device("cpu")), counts, strict=True):
-        got, wanted = [next(found) for _ in range(count)], scan.scan(reference)
-        same &= any(each.invalid for each in got) == bool(wanted.invalid)
-        if wanted.hashed is not None:
-            same &= (sum(each.hashed for each in got) - int(wanted.hashed)) % 2**64 == 0
-        if wanted.peak is not None:
-            same &= max(each.peak(span.values.dtype) for each in got) == float(wanted.peak)
+    kinds: tuple[Kind, ...] = ("summary", "invalid", "sketch")
+    found = (gpu_jobs.readings([kind] * len(samples), [(jobs, words.numpy())]) for kind in kinds)
+    for span, reference, summary, invalid, sketch in zip(samples, _samples(torch.device("cpu")), *found, strict=True):
+        wanted = scan.scan(reference)
+        hashed, peak = (0 if each is None else each.item() for each in (wanted.hashed, wanted.peak))
+        same &= summary == reading("summary", False, span.seed + int(hashed), peak, False, ())
+        same &= invalid == bool(wanted.invalid)
         if wanted.sums is not None:
-            same &= all(map(_is_close, got[0].sums, wanted.sums.tolist()))
+            same &= None not in sketch and all(map(_is_close, [*sketch[:-1], sketch[-1] ** 2], wanted.sums.tolist()))
         if span.digests is not None and reference.digests is not None:
             same &= torch.equal(span.digests.cpu(), reference.digests)
     if not same:

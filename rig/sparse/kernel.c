@@ -31,14 +31,16 @@ enum { LINE = 64, PREFETCHED = 4096 }; /* bytes: of a cache line, and by which t
 enum { HASH = 1, PEAK = 2, SKETCH = 4, GATHER = 8, ASCENDING = 16 };
 enum { FLOAT32, FLOAT64, FLOAT16, BFLOAT16, OTHER };
 
-typedef struct {
+typedef struct { /* its first six words are plans.py's head */
     const char *values;
     i64 total; /* the index of the Total to which it adds */
-    const i64 *ids, *columns;
+    const i64 *ids;
     u64 *digests;
+    i64 count, first;
+    const i64 *columns;
     u64 seed;
     i64 flags, type, size; /* size: of a value, in bytes */
-    i64 count, width, stride, first, limit, first_column;
+    i64 width, stride, limit, first_column;
     i64 share; /* -1: every row */
 } Span;
 

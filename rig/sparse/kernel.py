@@ -5,7 +5,7 @@ import hashlib
 import math
 import struct
 from collections.abc import Iterable
-from ctypes import c_char_p, c_double, c_int64, c_void_p
+from ctypes import c_char, c_char_p, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,18 +14,16 @@ import torch
 from torch import Tensor
 
 from rig.sparse import scan, sketches
-from rig.sparse.reads import FLOATS, Kind, Read, Reading, Span, finite_or_none, reading, spans
+from rig.sparse.plans import Piece, Plans, records
+from rig.sparse.reads import FLOATS, Read, Reading, Span, finite_or_none, reading, spans
 
 SOURCE = Path(__file__).with_name("kernel.c")
-# kernel.c's Span: what differs from call to call, and the rest.
-_HEAD, _BODY = struct.Struct("Qq").pack, struct.Struct("4Q10q").pack
+_BODY = struct.Struct("2Q8q").pack  # kernel.c's Span, after the head
 _TOTAL = struct.Struct("QI4x6d")
-_STRIDED = torch.strided
 _TERM = sketches.PROJECTIONS + 1
 _GATHER, _ASCENDING = 8, 16
 _TYPES = {dtype: number for number, dtype in enumerate(FLOATS)}
 _BATCH_BYTES = 1 << 22  # after so many, the kernel is called and the reads' temporary tensors are freed
-_MOST_CACHED = 1 << 14
 
 
 class Kernel:
@@ -46,40 +44,31 @@ class Kernel:
             *(pointer, pointer, number, c_char_p, c_char_p),
         ]
         library.first_wrong_row.restype, library.sketch_terms.restype = number, None
-        # For a read of one whole contiguous tensor: its packed span, its bytes, and those of one value.
-        self._packed: dict[object, tuple[bytes, int, int]] = {}
+        self._plans = Plans(torch.device("cpu"), _pieces)
 
     def measure(self, reads: Iterable[Read]) -> list[Reading]:
         readings: list[Reading] = []
-        kinds: list[Kind] = []
+        waiting: list[Read] = []
         packed: list[bytes] = []
-        kept: list[object] = []  # all that the packed addresses point into
-        size = 0
+        copies: list[Span] = []  # with `waiting`, all that the packed addresses point into
+        size, pack = 0, self._plans.pack
         for read in reads:
-            key = None
-            if len(tensors := read.tensors) == 1 and read.window is None and read.ids is None:
-                tensor = tensors[0]
-                if tensor.layout is _STRIDED and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg():
-                    key = read.kind, tensor.dtype, tensor.shape, read.share, read.spread, read.box, read.digests is None
-            if (
-                (found := self._packed.get(key))
-                and (at := tensor.data_ptr()) != (skipped := tensor.storage_offset() * found[2])
-                and skipped + found[1] <= tensor.untyped_storage().nbytes()
-            ):
-                packed += _HEAD(at, len(kinds)), found[0]
-                size += found[1]
-                kept.append(tensors)
-            elif (added := self._divide(read, key, len(kinds), packed, kept)) is not None:
+            if added := pack(read, len(waiting), packed):
                 size += added
+            elif None not in (divided := list(map(_pieces, own := spans(read)))):
+                for span, pieces in zip(own, divided, strict=True):
+                    packed += records(span, len(waiting), pieces or [])
+                    size += span.values.nbytes
+                copies += own
             else:
-                readings += [*self._run(kinds, packed), scan.measure(read)]
-                kinds, packed = [], []
+                readings += [*self._run(waiting, packed), scan.measure(read)]
+                waiting, packed = [], []
                 continue
-            kinds.append(read.kind)
+            waiting.append(read)
             if size > _BATCH_BYTES:
-                readings += self._run(kinds, packed)
-                kinds, packed, kept, size = [], [], [], 0
-        return readings + self._run(kinds, packed) if kinds else readings
+                readings += self._run(waiting, packed)
+                waiting, packed, copies, size = [], [], [], 0
+        return readings + self._run(waiting, packed) if waiting else readings
 
     def most_repeats(self, ids: Tensor) -> int:
         """This and the next take what `is_vector` accepts."""
@@ -137,32 +126,16 @@ class Kernel:
             raise MemoryError("cannot sum the gradient of the sampled rows")
         return int(row)
 
-    def _divide(self, read: Read, key: object, total: int, packed: list[bytes], kept: list[object]) -> int | None:
-        """Packs a read's spans, and returns their tensors' bytes. `None` if some are not in the CPU's memory."""
-        size, own = 0, list[bytes]()
-        for span in (divided := spans(read)):
-            values = span.values
-            if (body := _body(span)) is None or (at := _address(values)) is None:
-                return None
-            own += _HEAD(at + span.offset * values.itemsize, total), body
-            size += values.nbytes
-        if key and len(divided) == 1 and values is read.tensors[0] and _needs_no_other_tensor(span):
-            if len(self._packed) >= _MOST_CACHED:
-                self._packed.clear()
-            self._packed[key] = own[1], size, values.itemsize
-        packed += own
-        kept.append(divided)
-        return size
-
-    def _run(self, kinds: list[Kind], packed: list[bytes]) -> list[Reading]:
-        totals = (c_double * (_TOTAL.size // 8 * len(kinds)))()
+    def _run(self, reads: list[Read], packed: list[bytes]) -> list[Reading]:
+        kinds, totals = [each.kind for each in reads], bytearray(_TOTAL.size * (len(reads) + 1))
+        tables = _tables() if "sketch" in kinds else None
         self._library.scan(
-            b"".join(packed), len(packed) // 2, _tables() if "sketch" in kinds else None, totals, len(kinds)
+            b"".join(packed), len(packed), tables, ctypes.addressof(c_char.from_buffer(totals)), len(reads)
         )
         readings: list[Reading] = []
-        for kind, total in zip(kinds, _TOTAL.iter_unpack(totals), strict=True):
+        for kind, total in zip(kinds, _TOTAL.iter_unpack(totals), strict=False):  # a buffer cannot be empty
             if kind == "fingerprint":
-                readings.append(f"{total[0]:016x}")
+                readings.append(total[0].to_bytes(8).hex())
             elif kind == "sketch":
                 sums = list(total[3:])
                 readings.append(sums if math.isfinite(sum(sums)) else list(map(finite_or_none, sums)))
@@ -232,34 +205,24 @@ def _address(tensor: Tensor) -> int | None:
     return at if (at := tensor.data_ptr()) != tensor.storage_offset() * tensor.itemsize or not tensor.numel() else None
 
 
-def _needs_no_other_tensor(span: Span) -> bool:
-    return not span.offset and span.ids is None and span.columns is None and span.digests is None
-
-
-def _body(span: Span) -> bytes | None:
-    ids = 0 if span.ids is None else _address(span.ids)
-    columns = 0 if span.columns is None else _address(span.columns)
-    if (
-        (digests := span.digests) is not None
-        and span.values.is_cpu
-        and not (digests.shape == (span.count,) and is_vector(digests))
-    ):
+def _pieces(span: Span) -> list[Piece] | None:
+    """`None` if some of its tensors are not in the CPU's memory."""
+    values, digests = span.values, span.digests
+    if digests is not None and values.is_cpu and not (digests.shape == (span.count,) and is_vector(digests)):
         raise ValueError(f"{span.count} rows do not fit digests of {digests.dtype} and the shape {list(digests.shape)}")
-    if ids is None or columns is None:
+    columns = 0 if span.columns is None else _address(span.columns)
+    if _address(values) is None or columns is None or (span.ids is not None and _address(span.ids) is None):
         return None
-    return _BODY(
-        ids,
+    body = _BODY(
         columns,
-        0 if digests is None else digests.data_ptr(),
         span.seed,
         span.wants | _GATHER * span.gather | _ASCENDING * span.ascending,
-        _TYPES.get(span.values.dtype, len(_TYPES)),
-        span.values.itemsize,
-        span.count,
+        _TYPES.get(values.dtype, len(_TYPES)),
+        values.itemsize,
         span.width,
         span.stride,
-        span.first,
         span.limit,
         span.first_column,
         -1 if span.share is None else span.share,
     )
+    return [Piece(span.offset * values.itemsize, span.count, span.first, body)]

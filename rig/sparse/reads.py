@@ -2,6 +2,7 @@
 
 import math
 import struct
+from array import array
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from typing import Any, Literal
@@ -34,7 +35,7 @@ WANTS: dict[Kind, int] = {
     "sketch": SKETCH,
     "invalid": 0,
 }
-_NO_LIMIT = 2**63 - 1
+_NO_LIMIT, _LOW_64 = 2**63 - 1, 2**64 - 1
 _FLOAT32 = struct.Struct("f")
 _SMALLEST, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
@@ -109,14 +110,12 @@ def reading(kind: Kind, exact: bool, hashed: int, peak: float, invalid: bool, su
         return as_sketch([*sums[:-1], math.sqrt(sums[-1])], exact)
     if kind == "invalid":
         return bool(invalid)
-    if kind == "finite":
-        return math.isfinite(peak)
-    if kind == "peak":
-        return finite_or_none(peak)
-    digits = f"{hashed % 2**64:016x}"
-    if kind == "fingerprint":
-        return digits
-    return digits, finite_or_none(peak) if kind == "summary" else math.isfinite(peak)
+    finite, digits = math.isfinite(peak), (hashed & _LOW_64).to_bytes(8).hex()
+    if kind == "summary":
+        return digits, peak if finite else None
+    if kind == "checked":
+        return digits, finite
+    return digits if kind == "fingerprint" else finite if kind == "finite" else finite_or_none(peak)
 
 
 def finite_or_none(number: float) -> float | None:
@@ -125,6 +124,8 @@ def finite_or_none(number: float) -> float | None:
 
 def as_sketch(numbers: Sequence[float], exact: bool = False) -> list[float | None]:
     """Unless it must be `exact`, a number within the range of float32 is rounded to that, as the journal stores it."""
+    if not exact and sum(sizes := list(map(abs, numbers))) <= _LARGEST and min(sizes) >= _SMALLEST:
+        return list(array("f", numbers))
     return [
         _FLOAT32.unpack(_FLOAT32.pack(each))[0]
         if not exact and _SMALLEST <= abs(each) <= _LARGEST

@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""`rig.sparse.scan` as one Triton kernel, for any number of jobs. `rig.sparse.gpu_scan` prepares them.
+"""`rig.sparse.scan` as one Triton kernel, for any number of jobs. `rig.sparse.gpu_jobs` prepares them.
 
 Nothing is known of a job at compile time, so there is one binary for all shapes and dtypes. It assumes no alignment
 beyond a value's own. A job is divided into units: one segment of `reach` adjacent rows. Each of its programs takes
@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from rig.sparse import reads, scan, sketches
-from rig.sparse.gpu_jobs import CANDIDATES, TOTALS, Job
+from rig.sparse.gpu_jobs import ARGUMENTS, CANDIDATES, TOTALS
 
 _ODD = tl.constexpr(scan.ODD)
 _SEGMENT_KEY = tl.constexpr(scan.SEGMENT_KEY)
@@ -22,7 +22,7 @@ _BITS = tl.constexpr(sketches.BITS)
 _ENTRIES = tl.constexpr(1 << sketches.BITS)  # of a table of weights
 _CANDIDATES = tl.constexpr(CANDIDATES)
 _TOTALS = tl.constexpr(TOTALS)
-_FIELDS = tl.constexpr(len(Job._fields))
+_FIELDS = tl.constexpr(len(ARGUMENTS))
 
 
 @triton.jit
@@ -133,7 +133,7 @@ def _put(place, at, by_row):
 
 
 @triton.jit(
-    do_not_specialize=["jobs", *Job._fields],
+    do_not_specialize=["jobs", *ARGUMENTS],
     do_not_specialize_on_alignment=["totals", "table", "multipliers", "tables"],
 )
 def kernel(

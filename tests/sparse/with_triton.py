@@ -7,15 +7,22 @@ import torch
 
 from rig.hooks.device_meter import DeviceMeter
 from rig.sparse import gpu_jobs, gpu_kernel, scan
+from rig.sparse.layouts import parts
+from rig.sparse.plans import records
 from rig.sparse.reads import Read
 from tests.sparse.random_reads import HOSTILE_IDS, assert_same, random_reads
+
+GIVEN = []  # the tensors that the next launch may touch
 
 
 def agree(reads, on_device=None):
     """The readings equal the oracle's."""
     meter = DeviceMeter()
+    for read in on_device or reads:
+        GIVEN.extend(part for each in (*read.tensors, read.ids, read.digests) if each is not None for part in parts(each))
     pending = meter.measure(on_device or reads)
     meter.fetch()
+    GIVEN.clear()
     assert meter.kernel == ("Triton", ""), meter.kernel
     for read, got in zip(reads, readings := meter.resolve(pending), strict=True):
         assert_same(read, got, scan.measure(read))
@@ -26,21 +33,20 @@ def audit(kernel):
     """Fail at any access outside the tensors of a launch, or not aligned. Returns the launches' jobs as they come."""
     from triton.runtime.interpreter import InterpreterBuilder
 
-    tensors, launched, ranges = [], [], []
+    launched, ranges = [], []
     can_read, function, launch = gpu_jobs.can_read, kernel._function, kernel.launch
 
     def noting(span):
         assert can_read(span), f"the torch version would read {span}"
-        tensors.extend(each for each in (span.values, span.ids, span.columns, span.digests) if each is not None)
+        GIVEN.extend(each for each in (span.values, span.ids, span.columns, span.digests) if each is not None)
         return True
 
     class Auditing:
         def __getitem__(self, grid):
             def run(*args, **kwargs):
-                storages = [each.untyped_storage() for each in (*tensors, *args[:4])]
+                storages = [each.untyped_storage() for each in (*GIVEN, *args[:4])]
                 ranges[:] = np.array(sorted((s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages), np.uint64).T
                 function[grid](*args, **kwargs)
-                tensors.clear()
 
             return run
 
@@ -103,12 +109,12 @@ def compile_for(*architectures):
             return lambda *args, **kwargs: built.append(kernel.warmup(*args, grid=grid, **kwargs))
 
     launcher = gpu_kernel.GpuKernel(Compiling(), torch.device("cpu"))
-    jobs = [job for span in gpu_kernel._samples(torch.device("cpu")) for job in gpu_jobs.jobs_of(span, 0)]
+    jobs = [job for span in gpu_kernel._samples(torch.device("cpu")) for job in records(span, 0, gpu_jobs.pieces(span))]
     for architecture in map(int, architectures):
         built = []
         triton.runtime.driver.set_active(Driver(architecture))
         for some in (jobs, jobs[:2], jobs * 16, *([job] for job in jobs)):
-            launcher.launch(some, lambda numbers, device: torch.from_numpy(numbers)[1:])
+            launcher.launch(gpu_jobs.jobs_of(some), lambda numbers, device: torch.from_numpy(numbers)[1:])
         [binary] = set(built)
         assert binary.asm["cubin"]
         assert f".target sm_{architecture}" in binary.asm["ptx"]
