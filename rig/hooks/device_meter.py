@@ -127,7 +127,9 @@ class DeviceMeter(Meter):
         ends = np.cumsum([len(each) for each in vectors])
         if len(vectors) < 2 or ends[-1] > _MOST_JOINED or len({each.device for each in vectors}) > 1:
             return super().most_repeats(vectors)
-        ids, vector = _joined(vectors, self.transfers.upload(ends, vectors[0].device))
+        ids = torch.cat(list(vectors))
+        places = torch.arange(len(ids), device=ids.device)
+        vector = torch.searchsorted(self.transfers.upload(ends, ids.device), places, right=True)
         keys, order = vector.add(ids, alpha=len(vectors)).sort()
         runs = torch.searchsorted(keys, keys, right=True) - torch.searchsorted(keys, keys)
         return cast(list[int], self.read(ids.new_ones(len(vectors)).scatter_reduce_(0, vector[order], runs, "amax")))
@@ -138,19 +140,19 @@ class DeviceMeter(Meter):
             return super().first_changed_rows(windows)
         before, after, exempt, starts = zip(*windows, strict=True)
         lengths, counts = np.array([len(each) for each in before]), [len(each) for each in exempt]
-        offsets, total = lengths.cumsum() - lengths, int(lengths.sum())
-        table = np.concatenate([starts, lengths, offsets, np.cumsum(counts)])
-        start, length, offset, ends = self.transfers.upload(table, before[0].device).view(4, -1)
-        ids, window = _joined(exempt, ends)
-        rows = ids - start[window]
-        places = torch.where((rows >= 0) & (rows < length[window]), rows + offset[window], total)
-        # The entry at the end takes the ids that lie outside their windows.
-        changed = torch.nn.functional.pad(torch.cat(before) != torch.cat(after), (0, 1)).index_fill_(0, places, False)
-        running = changed.cumsum(0)
-        found = self.read(torch.searchsorted(running, running[offset] - changed[offset].long(), right=True))
+        # An entry before and after each window takes the ids that lie outside it.
+        ends = (lengths + 1).cumsum()
+        begins = ends - lengths - 1
+        table = np.concatenate([begins + 1 - starts, begins, ends, counts])
+        numbers = self.transfers.upload(table, before[0].device).view(4, -1)
+        shift, low, high = numbers[:3].repeat_interleave(numbers[3], dim=1, output_size=sum(counts))
+        gap = numbers[0, :1]
+        old, new = (torch.cat([gap, *(part for each in own for part in (each, gap))]) for own in (before, after))
+        running = (old != new).index_fill_(0, (torch.cat(exempt) + shift).clamp_(low, high), False).cumsum(0)
+        found = self.read(torch.searchsorted(running, running[numbers[1]], right=True))
 
         def firsts(found: list[int]) -> list[int | None]:
-            rows = zip(starts, (found - offsets).tolist(), lengths, strict=True)
+            rows = zip(starts, (found - begins - 1).tolist(), lengths, strict=True)
             return [start + row if row < length else None for start, row, length in rows]
 
         return self.derive(firsts, found)
@@ -233,9 +235,3 @@ def _selected(parts: list[tuple[Callable[[], list[Reading]], Sequence[int]]]) ->
 
 def _one(launched: Launched, index: int) -> Reading:
     return launched.readings()[index]
-
-
-def _joined(vectors: Sequence[Tensor], ends: Tensor) -> tuple[Tensor, Tensor]:
-    """All their ids, and for each id the index of its vector."""
-    ids = torch.cat(list(vectors))
-    return ids, torch.searchsorted(ends, torch.arange(len(ids), device=ids.device), right=True)

@@ -32,7 +32,7 @@ class GraphHooks:
         around(patches, torch.export, "export", _export)
         if dynamo := sys.modules.get("torch._dynamo.eval_frame"):  # code may have been compiled already
             _allow_global_hooks()
-            around(patches, dynamo, "_callback_from_stance", self._enter_compiled)
+            patches.wrap(dynamo, "_callback_from_stance", self._enter_compiled)
 
     def _begin_capture(self, original: Function, graph: object, *args: Any, **kwargs: Any) -> Any:
         if not is_off():
@@ -75,7 +75,7 @@ class GraphHooks:
 
     def _enter_compiled(self, original: Function, callback: Any) -> Any:
         """Each call of a compiled function passes here. So do those of a disabled one, with no callback."""
-        if callback:
+        if callback and not is_off():
             self._note_compiled()
         return original(callback)
 

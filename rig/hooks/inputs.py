@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -126,7 +125,7 @@ class InputHooks:
             meter, tensors = self._recorder.meter, _samples_in(inputs) if len(self._fingerprints) < _MAX_INPUTS else []
             readings = meter.measure([Read("fingerprint", [each]) for each in tensors]) if tensors else []
             for index, tensor in enumerate(tensors):
-                self._fingerprints.append(meter.derive(itemgetter(index), readings))
+                self._fingerprints.append(meter.item(readings, index))
                 self._lengths.append(tensor.shape[0] if tensor.dim() else 0)
                 self._needs_gradient |= tensor.requires_grad and not isinstance(tensor, nn.Parameter)
 

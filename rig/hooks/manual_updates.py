@@ -6,7 +6,6 @@ The weights are read after each backward pass, and again when training goes on. 
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from operator import itemgetter
 from typing import Any, cast
 
 import torch
@@ -144,9 +143,9 @@ class ManualUpdates:
         if history.synced:  # otherwise the script may yet reduce it
             described.fingerprint = meter.fingerprint(meter.canonical(gradient))
         record = BeforeUpdate(name=name, group=0, gradient=described, period=rows.period)
-        record.swept = weights = self._measure(rows.read_swept("fingerprint", parameter))
+        record.swept = weights = self._meter.measure_read(rows.read_swept("fingerprint", parameter))
         if rows.window is not None and rows.touched is not None:
-            weights = self._measure(rows.read("fingerprint", parameter))
+            weights = self._meter.measure_read(rows.read("fingerprint", parameter))
         if not history.read and not history.synced:
             record.start = meter.fingerprint(parameter)
         values = parts(gradient)[-1]
@@ -156,10 +155,7 @@ class ManualUpdates:
 
     def _weights(self, name: str, parameter: Tensor) -> str:
         rows, parameter = self._before[name].rows, self._models.history[name].local(parameter)
-        return cast(str, self._measure(rows.read("fingerprint", parameter)))
-
-    def _measure(self, read: Read) -> Any:
-        return self._meter.derive(itemgetter(0), self._meter.measure([read]))
+        return cast(str, self._meter.measure_read(rows.read("fingerprint", parameter)))
 
     def _after(self, name: str, parameter: Tensor, before: _Before) -> AfterUpdate:
         """Without the gradient's rows, which were read before any reduction by hand, and so may differ by rank."""

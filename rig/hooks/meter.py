@@ -4,9 +4,8 @@ On a CPU that happens at once. On a GPU every value read back stalls the stream,
 A hook must therefore never branch on a `Pending` value. It passes the value to `derive`, or puts it into an event.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
-from operator import getitem, itemgetter
 from typing import Annotated, Any, TypeAlias, TypeVar, cast
 
 import torch
@@ -23,7 +22,6 @@ T = TypeVar("T")
 Pending: TypeAlias = Annotated[T, "may be a placeholder"]
 # The digests of a window's rows before and after, ids of rows that are exempt, and the id of the window's first row.
 Digests = tuple[Tensor, Tensor, Tensor, int]
-_FIRST = itemgetter(0)
 
 
 class Meter:
@@ -42,7 +40,7 @@ class Meter:
         return built.measure(reads) if (built := kernel.best()) else [scan.measure(read) for read in reads]
 
     def measure_read(self, read: Read) -> Pending[Reading]:
-        return self.derive(_FIRST, self.measure([read]))
+        return self.item(self.measure([read]), 0)
 
     def measure_one(self, kind: Kind, tensor: Tensor) -> Pending[Reading]:
         return self.measure_read(Read(kind, [tensor]))
@@ -59,14 +57,17 @@ class Meter:
 
     def fill(self, result: T, reads: Iterable[Read]) -> Pending[T]:
         """Measure the reads in one batch, and return `result` once each reading is stored in its place."""
-        places: list[tuple[Any, Any]] = []
+        records: list[Any] = []
+        fields: list[Any] = []
 
-        def noted(read: Read) -> Read:
-            places.append((read.record, read.field))
-            return read
+        def noted() -> Iterator[Read]:
+            for read in reads:
+                records.append(read.record)
+                fields.append(read.field)
+                yield read
 
         def filled(readings: list[Reading]) -> T:
-            for (record, field), reading in zip(places, readings, strict=True):
+            for record, field, reading in zip(records, fields, readings, strict=True):
                 if type(field) is tuple:
                     setattr(record, field[0], reading[0])
                     setattr(record, field[1], reading[1])
@@ -76,7 +77,7 @@ class Meter:
                     setattr(record, field, reading)
             return result
 
-        return self.derive(filled, self.measure(map(noted, reads)))
+        return self.derive(filled, self.measure(noted()))
 
     def read(self, tensor: Tensor) -> Pending[Any]:
         """`tensor.tolist()`, for a few numbers."""
@@ -86,7 +87,7 @@ class Meter:
         return function(*values)
 
     def item(self, values: Pending[Sequence[Any]], index: int) -> Pending[Any]:
-        return self.derive(getitem, values, index)
+        return values[index]
 
     def fetch(self) -> None:
         """Transfer all that has been read."""

@@ -75,10 +75,11 @@ class History(Struct):
         """A partial sum differs between replicas, and is left out."""
         if (shard := self.shard) is None:
             return state
-        tensors = {key: each for key, each in state.items() if isinstance(each, Tensor)}
-        return state | {
-            key: "a partial sum" if shard.part(each) else shard.local(each) for key, each in tensors.items()
-        }
+        local = dict(state)
+        for key, each in state.items():
+            if isinstance(each, Tensor):
+                local[key] = "a partial sum" if shard.part(each) else shard.local(each)
+        return local
 
 
 class Models:

@@ -105,17 +105,17 @@ class UpdateReader:
                 firsts = meter.first_changed_rows([digests for _, digests in windows])
                 filled = meter.derive(partial(_note_strayed, [record for record, _ in windows]), filled, firsts)
             self._recorder.emit(self._unless_skipped(optimizer, filled, None))
+            weights = meter.derive(_weights, filled)
             for index, each in enumerate(opened):
                 if each.rows.window is None:
-                    read[each.entry.name] = meter.derive(_weights, filled, index)
-                    shares[each.entry.name] = each.rows.share
+                    read[each.entry.name], shares[each.entry.name] = meter.item(weights, index), each.rows.share
             self._recorder.note_kernel()
         self.finals.note(optimizer, {each.entry.name: each.entry.parameter for each in opened}, read, shares)
 
     def _is_supported(self, opened: _Open) -> bool:
         history = opened.history
         weights = history.local(opened.entry.parameter)
-        if is_readable(weights) if history.shard else not may_be_sharded(weights):
+        if is_readable(weights) if history.shard is not None else not may_be_sharded(weights):
             return True
         what = "flattened" if is_readable(weights) else type(weights).__name__
         self._recorder.unchecked(("step", "gradient", "reduction"), f"{what} parameters", "the rig cannot read them")
@@ -244,8 +244,8 @@ def _completed(then: list[Callable[[], None]], event: Updating) -> Updating:
     return event
 
 
-def _weights(event: Updated, index: int) -> str:
-    return event.parameters[index].weights
+def _weights(event: Updated) -> list[str]:
+    return [each.weights for each in event.parameters]
 
 
 def _note_strayed(records: list[AfterUpdate], event: Updated, firsts: list[int | None]) -> Updated:
