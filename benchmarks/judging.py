@@ -20,6 +20,7 @@ from xxhash import xxh3_64_hexdigest
 from rig.checks import judge, saved
 from rig.checks.evaluation import Evaluation
 from rig.checks.registry import BUILT_IN
+from rig.launch import following
 from rig.store import events as e
 from rig.store import lines, packer, segments, templates
 from rig.store.folder import RunFolder, encode
@@ -144,6 +145,7 @@ class Result:
 
 
 def timed(shape: Shape, folder: RunFolder) -> Result:
+    following.collect_garbage_rarely()  # as the live judge does
     run, result = StoredRun.open(folder), Result()
     evaluation, began = Evaluation(run, BUILT_IN), time.process_time()
     clock = began

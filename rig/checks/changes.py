@@ -81,7 +81,8 @@ class ChangeCheck(JournalCheck):
 
     def _follow(self, rank: int, update: Update, loaded: bool, step: PairedStep) -> None:
         before, after = update.before, update.after
-        course = self._courses.setdefault((rank, before.name), _Course(update, update))
+        if (course := self._courses.get(key := (rank, before.name))) is None:
+            course = self._courses[key] = _Course(update, update)
         last, course.last = course.last, update
         is_first, course.step = course.step != step.number, step.number
         if step.repeats:

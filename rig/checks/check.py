@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from rig.checks.copies import Copies
 from rig.checks.findings import Output, RawFinding, Skip
+from rig.checks.first_batches import FirstBatches
 from rig.checks.passes import Passes
 from rig.checks.positions import RankExit
 from rig.checks.ranks import RankState
@@ -24,6 +25,7 @@ class Context:
     ranks: dict[int, RankState]
     copies: Copies = field(default_factory=Copies)
     finals: FinalReadings = field(default_factory=FinalReadings)
+    first_batches: FirstBatches = field(default_factory=FirstBatches)
     passes: Passes = field(default_factory=Passes)
     exits: dict[int, RankExit] = field(default_factory=dict)  # empty until `finish`
 

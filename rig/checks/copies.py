@@ -8,9 +8,10 @@ pipeline has its own parameters, unless they are tied. Equal starting weights co
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 
+from rig.checks.first_batches import fed_by_rank, inputs_in
 from rig.checks.ranks import RankState
 from rig.checks.updates import PairedStep, Update
-from rig.store.events import Fed, Followed, HandShards, ModelParallel, Reduced, Wrapping
+from rig.store.events import Followed, HandShards, ModelParallel, Reduced, Wrapping
 
 Ranks = tuple[int, ...]
 
@@ -208,10 +209,7 @@ class Copies:
 
 
 def inputs_of(step: PairedStep) -> dict[int, tuple[str, ...]]:
-    inputs: dict[int, tuple[str, ...]] = {}
-    for rank, fed in step.of(Fed):
-        inputs[rank] = (*inputs.get(rank, ()), fed.inputs)
-    return inputs
+    return {rank: inputs_in(own) for rank, own in fed_by_rank(step).items()}
 
 
 def _among(ranks: Iterable[int], allowed: Iterable[int]) -> Ranks:

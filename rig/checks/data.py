@@ -5,6 +5,7 @@ from itertools import groupby
 
 from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import Count, RawFinding, Skip
+from rig.checks.first_batches import fed_by_rank, inputs_in
 from rig.checks.ranks import split_by_majority
 from rig.checks.steady.condition import Condition, Windows
 from rig.checks.steady.inputs import FirstPasses
@@ -13,42 +14,30 @@ from rig.report.wording import count, numbered
 from rig.store.events import LASTING_STEPS, Fed, Reduced, Shuffled
 from rig.store.steps import Step
 
-_FIRST_STEPS = 64
-
 
 class DataCheck(JournalCheck):
     family = "data"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._first_inputs: list[tuple[Fed, tuple[str, ...]]] = []  # rank 0's, by step
         # The sets of ranks that have had the same batch at every step, each with two of the batches if they vary.
         self._alike: dict[tuple[int, ...], list[Fed]] = {tuple(self.ranks): []}
         self._own_gradients: set[tuple[int, ...]] = set()  # those sets whose local gradients have differed
-        self._all_inputs: list[dict[int, tuple[str, ...]]] = []  # by step and rank
         self._streak: list[Fed] = []  # rank 0's, in the latest steps in which all ranks had one batch, and a new one
         self._synchronised = False  # a wrapper or the script averages the ranks' gradients
 
     def see(self, step: PairedStep) -> Outputs:
-        fed: dict[int, list[Fed]] = {}
-        for rank, event in step.of(Fed):
-            fed.setdefault(rank, []).append(event)
-        inputs = {rank: tuple(event.inputs for event in events) for rank, events in fed.items()}
-        if 0 in fed and len(self._first_inputs) < _FIRST_STEPS:
-            self._first_inputs.append((fed[0][0], inputs[0]))
+        fed = fed_by_rank(step)
+        inputs = {rank: inputs_in(own) for rank, own in fed.items()}
         if len(fed) == len(self.ranks) > 1:
-            if len(self._all_inputs) < _FIRST_STEPS:
-                self._all_inputs.append(inputs)
             self._synchronised |= any(each.groups or each.followed.shared for each in self.ranks.values())
             yield from self._compare_ranks(step, inputs, fed)
         yield from self._compare_tensor_parallel(inputs, fed)
         yield from self._check_shards(list(step.of(Shuffled)))
 
     def is_steady(self, step: PairedStep) -> bool:
-        several = len(self.ranks) > 1
-        recorded = min(len(self._first_inputs), len(self._all_inputs) if several else _FIRST_STEPS)
-        undecided = several and (self._alike or 0 < len(self._streak) < LASTING_STEPS)
-        return not any(step.of(Fed)) or (recorded == _FIRST_STEPS and not undecided)
+        undecided = len(self.ranks) > 1 and (self._alike or 0 < len(self._streak) < LASTING_STEPS)
+        return not any(step.of(Fed)) or (self.context.first_batches.is_complete(len(self.ranks)) and not undecided)
 
     def conditions(self, windows: Windows) -> list[Condition]:
         return [FirstPasses(windows, "inputs")]
@@ -74,23 +63,24 @@ class DataCheck(JournalCheck):
             message = f"From here on, for {LASTING_STEPS} steps or more, all ranks trained on the same batch."
             yield self.at(0, self._streak[0], RawFinding("data.same-samples", message, ranks=everyone, subject="later"))
         yield from self._shifted_batches()
-        runs = [len(list(run)) for _, run in groupby(inputs for _, inputs in self._first_inputs)][:-1]
+        first = self.context.first_batches.of_rank_0
+        runs = [len(list(run)) for _, run in groupby(first, inputs_in)][:-1]
         if len(runs) > 1 and min(runs) == max(runs) > 1:
             message = f"Each batch was trained on in {count(runs[0], 'step')} in a row."
-            yield self.at(0, self._first_inputs[1][0], RawFinding("data.repeated-batches", message, subject="batches"))
+            yield self.at(0, first[1][0], RawFinding("data.repeated-batches", message, subject="batches"))
 
     def _shifted_batches(self) -> Outputs:
         """Before any rank repeats a batch of its own, the first epoch has not ended."""
         seen: dict[tuple[str, ...], tuple[int, int]] = {}
         shifted: list[tuple[int, int, int]] = []
-        for step, inputs in enumerate(self._all_inputs):
+        for step, inputs in enumerate(first := self.context.first_batches.of_all):
             for rank, batch in inputs.items():
                 other, earlier = seen.setdefault(batch, (rank, step))
                 if earlier < step and other == rank:
                     return
                 if earlier < step and self.context.copies.are_data_parallel([rank, other]):
                     shifted.append((step, rank, other))
-        if len({step for step, *_ in shifted}) >= max(3, len(self._all_inputs) * 0.6):
+        if len({step for step, *_ in shifted}) >= max(3, len(first) * 0.6):
             step, rank, other = shifted[0]
             message = f"Rank {rank} trains on the batches that rank {other} had in earlier steps."
             raw = RawFinding(
@@ -130,21 +120,21 @@ class DataCheck(JournalCheck):
             return
         yield Count(len(set(inputs.values())) > 1 or len(set(map(tuple, local.values()))) > 1)
 
-        def work(rank: int) -> object:
+        def batch_and_gradients(rank: int) -> object:
             """Dropout makes the gradients of one batch differ, so compare only the inputs then."""
             # Before an all-to-all, every rank may get the global batch and take its own part of it.
             exchanges = any(each.how == "all-to-all" for each in self.ranks[rank].followed.shards)
             return inputs[rank], None if fed[rank][0].random and not exchanges else tuple(local.get(rank, ()))
 
         if len(self._streak) < LASTING_STEPS:
-            same = len(set(inputs.values())) == 1 and len(set(map(work, self.ranks))) == 1
+            same = len(set(inputs.values())) == 1 and len(set(map(batch_and_gradients, self.ranks))) == 1
             is_new = not self._streak or self._streak[-1].inputs != fed[0][0].inputs
             self._streak = [*self._streak, fed[0][0]] if same and is_new else []
         alike, self._alike = self._alike, {}
         for ranks, batches in alike.items():
             parts: dict[object, list[int]] = {}
             for rank in ranks:
-                parts.setdefault(work(rank), []).append(rank)
+                parts.setdefault(batch_and_gradients(rank), []).append(rank)
             for part in (part for part in parts.values() if len(part) > 1):
                 batch = fed[part[0]][0]
                 if ranks in self._own_gradients or len({tuple(local.get(rank, [rank])) for rank in part}) > 1:

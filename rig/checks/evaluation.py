@@ -11,7 +11,7 @@ from rig.checks.heat_map import HeatMapPainter
 from rig.checks.ranks import RankState
 from rig.checks.registry import Checks
 from rig.checks.steady.condition import Condition, Windows
-from rig.checks.steady.screen import Repeats, Screen, may_repeat
+from rig.checks.steady.finder import RepeatFinder, Repeats, may_repeat
 from rig.checks.summary import LossCurves, summarise
 from rig.checks.updates import PairedStep, updates_of
 from rig.report.model import Report
@@ -47,20 +47,20 @@ class Evaluation:
 
     def advance(self, journals: Sequence[Journal], live: bool = False) -> Iterator[None]:
         """Go through the journals, and yield wherever the state may be saved. `live`: they are still being written."""
-        steps, screen = Steps(journals, self.progress), None
+        steps, finder = Steps(journals, self.progress), None
         for journal in journals:  # this spares a shared file system
             journal.segments.look_again(live * _MOST_BYTES_KEPT // len(journals))
         while True:
-            if screen is None and self._steady and (screen := Screen.of(steps, self._conditions)):
+            if finder is None and self._steady and (finder := RepeatFinder.of(steps, self._conditions)):
                 yield
-            ahead = screen.look_ahead() if screen else Repeats()
+            ahead = finder.look_ahead() if finder else Repeats()
             # The checks also see the last step that repeats, since they may compare the next one with it.
-            if screen and ahead.count > 1:
-                self._repeat(steps, screen, ahead, ahead.count - 1)
+            if finder and ahead.count > 1:
+                self._repeat(steps, finder, ahead, ahead.count - 1)
             elif (live and ahead.at_end) or (step := steps.next(live)) is None:
                 return
             else:
-                screen = None
+                finder = None
                 self._see(step)
             yield
 
@@ -93,6 +93,7 @@ class Evaluation:
             for event in events:
                 context.ranks[rank].see(event)
         context.finals.see(paired)
+        context.first_batches.see(paired, len(context.ranks))
         context.passes.see(paired)
         context.copies.see(paired, context.ranks)
         self._collect(lambda check: check.see(paired))
@@ -106,7 +107,7 @@ class Evaluation:
         self._steady = settled and all(check.is_steady(paired) for check in self._checks)
         self._counts, self._repeats = counts, 0
 
-    def _repeat(self, steps: Steps, screen: Screen, ahead: Repeats, count: int) -> None:
+    def _repeat(self, steps: Steps, finder: RepeatFinder, ahead: Repeats, count: int) -> None:
         numbers = range(self.progress.last + 1, self.progress.last + 1 + count)
         steps.skip(count, ahead.spans)
         self._repeats, self.repeated = self._repeats + count, self.repeated + count
@@ -115,7 +116,7 @@ class Evaluation:
             self.context.passes.see(Step(numbers[row], ahead.loaded[row], frozenset()))
         for state in self.context.ranks.values():
             state.step, state.trained = numbers[-1], numbers.stop
-        self._losses.repeat(numbers, screen.templates, ahead.wide)
+        self._losses.repeat(numbers, finder.templates, ahead.wide)
         self._heat_map.repeat(numbers)
 
     def _note_segments(self, level: str) -> None:

@@ -1,6 +1,5 @@
 """Checks that each gradient is well formed, finite and fresh, and that every trainable parameter gets one."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -22,7 +21,8 @@ class _Use:
     reached: bool = False
     optimized: bool = False
     applied: bool = False
-    unapplied_since: float = math.inf  # on all ranks, from this step to the end; -1: some rank applied gradients
+    applied_to_the_end: bool = False
+    unapplied_since: int | None = None  # the first step from which some rank applied its gradients no more
     cleared: bool = False
 
 
@@ -83,14 +83,16 @@ class GradientCheck(JournalCheck):
 
     def _no_longer_applied(self) -> Outputs:
         """A whole model that leaves its optimizer may have become a teacher."""
-        trained = {use.model for use in self._uses.values() if use.unapplied_since < 0}
+        trained = {use.model for use in self._uses.values() if use.applied_to_the_end}
         first = None
         for (name, _, _), use in self._uses.items():
-            if 0 <= use.unapplied_since < math.inf and (use.cleared or use.model in trained):
+            if use.unapplied_since is None or use.applied_to_the_end:
+                continue
+            if use.cleared or use.model in trained:
                 why = "each was cleared before the optimizer's step" if use.cleared else "no optimizer updated it"
                 message = f"From here to the end, backward gave {name} gradients, and {why}."
                 code = "gradient.discarded" if use.cleared else "step.not-optimized"
-                raw = RawFinding(code, message, name, step=int(use.unapplied_since), severity="warning", cause=first)
+                raw = RawFinding(code, message, name, step=use.unapplied_since, severity="warning", cause=first)
                 first = first or raw
                 yield raw
 
@@ -122,10 +124,9 @@ class GradientCheck(JournalCheck):
                 use.reached |= each.reached
                 use.optimized |= each.optimized
                 use.applied |= each.applied
-                if each.applied:
-                    use.unapplied_since = min(
-                        use.unapplied_since, -1 if each.unapplied_since is None else each.unapplied_since
-                    )
+                if each.applied and (since := each.unapplied_since) is not None:
+                    use.unapplied_since = since if use.unapplied_since is None else min(use.unapplied_since, since)
+                use.applied_to_the_end |= each.applied and each.unapplied_since is None
                 use.cleared |= each.cleared
 
     def _check_update(self, rank: int, updating: Updating) -> Iterator[RawFinding]:

@@ -32,13 +32,12 @@ class NoiseCheck(JournalCheck):
             self._starts.clear()  # a new model may begin from the seed of the last one
         firsts = {rank: each for rank, each in reversed(list(step.of(Fed))) if each.generators}
         for rank, fed in firsts.items():
-            if len(self._starts) > _MOST_STARTS * len(self.ranks):
-                del self._starts[next(reversed(self._starts))]  # the first ones are the likeliest to come again
             recent = self._recent[rank] = [*self._recent.get(rank, ())[-2:], fed.generators]
             draws = fed.random or len(set(recent)) == 3  # in the forward pass, or between them
-            earlier = self._starts.setdefault((rank, fed.generators), step.number)
-            if earlier == step.number and recent[-2:-1] == recent[-1:] and not is_new:
-                earlier -= self.plan.every
+            as_last = recent[-2:-1] == recent[-1:] and not is_new
+            earlier = self._starts.get((rank, fed.generators), step.number - self.plan.every * as_last)
+            if not self._has_first_states:
+                self._starts.setdefault((rank, fed.generators), step.number)
             if earlier < step.number and draws:
                 self._repeated = True
                 message = f"The step draws the same random numbers as step {earlier}."
@@ -55,7 +54,12 @@ class NoiseCheck(JournalCheck):
             self._compare([firsts[rank] for rank in self.ranks])
 
     def is_steady(self, step: PairedStep) -> bool:
-        return len(self._starts) > _MOST_STARTS * len(self.ranks) or step.number not in self._starts.values()
+        return self._has_first_states or step.number not in self._starts.values()
+
+    @property
+    def _has_first_states(self) -> bool:
+        """No more are kept. The first ones are the likeliest to come again."""
+        return len(self._starts) >= _MOST_STARTS * len(self.ranks)
 
     def conditions(self, windows: Windows) -> list[Condition]:
         return [Generators(windows, () if self._repeated else (state for _, state in self._starts))]

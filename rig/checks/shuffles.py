@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import Count, RawFinding
+from rig.checks.first_batches import inputs_in
 from rig.checks.passes import Read
 from rig.checks.updates import PairedStep
 from rig.store.events import Event, Fed, Shuffled, Wrapping
 
 _CODE = "data.repeated-shuffle"
 _FEWEST_TO_SHUFFLE, _FEWEST_TO_COMPARE = 8, 4  # fewer samples can come in the same order by chance
-_FIRST_STEPS = 64
 
 
 class ShuffleCheck(JournalCheck):
@@ -21,12 +21,9 @@ class ShuffleCheck(JournalCheck):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._latest: dict[tuple[int, int], Shuffled] = {}  # by rank and sampler
-        self._first_inputs: list[list[Fed]] = []  # rank 0's, by step
         self._shuffles = 0  # rank 0's
 
     def see(self, step: PairedStep) -> Outputs:
-        if len(self._first_inputs) < _FIRST_STEPS and (fed := [each for rank, each in step.of(Fed) if rank == 0]):
-            self._first_inputs.append(fed)
         for rank, each in step.of(Event):
             if isinstance(each, Shuffled):
                 self._shuffles += rank == 0
@@ -35,7 +32,7 @@ class ShuffleCheck(JournalCheck):
                 self._latest = {key: last for key, last in self._latest.items() if key[0] != rank}
 
     def is_steady(self, step: PairedStep) -> bool:
-        return len(self._first_inputs) == _FIRST_STEPS or not any(step.of(Fed))
+        return self.context.first_batches.is_complete(len(self.ranks)) or not any(step.of(Fed))
 
     def finish(self) -> Outputs:
         yield from self._cached_epoch()
@@ -66,11 +63,11 @@ class ShuffleCheck(JournalCheck):
 
     def _cached_epoch(self) -> Outputs:
         """One pass over a sampler that shuffles, whose batches then come again in the same order."""
-        order = [[each.inputs for each in fed] for fed in self._first_inputs]
+        order = list(map(inputs_in, first := self.context.first_batches.of_rank_0))
         period = order.index(order[0], 1) if order and order[0] in order[1:] else 0
         if self._shuffles == 1 and 1 < period < len(order) - 1 and order[period:] == order[:-period]:
             message = "The batches of the first epoch come again in the same order, and the sampler is not asked again."
-            yield self.at(0, self._first_inputs[period][0], RawFinding(_CODE, message, case="With itertools.cycle"))
+            yield self.at(0, first[period][0], RawFinding(_CODE, message, case="With itertools.cycle"))
 
 
 def _is_repeated(before: Sequence[object], now: Sequence[object], samples: int) -> bool:

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from rig.store.events import Sketch
 
@@ -16,16 +16,15 @@ _LEAST_TOLERANCE = 2e-5  # healthy fp32 stays under 5e-7, and one dropped row in
 _SQUARES_UNDERFLOW = 2**-60  # below this, the norm of a sketch is not reliable
 
 
-@dataclass(frozen=True)
-class Vector:
+class Vector(Struct, frozen=True, gc=False):
     projections: tuple[float, ...]
     norm: float
 
     @classmethod
     def of(cls, sketch: Sketch | None) -> "Vector | None":
         """`None` if it is missing or not finite."""
-        numbers = [number for number in sketch or () if number is not None]
-        return cls(tuple(numbers[:-1]), numbers[-1]) if sketch and len(numbers) == len(sketch) > 1 else None
+        numbers: Any = sketch
+        return None if not sketch or len(sketch) < 2 or None in sketch else cls(tuple(numbers[:-1]), numbers[-1])
 
     def times(self, factor: float) -> "Vector":
         return Vector(tuple(factor * each for each in self.projections), abs(factor) * self.norm)

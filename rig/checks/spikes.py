@@ -46,7 +46,7 @@ class SpikeCheck(JournalCheck):
         return self._steps >= _FIRST_STEPS or not _losses(step)
 
     def conditions(self, windows: Windows) -> list[Condition]:
-        return [LossLimit(_LOSS * self._loss)]
+        return [LossLimit(windows, _LOSS * self._loss)]
 
     @property
     def applies(self) -> bool:

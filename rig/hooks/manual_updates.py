@@ -6,7 +6,7 @@ The weights are read after each backward pass, and again when training goes on. 
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
 
 import torch
 from msgspec import Struct, structs
@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from rig.hooks import frames
 from rig.hooks.clock import Clock
 from rig.hooks.final_weights import FinalWeights
-from rig.hooks.meter import Read
 from rig.hooks.model_tensors import is_readable
 from rig.hooks.models import Models
 from rig.hooks.optimizers import OptimizerHooks

@@ -1,6 +1,7 @@
 """The process that a `LiveJudge` starts. It judges what is new, saves its state, and writes the run's page."""
 
 import contextlib
+import gc
 import os
 import signal
 import time
@@ -23,9 +24,16 @@ _SECONDS_FOR_A_RANK, _LONGEST_SECONDS = 2.0, 60.0
 _SAVE_SECONDS = 15.0
 _SAVING_SHARE = 0.1
 _TURN_SECONDS = 1.0
+_NEW_OBJECTS = 100_000
+
+
+def collect_garbage_rarely() -> None:
+    """The checks' state is millions of objects for a large job, and Python's default would scan it again and again."""
+    gc.set_threshold(_NEW_OBJECTS)
 
 
 def serve(descriptor: int) -> None:
+    collect_garbage_rarely()
     for number in _SENT_TO_WHOLE_JOBS:
         signal.signal(number, signal.SIG_IGN)
     os.nice(_NICENESS)

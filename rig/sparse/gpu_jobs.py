@@ -150,7 +150,9 @@ def _by_job(words: Array, firsts: Array) -> Array:
     return totals
 
 
-def _body(span: Span, width: int, stride: int, seed: int, key: int, added: int, peak: torch.dtype | None = None) -> bytes:
+def _body(
+    span: Span, width: int, stride: int, seed: int, key: int, added: int, peak: torch.dtype | None = None
+) -> bytes:
     length, dtype = min(max(width, 1), SEGMENT), span.values.dtype
     fields = {
         "size": span.values.element_size(),

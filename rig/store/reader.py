@@ -172,5 +172,5 @@ def has_finished(path: Path) -> bool:
     with contextlib.suppress(OSError, Damaged, *lines.UNREADABLE):
         header = msgspec.json.decode(lines.block(path, 0)[0], type=Header)
         run = Journal(path, header.run_id, header.rank).segments.tail()
-        return run is not None and any(isinstance(event, Finished) for _, event in run.loose)
+        return run is not None and any(isinstance(event, Finished) for _, event in run.rare)
     return False

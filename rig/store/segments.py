@@ -22,14 +22,14 @@ from rig.store.events import Event
 from rig.store.folder import RankFolder
 from rig.store.templates import Template, Templated, Words
 
-Loose = list[tuple[int, Event]]  # a step's events that are not in its template, each with its place among all
+Rare = list[tuple[int, Event]]  # a step's events that are not in its template, each with its place among all
 
-_ROW, _TEMPLATE, _LOOSE, _END = range(1, 5)
+_ROW, _TEMPLATE, _RARE, _END = range(1, 5)
 _FRAME = struct.Struct("<QQ")  # the kind, and the length
 _ROW_START = struct.Struct("<QQq")  # the kind, the serial number, and the step
 _AROUND_ROW = 4  # words: those three, and the checksum
 _LEAST_READ = 1 << 12
-_LOOSE_EVENTS = msgspec.msgpack.Decoder(list[tuple[int, lines.ANY_EVENT]])  # type: ignore[valid-type]
+_RARE_EVENTS = msgspec.msgpack.Decoder(list[tuple[int, lines.ANY_EVENT]])  # type: ignore[valid-type]
 
 
 class Damaged(Exception):
@@ -50,13 +50,13 @@ class Encoder:
     def step(self, serial: int, events: Sequence[Event]) -> bytes:
         """The events are changed."""
         step, records = events[0].step, []
-        loose = [(place, each) for place, each in enumerate(events) if not isinstance(each, Templated)]
+        rare = [(place, each) for place, each in enumerate(events) if not isinstance(each, Templated)]
         template, row = templates.split([each for each in events if isinstance(each, Templated)])
         if template != self._template:
             self._template = template
             records.append(self._frame(_TEMPLATE, _compressed(template)))
-        if loose:
-            records.append(self._frame(_LOOSE, zlib.compress(msgspec.msgpack.encode(loose), 1)))
+        if rare:
+            records.append(self._frame(_RARE, zlib.compress(msgspec.msgpack.encode(rare), 1)))
         return b"".join([*records, self.row(serial, step, row)])
 
     def row(self, serial: int, step: int, values: bytes) -> bytes:
@@ -121,20 +121,20 @@ class Span(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Run:
-    """A span's contents. Only its first row can have loose events."""
+    """A span's contents. Only its first row can have rare events."""
 
     span: Span
     template: Template
     steps: list[int]
     rows: Words
-    loose: Loose
+    rare: Rare
 
     def first_events(self) -> list[Event]:
         try:
             events = self.template.events(self.rows[0], self.steps[0])
         except (*lines.UNREADABLE, StopIteration, OverflowError):
             raise Damaged(f"step {self.steps[0]} of its journal is damaged") from None
-        for place, event in self.loose:
+        for place, event in self.rare:
             events.insert(place, event)
         return events
 
@@ -223,7 +223,7 @@ class _Reader:
             raise self._damaged("damaged") from None
 
     def _run(self, most: int) -> Run | None:
-        start, loose = self._start, Loose()
+        start, rare = self._start, Rare()
         offset, compressed = start.offset, start.template
         if offset == self._size:
             return None
@@ -231,29 +231,29 @@ class _Reader:
         while True:
             kind, length = _FRAME.unpack_from(self._read(offset, _FRAME.size, ahead))
             if kind == _ROW:
-                return self._rows(offset, compressed, loose, most)
+                return self._rows(offset, compressed, rare, most)
             record = self._read(offset, _FRAME.size + length + -length % 8 + 8)
             if xxh3_64_intdigest(record[:-8], self._seed) != int.from_bytes(record[-8:], "little"):
                 raise self._damaged("damaged")
             content, offset = bytes(record[_FRAME.size :][:length]), offset + len(record)
             if kind == _TEMPLATE:
                 compressed = content
-            elif kind == _LOOSE:
-                loose = _LOOSE_EVENTS.decode(_expanded(content))
+            elif kind == _RARE:
+                rare = _RARE_EVENTS.decode(_expanded(content))
             elif kind == _END:
                 self.ended = True
                 return None
             else:
                 raise self._damaged("damaged")
 
-    def _rows(self, offset: int, compressed: bytes, loose: Loose, most: int) -> Run:
+    def _rows(self, offset: int, compressed: bytes, rare: Rare, most: int) -> Run:
         width = self._width(compressed)
         content = self._read(offset, max(1, min(most, (self._size - offset) // width)) * width)
         records = np.frombuffer(content, "<u8").reshape(-1, width // 8)
-        serial, rows = int(records[0, 1]), _leading(records[:, 0] == _ROW)
+        serial, rows = int(records[0, 1]), count_until(records[:, 0] != _ROW)
         checksums = np.fromiter(map(xxh3_64_intdigest, records[:rows, :-1], repeat(self._seed)), np.uint64, rows)
-        in_order = records[:rows, 1] - records[0, 1] == np.arange(rows, dtype=np.uint64)
-        good = _leading(in_order & (checksums == records[:rows, -1]))
+        misplaced = records[:rows, 1] - records[0, 1] != np.arange(rows, dtype=np.uint64)
+        good = count_until(misplaced | (checksums != records[:rows, -1]))
         if not good or serial < self._start.serial:
             raise self._damaged("damaged")
         start, self._start = (
@@ -261,7 +261,7 @@ class _Reader:
             Position(self._start.segment, offset + good * width, serial + good, compressed),
         )
         span, steps = Span(start, self._start, good, width), records[:good, 2].tolist()
-        return Run(span, _template(compressed), steps, records[:good, _AROUND_ROW - 1 : -1], loose)
+        return Run(span, _template(compressed), steps, records[:good, _AROUND_ROW - 1 : -1], rare)
 
     def _width(self, compressed: bytes) -> int:
         return 8 * (_template(compressed).words + _AROUND_ROW)
@@ -275,5 +275,6 @@ class _Reader:
         return Damaged(f"the record at byte {self._start.offset} of {self._file.path.name} is {state}")
 
 
-def _leading(flags: NDArray[np.bool_]) -> int:
-    return len(flags) if flags.all() else int(flags.argmin())
+def count_until(flags: NDArray[np.bool_]) -> int:
+    """The number of flags before the first that is set."""
+    return at if len(flags) and flags[at := int(flags.argmax())] else len(flags)

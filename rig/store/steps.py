@@ -43,7 +43,7 @@ class Window:
 
     template: Template
     rows: Words
-    loose: dict[int, list[Event]]  # by row
+    rare: dict[int, list[Event]]  # by row
     spans: list[Span]
 
 
@@ -167,12 +167,12 @@ class Steps:
         if len(place.recent) < back or place.ended or (pending and pending[0].step != pending[-1].step):
             return None
         first, runs = self.progress.last - 1 - cursor.shift, self.journals[rank].runs(place.recent[-back], most)
-        count, parts, loose = 0, [], dict[int, list[Event]]()
+        count, parts, rare = 0, [], dict[int, list[Event]]()
         for run in runs:
             if run.template is not runs[0].template or run.span.follows_gap:
                 break
-            if run.loose:
-                loose[count] = [structs.replace(each, step=each.step + cursor.shift) for _, each in run.loose]
+            if run.rare:
+                rare[count] = [structs.replace(each, step=each.step + cursor.shift) for _, each in run.rare]
             good, wanted = len(run.steps), range(first + count, first + count + len(run.steps))
             if run.steps != [*wanted]:
                 good = next(at for at, step in enumerate(run.steps) if step != wanted[at])
@@ -183,7 +183,7 @@ class Steps:
         if count < 2:
             return None
         rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        return Window(runs[0].template, rows, loose, [run.span for run in runs])
+        return Window(runs[0].template, rows, rare, [run.span for run in runs])
 
     def skip(self, count: int, spans: Mapping[int, list[Span]]) -> None:
         """Pass over the next steps. Each rank's window must have at least one more."""

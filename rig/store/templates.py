@@ -26,6 +26,7 @@ Words = NDArray[np.uint64]
 SKETCH = 5
 _SECTIONS: tuple[Section, ...] = get_args(Section)
 _DIGEST, _NUMBER = "\0", "\1"  # where a template's text has a value in the row
+_MARKED_DIGEST = f"#{_DIGEST}"  # as in an optimizer's state
 _MARKS = re.compile(f"[{_DIGEST}{_NUMBER}]")
 _DECIMAL = re.compile(r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?")
 _HEX = "0123456789abcdef"
@@ -162,7 +163,7 @@ class _Taking:
             return value
         if len(digest := value.removeprefix("#")) == 16 and not digest.strip(_HEX):
             self.exact.append(digest)
-            return _DIGEST if digest is value else f"#{_DIGEST}"
+            return _DIGEST if digest is value else _MARKED_DIGEST
         rest, numbers = _without_numbers(value)
         self.exact += numbers
         return rest
@@ -204,6 +205,11 @@ def _written(number: float) -> str:
     return repr(number).removesuffix(".0")
 
 
+@lru_cache(maxsize=256)
+def _number(digits: str) -> str:
+    return _written(*struct.unpack("<d", bytes.fromhex(digits)))
+
+
 class _Filling:
     def __init__(self, exact: bytes, numbers: dict[Section, Iterator[float]]) -> None:
         self._exact: Callable[[], str] = iter(exact.hex(" ", 8).split()).__next__
@@ -212,10 +218,14 @@ class _Filling:
     def text(self, value: str, label: object) -> str:
         if value == _DIGEST:
             return self._exact()
+        if value == _MARKED_DIGEST:
+            return "#" + self._exact()
+        if value == _NUMBER:
+            return _number(self._exact())
         return _MARKS.sub(self._value, value) if value else value
 
     def _value(self, mark: re.Match[str]) -> str:
-        return self._exact() if mark[0] == _DIGEST else _written(*struct.unpack("<d", bytes.fromhex(self._exact())))
+        return self._exact() if mark[0] == _DIGEST else _number(self._exact())
 
     def counter(self, value: int) -> int:
         return int.from_bytes(bytes.fromhex(self._exact()), "little", signed=True)

@@ -19,7 +19,9 @@ def agree(reads, on_device=None):
     """The readings equal the oracle's."""
     meter = DeviceMeter()
     for read in on_device or reads:
-        GIVEN.extend(part for each in (*read.tensors, read.ids, read.digests) if each is not None for part in parts(each))
+        GIVEN.extend(
+            part for each in (*read.tensors, read.ids, read.digests) if each is not None for part in parts(each)
+        )
     pending = meter.measure(on_device or reads)
     meter.fetch()
     GIVEN.clear()

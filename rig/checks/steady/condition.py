@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rig.store.segments import count_until
 from rig.store.steps import Window
 
 Windows = Mapping[int, Window]
@@ -31,14 +32,9 @@ class Condition:
         return steps
 
 
-def holding(failed: Flags) -> int:
-    """The rows before the first that failed, of a window's rows or of all but its first ones."""
-    return int(failed.argmax()) if failed.any() else len(failed)
-
-
 def as_before(pattern: NDArray[Any]) -> int:
     """`pattern` has a row for each of a window's rows but the first. All must equal its first, which the checks saw."""
-    return 1 + holding((pattern != pattern[0]).reshape(len(pattern), -1).any(axis=1))
+    return 1 + count_until((pattern != pattern[0]).reshape(len(pattern), -1).any(axis=1))
 
 
 def indices(numbers: list[int]) -> Indices | slice:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rig.checks.steady.condition import Condition, Flags, Indices, Windows, holding
+from rig.checks.steady.condition import Condition, Flags, Indices, Windows
+from rig.store.segments import count_until
 from rig.store.steps import Window
 from rig.store.templates import Template, Words
 
@@ -13,8 +14,14 @@ _ODD = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9], np
 
 @dataclass(frozen=True)
 class _Columns:
-    classes: Indices  # of each column; arbitrary for one that is not shared
-    shared: Flags
+    compared: slice  # from the first column that is shared to the last
+    classes: Indices  # of each of those; arbitrary for one that is not shared
+    shared: Flags | None  # None: they all are
+
+    @classmethod
+    def of(cls, classes: Indices, shared: Flags) -> "_Columns":
+        compared = slice(count_until(shared), len(shared) - count_until(shared[::-1]))
+        return cls(compared, classes[compared], None if shared[compared].all() else shared[compared])
 
 
 class Equalities(Condition):
@@ -37,9 +44,10 @@ class Equalities(Condition):
         self._firsts: dict[int, Indices] = {}  # the columns that give their classes' values
         known: dict[bytes, _Columns] = {}
         for rank, own, first in zip(windows, np.split(inverse, stops), np.split(is_first, stops), strict=True):
-            columns = _Columns(classes[own], shared[own])
-            self._columns[rank] = known.setdefault(columns.classes.tobytes() + columns.shared.tobytes(), columns)
-            self._firsts[rank] = np.flatnonzero(first)
+            if (key := classes[own].tobytes() + shared[own].tobytes()) not in known:
+                known[key] = _Columns.of(classes[own], shared[own])
+            self._columns[rank] = columns = known[key]
+            self._firsts[rank] = np.flatnonzero(first[columns.compared])
         self._width = max(1, int(shared.sum()))
         self.bytes_per_step = 8 * self._width
         self.start(0)
@@ -49,11 +57,13 @@ class Equalities(Condition):
         self._wanted: tuple[_Columns | None, Words] = None, self._values
 
     def see(self, rank: int, window: Window) -> int:
-        columns, firsts, own = self._columns[rank], self._firsts[rank], window.template.section(window.rows, "exact")
+        columns, firsts = self._columns[rank], self._firsts[rank]
+        own = window.template.section(window.rows, "exact")[:, columns.compared]
         if len(firsts):
             self._values[: len(own), columns.classes[firsts]] = own[:, firsts]
         if len(firsts) or self._wanted[0] is not columns:
             self._wanted = columns, self._values.take(columns.classes, axis=1)
         differs = own != self._wanted[1][: len(own)]
-        differs &= columns.shared
-        return holding(differs.any(axis=1))
+        if columns.shared is not None:
+            differs &= columns.shared
+        return count_until(differs.any(axis=1)) if differs.any() else len(own)

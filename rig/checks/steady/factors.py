@@ -3,8 +3,9 @@
 import numpy as np
 
 from rig.checks import sketches
-from rig.checks.steady.condition import Condition, Windows, holding
+from rig.checks.steady.condition import Condition, Windows
 from rig.store.events import Rescaled
+from rig.store.segments import count_until
 from rig.store.steps import Window
 from rig.store.templates import SKETCH, Column
 
@@ -47,4 +48,4 @@ class Factors(Condition):
         least, most = self._least[:steps], self._most[:steps]
         with np.errstate(all="ignore"):
             alike = most - least <= 3.99 * self._tolerance[:steps] * np.maximum(abs(least), abs(most))
-        return max(2, holding(~(alike | (least > most))))
+        return max(2, count_until(~(alike | (least > most))))

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from rig.checks.steady.condition import Condition, Windows, as_before, holding
+from rig.checks.steady.condition import Condition, Windows, as_before
 from rig.store.events import Fed
+from rig.store.segments import count_until
 from rig.store.steps import Window
 from rig.store.templates import Column, Words, word
 
@@ -43,4 +44,4 @@ class Generators(FirstPasses):
         values = self._values[:, :steps].T
         moved, new = values[1:] != values[:-1], values[2:]
         returned = self._earlier.take(self._earlier.searchsorted(new), mode="clip") == new
-        return min(super().finish(steps), as_before(moved), 2 + holding((returned & moved[1:]).any(axis=1)))
+        return min(super().finish(steps), as_before(moved), 2 + count_until((returned & moved[1:]).any(axis=1)))

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rig.checks import sketches
-from rig.checks.steady.condition import Condition, Indices, Windows, as_before, holding, indices
+from rig.checks.steady.condition import Condition, Indices, Windows, as_before, indices
 from rig.store.events import Reduced, Reduction
+from rig.store.segments import count_until
 from rig.store.steps import Window
 from rig.store.templates import SKETCH, Column
 
@@ -139,7 +140,7 @@ class Reductions(Condition):
         with np.errstate(all="ignore"):
             outcomes = self._outcomes(steps)
         outcomes[:, [each.excused or not each.finite or len(each.ranks) == 1 for each in self._sums]] = _MEAN
-        return min(as_before(outcomes[1:]), max(2, holding((outcomes == _OTHER).any(axis=1))))
+        return min(as_before(outcomes[1:]), max(2, count_until((outcomes == _OTHER).any(axis=1))))
 
     def _outcomes(self, steps: int) -> NDArray[np.int64]:
         """As `ReductionCheck._compare` decides. Its branches for a gradient that is not the mean are `_OTHER`."""

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from rig.checks.steady.condition import Condition, Flags, Windows, as_before, holding
+from rig.checks.steady.condition import Condition, Flags, Windows, as_before
 from rig.store.events import Updated, Updating
+from rig.store.segments import count_until
 from rig.store.steps import Window
 from rig.store.templates import Column, Template
 
@@ -44,7 +45,7 @@ class Updates(Condition):
             return len(window.rows)
         exact, peaks = (window.template.section(window.rows, each) for each in ("exact", "peak"))
         pattern = np.hstack(list(_pattern(columns, exact, peaks)))
-        return min(as_before(pattern), holding((exact[:, columns.fixed] != exact[0, columns.fixed]).any(axis=1)))
+        return min(as_before(pattern), count_until((exact[:, columns.fixed] != exact[0, columns.fixed]).any(axis=1)))
 
 
 def _pattern(columns: _Columns, exact: Any, peaks: Any) -> Iterator[Flags]:

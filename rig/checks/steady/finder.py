@@ -39,7 +39,7 @@ def may_repeat(step: Step, ranks: Mapping[int, RankState]) -> bool:
     return plain and everyone and not any(each.model_parallel or each.followed.shards for each in ranks.values())
 
 
-class Screen:
+class RepeatFinder:
     """It holds until the checks see another step."""
 
     def __init__(self, steps: Steps, windows: Windows, conditions: Iterable[Condition]) -> None:
@@ -50,7 +50,7 @@ class Screen:
         self._rows, self._most_rows = _FEWEST_ROWS, max(_FEWEST_ROWS, min(_MOST_ROWS, by_memory, by_cache))
 
     @classmethod
-    def of(cls, steps: Steps, conditions: Callable[[Windows], Iterable[Condition]]) -> "Screen | None":
+    def of(cls, steps: Steps, conditions: Callable[[Windows], Iterable[Condition]]) -> "RepeatFinder | None":
         windows, is_plain = {}, cache(_is_plain)
         for rank in steps.journals:
             if (window := steps.window(rank, _KNOWN)) is None or not is_plain(window.template):
@@ -69,7 +69,7 @@ class Screen:
                 return Repeats()
             written = min(written, sum(span.rows for span in window.spans))
             window = replace(window, rows=window.rows[:rows])
-            for row, events in window.loose.items():
+            for row, events in window.rare.items():
                 if all(isinstance(each, Loaded) for each in events):
                     found.loaded.setdefault(row - _KNOWN, {})[rank] = events
                 else:
@@ -80,7 +80,7 @@ class Screen:
                 return Repeats(at_end=written == _KNOWN)
         rows = min(condition.finish(rows) for condition in self._conditions)
         found.count, found.at_end = max(0, rows - _KNOWN), rows == written < self._rows
-        self._rows = min(4 * self._rows, self._most_rows)
+        self._rows = min(8 * self._rows, self._most_rows)
         return found
 
 
