@@ -1,4 +1,4 @@
-"""A job with many ranks, and one with many steps: python -m benchmarks.scale {ranks,steps} [NUMBER] [--light] [--alone]
+"""A job with many ranks, or with many steps: python -m benchmarks.scale {ranks,steps} [NUMBER] [--tensors N] [--light]
 
 Each has a fault on one rank, near its end. `ranks` runs on the test cluster, and needs about 0.3 GiB for each rank.
 """
@@ -54,17 +54,17 @@ def main() -> int:
     parser.add_argument("many", choices=DEFAULTS)
     parser.add_argument("number", nargs="?", type=int)
     parser.add_argument("--light", action="store_true")
-    parser.add_argument("--alone", action="store_true", help="many steps on one rank, which is much quicker")
+    parser.add_argument("--tensors", type=int, default=3)
     options = parser.parse_args()
     number, flags = options.number or DEFAULTS[options.many], ["--light"] * options.light
     if options.many == "ranks":
         ranks, steps, launcher = number, STEPS_OF_MANY_RANKS, [*on_two_nodes(number), *WATCH]
     else:
-        ranks, steps = 1 if options.alone else 2, number
-        launcher = [*WATCH, "--nproc-per-node", ranks]
+        ranks, steps, launcher = 2, number, [*WATCH, "--nproc-per-node", 2]
     rank, step = ranks - 1, steps - max(5, steps // 200)
     peaks, began = Peaks(), time.time()
-    own = ["--steps", steps, "--fault", rank, step, *["--one-gloo-thread"] * (options.many == "steps")]
+    own = ["--steps", steps, "--fault", rank, step, "--tensors", options.tensors]
+    own += ["--one-gloo-thread"] * (options.many == "steps")
     with started([*launcher, *flags, SCRIPT, *own]) as job:
         while job.process.poll() is None:
             peaks.look(job)
@@ -86,8 +86,7 @@ def main() -> int:
         quarters = ", ".join(f"{memory[(len(memory) - 1) * part // 4] / MIB:.0f}" for part in range(1, 5))
         print(f"the live judge's memory after each quarter: {quarters} MiB; peak {max(memory) / MIB:.0f} MiB")
     print(f"spools left: {len(spools)}")
-    code = "gradient.stale" if ranks == 1 else "step.weights-differ"
-    found = {(each.code, each.step, *each.ranks) for each in roots} == {(code, step, rank)}
+    found = {(each.code, each.step, *each.ranks) for each in roots} == {("step.weights-differ", step, rank)}
     if not found:
         print(output[-5000:])
     return 0 if found and not spools else 1

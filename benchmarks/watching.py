@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -22,9 +23,14 @@ from pathlib import Path
 
 import psutil
 
+from rig.store.lines import CONTINUED
+from rig.store.reader import tail
+from rig.store.writer import HEAD_SECONDS
+
 SCRIPTS = Path(__file__).parent / "scripts"
 MODES = {"default": [], "light": ["--light"]}
 HASHED_TURNS = 3
+WARM_UP = 17  # steps: light mode reads the first ones whole
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,6 @@ class Case:
     sizes: dict[str, int]
     steps: int  # in a turn
     ranks: int = 2
-    warm_up: int = 17  # steps: light mode reads the first ones whole, and the first megabytes of events cost more
 
 
 DLRM = {"tables": 4, "rows": 1_000_000, "width": 64, "batch": 1024, "hidden": 512}
@@ -44,8 +49,8 @@ TRANSFORMER = {"layers": 12, "width": 128, "vocabulary": 4096, "batch": 2, "leng
 CASES = {
     "sgd": Case("dlrm", "sgd", DLRM, steps=4),
     "adam": Case("dlrm", "adam", DLRM | {"rows": 250_000}, steps=3),  # six ranks hold the tables and two moments each
-    "tiny": Case("dlrm", "adam", TINY, steps=100, ranks=1, warm_up=1300),
-    "tiny-ddp": Case("dlrm", "adam", TINY, steps=30, warm_up=700),
+    "tiny": Case("dlrm", "adam", TINY, steps=100, ranks=1),
+    "tiny-ddp": Case("dlrm", "adam", TINY, steps=30),
     "ddp": Case("transformer", "ddp", TRANSFORMER, steps=2),
     "fsdp2": Case("transformer", "fsdp2", TRANSFORMER, steps=2),
     "torchrec": Case("dlrm", "torchrec", DLRM, steps=8),
@@ -85,12 +90,15 @@ class Job:
         for each in self.others:
             each.suspend()
         self.memory = max(memory for _, memory in answers)
-        return statistics.fmean(time for times, _ in answers for time in times[1:])
+        return statistics.fmean(each for times, _ in answers for each in times[1:])
 
     def resume(self) -> None:
         for each in self.others:
             with suppress(psutil.NoSuchProcess):
                 each.resume()
+
+    def is_spooling(self) -> bool:
+        return all(tail(each, 200).endswith(CONTINUED) for each in self.out.glob("attempt-0/rank-*/journal.jsonl"))
 
     def totals(self) -> tuple[float, int]:
         """So far: the CPU seconds outside the ranks, and the bytes in rank 0's folder."""
@@ -137,8 +145,13 @@ def measure(case: Case, device: str, modes: list[str], turns: int) -> None:
         jobs = {mode: stack.enter_context(started(case, device, MODES.get(mode))) for mode in ("bare", *modes)}
         for job in jobs.values():
             job.connect(case.ranks)
+        head_ends = time.monotonic() + HEAD_SECONDS
         for job in jobs.values():
-            job.turn(case.warm_up)
+            job.turn(WARM_UP)
+        # A job's first half minute costs a little more, since each event is written to the run's folder by a thread.
+        while time.monotonic() < head_ends and not all(jobs[mode].is_spooling() for mode in modes):
+            for job in jobs.values():
+                job.turn(case.steps)
         before, order = {mode: job.totals() for mode, job in jobs.items()}, random.Random(0)
         for _ in range(turns):
             for job in order.sample(list(jobs.values()), len(jobs)):

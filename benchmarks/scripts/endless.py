@@ -1,7 +1,4 @@
-"""A very small model under DDP, with a weight that one rank changes by itself at one step.
-
-On one rank, the fault is a gradient that is not cleared.
-"""
+"""A very small model under DDP, with a weight that one rank changes by itself at one step."""
 
 import argparse
 import gc
@@ -20,6 +17,7 @@ gc.enable()
 parser = argparse.ArgumentParser()
 parser.add_argument("--steps", type=int, required=True)
 parser.add_argument("--fault", type=int, nargs=2, metavar=("RANK", "STEP"))
+parser.add_argument("--tensors", type=int, default=3, help="more than 3 are trained by Adam")
 parser.add_argument("--pause", type=float, default=0.0, help="seconds of sleep in each step")
 parser.add_argument("--fork", type=int, metavar="RANKS", help="start the ranks itself")
 parser.add_argument("--block", metavar="OUT", help="use `with rig.watch(out=OUT)`")
@@ -38,16 +36,17 @@ class OneThreadGloo(dist.ProcessGroupGloo):
 
 def train(rank: int) -> None:
     torch.manual_seed(0)
-    net = nn.Sequential(nn.EmbeddingBag(1000, 4, sparse=True), nn.Linear(4, 1))
-    alone, optimizer = dist.get_world_size() == 1, torch.optim.SGD(net.parameters(), lr=0.01)
-    model = net if alone else DistributedDataParallel(net)
+    net = nn.Sequential(nn.EmbeddingBag(1000, 4, sparse=options.tensors == 3), nn.Linear(4, 1))
+    net.extend(nn.Linear(1, 1, bias=False) for _ in range(options.tensors - 3))
+    for layer in net[2:]:
+        nn.init.ones_(layer.weight)
+    kind, rate = (torch.optim.SGD, 0.01) if options.tensors == 3 else (torch.optim.Adam, 1e-4)
+    model, optimizer = DistributedDataParallel(net), kind(net.parameters(), lr=rate)
     torch.manual_seed(1 + rank)
     for step in range(options.steps):
-        faulty = options.fault == [rank, step]
-        if faulty and not alone:
+        if options.fault == [rank, step]:
             net[1].weight.data += 0.5
-        if not (faulty and alone):
-            optimizer.zero_grad()
+        optimizer.zero_grad()
         (model(torch.randint(1000, (4, 3))) - torch.rand(4, 1)).square().mean().backward()
         optimizer.step()
         time.sleep(options.pause)
@@ -59,6 +58,8 @@ def main(rank: int | None = None, store: str | None = None) -> None:
     torch.set_num_threads(1)
     if options.one_gloo_thread:
         dist.distributed_c10d.ProcessGroupGloo = OneThreadGloo
+        # Otherwise gloo's threads preempt each other and spin, and a step on two cores takes five times as long.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if rank is None:
         dist.init_process_group("gloo")
     else:

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from rig.checks import data, evaluation, noise, shuffles
+from rig.checks import evaluation, first_batches, noise
 from rig.checks.evaluation import Evaluation
 from rig.checks.follower import Follower
 from rig.checks.judge import judge
@@ -21,8 +21,7 @@ LATE, LATER = 18, range(18, 30)
 
 @pytest.fixture(autouse=True)
 def few_first_steps(monkeypatch):
-    monkeypatch.setattr(data, "_FIRST_STEPS", 4)
-    monkeypatch.setattr(shuffles, "_FIRST_STEPS", 4)
+    monkeypatch.setattr(first_batches, "_STEPS", 4)
     monkeypatch.setattr(noise, "_MOST_STARTS", 4)
 
 

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import torch
 
+from rig.hooks import device_reads
 from rig.hooks.device_meter import DeviceMeter
 from rig.sparse import gpu_jobs, gpu_kernel, scan
 from rig.sparse.layouts import parts
@@ -91,6 +92,11 @@ def interpret(seed="0", count="40", side="256"):
             [Read("summary", [tensor], share=share, digests=got)],
         )
         assert torch.equal(got, wanted)
+
+    # Temporary tensors are launched before there are too many, and a plan serves other rows of another tensor.
+    device_reads._MOST_BYTES, before = 200, len(launched)
+    agree([Read("checked", [table[:9] + n], window=slice(n, n + 4), ids=torch.arange(n + 1)) for n in range(8)])
+    assert len(launched) - before == 4
 
 
 def compile_for(*architectures):
