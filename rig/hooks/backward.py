@@ -184,6 +184,8 @@ class BackwardHooks:
         for index, name in enumerate(found):
             history = self._models.history[name]
             history.stale = meter.derive(_is_still_stale, history.stale, peaks, index)
+        if found:  # each refers to the last pass's until it is resolved, and the next update may never come
+            self._recorder.emit(meter.derive(lambda _: None, [self._models.history[name].stale for name in found]))
         return found
 
     def _find_reached(self, trainables: dict[str, torch.Tensor], before: dict[str, tuple[torch.Tensor, int]]) -> None:

@@ -109,10 +109,11 @@ class DeviceMeter(Meter):
         kept = tensor.detach()
         by_rows = kept.is_sparse and kept.sparse_dim() == 1 and kept._indices().numel() == len(kept._values())
         with self._batch(shared=not kept.is_sparse or kept.is_coalesced() or is_only_rank()) as batch:
+            invalid: Callable[[], Any]
             if by_rows:
                 invalid = partial(_one, batch.launched, batch.add(Read("invalid", [kept])))
             else:
-                invalid = partial(batch.add_numbers(invariants.is_invalid(kept)))
+                invalid = batch.add_numbers(invariants.is_invalid(kept))
             batch.is_urgent = True
         return self.derive(lambda: self._describe(kept) if invalid() else None)
 
@@ -207,6 +208,8 @@ class DeviceMeter(Meter):
 
     def _kernel_on(self, device: torch.device) -> GpuKernel | None:
         if device not in self._kernels:
+            if self._real_gpus and device.type == "cpu":  # in one read with a GPU's tensors, whose kernel is reported
+                return None
             found = (
                 "the GPUs are emulated" if devices.current.emulated and device.type != "cpu" else gpu_kernel.on(device)
             )

@@ -12,7 +12,7 @@ from rig.hooks.host_copies import TransferFailed, Transfers, Words
 from rig.sparse import gpu_jobs, scan
 from rig.sparse.gpu_kernel import GpuKernel
 from rig.sparse.host import Array
-from rig.sparse.plans import records
+from rig.sparse.plans import Packed
 from rig.sparse.reads import Kind, Read, Reading, Span, spans
 
 _MOST_BYTES = 1 << 28  # of tensors that wait for a launch, since any but a parameter may be a temporary one
@@ -49,8 +49,7 @@ class Batch:
         self._transfers, self._kernel_on = transfers, kernel_on
         self.launched = Launched()
         """Where the next read will be."""
-        self._packed: defaultdict[GpuKernel, list[bytes]] = defaultdict(list)
-        self._kept: list[Read | Span] = []  # all that the packed addresses point into
+        self._packed: defaultdict[GpuKernel, Packed] = defaultdict(Packed)
         self._latest: GpuKernel | None = None
         self._numbers: dict[tuple[torch.device, torch.dtype], _Numbers] = {}
         self._bytes = 0
@@ -67,7 +66,6 @@ class Batch:
             if self._latest is not None and self._latest is not kernel:
                 size = self._latest.plans.pack(read, total, self._packed[self._latest])
         if size:
-            self._kept.append(read)
             self._bytes += 0 if type(read.tensors[0]) is nn.Parameter else size
         else:
             for span in spans(read):
@@ -87,21 +85,17 @@ class Batch:
         return lambda: numbers.words.array()[place].view(np.float64 if floating else np.int64).reshape(shape).tolist()
 
     def launch(self) -> None:
-        launched, packed, kept = self.launched, self._packed, self._kept
-        self.launched, self._packed, self._kept, self._bytes = Launched(), defaultdict(list), [], 0
+        launched, packed = self.launched, self._packed
+        self.launched, self._packed, self._bytes = Launched(), defaultdict(Packed), 0
         for kernel, own in packed.items():
-            if own:
-                totals = kernel.launch(jobs := gpu_jobs.jobs_of(own), self._transfers.upload)
+            if own.records:
+                totals = kernel.launch(jobs := gpu_jobs.jobs_of(own.records), self._transfers.upload)
                 launched.launches.append((jobs, self._transfers.add(totals)))
         launched.complete = True
-        kept.clear()
         groups, self._numbers = self._numbers, {}
         for (_, dtype), numbers in groups.items():
-            tensors, numbers.tensors, wide = (
-                numbers.tensors,
-                [],
-                torch.float64 if dtype.is_floating_point else torch.int64,
-            )
+            tensors, numbers.tensors = numbers.tensors, []
+            wide = torch.float64 if dtype.is_floating_point else torch.int64
             joined = tensors[0].to(wide, copy=True) if len(tensors) == 1 else torch.cat(tensors).to(wide)
             numbers.words = self._transfers.add(joined.contiguous().view(torch.int64))
 
@@ -113,7 +107,6 @@ class Batch:
             return
         if span.digests is not None and gpu_jobs.must_be_zeroed(span):
             span.digests.zero_()
-        self._kept.append(span)
-        self._packed[kernel] += records(span, total, gpu_jobs.pieces(span))
+        self._packed[kernel].add(span, total, gpu_jobs.pieces(span))
         if type(values) is not nn.Parameter:
             self._bytes += min(values.nbytes, span.count * span.width * values.itemsize)

@@ -9,8 +9,8 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from rig.hooks import capture
@@ -92,12 +92,11 @@ class EventQueue:
 
     def poll_from_outside(self) -> None:
         """For a thread that must neither block nor call CUDA, while the training's own may hang."""
-        if self._sent and not self._is_forked() and self._lock.acquire(blocking=False):
-            try:
-                with self._meter.without_device():
-                    self._deliver()
-            finally:
-                self._lock.release()
+        if self._sent and not self._is_forked():
+            with _if_free(self._lock) as has_queue, _if_free(self._transfers.lock) as has_transfers:
+                if has_queue and has_transfers:
+                    with self._meter.without_device():
+                        self._deliver()
 
     def _start(self) -> None:
         if self._transfers.has_unsent:
@@ -147,3 +146,13 @@ class EventQueue:
     def _is_forked(self) -> bool:
         """A forked child has no pinned memory, and another thread may have held the lock."""
         return os.getpid() != self._pid
+
+
+@contextmanager
+def _if_free(lock: "threading.RLock") -> Iterator[bool]:
+    acquired = lock.acquire(blocking=False)
+    try:
+        yield acquired
+    finally:
+        if acquired:
+            lock.release()

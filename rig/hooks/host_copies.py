@@ -90,7 +90,7 @@ class _Transfer(Struct):
 
 class Transfers:
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()  # it is held over calls to the device, which block if that hangs
         self._unsent: defaultdict[tuple[torch.device, Any], _Transfer] = defaultdict(_Transfer)  # by device and stream
         self._sent: deque[_Transfer] = deque()
         self._free: defaultdict[tuple[int, bool], list[_Buffer]] = defaultdict(list)
@@ -104,7 +104,7 @@ class Transfers:
     def add(self, tensor: Tensor) -> Words:
         """The current stream has just been told to fill this vector, and nothing will change it."""
         words, device = Words(), tensor.device
-        with self._lock:
+        with self.lock:
             transfer = self._unsent[device, stream_of(device)]
             transfer.tensors.append(tensor)
             transfer.words.append((words, len(tensor)))
@@ -112,7 +112,7 @@ class Transfers:
 
     def upload(self, numbers: Array, device: torch.device) -> Tensor:
         """For the current stream. The buffer is used again only once a later transfer on that stream has arrived."""
-        with self._lock:
+        with self.lock:
             buffer = self._take(len(numbers), device)
             buffer.array[: len(numbers)] = numbers
             tensor = torch.empty(len(numbers), dtype=torch.int64, device=device)
@@ -122,7 +122,7 @@ class Transfers:
 
     def send(self) -> None:
         """Start to copy all that has been added."""
-        with self._lock:
+        with self.lock:
             self._number += 1
             unsent, self._unsent = self._unsent, defaultdict(_Transfer)
             for (device, stream), transfer in unsent.items():
@@ -135,7 +135,7 @@ class Transfers:
 
     def has_ended(self, number: int) -> bool:
         """Whether those transfers have all arrived or failed. It makes no call to torch."""
-        with self._lock:
+        with self.lock:
             while self._sent and self._sent[0].target[0]:
                 self._receive(self._sent[0])
                 self._sent.popleft()
@@ -145,7 +145,7 @@ class Transfers:
         """If this raises, `has_ended` holds all the same. The buffers of a failed transfer are never used again."""
         failure = None
         while True:
-            with self._lock:
+            with self.lock:
                 if self.has_ended(number):
                     break
                 transfer = self._sent[0]
@@ -153,7 +153,7 @@ class Transfers:
                 transfer.event.synchronize()  # without the lock, since a device may hang
             except RuntimeError as error:
                 failure = failure or error
-            with self._lock:
+            with self.lock:
                 if not transfer.target[0] and self._sent and self._sent[0] is transfer:
                     failure = failure or RuntimeError("a copy from the device has ended, and has not arrived")
                     self._sent.popleft()

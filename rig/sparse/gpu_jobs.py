@@ -89,12 +89,12 @@ def record_of_words(span: Span, total: int) -> bytes:
     return struct.pack("6q", 0, total, 0, 0, 0, 0) + body
 
 
-def jobs_of(records: Sequence[bytes]) -> Array:
+def jobs_of(records: Sequence[bytes], most_programs: int | None = None) -> Array:
     """A row for each record, with its number of programs. Even a job without rows has one, which finds nothing."""
     jobs = np.frombuffer(bytearray().join(records), np.int64).reshape(-1, len(_AT))
     count, width, reach = jobs[:, _AT["count"]], jobs[:, _AT["width"]], jobs[:, _AT["reach"]]
     units = ((count - 1) // reach + 1) * np.maximum((width - 1) // SEGMENT + 1, 1)
-    programs = jobs[:, _AT["programs"]] = np.minimum(np.maximum(units, 1), _MOST_PROGRAMS)
+    programs = jobs[:, _AT["programs"]] = np.minimum(np.maximum(units, 1), most_programs or _MOST_PROGRAMS)
     jobs[1:, _AT["first_program"]] = programs[:-1].cumsum()
     return jobs
 
@@ -110,10 +110,10 @@ def table_of(jobs: Array) -> Array:
 
 
 def as_words(totals: Totals, device: torch.device) -> Tensor:
-    """What the torch version found, as if from one program that read float64."""
+    """What the torch version found, as if from one program that read float64. A peak of 0 or NaN may have a sign."""
     words = torch.zeros(TOTALS, dtype=torch.int64, device=device)
-    floats, peak = words.view(torch.float64), None if totals.peak is None else totals.peak.abs()
-    found = ((words[0], totals.hashed), (floats[1], peak), (words[2], totals.invalid), (floats[3:], totals.sums))
+    floats = words.view(torch.float64)
+    found = ((words[0], totals.hashed), (floats[1], totals.peak), (words[2], totals.invalid), (floats[3:], totals.sums))
     for place, value in found:
         if value is not None:
             place.copy_(value)
@@ -128,7 +128,7 @@ def readings(kinds: Sequence[Kind], launches: Sequence[tuple[Array, Array]]) -> 
         words, firsts = words.reshape(-1, TOTALS), jobs[:, _AT["first_program"]]
         if len(words) > len(jobs):
             words = _by_job(words, firsts)
-        found = zip(*jobs[:, _FOR_TOTALS].T.tolist(), *words[:, :3].T.tolist(), strict=True)
+        found = zip(*jobs[:, _FOR_TOTALS].T.tolist(), *words[:, :3].view(np.uint64).T.tolist(), strict=True)
         floats = words[:, 3:].view(np.float64)
         for job, (total, wants, width, added, peak_format, is_exact, hashed, bits, wrong) in enumerate(found):
             hashes[total] += added + hashed if wants & HASH and width else added

@@ -13,12 +13,12 @@ from torch import Tensor
 from rig.sparse import gpu_jobs, scan, sketches
 from rig.sparse.gpu_jobs import COLUMNS, ROWS, TOTALS
 from rig.sparse.host import Array
-from rig.sparse.plans import Piece, Plans, records
+from rig.sparse.plans import Packed, Piece, Plans
 from rig.sparse.reads import FLOATS, HASH, PEAK, SEGMENT, SKETCH, Kind, Span, reading
 
 Upload = Callable[[Array, torch.device], Tensor]
 
-_lock = threading.Lock()  # DataParallel's threads may all come at once
+_lock = threading.RLock()  # DataParallel's threads may all come at once, and a finalizer may read while it compiles
 _loaded: dict[torch.device, "GpuKernel | str"] = {}
 
 
@@ -92,12 +92,14 @@ def _function(device: torch.device) -> Any:
 
 def verify(kernel: GpuKernel, device: torch.device) -> None:
     """A compiler's fault must not become a finding. The reference is computed on the CPU."""
-    samples, packed = _samples(device), list[bytes]()  # they stay alive until the totals have been read
+    samples, packed = _samples(device), Packed()
     for total, span in enumerate(samples):
         if span.digests is not None and gpu_jobs.must_be_zeroed(span):
             span.digests.zero_()
-        packed += records(span, total, gpu_jobs.pieces(span))
-    jobs = gpu_jobs.jobs_of(packed)
+        packed.add(span, total, gpu_jobs.pieces(span))
+    jobs = gpu_jobs.jobs_of(
+        packed.records, most_programs=2
+    )  # so that a program takes several units, as of a large tensor
     words = kernel.launch(jobs, lambda numbers, device: torch.from_numpy(numbers).to(device)).cpu()
     alone = kernel.launch(jobs[:1], lambda numbers, device: words).cpu()
     same = torch.equal(alone, words[: len(alone)])
@@ -125,15 +127,16 @@ def _samples(device: torch.device) -> list[Span]:
     waves = torch.arange(3 * SEGMENT, dtype=torch.float64, device="cpu").sin()
     single, double, half, bfloat = (waves.to(dtype).to(device) for dtype in FLOATS)
     ids = torch.tensor([3, 0, 3, 9, 5], device=device)
-    digests = [torch.ones(length, dtype=torch.int64, device=device) for length in (40, 70)]
+    digests = [torch.ones(length, dtype=torch.int64, device=device) for length in (40, 70, 2)]
     return [
         Span(single, HASH | PEAK, 40, 35, 37, seed=2**63 + 1, offset=1, digests=digests[0]),
         Span(double, HASH | PEAK, 5, 7, 7, ids=ids, gather=True, limit=9),
         Span(half, HASH | PEAK, 70, 3, 3, share=2, first=2**33, digests=digests[1]),
+        Span(single, HASH | PEAK, 2, SEGMENT + 3, SEGMENT + 4, digests=digests[2]),
         Span(bfloat.view(torch.uint8), HASH, 1, SEGMENT + 5, 0),
         Span(single, 0, 3, 1, 1, ids=ids, ascending=True),
         Span(single, SKETCH, 3, 40, 40, first=5000, first_column=7),
         Span(double, SKETCH, 5, 3, 3, ids=ids),
         Span(half, SKETCH, 2, 5, 5, columns=ids),
-        Span(bfloat, SKETCH, 40, 2, 2, share=0),
+        Span(bfloat, SKETCH, 1000, 2, 2, share=0),
     ]

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from rig.sparse import scan, sketches
-from rig.sparse.plans import Piece, Plans, records
-from rig.sparse.reads import FLOATS, Read, Reading, Span, finite_or_none, reading, spans
+from rig.sparse.plans import Packed, Piece, Plans
+from rig.sparse.reads import FLOATS, Kind, Read, Reading, Span, finite_or_none, reading, spans
 
 SOURCE = Path(__file__).with_name("kernel.c")
 _BODY = struct.Struct("2Q8q").pack  # kernel.c's Span, after the head
@@ -48,27 +48,24 @@ class Kernel:
 
     def measure(self, reads: Iterable[Read]) -> list[Reading]:
         readings: list[Reading] = []
-        waiting: list[Read] = []
-        packed: list[bytes] = []
-        copies: list[Span] = []  # with `waiting`, all that the packed addresses point into
-        size, pack = 0, self._plans.pack
+        kinds: list[Kind] = []
+        packed, size, pack = Packed(), 0, self._plans.pack
         for read in reads:
-            if added := pack(read, len(waiting), packed):
+            if added := pack(read, len(kinds), packed):
                 size += added
             elif None not in (divided := list(map(_pieces, own := spans(read)))):
                 for span, pieces in zip(own, divided, strict=True):
-                    packed += records(span, len(waiting), pieces or [])
+                    packed.add(span, len(kinds), pieces or [])
                     size += span.values.nbytes
-                copies += own
             else:
-                readings += [*self._run(waiting, packed), scan.measure(read)]
-                waiting, packed = [], []
+                readings += [*self._run(kinds, packed), scan.measure(read)]
+                kinds, packed, size = [], Packed(), 0
                 continue
-            waiting.append(read)
+            kinds.append(read.kind)
             if size > _BATCH_BYTES:
-                readings += self._run(waiting, packed)
-                waiting, packed, copies, size = [], [], [], 0
-        return readings + self._run(waiting, packed) if waiting else readings
+                readings += self._run(kinds, packed)
+                kinds, packed, size = [], Packed(), 0
+        return readings + self._run(kinds, packed) if kinds else readings
 
     def most_repeats(self, ids: Tensor) -> int:
         """This and the next take what `is_vector` accepts."""
@@ -126,11 +123,11 @@ class Kernel:
             raise MemoryError("cannot sum the gradient of the sampled rows")
         return int(row)
 
-    def _run(self, reads: list[Read], packed: list[bytes]) -> list[Reading]:
-        kinds, totals = [each.kind for each in reads], bytearray(_TOTAL.size * (len(reads) + 1))
+    def _run(self, kinds: list[Kind], packed: Packed) -> list[Reading]:
+        records, totals = packed.records, bytearray(_TOTAL.size * (len(kinds) + 1))
         tables = _tables() if "sketch" in kinds else None
         self._library.scan(
-            b"".join(packed), len(packed), tables, ctypes.addressof(c_char.from_buffer(totals)), len(reads)
+            b"".join(records), len(records), tables, ctypes.addressof(c_char.from_buffer(totals)), len(kinds)
         )
         readings: list[Reading] = []
         for kind, total in zip(kinds, _TOTAL.iter_unpack(totals), strict=False):  # a buffer cannot be empty

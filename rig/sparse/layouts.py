@@ -41,8 +41,11 @@ def parts(tensor: Tensor) -> tuple[Tensor, ...]:
 
 
 def require_memory(tensor: Tensor) -> None:
-    """Raises if a dense tensor's storage was freed or shrunk. To read or copy its values would crash the process."""
-    if tensor.layout is torch.strided and (length := tensor.numel()):
+    """Raises if a tensor's storage was freed or shrunk. To read or copy its values would crash the process."""
+    if tensor.layout is not torch.strided:
+        for part in parts(tensor) if is_sparse(tensor) else ():
+            require_memory(part)
+    elif length := tensor.numel():
         if not tensor.is_contiguous():
             length = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         if (tensor.storage_offset() + length) * tensor.itemsize > (held := tensor.untyped_storage().nbytes()):

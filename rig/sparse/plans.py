@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 from msgspec import Struct
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from rig.sparse.reads import FLOATS, HASH, WANTS, Read, Span, spans
 
@@ -38,10 +38,20 @@ class _Plan(Struct, gc=False):
     bodies: list[bytes]  # in place of these: of the pieces whose heads depend on a window, ids or digests
 
 
-def records(span: Span, total: int, pieces: list[Piece]) -> list[bytes]:
-    address = span.values.data_ptr()
-    ids, digests = (0 if each is None else each.data_ptr() for each in (span.ids, span.digests))
-    return [_head(address + e.offset, total, ids, digests, e.count, e.first) + e.body for e in pieces]
+class Packed(Struct, gc=False):
+    """Records, and the memory that they point into.
+
+    It keeps storages, since a tensor can lose its own: through `.data`, or if it is sparse, by any change in place.
+    """
+
+    records: list[bytes] = []
+    storages: list[UntypedStorage] = []
+
+    def add(self, span: Span, total: int, pieces: list[Piece]) -> None:
+        tensors = span.values, span.ids, span.digests, span.columns
+        self.storages += [each.untyped_storage() for each in tensors if each is not None]
+        address, ids, digests = (0 if each is None else each.data_ptr() for each in tensors[:3])
+        self.records += [_head(address + e.offset, total, ids, digests, e.count, e.first) + e.body for e in pieces]
 
 
 class Plans:
@@ -50,7 +60,7 @@ class Plans:
         self._device, self._divide = device, divide
         self._plans: dict[object, _Plan | None] = {}
 
-    def pack(self, read: Read, total: int, packed: list[bytes]) -> int:
+    def pack(self, read: Read, total: int, packed: Packed) -> int:
         """Append the read's records, and return the bytes of its values. If it has no plan, only return 0.
 
         A kernel follows these addresses, so the memory of every tensor is checked at every call.
@@ -65,60 +75,62 @@ class Plans:
         key = read.kind, tensor.dtype, tensor.shape, read.share, read.spread, read.box, form
         if (plan := self._plans.get(key) or self._plan(key, read, tensor)) is None:
             return 0
-        if not (address := _address(tensor, plan.size, plan.length)):
+        if not (address := _address(tensor, plan.size, plan.length, packed)):
             return 0
         if plan.bodies:
             return self._pack_rows(read, total, packed, plan, address)
         for offset, rest in plan.fixed:
-            packed.append(_start_of_head(address + offset, total) + rest)
+            packed.records.append(_start_of_head(address + offset, total) + rest)
         return plan.length
 
-    def _pack_rows(self, read: Read, total: int, packed: list[bytes], plan: _Plan, address: int) -> int:
+    def _pack_rows(self, read: Read, total: int, packed: Packed, plan: _Plan, address: int) -> int:
         window, ids, digests, height = read.window, read.ids, read.digests, plan.length // plan.row
         start, stop, _ = (0, height if ids is None else 0, 1) if window is None else window.indices(height)
         count, listed = max(0, stop - start), 0 if ids is None else ids.numel()
-        at_ids, at_digests = self._vector(ids, listed), self._vector(digests, count)
+        at_ids, at_digests = self._vector(ids, listed, packed), self._vector(digests, count, packed)
         if (ids is not None and not at_ids) or (digests is not None and not (at_digests and digests.dim() == 1)):
             return 0
         if window is not None or ids is None:
-            packed.append(_head(address + start * plan.row, total, 0, at_digests, count, start) + plan.bodies[0])
+            head = _head(address + start * plan.row, total, 0, at_digests, count, start)
+            packed.records.append(head + plan.bodies[0])
         if ids is not None:
-            packed.append(_head(address, total, at_ids, 0, listed, 0) + plan.bodies[-1])
+            packed.records.append(_head(address, total, at_ids, 0, listed, 0) + plan.bodies[-1])
         return max(1, (count + listed) * plan.row)
 
-    def _pack_entries(self, read: Read, total: int, packed: list[bytes]) -> int:
+    def _pack_entries(self, read: Read, total: int, packed: Packed) -> int:
         """Of a COO tensor that is sparse in its rows alone."""
         [tensor], whole = read.tensors, read.window is None and read.ids is None and read.digests is None
         if not whole or read.box is not None or tensor.sparse_dim() != 1:
             return 0
         values = tensor._values()
         shape = values.shape
-        if not shape or not (ids := self._vector(tensor._indices(), count := shape[0])):
+        if not shape or not (ids := self._vector(tensor._indices(), count := shape[0], packed)):
             return 0
         if not values.is_contiguous() or values.is_neg() or values.device != self._device:
             return 0
         key = read.kind, values.dtype, tensor.shape, shape[1:], read.share, tensor.is_coalesced()
         if (plan := self._plans.get(key) or self._plan(key, read, values)) is None:
             return 0
-        if not (address := _address(values, plan.size, count * plan.row)):
+        if not (address := _address(values, plan.size, count * plan.row, packed)):
             return 0
-        packed.append(_head(address, total, ids, 0, count, 0) + plan.bodies[0])
+        packed.records.append(_head(address, total, ids, 0, count, 0) + plan.bodies[0])
         return count * plan.row
 
-    def _vector(self, tensor: Tensor | None, length: int) -> int:
+    def _vector(self, tensor: Tensor | None, length: int, packed: Packed) -> int:
         """The address of so many adjacent int64, or 0."""
         if type(tensor) is not Tensor or tensor.layout is not _STRIDED or tensor.dtype is not torch.int64:
             return 0
         fits = tensor.numel() == length > 0 and tensor.is_contiguous() and tensor.device == self._device
-        return _address(tensor, 8, 8 * length) if fits and not tensor.is_neg() else 0
+        return _address(tensor, 8, 8 * length, packed) if fits and not tensor.is_neg() else 0
 
     def _plan(self, key: object, read: Read, values: Tensor) -> _Plan | None:
-        if key not in self._plans:
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-            self._plans[key] = plan = self._new_plan(read, values)
-            return plan
-        return self._plans.get(key)
+        """For a key that has no plan, either because it is new or because it cannot have one."""
+        if key in self._plans:
+            return None
+        if len(self._plans) >= _MOST_PLANS:
+            self._plans.clear()
+        self._plans[key] = plan = self._new_plan(read, values)
+        return plan
 
     def _new_plan(self, read: Read, values: Tensor) -> _Plan | None:
         """From the spans of one read. None of them may need a copy, or a tensor that the read does not have."""
@@ -147,8 +159,9 @@ class Plans:
         return plan
 
 
-def _address(tensor: Tensor, size: int, length: int) -> int:
+def _address(tensor: Tensor, size: int, length: int, packed: Packed) -> int:
     """0 unless so many bytes follow it, and it is aligned. A storage that was freed, as FSDP does, starts at 0."""
-    address, skipped = tensor.data_ptr(), int(tensor.storage_offset()) * size
-    fits = address != skipped and not address % size and skipped + length <= tensor.untyped_storage().nbytes()
+    packed.storages.append(storage := tensor.untyped_storage())
+    address, skipped = tensor.data_ptr(), tensor.storage_offset() * size
+    fits = address != skipped and not address % size and skipped + length <= storage.nbytes()
     return address if fits else 0

@@ -195,6 +195,7 @@ def _window(tensor: Tensor, wants: int, seed: int, window: slice, digests: Tenso
 
 
 def _gathered(tensor: Tensor, wants: int, seed: int, share: int | None, ids: Tensor) -> Span:
+    require_memory(ids)
     ids, limit = ids.to(tensor.device, torch.int64).contiguous(), len(tensor)
     in_place = not limit or (_is_plain(tensor) and (tensor.is_contiguous() or tensor.detach()[0].is_contiguous()))
     span = _rows(tensor if in_place else tensor.detach().index_select(0, ids.clamp(0, limit - 1)), wants, seed, share)
@@ -277,10 +278,8 @@ def _with_floats(span: Span, kind: Kind) -> Iterator[Span]:
         yield span
         return
     floating = span.values.is_floating_point()  # of 8 bits, so bfloat16 has all its values
-    if not floating and kind in (
-        "finite",
-        "checked",
-    ):  # integers are finite, and quantised weights are too many to convert
+    # Integers are finite, and quantised weights are too many to convert.
+    if not floating and kind in ("finite", "checked"):
         span.wants &= ~PEAK
         yield span
         return

@@ -10,7 +10,7 @@ from rig.sparse import gpu_kernel, scan
 from rig.sparse.reads import Read
 from rig.store.events import Unchecked, Updated
 from tests.hooks.test_meter import fetched
-from tests.sparse.random_reads import HOSTILE_IDS, assert_same, random_reads
+from tests.sparse.random_reads import HOSTILE_IDS, assert_same, like_reads, random_reads
 from tests.sparse.with_triton import agree
 from tests.toys import Net
 
@@ -45,7 +45,7 @@ def meter():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_it_reads_as_the_cpu_does_on_every_gpu_at_once(seed):
-    reads, gpus = random_reads(seed, 1000), torch.cuda.device_count()
+    reads, gpus = random_reads(seed, 1000) + like_reads(seed, 400), torch.cuda.device_count()
     agree(reads, [on(f"cuda:{index % gpus}", read) for index, read in enumerate(reads)])
     assert torch.cuda.current_device() == 0
 
@@ -85,15 +85,17 @@ def test_a_sketch_is_the_same_each_time(meter):
 
 def test_a_busy_stream_is_neither_waited_for_nor_overtaken(meter):
     """Each temporary tensor is freed, and each table of jobs written, long before its kernel runs."""
-    side, pending = torch.cuda.Stream(), []
-    with torch.cuda.stream(side):
-        torch.cuda._sleep(2 * BUSY)
-        for number in range(20):
-            values = torch.full((1000 + number,), float(number), device="cuda")
-            pending.append(meter.measure([Read("peak", [values]), Read("peak", [-2 * values])]))
-    meter.transfers.send()
-    assert not meter.transfers.has_ended(meter.transfers.latest())
-    assert fetched(meter, pending) == [[number, 2 * number] for number in range(20)]
+    side = torch.cuda.Stream()
+    for cycles in (0, 2 * BUSY):  # CUDA may wait for the device when it first loads a kernel or pins a buffer
+        pending = []
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(cycles)
+            for number in range(20):
+                values = torch.full((1000 + number,), float(number), device="cuda")
+                pending.append(meter.measure([Read("peak", [values]), Read("peak", [-2 * values])]))
+        meter.transfers.send()
+        assert not (cycles and meter.transfers.has_ended(meter.transfers.latest()))
+        assert fetched(meter, pending) == [[number, 2 * number] for number in range(20)]
 
 
 @pytest.mark.parametrize("light", [False, True])

@@ -1,6 +1,7 @@
 """The host runs ahead of the device, which is imitated: a copy to the host arrives when the test says so."""
 
 import threading
+import weakref
 from contextlib import contextmanager
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from msgspec import structs
 
 import rig
-from rig.hooks import host_copies
+from rig.hooks import device_reads, host_copies
 from rig.hooks.device_meter import DeviceMeter
 from rig.hooks.observer import Observer
 from rig.rank.script.journal_claim import JournalClaim
@@ -145,6 +146,35 @@ def test_another_thread_writes_what_arrives_while_the_training_hangs(stream, mon
         assert (training.updated(), last.step, last.name, stream.waits) == ([0], 1, "backward", 0)
         assert [each.step for each in training.events if isinstance(each, InvalidSparse)] == [0]
         monkeypatch.undo()
+
+
+def test_that_thread_does_not_block_while_the_training_hangs_in_an_upload(stream, monkeypatch):
+    def hanging(*args, **kwargs):
+        (thread := threading.Thread(target=training.recorder.write_arrived)).start()
+        thread.join(20)
+        blocked.append(thread.is_alive())
+
+    blocked = []
+    with Training().started() as training:
+        training.step()
+        training.recorder.send()
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.Tensor, "copy_", hanging)
+            training.recorder.meter.transfers.upload(np.arange(3), torch.device("cpu"))
+    assert blocked == [False]
+
+
+def test_backward_passes_without_an_update_keep_no_earlier_readings(stream, monkeypatch):
+    alive, build = weakref.WeakSet(), device_reads.Launched
+    monkeypatch.setattr(device_reads, "Launched", lambda: alive.add(launched := build()) or launched)
+    with Training().started() as training:
+        training.step()
+        counts = []
+        for _ in range(12):
+            training.net(torch.tensor([[1]])).sum().backward()
+            training.recorder.flush()
+            counts.append(len(alive))
+    assert counts[-1] == counts[5]
 
 
 @pytest.mark.slow

@@ -31,7 +31,8 @@ def test_fill_stores_each_reading_and_keeps_no_temporary_tensor(meter):
 
     def temporary(value):
         assert sum(each() is not None for each in alive) <= 1  # the read in progress
-        alive.append(weakref.ref(tensor := torch.full((2**20 + 1,), value)))
+        tensor = torch.full((2**20 + 1,), value)
+        alive.append(weakref.ref(tensor.untyped_storage()))
         return [tensor]
 
     def reads():

@@ -13,12 +13,19 @@ DTYPES += [torch.bool, torch.float8_e4m3fn]
 SHAPES = [(), (0,), (1,), (7,), (1024,), (2500,), (4200,), (0, 3), (3, 0), (1, 1), (70, 1), (70, 2), (5, 3, 3, 3)]
 SHAPES += [(9, 15), (9, 16), (33, 17), (150, 8), (130, 64), (3, 100), (2, 1024), (3, 1025), (2, 4200), (4200, 3)]
 SHAPES += [(600, 4), (7, 32), (5, 128)]
+LAYOUTS = ["plain", "plain", "offset", "columns", "steps", "reversed", "expanded", "conjugate"]
 HOSTILE_IDS = [-1, -(2**63), 2**63 - 1, 2**32, 2**40 + 1]
 
 
 def random_reads(seed, count):
     chance, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     return [_read(chance, generator) for _ in range(count)]
+
+
+def like_reads(seed, count):
+    """So few shapes and dtypes that most of them use the plan of another."""
+    chance, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    return [_read(chance, generator, [(2500,), (9, 15)], [torch.float32], ["plain", "offset"], 2) for _ in range(count)]
 
 
 def assert_same(read, got, wanted):
@@ -32,11 +39,11 @@ def assert_same(read, got, wanted):
         assert math.dist(got, wanted) <= (1e-12 if exact else 5e-6) * math.hypot(*wanted), read
 
 
-def _read(chance, generator):
+def _read(chance, generator, shapes=SHAPES, dtypes=DTYPES, layouts=LAYOUTS, shares=SHARES):
     kind = chance.choice(["fingerprint", "summary", "checked", "peak", "finite", "sketch", "sketch"])
-    shape, dtype = chance.choice(SHAPES), chance.choice(DTYPES)
-    read = Read(kind, [tensor := _dense(shape, dtype, chance, generator)])
-    read.share = chance.choice([None, None, chance.randrange(SHARES)])
+    shape, dtype = chance.choice(shapes), chance.choice(dtypes)
+    read = Read(kind, [tensor := _dense(shape, dtype, chance, generator, layouts)])
+    read.share = chance.choice([None, None, chance.randrange(shares)])
     form = chance.choice(["whole", "whole", "rows", "rows", "COO", "other"]) if shape and shape[0] else "whole"
     if form == "COO":
         height, coalesced = chance.choice([5, 10**4, 2**40]), chance.random() < 0.5
@@ -63,8 +70,8 @@ def _read(chance, generator):
     return read
 
 
-def _dense(shape, dtype, chance, generator):
-    layout = chance.choice(["plain", "plain", "offset", "columns", "steps", "reversed", "expanded", "conjugate"])
+def _dense(shape, dtype, chance, generator, layouts=LAYOUTS):
+    layout = chance.choice(layouts)
     stored = {
         "offset": (1 + math.prod(shape),),
         "columns": (*shape[:-1], shape[-1] + 3) if shape else (),

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ import torch
 
 from rig.sparse import kernel, scan
 from rig.sparse.reads import Read
-from tests.sparse.random_reads import HOSTILE_IDS, assert_same, random_reads
+from tests.sparse.random_reads import HOSTILE_IDS, assert_same, like_reads, random_reads
 
 KERNELS = kernel.load()
 REQUIRED = bool(os.environ.get("RIG_TEST_REQUIRE"))
@@ -27,7 +28,7 @@ def test_the_best_build_for_the_processor_is_chosen():
 
 
 def test_every_build_gives_the_readings_of_the_definition(monkeypatch):
-    reads = random_reads(2, 1000)
+    reads = random_reads(2, 1000) + like_reads(2, 400)
     wanted = [scan.measure(read) for read in reads]
     monkeypatch.delattr(scan, "measure")  # so that no read is left to it
     for built in KERNELS * 2:  # the second time, from the cache
@@ -82,6 +83,42 @@ def test_a_tensor_whose_memory_was_freed_or_shrunk_is_an_error_and_no_crash(buil
     for read in reads:
         with pytest.raises(RuntimeError, match="out of bounds"):
             built.measure([read])
+
+
+@each_kernel
+@pytest.mark.parametrize("planned", [False, True])
+@pytest.mark.parametrize("part", ["values", "indices", "CSR", "ids"])
+def test_so_is_a_part_of_a_sparse_tensor_or_a_list_of_ids(built, planned, part):
+    ids, values = torch.arange(8), torch.ones(8)
+    read = Read("summary", [torch.sparse_coo_tensor(ids[None], values, (8,), check_invariants=False)])
+    if part == "CSR":
+        read.tensors = [torch.sparse_csr_tensor(torch.tensor([0, 8]), ids, values, (1, 8), check_invariants=False)]
+    elif part == "ids":
+        read = Read("summary", [values], ids=ids)
+    built._plans._plans.clear()
+    built.measure([read] * planned)
+    (ids if part in ("indices", "ids") else values).untyped_storage().resize_(4)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        built.measure([read])
+
+
+@each_kernel
+def test_memory_that_a_tensor_gives_up_lasts_until_the_kernel_has_read_it(built):
+    """Another thread can do this to a tensor, even while the kernel runs."""
+    sparse, dense, strided = torch.ones(4, 3).to_sparse(1), torch.ones(4, 3), torch.ones(8)
+    strided.as_strided_((2, 2), (4, 1))  # it has no plan
+    given = [Read("summary", [each]) for each in (sparse, dense, strided)]
+    wanted = built.measure(given)
+    storages = [weakref.ref(each.untyped_storage()) for each in (sparse._indices(), sparse._values(), dense, strided)]
+
+    def reads():
+        yield from given
+        sparse.zero_()
+        dense.data = strided.data = torch.zeros(1)
+        assert all(each() is not None for each in storages)
+
+    assert built.measure(reads()) == wanted
+    assert not any(each() is not None for each in storages)
 
 
 @each_kernel

@@ -5,7 +5,7 @@ import struct
 import pytest
 import torch
 
-from rig.sparse.plans import HEAD, Piece, Plans
+from rig.sparse.plans import HEAD, Packed, Piece, Plans
 from rig.sparse.reads import Read
 
 
@@ -19,9 +19,9 @@ class Packer:
         return [Piece(span.offset * span.values.itemsize, span.count, span.first, b"")]
 
     def heads(self, read):
-        packed = []
-        assert bool(self.plans.pack(read, 7, packed)) == bool(packed)
-        return [dict(zip(HEAD, struct.unpack("6q", each), strict=True)) for each in packed]
+        packed = Packed()
+        assert bool(self.plans.pack(read, 7, packed)) == bool(packed.records)
+        return [dict(zip(HEAD, struct.unpack("6q", each), strict=True)) for each in packed.records]
 
 
 def head(values, count, first=0, ids=None, digests=None):

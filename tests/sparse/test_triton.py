@@ -1,8 +1,10 @@
 """The Triton kernel without a GPU: under Triton's interpreter, compiled, and what keeps it from bad addresses."""
 
+import math
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ from msgspec import structs
 
 from rig.hooks.device_meter import DeviceMeter
 from rig.sparse import gpu_jobs, gpu_kernel, scan
-from rig.sparse.reads import HASH, SHARES, Span
+from rig.sparse.reads import HASH, PEAK, SEGMENT, SHARES, Span
 from tests.clusters.needs import need
 from tests.sparse.random_reads import assert_same, random_reads
 
@@ -95,6 +97,46 @@ def test_the_torch_version_takes_over_and_says_why(function, reason, monkeypatch
         assert_same(read, got, scan.measure(read))
     assert meter.kernel[0] == "torch"
     assert reason in meter.kernel[1]
+
+
+@pytest.mark.parametrize(("peak", "wanted"), [(-math.nan, None), (-0.0, 0.0)])
+def test_the_torch_versions_peak_may_have_a_sign(peak, wanted, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "abs", lambda tensor: tensor)  # as a GPU treats a NaN of float64
+    span = Span(torch.tensor(peak, dtype=torch.float64), PEAK, 1, 1, 1)
+    words = gpu_jobs.as_words(scan.Totals(peak=span.values), torch.device("cpu")).numpy()
+    [got] = gpu_jobs.readings(["peak"], [(gpu_jobs.jobs_of([gpu_jobs.record_of_words(span, 0)]), words)])
+    assert repr(got) == repr(wanted)
+
+
+def test_the_samples_take_the_loops_that_a_large_tensor_takes():
+    kernel = gpu_kernel.GpuKernel(Wrong(), cpu := torch.device("cpu"))
+    launch, launched = kernel.launch, []
+    kernel.launch = lambda jobs, upload: launched.extend(jobs) or launch(jobs, upload)
+    with pytest.raises(gpu_kernel.Unavailable):
+        gpu_kernel.verify(kernel, cpu)
+    jobs = [dict(zip(gpu_jobs._AT, each, strict=True)) for each in launched]
+    assert any(job["width"] > SEGMENT and job["digests"] for job in jobs)
+    assert any(job["count"] > job["reach"] * job["programs"] and job["programs"] > 1 for job in jobs)
+
+
+def test_a_finalizer_may_read_a_tensor_while_the_kernel_compiles(monkeypatch):
+    def compiling(device):
+        monkeypatch.setattr(gpu_kernel, "_load", lambda device: "inner")
+        return f"outer after {gpu_kernel.on(device)}"
+
+    monkeypatch.setattr(gpu_kernel, "_loaded", {})
+    monkeypatch.setattr(gpu_kernel, "_load", compiling)
+    (thread := threading.Thread(target=gpu_kernel.on, args=[torch.device("cpu")], daemon=True)).start()
+    thread.join(20)
+    assert list(gpu_kernel._loaded.values()) == ["outer after inner"]
+
+
+def test_a_tensor_on_the_cpu_in_one_read_with_a_gpus_does_not_change_the_reported_kernel(monkeypatch):
+    gpu = torch.device("meta")
+    monkeypatch.setattr(gpu_kernel, "_loaded", {gpu: gpu_kernel.GpuKernel(Wrong(), torch.device("cpu"))})
+    meter = DeviceMeter(real_gpus=True)
+    meter.fingerprint(torch.ones(2, device=gpu), torch.ones(2))
+    assert meter.kernel == ("Triton", "")
 
 
 def test_it_can_be_switched_off(monkeypatch):

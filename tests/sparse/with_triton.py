@@ -9,7 +9,7 @@ from rig.hooks import device_reads
 from rig.hooks.device_meter import DeviceMeter
 from rig.sparse import gpu_jobs, gpu_kernel, scan
 from rig.sparse.layouts import parts
-from rig.sparse.plans import records
+from rig.sparse.plans import Packed
 from rig.sparse.reads import Read
 from tests.sparse.random_reads import HOSTILE_IDS, assert_same, random_reads
 
@@ -117,7 +117,10 @@ def compile_for(*architectures):
             return lambda *args, **kwargs: built.append(kernel.warmup(*args, grid=grid, **kwargs))
 
     launcher = gpu_kernel.GpuKernel(Compiling(), torch.device("cpu"))
-    jobs = [job for span in gpu_kernel._samples(torch.device("cpu")) for job in records(span, 0, gpu_jobs.pieces(span))]
+    packed = Packed()
+    for span in gpu_kernel._samples(torch.device("cpu")):
+        packed.add(span, 0, gpu_jobs.pieces(span))
+    jobs = packed.records
     for architecture in map(int, architectures):
         built = []
         triton.runtime.driver.set_active(Driver(architecture))
