@@ -64,8 +64,9 @@ class TestRank(Rank):
         if self.folder.messages.exists():
             with self.folder.messages.open("rb") as file:
                 file.seek(self._read)
-                lines = [line for line in file if line.endswith(b"\n")]
-            self._read += sum(map(len, lines))
+                content = file.read()  # in one piece: the rest of a line may arrive after its start was read
+            *lines, rest = content.split(b"\n")
+            self._read += len(content) - len(rest)
             for line in lines:
                 match message := msgspec.convert(json.loads(line), Message):
                     case DeviceChosen():
