@@ -37,8 +37,10 @@ class ShareCheck(JournalCheck):
         return ()
 
     def finish(self) -> Outputs:
+        finals = (each for by_rank in self.context.finals.latest.values() for _, each in by_rank.values())
+        all_read = self.context.finished and all(each.weights or each.rewritten for each in finals if each.optimized)
         for family in sorted(self._families):
-            at_end = ". All weights were read at the end" * (family == "step" and self.context.finished)
+            at_end = ". All weights were read at the end" * (family == "step" and all_read)
             yield Skip(_WHAT, _REASON + at_end, family, first=True)
 
 

@@ -43,6 +43,9 @@ class FinalWeights:
         self._idle: dict[str, int] = {}  # by name, the id of the module that keeps a parameter without an optimizer
         self._step, self._notes = 0, 0  # the step of the last update, and the updates before it in that step
         self._generations: dict[str, tuple[History, int]] = {}  # a new parameter of the same name has a new history
+        self._walks = 0  # of the models, at the last search for fused tables
+        if in_script:
+            recorder.on_step.append(self._keep_fused)
 
     def note(
         self,
@@ -95,20 +98,32 @@ class FinalWeights:
         idle = {name: weights for name, weights in idle.items() if _can_probe(weights)}
         self._unread.update(idle)
         for name in [name for name in self._idle if name in parameters and name not in idle]:
-            if (module := self._idle.pop(name)) in self._kept:
+            if (module := self._idle.pop(name)) in self._kept and not self._models.is_fused(name):
                 self._kept[module][1].pop(name, None)
         for name, owner in self._models.owners() if idle else ():
             if name in idle:
                 self._kept_for(owner)[name], self._idle[name] = (_keepable(parameters[name]), {}), id(owner)
         return idle
 
+    def _keep_fused(self) -> None:
+        """No optimizer updates such a table, so it is read when its module is freed."""
+        models = self._models
+        if self._walks != models.walks:
+            self._walks = models.walks
+            for name, owner in models.owners():
+                if models.is_fused(name) and (table := models.registered(name)) is not None:
+                    self._kept_for(owner)[name] = table.detach(), {}
+
     def journal(self, optimizers: Iterable[Optimizer]) -> None:
+        kept = {name: each for _, own in list(self._kept.values()) for name, each in own.items()}
         self.release()
         with self._recorder.observing("the final weights", "step"):
             states = {id(key): state for optimizer in optimizers for key, state in _replicated_state(optimizer).items()}
             self._models.journal(self._models.model_tensors())
             parameters_now, histories = self._models.parameters(), self._models.history
             living = {name: each for name, each in parameters_now.items() if is_readable(histories[name].local(each))}
+            # A model may be gone while its optimizer, or a part of it, waits for the garbage collector.
+            self._journal({name: each for name, each in kept.items() if name not in living and self._is_unread(name)})
             gone = [name for name, history in histories.items() if history.reached or history.updates]
             parameters = [self._read(name, each, states.get(id(each), {})) for name, each in living.items()]
             parameters += [self._read(name, None, {}) for name in gone if name not in living]
@@ -122,6 +137,10 @@ class FinalWeights:
                 own = {id(each) for each in module.parameters()}
                 names = {name for name, each in self._models.parameters().items() if id(each) in own} & self._unread
                 self._journal({name: each[name] for _, each in self._kept.values() for name in each.keys() & names})
+
+    def _is_unread(self, name: str) -> bool:
+        shard = self._models.history[name].shard
+        return name in self._unread or (shard is not None and shard.fused)
 
     def _kept_for(self, owner: object) -> _Kept:
         if id(owner) not in self._kept:

@@ -32,6 +32,11 @@ def test_a_healthy_run_passes_and_repeats_and_the_report_names_the_share(tmp_pat
     assert "16 rows" not in skipped(long(light=True).judge(), "step")
 
 
+def test_the_report_says_that_all_weights_were_read_at_the_end_only_if_they_were():
+    assert "All weights were read" in skipped((run := light(long(light=True))).judge(), "step")
+    assert "All weights were read" not in skipped(run.change(e.FinalParameter, TABLE, weights=None).judge(), "step")
+
+
 def read_otherwise(run, **share):
     """Rank 2 has other values of one weight at one step."""
     where = {"rank": 2, "step": LATE}

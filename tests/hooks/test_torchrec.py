@@ -162,6 +162,14 @@ def test_one_rank(watched):
                 kernel.register_forward_hook(spoil)
             job.step(job.batch(step))
 
+    def freed_with_nan():
+        net = r.Ranker(100_000)
+        r.Job(net, layout={name: r.sharding_plan.table_wise(rank=0) for name in r.FEATURES}).train()
+        net.tables.embedding_bags["item"].weight.data[-1] = torch.nan  # no sweep has reached this row
+        del net
+        gc.collect()
+
+    assert roots(watched(freed_with_nan)) == [("error", "step.non-finite", ITEM)]
     assert roots(watched(lambda: halved_from(None), light=True)) == []
     report = watched(lambda: halved_from(light.FIRST_UPDATES), light=True)
     assert roots(report) == [("error", "step.wrong-update", ITEM)]

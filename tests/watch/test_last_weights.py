@@ -101,6 +101,17 @@ def test_nan_that_is_written_after_the_last_update(rank, tmp_path):
     assert roots(watch.report) == [("error", "step.non-finite", "head.bias")]
 
 
+def test_a_model_that_is_freed_before_its_optimizer(tmp_path):
+    with rig.watch(out=tmp_path) as watch:
+        net = Net(rows=100_000)
+        optimizer = torch.optim.SGD(net.parameters(), 0.01)
+        net(torch.tensor([[1, 2]])).sum().backward()
+        optimizer.step()
+        net.table.weight.data[-7, 3] = torch.nan
+        del net
+    assert roots(watch.report) == [("error", "step.non-finite", "table.weight")]
+
+
 def test_a_gradient_that_is_zero_only_at_the_checked_steps(tmp_path):
     net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
     nn.init.zeros_(net[1].weight)
