@@ -120,21 +120,24 @@ def test_the_progress_bar_follows_a_rank_into_its_segments(tmp_path):
 class Spooling(TwoOptimizers):
     """Its ranks use their spools at once, and at one step rank 0 may delete all spools."""
 
-    def __init__(self, spools=None):
-        self.spools = spools
+    def __init__(self, spools=None, done=None):
+        self.spools, self.done = spools, done
 
     def after_backward(self):
         writer.HEAD_BYTES = 0
         if self.spools and self.step == 5 and my_rank() == 0:
             shutil.rmtree(next(self.spools.glob("rig-spool-*")))
-        time.sleep(0.02 if self.spools else 0)
+        time.sleep(0.1 if self.spools else 0)
+        if self.done and self.step == 49:
+            self.done.touch()
 
 
-def test_a_workload_passes_through_its_spool_and_has_not_stalled_if_that_is_deleted(run, temporary):
+def test_a_workload_passes_through_its_spool_and_trains_on_if_that_is_deleted(run, temporary):
     report = run(Spooling(), steps=12, parity=False)
     segments = RunFolder(Path(report.run.out)).rank(0, 1).segments()
     assert (report.verdict, report.run.steps, segments) == ("pass", 12, [0]), str(report)
-    report = run(Spooling(temporary), steps=10**6, timeout=3, parity=False)
+    report = run(Spooling(temporary, done := temporary / "done"), steps=50, timeout=3, parity=False)
+    assert done.exists()
     assert (report.verdict, "is full, or was deleted" in str(report.findings)) == ("incomplete", True), str(report)
 
 

@@ -1,5 +1,6 @@
 """Supervises a run whose ranks this process starts."""
 
+from rig.launch import notices
 from rig.launch.backend import Backend
 from rig.launch.live_judge import LiveJudge
 from rig.launch.presence import Presence
@@ -22,6 +23,7 @@ class LocalSupervisor(Supervisor[Rank]):
         self._stall_seconds = stall_seconds(run.plan)
         self._stalls = StallDetector(lambda: (self._spool.progress(), backend.heartbeats()), self._stall_seconds)
         self._stall_reporter = StallReporter()
+        self._sees_progress = True
         self._live_judge = LiveJudge(backend)
         self._presence = Presence(run.folder) if judges else None
         self._limit = LimitMonitor(run.plan.warn_after or 0.0) if run.plan.max_steps else None
@@ -42,7 +44,9 @@ class LocalSupervisor(Supervisor[Rank]):
 
     def poll(self) -> None:
         super().poll()
-        self._stalls.measure()
+        earlier = self._stalls.seconds
+        if self._stalls.measure() > self._stall_seconds >= earlier:
+            self._check_spool()
         self._spool.is_idle = self._is_idle()
 
     def stop_requested(self) -> Cause | None:
@@ -56,8 +60,8 @@ class LocalSupervisor(Supervisor[Rank]):
             return "max-steps" if self._limit.may_stop() else None
         if self.run.plan.timeout is None:
             self._stall_reporter.update(self.run, self._is_stalled())
-        elif self._is_stalled():  # only a script's ranks have another way to show progress
-            return "interrupt" if not self._backend.heartbeats() and self._spool.hides_progress() else "stall"
+        elif self._is_stalled():
+            return "stall"
         return None
 
     def settle(self) -> str:
@@ -73,6 +77,12 @@ class LocalSupervisor(Supervisor[Rank]):
         self._live_judge.close()
         if self._presence is not None:
             self._presence.close()
+
+    def _check_spool(self) -> None:
+        """At the start of a stall. Only a script's ranks have another way to show progress."""
+        if not self._backend.heartbeats() and self._spool.hides_progress():
+            self._sees_progress = False
+            notices.say("the spool is full, or was deleted. The job goes on without a timeout, and cannot pass.")
 
     def _start(self, rank: int) -> None:
         self._spool.add(folder := self._folders[rank], rank)
@@ -93,4 +103,4 @@ class LocalSupervisor(Supervisor[Rank]):
         return self._stalls.seconds > idle_seconds(self.run.plan)
 
     def _is_stalled(self) -> bool:
-        return self._stalls.seconds > self._stall_seconds
+        return self._sees_progress and self._stalls.seconds > self._stall_seconds
