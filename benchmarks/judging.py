@@ -1,8 +1,8 @@
-"""Speed and memory of the judge on generated journals: python -m benchmarks.judging [rate] [ranks] [steps]
+"""Speed and memory of the judge on generated journals: python -m benchmarks.judging [rate] [ranks] [shards] [steps]
 
-The journals are those of DDP with Adam in float32. At the last step but ten, one rank's gradient of the smallest tensor
-is off by a factor, and the judge must name it. The checks see a job's first 64 steps in full, so these steps have one
-tensor here; the cost of such a step with all tensors is measured apart.
+The journals are those of DDP, or for `shards` of FSDP, with Adam in float32. At the last step but ten, one rank's
+gradient of the smallest tensor is off by a factor, and the judge must name it. The checks see a job's first 64 steps in
+full, so these steps have one tensor here; the cost of such a step with all tensors is measured apart.
 """
 
 import argparse
@@ -36,6 +36,7 @@ class Shape:
     ranks: int
     tensors: int
     steps: int  # after the first
+    sharded: bool = False
 
     @property
     def names(self) -> list[str]:
@@ -85,6 +86,13 @@ def step_events(shape: Shape, step: int, rank: int) -> list[e.Event]:
         e.Updating(optimizer="Adam", groups=[{"lr": repr(0.5 / (step + 1))}], parameters=before, reductions=1),
         e.Updated(parameters=after),
     ]
+    if shape.sharded:
+        for each in gradients:
+            each.reduced = np.float32(np.array(each.reduced) / [*[shape.ranks] * 4, shape.ranks**0.5]).tolist()
+            each.reduced_part = str(rank)
+        rescaled = [e.Reduction(name=g.name, local=g.reduced, reduced=g.reduced, size=4096) for g in gradients]
+        reduced = e.Reduced(by="FSDP", index=1, gradients=gradients)
+        events[4:5] = e.Packed(group=digest("all"), names=names), reduced, e.Rescaled(gradients=rescaled)
     for event in events:
         event.step, event.time = step, float(step)
     return events
@@ -117,8 +125,15 @@ def generate(shape: Shape, folder: RunFolder) -> None:
         (own := folder.rank(0, rank)).path.mkdir(parents=True)
         writer = JournalWriter(own.journal, "run", rank, e.ALGORITHM)
         writer.write(e.Started(torch="", device=None, emulated=False))
-        writer.write(e.Inventory(tensors=tensors))
-        writer.write(e.Wrapping(wrapper="DistributedDataParallel", carried=shape.names, ranks=(*range(shape.ranks),)))
+        everyone = (*range(shape.ranks),)
+        if shape.sharded:
+            boxes = dict.fromkeys(shape.names, (((rank, rank + 1),), ((0, 64),)))
+            sharding = e.Sharding(by="FSDP", ranks=everyone, replicas=(rank,), boxes=boxes)
+            writer.write(e.Slicing(ranks=everyone, fingerprint=digest("weights")))
+            writer.write(e.Inventory(tensors=tensors, shardings=[sharding]))
+        else:
+            writer.write(e.Inventory(tensors=tensors))
+            writer.write(e.Wrapping(wrapper="DistributedDataParallel", carried=shape.names, ranks=everyone))
         writer.close()
         own.journal.write_bytes(own.journal.read_bytes() + lines.continued(5))
         segment, parts = 0, []
@@ -182,6 +197,7 @@ def measure(shape: Shape) -> Result:
 CASES = {
     "rate": [Shape(1024, 100, 700)],
     "ranks": [Shape(256, 4, 500), Shape(4096, 4, 500)],
+    "shards": [Shape(128, 10, 300, sharded=True), Shape(512, 10, 300, sharded=True)],
     "steps": [Shape(2, 4, 20_000), Shape(2, 4, 200_000)],
 }
 

@@ -1,18 +1,19 @@
 """Checks that a weight changes by its updates and keeps them, and that an entry with a masked gradient does not."""
 
 import operator
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import RawFinding, Skip
-from rig.checks.steady.updates import LEAST_IN_HALF, LEAST_STEP
+from rig.checks.steady.condition import Condition, Windows
+from rig.checks.steady.updates import Updates, least_step
 from rig.checks.updates import PairedStep, Update
 from rig.report.wording import count, listed
 from rig.store.events import LASTING_STEPS, MANUAL, Masked, Restored, StaleMaster, Wrapping
 
 _FEWEST_UPDATES = 3
-_HALF = ("bfloat16", "float16")
 
 
 @dataclass
@@ -61,12 +62,17 @@ class ChangeCheck(JournalCheck):
         self._released = False  # a mask varies, as when the script keeps the largest entries
         self._stale: dict[str, tuple[int, StaleMaster]] = {}
         self._half: set[str] = set()
+        self._learning: defaultdict[int, set[str]] = defaultdict(set)  # by rank
 
     def see(self, step: PairedStep) -> tuple[()]:
-        loaded = {rank for kind in (Restored, Wrapping) for rank, _ in step.of(kind)}
+        loaded = {rank for kind in (Restored, Wrapping) for rank, _ in step.of(kind)} | step.resharded
         for rank, update in step.each_update():
             if update.after is not None and update.before.period == 1:
                 self._follow(rank, update, rank in loaded, step)
+            if update.before.start is not None:
+                self._learning[rank].discard(update.before.name)
+            elif update.before.name not in self._learning[rank] and self._shows_learning(rank, update):
+                self._learning[rank].add(update.before.name)
         for rank, stale in step.of(StaleMaster):
             self._stale.setdefault(stale.name, (rank, stale))
         for rank, masked in step.of(Masked):
@@ -77,7 +83,22 @@ class ChangeCheck(JournalCheck):
         return ()
 
     def is_steady(self, step: PairedStep) -> bool:
-        return not any(each.by_share or 0 < each.streak < LASTING_STEPS for each in self._courses.values())
+        courses = (each for each in self._courses.values() if each.step == step.number)
+        return not any(each.by_share or 0 < each.streak < LASTING_STEPS for each in courses)
+
+    def conditions(self, windows: Windows) -> list[Condition]:
+        return [Updates(windows, self.ranks, self._learning)]
+
+    def _shows_learning(self, rank: int, update: Update) -> bool:
+        """Whether a gradient has changed the weights, and not every change has been undone."""
+        before, after = update.before, update.after
+        if after is None or not (before.gradient and before.gradient.peak):
+            return False
+        if before.period > 1:
+            return bool(after.touched) and after.touched != before.touched
+        course = self._courses[rank, before.name]
+        kept = course.followed > course.undone or (before.share is not None and not course.followed)
+        return kept and course.changed > 0 and after.weights != before.swept
 
     def _follow(self, rank: int, update: Update, loaded: bool, step: PairedStep) -> None:
         before, after = update.before, update.after
@@ -104,8 +125,7 @@ class ChangeCheck(JournalCheck):
         course.changed += after is not None and after.weights != before.swept
         with suppress(ValueError):  # a learning rate can be None
             size = float(update.settings.get("lr", 0)) * ((before.gradient and before.gradient.peak) or 0)
-            half = (tensor := self.ranks[rank].tensors.get(before.name)) and tensor.dtype in _HALF
-            course.updates += size > (LEAST_IN_HALF if half else LEAST_STEP)
+            course.updates += size > least_step(half := self.ranks[rank].is_half(before.name))
             self._half.update([before.name] if half else [])
 
     def _are_adjacent(self, last: Update, update: Update, step: PairedStep) -> bool:

@@ -74,7 +74,7 @@ class JournalCheck:
         return True
 
     def conditions(self, windows: Windows) -> Iterable[Condition]:
-        """What such steps must also meet, beyond `Equalities` and `Updates`."""
+        """What such steps must also meet, beyond `Equalities`."""
         return ()
 
     def at(self, rank: int, event: Event, raw: RawFinding) -> RawFinding:

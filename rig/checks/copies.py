@@ -52,7 +52,7 @@ class Copies:
         def part(rank: int) -> Hashable:
             return shardings[rank].boxes[name], self._shape(name, rank), self._place(name, rank)
 
-        return [each for each in _classes(firsts, part) if len({shardings[rank].ranks for rank in each}) > 1]
+        return [each for each in _classes(firsts, part) if len({shardings[rank].ranks[:1] for rank in each}) > 1]
 
     def is_part(self, name: str, rank: int) -> bool:
         """Whether other ranks hold something else under this name, by design."""

@@ -36,6 +36,7 @@ class EvalModeCheck(JournalCheck):
         # A new model may reuse the names of an earlier one.
         self._sensitive.difference_update(name for _, each in step.of(Wrapping) for name in each.carried)
         self._sensitive.difference_update(p.name for _, each in step.of(Updating) for p in each.parameters if p.start)
+        self._sensitive.difference_update(name for rank in step.resharded for name in self.ranks[rank].tensors)
         evaluating: list[tuple[int, Updating]] = []
         for rank, events in step.events.items():
             fed = [event for event in events if isinstance(event, Fed)]

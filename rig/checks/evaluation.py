@@ -11,6 +11,7 @@ from rig.checks.heat_map import HeatMapPainter
 from rig.checks.ranks import RankState
 from rig.checks.registry import Checks
 from rig.checks.steady.condition import Condition, Windows
+from rig.checks.steady.equalities import Equalities
 from rig.checks.steady.finder import RepeatFinder, Repeats, may_repeat
 from rig.checks.summary import LossCurves, summarise
 from rig.checks.updates import PairedStep, updates_of
@@ -57,7 +58,7 @@ class Evaluation:
             # The checks also see the last step that repeats, since they may compare the next one with it.
             if finder and ahead.count > 1:
                 self._repeat(steps, finder, ahead, ahead.count - 1)
-            elif (live and ahead.at_end) or (step := steps.next(live)) is None:
+            elif (live and steps.may_go_on(ahead.awaited)) or (step := steps.next(live)) is None:
                 return
             else:
                 finder = None
@@ -82,16 +83,21 @@ class Evaluation:
         }
 
     def _conditions(self, windows: Windows) -> Iterator[Condition]:
-        return (condition for check in self._checks for condition in check.conditions(windows))
+        yield Equalities(windows, self.context.ranks)
+        yield from (condition for check in self._checks for condition in check.conditions(windows))
 
     def _see(self, step: Step) -> None:
-        paired = PairedStep(
-            step.number, step.events, step.completed, updates_of(step), self._repeats, missing=step.missing
-        )
         context, compared, found, skipped = self.context, self._compared.copy(), self.found.copy(), self._skips()
+        resharded = set()
         for rank, events in step.events.items():
+            state, earlier = context.ranks[rank], context.ranks[rank].first_updates
             for event in events:
-                context.ranks[rank].see(event)
+                state.see(event)
+            if state.shardings and state.first_updates > earlier:
+                resharded.add(rank)
+        paired = PairedStep(
+            step.number, step.events, step.completed, updates_of(step), self._repeats, resharded, missing=step.missing
+        )
         context.finals.see(paired)
         context.first_batches.see(paired, len(context.ranks))
         context.passes.see(paired)

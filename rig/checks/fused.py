@@ -52,7 +52,8 @@ class FusedCheck(JournalCheck):
         if before.fresh and self._trained.pop(key, None) == before.swept:
             message = f"{before.name} has its trained weights, but {update.event.optimizer}'s state for it is empty."
             yield RawFinding("step.lost-on-resume", message, before.name, severity="warning")
-        if after.weights != before.swept and before.gradient and before.gradient.peak:  # so the update left some state
+        has_moved = after.weights != before.swept and before.gradient and before.gradient.peak  # and left some state
+        if has_moved or key in self._trained:
             self._trained[key] = after.weights
 
 

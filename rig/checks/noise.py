@@ -28,6 +28,7 @@ class NoiseCheck(JournalCheck):
 
     def see(self, step: PairedStep) -> Outputs:
         is_new = any(step.of(Wrapping)) or any(p.start for _, each in step.of(Updating) for p in each.parameters)
+        is_new = is_new or bool(step.resharded)
         if is_new:
             self._starts.clear()  # a new model may begin from the seed of the last one
         firsts = {rank: each for rank, each in reversed(list(step.of(Fed))) if each.generators}

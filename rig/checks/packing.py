@@ -16,9 +16,9 @@ class PackingCheck(JournalCheck):
     family = "reduction"
 
     def see(self, step: PairedStep) -> Outputs:
-        groups: dict[tuple[int, ...], dict[int, list[Packed]]] = defaultdict(lambda: defaultdict(list))
+        groups: dict[object, dict[int, list[Packed]]] = defaultdict(lambda: defaultdict(list))
         for rank, packed in step.of(Packed):
-            groups[packed.ranks][rank].append(packed)
+            groups[packed.group or packed.ranks][rank].append(packed)
         for by_rank in groups.values():
             for events in zip(*by_rank.values(), strict=False) if len(by_rank) > 1 else ():
                 yield Count()

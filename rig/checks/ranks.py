@@ -41,6 +41,7 @@ class RankState:
     autocast: str | None = None
     on_gpus: bool = False  # some tensor has been on a GPU
     trained: int = 0  # the number of steps, up to the last one that had a backward pass or an update
+    first_updates: int = 0  # as in Updating
     joined: bool = False  # it has made updates inside Join
     by_optimizer: bool = False  # a torch optimizer has updated a model, and not only master copies
     finished: bool = False
@@ -76,6 +77,7 @@ class RankState:
                 self.replicated = event
             case events.Updating():
                 self.updating, self.joined = event, self.joined or event.in_join
+                self.first_updates = max(self.first_updates, event.first_updates)
                 if event.optimizer != events.MANUAL and not self.by_optimizer:
                     self.by_optimizer = any("#" not in each.name for each in event.parameters)
                 for name in (
@@ -102,6 +104,9 @@ class RankState:
     def holds(self, name: str) -> bool:
         """Whether the rank has any value of a sharded tensor."""
         return name in self.shardings and all(self.shardings[name].boxes[name])
+
+    def is_half(self, name: str) -> bool:
+        return name in self.tensors and self.tensors[name].dtype in ("bfloat16", "float16")
 
     def stages_of(self, name: str) -> tuple[int, ...]:
         """With the name, this identifies a parameter across the ranks of torch's pipeline."""

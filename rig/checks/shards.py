@@ -137,7 +137,9 @@ def common_factor(gradients: list[Reduction]) -> tuple[float, float] | None:
 def _shows_factor(gradient: Reduction) -> bool:
     """Any change of a single value is a factor."""
     before = Vector.of(gradient.local)
-    return bool(before and before.norm and gradient.size > 1 and Vector.of(gradient.reduced))
+    if not (before and before.norm and gradient.size > 1 and Vector.of(gradient.reduced)):
+        return False
+    return before.distance(before, 0) >= sketches.least_projection(gradient.dtype) * before.norm
 
 
 def _tolerance(gradient: Reduction) -> float:

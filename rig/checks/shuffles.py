@@ -24,11 +24,13 @@ class ShuffleCheck(JournalCheck):
         self._shuffles = 0  # rank 0's
 
     def see(self, step: PairedStep) -> Outputs:
+        if step.resharded:  # a new model may begin with the order that the last one had
+            self._latest = {key: last for key, last in self._latest.items() if key[0] not in step.resharded}
         for rank, each in step.of(Event):
             if isinstance(each, Shuffled):
                 self._shuffles += rank == 0
                 yield from self._check_sampler(rank, each)
-            elif isinstance(each, Wrapping):  # a new model may begin with the order that the last one had
+            elif isinstance(each, Wrapping):
                 self._latest = {key: last for key, last in self._latest.items() if key[0] != rank}
 
     def is_steady(self, step: PairedStep) -> bool:

@@ -76,6 +76,11 @@ def tolerance(dtype: str, ranks: Any, repeats: Any, size: Any, wanted: Any, larg
     return allowed + _SQUARES_UNDERFLOW
 
 
+def least_projection(dtype: str) -> float:
+    """Relative to the norm. If the projections are all smaller by chance, rounding alone can change their factor."""
+    return 0.4 * roundoff(dtype) / factor_tolerance(dtype)
+
+
 def factor_tolerance(dtype: str) -> float:
     """Relative, for the factor by which a gradient was multiplied."""
     return max(LEAST_FACTOR_TOLERANCE, 4 * roundoff(dtype))

@@ -1,7 +1,7 @@
 """Pairs the readings before and after each update, and keeps the final reading of each parameter."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Set
 from dataclasses import dataclass
 
 from msgspec import structs
@@ -42,6 +42,7 @@ class Update:
 class PairedStep(Step):
     updates: dict[str, dict[int, list[Update]]]
     repeats: int = 0  # the steps just before it that the checks have not seen. They and it repeat the last one seen
+    resharded: Set[int] = frozenset()  # the ranks that begin to train a sharded model, which no `Wrapping` announces
 
     def each_update(self) -> Iterator[tuple[int, Update]]:
         return ((rank, each) for by_rank in self.updates.values() for rank, made in by_rank.items() for each in made)

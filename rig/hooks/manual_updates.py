@@ -173,6 +173,8 @@ class ManualUpdates:
             records = [each.record for each in before.values()]
             begun = Updating(optimizer=MANUAL, groups=[{}], parameters=records, where=self._where)
             begun.reductions, begun.in_join, begun.no_sync = recorder.reductions, recorder.joining, recorder.no_sync
+            self._models.first_updates += sum(not self._models.history[name].read for name in parameters)
+            begun.first_updates = self._models.first_updates
             recorder.emit(begun)
             recorder.emit(
                 Updated(parameters=[self._after(name, each, before[name]) for name, each in parameters.items()])

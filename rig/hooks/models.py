@@ -98,6 +98,7 @@ class Models:
         self._outline: Outline | None = None  # of the models as they were journaled
         self._trains_attributes = False  # some trainable tensors are not registered as parameters
         self.inventories = 0
+        self.first_updates = 0  # as in Updating
         self.walks = 0  # what was derived from names and histories holds until this changes
         self.tables_called: set[int] = set()  # ids of this step's lookup modules, replicas included
         self.updated_in_backward: dict[str, None] = {}  # the fused tables, in the latest pass
@@ -134,6 +135,7 @@ class Models:
         for name in (each.name for each in model_tensors if each.name in self._shards and each.shard is None):
             self.history[name].shard, self.history[name].synced = None, False  # the wrapper has been removed
         for name, shard in shards.items():
+            self.first_updates += self.history[name].read and self.history[name].shard is None
             self.history[name].shard = shard
             self.history[name].synced |= shard.reduced
         self._shards, self._shard_names = shards, {id(shard.parameter()): name for name, shard in shards.items()}

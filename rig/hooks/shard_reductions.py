@@ -1,8 +1,10 @@
 """Sketches the gradients that a sharding wrapper sends, and the shards that it adds to `.grad` in return."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 import torch
+import xxhash
 from msgspec import Struct
 from torch import Tensor
 
@@ -45,7 +47,7 @@ class ShardReductions:
     def journal_packing(self, ranks: tuple[int, ...], names: list[str]) -> None:
         """At once, since the collective may never return."""
         if self._recorder.sampled and len(ranks) > 1:
-            self._recorder.tell(Packed(ranks=ranks, names=names))
+            self._recorder.tell(Packed(group=_fingerprint_of(ranks), names=names))
 
     def begin(self, name: str, earlier: Tensor | None, anew: bool) -> None:
         """For a wrapper that takes the shard's `earlier` gradient out of `.grad` during backward.
@@ -150,6 +152,11 @@ def journal_slicing(recorder: Recorder, whole: Iterable[Tensor], ranks: tuple[in
     if len(ranks) > 1 and (samples := [each[:: 1 + len(each) // _SAMPLED].clone() for each in flat]):
         fingerprint = recorder.meter.derive("".join, recorder.meter.measure([Read("fingerprint", samples)]))
         recorder.emit(Slicing(ranks=ranks, fingerprint=fingerprint, where=frames.caller()))
+
+
+@lru_cache(256)
+def _fingerprint_of(ranks: tuple[int, ...]) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(ranks).encode())
 
 
 def _total(added: list[Sketch], subtracted: Sketch, dtype: torch.dtype) -> Sketch:

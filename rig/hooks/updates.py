@@ -182,11 +182,14 @@ class UpdateReader:
                 yield swept
             if rows.window is not None and rows.touched is not None:
                 yield rows.read_touched("fingerprint", weights, record, "touched")
-            if not history.read and not history.synced:
-                yield Read("fingerprint", [weights], record, "start")
+            if not history.read:
+                self._models.first_updates += 1
+                if not history.synced:
+                    yield Read("fingerprint", [weights], record, "start")
             if not history.updates:
                 yield Read("finite", [parameter], record, "finite")
             history.sweep, history.read = history.sweep + 1, True
+        event.first_updates = self._models.first_updates
 
     def _describe_gradient(self, opened: _Open, stored: Tensor, share: int | None) -> tuple[Tensor, Gradient]:
         """The gradient's canonical form, and all that is known without reading its values."""

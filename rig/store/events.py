@@ -612,7 +612,8 @@ class Reduced(Event, kw_only=True):
 class Packed(Event, kw_only=True):
     """These ranks are about to reduce the gradients of these parameters in one collective."""
 
-    ranks: tuple[int, ...]
+    ranks: tuple[int, ...] = ()  # only earlier releases wrote it
+    group: str = ""  # a fingerprint of the ranks, since to list them at every step would grow with the job
     names: list[str]
 
 
@@ -703,6 +704,7 @@ class Updating(Event, kw_only=True):
     in_join: bool = False
     custom: bool = False  # its `step` is not torch's
     no_sync: bool = False  # the step's last forward pass through DDP was under `no_sync`
+    first_updates: int = 0  # the parameters that the rank has begun to train, or has sharded since. 0: not counted
     where: str | None = None
 
 

@@ -10,7 +10,7 @@ import msgspec
 
 from rig.store import lines, segments
 from rig.store.events import JOURNAL_FORMAT, Event, Finished, Header
-from rig.store.folder import RankFolder
+from rig.store.folder import RankFolder, stat_shared
 from rig.store.segments import Damaged, Position, Run, Segments
 
 _FINISHED = b'\n{"kind":"finished"'
@@ -88,6 +88,12 @@ class Journal:
             found.extend(self.segments.runs(start, most))
         return found
 
+    def is_closed(self) -> bool:
+        """Whether the rank has finished and exited, after its first lines. Its tail does not change any more."""
+        with contextlib.suppress(Damaged, OSError):
+            return bool(stat_shared(RankFolder(self.path.parent).ending)) and _finishes(self.segments.tail())
+        return False
+
     def _read_lines(self, events: list[Event], live: bool) -> bool:
         place, block = self.place, lines.block(self.path, self.place.offset)
         for line in block or [b""] * (not place.line):
@@ -140,7 +146,12 @@ class Journal:
             place.packed, self._latest = run.span.end, run
             if events:
                 return
-        if not live:
+        if live and self.is_closed():
+            # On NFS, the end of the last segment may show later than the tail.
+            if (run := self.segments.tail()) and run.span.end.serial == place.packed.serial + 1:
+                events += run.first_events()
+                place.ended = True
+        elif not live:
             place.ended, run = True, self.segments.tail()
             if run and (ahead := run.span.end.serial - place.packed.serial) > 0:  # or else a segment has that step
                 events += [Gap(step=run.steps[0])] * (ahead > 1) + run.first_events()
@@ -171,6 +182,9 @@ def has_finished(path: Path) -> bool:
         return _FINISHED in end
     with contextlib.suppress(OSError, Damaged, *lines.UNREADABLE):
         header = msgspec.json.decode(lines.block(path, 0)[0], type=Header)
-        run = Journal(path, header.run_id, header.rank).segments.tail()
-        return run is not None and any(isinstance(event, Finished) for _, event in run.rare)
+        return _finishes(Journal(path, header.run_id, header.rank).segments.tail())
     return False
+
+
+def _finishes(run: Run | None) -> bool:
+    return run is not None and any(isinstance(event, Finished) for _, event in run.rare)

@@ -16,6 +16,7 @@ from rig.store.segments import Position, Span
 from rig.store.templates import Template, Words
 
 E = TypeVar("E", bound=Event)
+_UNPAIRED = "the later steps cannot be paired with those of the other ranks"
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Cursor:
     pending: deque[Event] = field(default_factory=deque)  # with the rank's own step numbers
     shift: int = 0
     finished: bool = False
+    first_updates: int = 0  # as in the last `Updating` that was taken
 
     @property
     def step(self) -> int:
@@ -74,7 +76,13 @@ class Cursor:
         while self.pending and self.step == number and not isinstance(self.pending[0], Rejoined | Gap):
             taken.append(event := self.pending.popleft())
             event.step, self.finished = number, self.finished or isinstance(event, Finished)
+            if isinstance(event, Updating):
+                self.first_updates = max(self.first_updates, event.first_updates)
         return taken
+
+    @property
+    def has_new_model(self) -> bool:
+        return any(each.first_updates > self.first_updates for each in self.upcoming(Updating))
 
     def rejoin(self, number: int) -> None:
         """Go on from the end of a Join, and count the steps from `number`."""
@@ -89,7 +97,7 @@ class Progress:
     cursors: dict[int, Cursor]
     last: int = -1  # the latest step that was given or skipped
     resume_at: int | None = None  # after a gap: the first step that all ranks have
-    unpaired: bool = False  # after a gap, nothing shows which of the ranks' steps belong together
+    obstacle: str = ""  # why the steps after a gap cannot be judged
 
     @classmethod
     def at_start(cls, ranks: Iterable[int]) -> "Progress":
@@ -112,26 +120,30 @@ class Steps:
     def next(self, live: bool = False) -> Step | None:
         """`None` at the end. If `live`, also while some rank has not completed the step."""
         progress, cursors = self.progress, self._cursors.values()
-        while not progress.unpaired and all(self._fill(rank, live) for rank in self._cursors):
+        while not progress.obstacle and all(self._fill(rank, live) for rank in self._cursors):
             if not (ahead := [cursor for cursor in cursors if cursor.pending]):
                 return None
             if gaps := [cursor.step for cursor in ahead if isinstance(cursor.pending[0], Gap)]:
                 progress.resume_at = max(*gaps, progress.last + 1)
-                progress.unpaired = any(cursor.shift for cursor in cursors)
+                progress.obstacle = _UNPAIRED if any(cursor.shift for cursor in cursors) else ""
             elif progress.resume_at is not None and not _are_paired(ahead):
-                progress.unpaired = True
+                progress.obstacle = _UNPAIRED
+            elif progress.resume_at is not None and any(cursor.has_new_model for cursor in ahead):
+                progress.obstacle = "they had the start of a new model, without which its steps cannot be judged"
             elif all(cursor.waits for cursor in ahead):
                 highest = max(cursor.step for cursor in ahead)
                 for cursor in ahead:
                     cursor.rejoin(highest)
             else:
                 return self._take(min(cursor.step for cursor in ahead if not cursor.waits))
-        for journal in self.journals.values() if progress.unpaired else ():
-            journal.problem = (
-                f"records from step {progress.last + 1:,} on were deleted before they were judged, and the later "
-                "steps cannot be paired with those of the other ranks"
-            )
+        for journal in self.journals.values() if progress.obstacle else ():
+            deleted = f"records from step {progress.last + 1:,} on were deleted before they were judged"
+            journal.problem = f"{deleted}, and {progress.obstacle}"
         return None
+
+    def may_go_on(self, rank: int | None) -> bool:
+        """Whether there is such a rank, and it may write more steps."""
+        return rank is not None and not self.journals[rank].is_closed()
 
     def _take(self, number: int) -> Step:
         progress, cursors = self.progress, self._cursors

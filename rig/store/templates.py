@@ -22,6 +22,8 @@ Templated = (
 Section = Literal["exact", "wide", "local", "reduced", "peak", "size", "repeats"]
 """A row's columns, in this order. `exact` has hashes, counters and settings, and `wide` has times and losses."""
 Words = NDArray[np.uint64]
+Label = tuple[str, str, int]
+"""Of an exact column: its key, its parameter if it has one, and its place among the values of one text."""
 
 SKETCH = 5
 _SECTIONS: tuple[Section, ...] = get_args(Section)
@@ -52,9 +54,9 @@ class Column(int):
 
 
 class _Visitor(Protocol):
-    """Each method returns what replaces the value. `label` is the same for values that checks compare."""
+    """Each method returns what replaces the value. Checks compare only texts with the same `key` and `parameter`."""
 
-    def text(self, value: str, label: object) -> Any: ...
+    def text(self, value: str, key: str, parameter: str = "") -> Any: ...
     def counter(self, value: int) -> Any: ...
     def number(self, value: float, section: Section) -> Any: ...
     def size(self, value: int, section: Section) -> Any: ...
@@ -76,15 +78,17 @@ def _visit(events: Sequence[Event], visitor: _Visitor) -> None:
         elif isinstance(event, e.Updating):
             event.groups = [{key: text(value, key) for key, value in group.items()} for group in event.groups]
             for before in event.parameters:
-                before.swept, before.touched = text(before.swept, before.name), text(before.touched, before.name)
+                name = before.name
+                before.swept, before.touched = text(before.swept, "swept", name), text(before.touched, "touched", name)
                 before.share = None if before.share is None else visitor.counter(before.share)
                 if (gradient := before.gradient) is not None:
-                    gradient.fingerprint = text(gradient.fingerprint, (before.name,))
+                    gradient.fingerprint = text(gradient.fingerprint, "gradient", name)
                     gradient.peak = gradient.peak if gradient.peak is None else number(gradient.peak, "peak")
         elif isinstance(event, e.Updated):
             for after in event.parameters:
-                after.weights, after.touched = text(after.weights, after.name), text(after.touched, after.name)
-                after.state = {key: text(value, (after.name, key)) for key, value in after.state.items()}
+                name = after.name
+                after.weights, after.touched = text(after.weights, "weights", name), text(after.touched, "moved", name)
+                after.state = {key: text(value, key, name) for key, value in after.state.items()}
         elif isinstance(event, e.Loss):
             event.value = event.value if event.value is None else number(event.value, "wide")
             event.divisor = number(event.divisor, "wide")
@@ -143,7 +147,7 @@ class Template:
         return [each for each in self.columns[0] if isinstance(each, kind)]
 
     @cached_property
-    def columns(self) -> tuple[list[Any], list[object]]:
+    def columns(self) -> tuple[list[Any], list[Label]]:
         """The events with a `Column` in place of each value that is in the row, and each exact column's label.
 
         A text has the column of its first value, and a sketch that of its first number.
@@ -158,7 +162,7 @@ class _Taking:
         self.exact: list[str] = []  # in hexadecimal
         self.numbers: dict[Section, list[Any]] = {section: [] for section in _SECTIONS[1:]}
 
-    def text(self, value: str, label: object) -> str:
+    def text(self, value: str, key: str, parameter: str = "") -> str:
         if not value:
             return value
         if len(digest := value.removeprefix("#")) == 16 and not digest.strip(_HEX):
@@ -215,7 +219,7 @@ class _Filling:
         self._exact: Callable[[], str] = iter(exact.hex(" ", 8).split()).__next__
         self._numbers = numbers
 
-    def text(self, value: str, label: object) -> str:
+    def text(self, value: str, key: str, parameter: str = "") -> str:
         if value == _DIGEST:
             return self._exact()
         if value == _MARKED_DIGEST:
@@ -243,12 +247,12 @@ class _Filling:
 
 class _Locating:
     def __init__(self) -> None:
-        self.labels: list[object] = []
+        self.labels: list[Label] = []
         self._used = dict.fromkeys(_SECTIONS, 0)
 
-    def text(self, value: str, label: object) -> Column | str:
+    def text(self, value: str, key: str, parameter: str = "") -> Column | str:
         first = len(self.labels)
-        self.labels += [(label, place) for place in range(value.count(_DIGEST) + value.count(_NUMBER))]
+        self.labels += [(key, parameter, place) for place in range(value.count(_DIGEST) + value.count(_NUMBER))]
         return Column(first) if len(self.labels) > first else value
 
     def counter(self, value: int) -> Column | str:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from msgspec import structs
 
-from rig.checks import registry, saved
+from rig.checks import first_batches, noise, registry, saved
 from rig.checks.follower import Follower
 from rig.checks.judge import judge
 from rig.checks.registry import BUILT_IN
@@ -240,6 +240,32 @@ def test_ranks_are_not_compared_inside_join_after_deleted_steps(tmp_path, small_
     assert {each.code for each in judge(Job(run, tmp_path).end()).findings} == {GAP}
 
 
+@pytest.mark.parametrize(("counted", "found"), [(6, {GAP}), (3, {GAP, "step.weights-differ"})])
+def test_a_model_that_began_in_deleted_steps_is_not_taken_for_the_last_one(counted, found, tmp_path, small_segments):
+    run = diverged(27).change(e.Updating, first_updates=3).change(e.Updating, step=range(5, 30), first_updates=counted)
+    report = judge(Job(run, tmp_path).end())
+    assert {each.code for each in report.findings} == found
+    assert ("the start of a new model" in str(report.findings)) == (counted == 6)
+
+
+@pytest.mark.parametrize("has_exited", [True, False])
+def test_the_follower_goes_on_after_a_rank_has_finished(has_exited, tmp_path, monkeypatch):
+    monkeypatch.setattr(first_batches, "_STEPS", 4)
+    monkeypatch.setattr(noise, "_MOST_STARTS", 4)
+    run = long()
+    run.journals[1] = [*(each for each in run.journals[1] if each.step < 20), e.Finished(step=19)]
+    job = Job(run, tmp_path).train(ranks=[1]).train(28, ranks=[0])
+    if not has_exited:  # it may yet record a crash
+        job.stored.rank(1).ending.unlink()
+    follower = followed(job.stored)
+    assert follower._evaluation.repeated > 8
+    assert follower.step == 26 if has_exited else follower.step < 19
+    follower.save()
+    resumed = comparable(judge(stored := job.end()))
+    stored.folder.judge_state(0).unlink()
+    assert resumed == comparable(judge(stored))
+
+
 def test_the_state_does_not_grow_with_a_pass_that_never_ends(tmp_path):
     run = long().add(e.Pass(number=1, trains=True, dataset=0, view=0, size=1000), after=e.Inspected)
     job, sizes = Job(run.add(e.Loaded(number=1, size=1000, indices=[*range(1000)]), step=range(30)), tmp_path), []
@@ -274,5 +300,5 @@ def test_templates_that_are_no_longer_in_use_are_freed(tmp_path):
     for step in range(40):
         run.change(e.Updating, step=step, where=f"train.py:{step}")
     follower = followed(Job(run, tmp_path).end())
-    assert follower.step == 37
+    assert follower.step == 39
     assert sum(type(each) is Template for each in gc.get_objects()) < 30

@@ -53,6 +53,14 @@ def test_bf16_rounds_the_factor(faulty):
 
 
 @pair(Found(SCALED, TABLE, 1, [0, 1]))
+def test_rounding_explains_the_factor_of_projections_that_are_small_by_chance(faulty):
+    run, norm = rescale(sharded(), both(0.5), both(0.55), dtype="bfloat16"), 2.0 if faulty else 100.0
+    for each in run.find(Rescaled, rank=1)[0].gradients:
+        each.local, each.reduced = [*each.local[:-1], norm], [*each.reduced[:-1], norm * (0.55 if faulty else 0.5)]
+    return run
+
+
+@pair(Found(SCALED, TABLE, 1, [0, 1]))
 def test_the_ranks_hold_no_parameter_in_common(faulty):
     return rescale(sharded(), {TABLE: 0.5, BIAS: 0.5}, {WEIGHT: 0.4 if faulty else 0.5})
 
@@ -121,9 +129,34 @@ def test_two_meshes_hold_the_same_shards(faulty):
     return run.change(e.Gradient, WEIGHT, rank=[2, 3] if faulty else None, step=1, fingerprint="other")
 
 
+def second_model(run, is_new):
+    return run.change(e.Updating, first_updates=3).change(e.Updating, step=[2, 3], first_updates=3 + 3 * is_new)
+
+
+@pair(Found("data.repeated-noise", None, 2))
+def test_a_second_sharded_model_may_begin_from_the_same_seed(faulty):
+    run = second_model(sharded(), not faulty)
+    for rank in range(2):
+        for fed in run.find(e.Fed, rank=rank):
+            fed.generators, fed.random = f"{rank} {fed.step % 2}", True
+    return run
+
+
+@pair(Found("data.repeated-shuffle", None, 2, severity="error"))
+def test_a_second_sharded_model_may_begin_with_the_same_order(faulty):
+    shuffled = e.Shuffled(sampler=0, size=100, head=[4, 2, 7, 1], shard=(0, 2), seed=0)
+    return second_model(sharded(), not faulty).add(shuffled, step=[0, 2])
+
+
+@pair(Found("step.eval-mode", None, 2))
+def test_a_second_sharded_model_may_train_in_eval_mode(faulty):
+    run = second_model(sharded(), not faulty)
+    return run.change(e.Fed, step=[0, 1], random=True).change(e.Fed, step=[2, 3], eval_mode=True)
+
+
 def packed(run, *by_rank, ranks=(0, 1)):
     for rank, packs in zip(ranks, by_rank, strict=True):
-        run.add(*(Packed(ranks=ranks, names=names) for names in packs), rank=rank, step=2)
+        run.add(*(Packed(group=str(ranks), names=names) for names in packs), rank=rank, step=2)
     return run
 
 

@@ -57,6 +57,22 @@ def sharded():
     return run
 
 
+def rarely_used(share=False):
+    """After the first steps, a rank's shard of the table has a gradient, and changes, only at some steps."""
+    run, draw = sharded(), random.Random(0)
+    for rank in range(2):
+        weights = run.find(e.AfterUpdate, TABLE, rank=rank, step=3)[0].weights
+        for step in range(4, 30):
+            where = {"rank": rank, "step": step}
+            weights = digest(f"{rank} {step % 16} {step}") if share else weights
+            run.change(e.BeforeUpdate, TABLE, swept=weights, share=step % 16 if share else None, **where)
+            if draw.random() < 0.7:
+                run.change(e.Gradient, TABLE, peak=0.0, fingerprint=digest("zeros"), **where)
+                run.change(e.AfterUpdate, TABLE, weights=weights, **where)
+            weights = run.find(e.AfterUpdate, TABLE, **where)[0].weights
+    return run
+
+
 RUNS = {
     "one process": lambda: long(single),
     "DDP": lambda: long(ddp, ranks=3),
@@ -64,6 +80,8 @@ RUNS = {
     "bfloat16": lambda: long().change(e.Reduction, dtype="bfloat16"),
     "too coarse to compare": lambda: long().change(e.Reduction, dtype="bfloat16", repeats=200),
     "sharded": sharded,
+    "shards that are rarely used": rarely_used,
+    "shares that are rarely used": lambda: rarely_used(share=True),
 }
 
 
@@ -129,6 +147,38 @@ def test_shards_that_are_clipped_unequally_at_one_late_step(tmp_path):
     assert (first.code, first.step) == ("step.shards-scaled-unequally", LATE)
 
 
+def test_shards_must_keep_one_step_count(tmp_path):
+    run = rarely_used()
+    run.find(e.AfterUpdate, TABLE, rank=1, step=LATE)[0].state["step"] = "3"
+    assert [(each.code, each.step) for each in judged(run, tmp_path)[0].findings] == [("step.state-differs", LATE)]
+
+
+def test_replicas_of_a_shard_must_stay_equal(tmp_path):
+    run = long()
+    boxes = {name: (((0, 1),),) * len(shape) for name, shape in SHAPES.items()}
+    run.change(e.Inventory, shardings=[e.Sharding(by="FSDP", ranks=(0, 1), replicas=(0, 1), boxes=boxes)])
+    report, repeated = judged(run.change(e.Gradient, TABLE, rank=1, step=LATE, fingerprint=OTHER), tmp_path)
+    assert [(each.code, each.step) for each in report.findings] == [("step.gradients-differ", LATE)]
+    assert repeated >= 12
+
+
+def test_a_rarely_used_shard_that_is_written_to_once(tmp_path):
+    run = rarely_used().change(e.BeforeUpdate, TABLE, rank=1, step=LATE, swept=OTHER)
+    skipped = judged(run, tmp_path)[0].checks["step"].skipped
+    assert f"changes of {TABLE} between updates" in [each.what for each in skipped]
+
+
+def test_the_only_gradient_of_a_shard_is_not_passed_over(tmp_path):
+    run = sharded().change(e.Gradient, TABLE, peak=0.0).change(e.Gradient, TABLE, rank=1, step=LATE, peak=0.5)
+    assert judged(run, tmp_path)[0].findings == []
+
+
+def test_a_parameter_that_leaves_after_an_undone_update_does_not_keep_steps_from_repeating(tmp_path):
+    run = long()
+    run.change(e.BeforeUpdate, BIAS, step=5, swept=run.find(e.BeforeUpdate, BIAS, step=4)[0].swept)
+    assert judged(run.drop(e.BeforeUpdate, e.AfterUpdate, name=BIAS, step=range(6, 30)), tmp_path)[1] >= 18
+
+
 @pytest.mark.parametrize(("first", "found"), [(12, [("data.same-samples", 12)]), (20, [])])
 def test_ranks_that_get_the_same_batches_from_some_step_on(first, found, tmp_path):
     run = long()
@@ -149,9 +199,12 @@ def test_steps_repeat_again_after_a_fault_that_lasts(tmp_path):
     assert repeated >= 18
 
 
-def test_updates_that_the_checks_did_not_see_are_counted(tmp_path):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_updates_that_the_checks_did_not_see_are_counted(dtype, tmp_path):
     run = long().change(e.BeforeUpdate, BIAS, swept=OTHER).change(e.AfterUpdate, BIAS, weights=OTHER)
-    report, repeated = judged(run, tmp_path)
+    if dtype == "bfloat16":  # a step that would be too small to count in float32
+        run.change(e.Gradient, BIAS, step=range(0, 30, 2), peak=2**-14)
+    report, repeated = judged(run.change(e.TensorInfo, dtype=dtype), tmp_path)
     assert [each.message for each in report.findings] == [f"30 updates with a gradient left {BIAS} exactly as it was."]
     assert repeated >= 20
 
@@ -222,7 +275,7 @@ def outcome(report):
     return report.verdict, found, {name: (each.status, each.skipped) for name, each in report.checks.items()}
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(40))
 def test_any_change_of_values_has_the_same_outcome(seed, tmp_path):
     draw = random.Random(seed)
     mutate(run := list(RUNS.values())[seed % len(RUNS)](), draw)

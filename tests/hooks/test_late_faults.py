@@ -58,6 +58,25 @@ def test_what_may_well_be_meant_is_no_finding(idiom, tmp_path):
     assert (report.verdict, report.findings) == ("pass", [])
 
 
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_each_update_counts_the_parameters_that_have_begun_to_train(by_hand):
+    observer = Observer((events := []).append, in_script=True)
+    with observer.installed():
+        for _ in range(2):
+            net = nn.Linear(2, 1)
+            optimizer = None if by_hand else torch.optim.SGD(net.parameters(), 0.1)
+            for _ in range(2):
+                net.zero_grad()
+                net(torch.ones(2)).sum().backward()
+                for each in net.parameters() if by_hand else ():
+                    each.data -= 0.1 * each.grad
+                by_hand or optimizer.step()
+        observer.journal_final()
+        observer.journal_finish()
+    counts = [each.first_updates for each in events if isinstance(each, e.Updating)]
+    assert (counts[0], counts[-2:]) == (2, [4, 4])
+
+
 def test_a_few_undone_updates_are_listed_as_not_checked(tmp_path):
     skipped = train(tmp_path, "undone a few times").checks["step"].skipped
     assert "changes of 0.weight between updates" in [each.what for each in skipped]

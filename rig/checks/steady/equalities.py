@@ -1,13 +1,17 @@
 """Hashes, counters and settings that were equal in both of the last two steps must stay equal."""
 
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 
+from rig.checks.ranks import RankState
 from rig.checks.steady.condition import Condition, Flags, Indices, Windows
 from rig.store.segments import count_until
 from rig.store.steps import Window
-from rig.store.templates import Template, Words
+from rig.store.templates import Label, Template, Words
 
 _ODD = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9], np.uint64)
 
@@ -25,17 +29,24 @@ class _Columns:
 
 
 class Equalities(Condition):
-    """It needs no list of replica groups, so it covers every comparison across ranks that a check makes."""
+    """It needs no list of replica groups, so it covers every comparison across ranks that a check makes.
 
-    def __init__(self, windows: Windows) -> None:
-        numbers: dict[object, int] = {}
+    Of different shards, the checks compare only the step counts. Their hashes are often equal by chance, as those of
+    zero gradients are.
+    """
+
+    def __init__(self, windows: Windows, ranks: Mapping[int, RankState]) -> None:
+        numbers: defaultdict[object, int] = defaultdict(count(1).__next__)
         labels: dict[Template, Words] = {}
         keys = []
-        for window in windows.values():
+        for rank, window in windows.items():
             if (template := window.template) not in labels:
-                labels[template] = np.array([numbers.setdefault(e, len(numbers)) for e in template.columns[1]], "u8")
+                labels[template] = np.array([numbers[each] for each in template.columns[1]], "u8")
+            own = labels[template]
+            if boxes := {name: numbers[each.boxes[name]] for name, each in ranks[rank].shardings.items()}:
+                own = own | _boxes_of(template.columns[1], boxes) << np.uint64(32)
             # A collision only adds a class that does not hold, and then the checks see the step.
-            keys.append(_ODD @ np.vstack([template.section(window.rows, "exact"), labels[template]]))
+            keys.append(_ODD @ np.vstack([template.section(window.rows, "exact"), own]))
         _, firsts, inverse, counts = np.unique(np.concatenate(keys), True, True, True)
         shared, is_first = counts > 1, np.zeros(len(inverse), bool)
         is_first[firsts[shared]] = True
@@ -43,9 +54,9 @@ class Equalities(Condition):
         self._columns: dict[int, _Columns] = {}
         self._firsts: dict[int, Indices] = {}  # the columns that give their classes' values
         known: dict[bytes, _Columns] = {}
-        for rank, own, first in zip(windows, np.split(inverse, stops), np.split(is_first, stops), strict=True):
-            if (key := classes[own].tobytes() + shared[own].tobytes()) not in known:
-                known[key] = _Columns.of(classes[own], shared[own])
+        for rank, found, first in zip(windows, np.split(inverse, stops), np.split(is_first, stops), strict=True):
+            if (key := classes[found].tobytes() + shared[found].tobytes()) not in known:
+                known[key] = _Columns.of(classes[found], shared[found])
             self._columns[rank] = columns = known[key]
             self._firsts[rank] = np.flatnonzero(first[columns.compared])
         self._width = max(1, int(shared.sum()))
@@ -67,3 +78,7 @@ class Equalities(Condition):
         if columns.shared is not None:
             differs &= columns.shared
         return count_until(differs.any(axis=1)) if differs.any() else len(own)
+
+
+def _boxes_of(labels: list[Label], boxes: Mapping[str, int]) -> Words:
+    return np.array([0 if key == "step" else boxes.get(parameter, 0) for key, parameter, _ in labels], "u8")

@@ -18,7 +18,8 @@ class Factors(Condition):
             finite = [e for each in events for e in each.gradients if {type(e.local), type(e.reduced)} == {Column}]
             if finite:
                 columns = np.array([(each.local, each.reduced, each.size) for each in finite], np.intp).T
-                self._columns[rank] = columns, np.array([sketches.factor_tolerance(each.dtype) for each in finite])
+                limits = [(sketches.factor_tolerance(e.dtype), sketches.least_projection(e.dtype)) for e in finite]
+                self._columns[rank] = columns, np.array(limits).T
         self.start(0)
 
     def start(self, steps: int) -> None:
@@ -29,12 +30,14 @@ class Factors(Condition):
         steps, section = len(window.rows), window.template.section
         if rank not in self._columns:
             return steps
-        (local, reduced, size), tolerance = self._columns[rank]
+        (local, reduced, size), (tolerance, least) = self._columns[rank]
         before = section(window.rows, "local").reshape(steps, -1, SKETCH)[:, local // SKETCH].astype(float)
         after = section(window.rows, "reduced").reshape(steps, -1, SKETCH)[:, reduced // SKETCH].astype(float)
         telling = (before[..., -1] != 0) & (section(window.rows, "size")[:, size] > 1)
         with np.errstate(all="ignore"):
-            factors = (after * before)[..., :-1].sum(axis=2) / np.square(before[..., :-1]).sum(axis=2)
+            squares = np.square(before[..., :-1]).sum(axis=2)
+            factors = (after * before)[..., :-1].sum(axis=2) / squares
+            telling &= np.sqrt(squares / (SKETCH - 1)) >= 0.999 * least * before[..., -1]
         for kept, choose, values in (
             (self._least, np.minimum, np.where(telling, factors, np.inf)),
             (self._most, np.maximum, np.where(telling, factors, -np.inf)),

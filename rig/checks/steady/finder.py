@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 
 from rig.checks.ranks import RankState
 from rig.checks.steady.condition import Condition, Windows
-from rig.checks.steady.equalities import Equalities
-from rig.checks.steady.updates import Updates
 from rig.store.events import Event, Fed, Inspected, Loaded, Loss, Updated, Updating
 from rig.store.segments import Span
 from rig.store.steps import Step, Steps
@@ -26,7 +24,7 @@ class Repeats:
     """The steps ahead in which the checks would find nothing new. Rows are counted from the first of them."""
 
     count: int = 0
-    at_end: bool = False  # some rank has not written the step after them
+    awaited: int | None = None  # a rank that has not written the step after them
     spans: dict[int, list[Span]] = field(default_factory=dict)
     loaded: dict[int, dict[int, list[Event]]] = field(default_factory=dict)  # by row and rank
     wide: dict[int, NDArray[Any]] = field(default_factory=dict)  # by rank: times and losses
@@ -44,7 +42,7 @@ class RepeatFinder:
 
     def __init__(self, steps: Steps, windows: Windows, conditions: Iterable[Condition]) -> None:
         self.templates = {rank: window.template for rank, window in windows.items()}
-        self._steps, self._conditions = steps, [Equalities(windows), Updates(windows), *conditions]
+        self._steps, self._conditions = steps, [*conditions]
         by_memory = _MOST_BYTES // (1 + sum(each.bytes_per_step for each in self._conditions))
         by_cache = _MOST_WINDOW_BYTES // (1 + 8 * max(each.words for each in self.templates.values()))
         self._rows, self._most_rows = _FEWEST_ROWS, max(_FEWEST_ROWS, min(_MOST_ROWS, by_memory, by_cache))
@@ -59,7 +57,7 @@ class RepeatFinder:
         return cls(steps, windows, conditions(windows))
 
     def look_ahead(self) -> Repeats:
-        found, rows, written = Repeats(), self._rows, self._rows
+        found, rows, written, slowest = Repeats(), self._rows, self._rows, None
         for condition in self._conditions:
             condition.start(rows)
         for rank, template in self.templates.items():
@@ -67,7 +65,8 @@ class RepeatFinder:
             window = self._steps.window(rank, min(rows + 1, self._rows))
             if window is None or window.template is not template:
                 return Repeats()
-            written = min(written, sum(span.rows for span in window.spans))
+            if (own := sum(span.rows for span in window.spans)) < written:
+                written, slowest = own, rank
             window = replace(window, rows=window.rows[:rows])
             for row, events in window.rare.items():
                 if all(isinstance(each, Loaded) for each in events):
@@ -77,9 +76,9 @@ class RepeatFinder:
             rows = min(rows, *(condition.see(rank, window) for condition in self._conditions))
             found.spans[rank], found.wide[rank] = window.spans, template.section(window.rows[_KNOWN:], "wide").copy()
             if rows <= _KNOWN:
-                return Repeats(at_end=written == _KNOWN)
+                return Repeats(awaited=slowest if written == _KNOWN else None)
         rows = min(condition.finish(rows) for condition in self._conditions)
-        found.count, found.at_end = max(0, rows - _KNOWN), rows == written < self._rows
+        found.count, found.awaited = max(0, rows - _KNOWN), slowest if rows == written else None
         self._rows = min(8 * self._rows, self._most_rows)
         return found
 

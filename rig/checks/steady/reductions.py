@@ -160,6 +160,7 @@ class Reductions(Condition):
             )
         spreads = [self._by_sum(np.maximum, side, self._spreads[side][:steps]) for side in (0, 1)]
         unseen = np.array([each.by_hand for each in self._sums], bool) & (spreads[0] <= tolerance)
+        unseen &= (norm > 0) | np.array([each.share is None for each in firsts], bool)
         scale = (got * wanted).sum(axis=2) / np.square(wanted).sum(axis=2)
         summed = got_norm > _MARGIN * 2.5 * np.sqrt(repeats) * wanted_norm
         divided_twice = (ranks > 8 * repeats) & (scale * ranks > 0.49) & (scale * ranks < 2.01)
