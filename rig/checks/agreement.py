@@ -47,6 +47,7 @@ class AgreementCheck(JournalCheck):
 
     def see(self, step: PairedStep) -> Outputs:
         yield from self._compare_finals(self.context.finals.replaced)
+        yield from self._compare_finals(self._unseen(self.context.finals.interim), "Read whole in mid-training")
         self._first_of_step.clear()
         for _, update in step.each_update():
             self._any_update |= update.after is not None
@@ -119,7 +120,15 @@ class AgreementCheck(JournalCheck):
             if shared and any(not (each.weights or each.rewritten or each.optimized) for _, each in by_rank.values()):
                 yield Skip("weights that no optimizer holds", "some were freed after the last update")
 
-    def _compare_finals(self, finals: Finals) -> Outputs:
+    def _unseen(self, interim: Finals) -> Finals:
+        """A load makes the ranks equal, and may spread a wrong row that no update has read yet."""
+        return {
+            name: by_rank
+            for name, by_rank in interim.items()
+            if name not in self._first_difference and len({each.turn for _, each in by_rank.values()}) == 1
+        }
+
+    def _compare_finals(self, finals: Finals, when: str = "At the end of training") -> Outputs:
         self._first_of_step.clear()
         for name, by_rank in finals.items():
             read = {rank: each for rank, (_, each) in by_rank.items() if each.weights or each.rewritten}
@@ -130,7 +139,7 @@ class AgreementCheck(JournalCheck):
                 if len({each.turn for each in peers.values()}) > 1:
                     yield Skip(f"{name} at the end", "the ranks made different numbers of updates")
                 elif len(peers) > 1 and all(each.weights for each in peers.values()):
-                    found = differences.between_finals(name, peers, self.ranks[min(peers)])
+                    found = differences.between_finals(name, peers, self.ranks[min(peers)], when)
                     found = self._beyond_own_state(name, found)
                 elif name not in self._first_difference:
                     found = differences.after_last_update(name, peers)

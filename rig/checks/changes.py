@@ -3,7 +3,7 @@
 import operator
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from rig.checks.check import Context, JournalCheck, Outputs
 from rig.checks.findings import RawFinding, Skip
@@ -31,7 +31,6 @@ class _Course:
     streak_from: Update | None = None
     step: int = -1  # the latest in which it was updated
     before_step: tuple[int, ...] = (0, 0, 0, 0)  # the four counts
-    by_share: dict[int, str] = field(default_factory=dict)  # in light mode, while it seems undone: the earlier weights
 
     @property
     def seems_undone(self) -> bool:
@@ -67,7 +66,7 @@ class ChangeCheck(JournalCheck):
     def see(self, step: PairedStep) -> tuple[()]:
         loaded = {rank for kind in (Restored, Wrapping) for rank, _ in step.of(kind)} | step.resharded
         for rank, update in step.each_update():
-            if update.after is not None and update.before.period == 1:
+            if update.after is not None:
                 self._follow(rank, update, rank in loaded, step)
             if update.before.start is not None:
                 self._learning[rank].discard(update.before.name)
@@ -84,7 +83,7 @@ class ChangeCheck(JournalCheck):
 
     def is_steady(self, step: PairedStep) -> bool:
         courses = (each for each in self._courses.values() if each.step == step.number)
-        return not any(each.by_share or 0 < each.streak < LASTING_STEPS for each in courses)
+        return not any(0 < each.streak < LASTING_STEPS for each in courses)
 
     def conditions(self, windows: Windows) -> list[Condition]:
         return [Updates(windows, self.ranks, self._learning)]
@@ -111,26 +110,30 @@ class ChangeCheck(JournalCheck):
             return
         if is_first:
             course.before_step = course.counts
-        if before.share is not None and course.seems_undone:  # the next update reads other rows, so wait for these
-            if course.by_share.setdefault(before.share, before.swept) != before.swept:
-                course.followed, course.by_share = course.followed + 1, {}
-        elif last is not update and last.after is not None and self._are_adjacent(last, update, step):
-            course.written |= before.swept != last.after.weights and not (loaded or last.event.in_join)
-            if last.after.weights != last.before.swept:
-                course.followed += 1
-                course.undone += (undone := before.swept == last.before.swept)
-                if course.streak < LASTING_STEPS:
-                    course.streak_from = course.streak_from if course.streak else last
-                    course.streak = (course.streak + 1) * undone
+        written, undone = self._since(last, update, step)
+        course.written |= written and not (loaded or last.event.in_join)
+        if undone is not None:
+            course.followed, course.undone = course.followed + 1, course.undone + undone
+            if course.streak < LASTING_STEPS:
+                course.streak_from = course.streak_from if course.streak else last
+                course.streak = (course.streak + 1) * undone
+        if before.period > 1:
+            return
         course.changed += after is not None and after.weights != before.swept
         with suppress(ValueError):  # a learning rate can be None
             size = float(update.settings.get("lr", 0)) * ((before.gradient and before.gradient.peak) or 0)
             course.updates += size > least_step(half := self.ranks[rank].is_half(before.name))
             self._half.update([before.name] if half else [])
 
-    def _are_adjacent(self, last: Update, update: Update, step: PairedStep) -> bool:
-        """Whether both read the same rows, and no unread update lies between them."""
-        return self.plan.every == 1 and step.missing is None and last.before.share == update.before.share
+    def _since(self, last: Update, update: Update, step: PairedStep) -> tuple[bool, bool | None]:
+        """Whether the weights were written between the two, and whether that undid the first. `None`: unknown."""
+        if (told := update.before.since_last) is not None:
+            return told != "kept", told == "undone"
+        same_rows = last.before.period == update.before.period == 1 and last.before.share == update.before.share
+        if last is update or last.after is None or not same_rows or self.plan.every > 1 or step.missing is not None:
+            return False, None
+        before, after, now = last.before.swept, last.after.weights, update.before.swept
+        return now != after, None if after == before else now == before
 
     def finish(self) -> Outputs:
         firsts: dict[str, RawFinding] = {}

@@ -61,10 +61,12 @@ def between_shards(name: str, updates: Mapping[int, Update], state: RankState) -
         yield from _states(name, kinds, state)
 
 
-def between_finals(name: str, finals: Mapping[int, FinalParameter], state: RankState) -> Iterator[RawFinding]:
+def between_finals(
+    name: str, finals: Mapping[int, FinalParameter], state: RankState, when: str
+) -> Iterator[RawFinding]:
     others, sides = _sides({rank: final.weights for rank, final in finals.items()})
     if others:
-        yield _weights(name, others, f"At the end of training, {name} differs {sides}.", state)
+        yield _weights(name, others, f"{when}, {name} differs {sides}.", state)
     yield from _states(name, {rank: final.state for rank, final in finals.items()}, state)
 
 

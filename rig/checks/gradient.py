@@ -9,7 +9,7 @@ from rig.checks.ranks import RankState, in_stages
 from rig.checks.updates import PairedStep
 from rig.report.wording import listed, numbered
 from rig.store import events
-from rig.store.events import MANUAL, BeforeUpdate, Event, Final, Gradient, TensorInfo, Updating
+from rig.store.events import LASTING_STEPS, MANUAL, BeforeUpdate, Event, Final, Gradient, TensorInfo, Updating
 from rig.store.steps import Step
 
 
@@ -34,6 +34,7 @@ class GradientCheck(JournalCheck):
         self._ever_nonzero: dict[tuple[str, tuple[int, ...]], bool] = {}  # by name and pipeline stages
         self._any_entries = False
         self._last: dict[tuple[int, str], tuple[int, str]] = {}  # by rank and name: the step and gradient last applied
+        self._cleared: dict[tuple[int, str], range] = {}  # the latest steps in a row in which it was cleared
         self._uses: dict[tuple[str, int, tuple[int, ...]], _Use] = {}  # by name, generation and pipeline stages
         self._explained: set[str | None] = set()  # parameters that lack gradients for a known reason
 
@@ -60,7 +61,7 @@ class GradientCheck(JournalCheck):
                     self._explained.add(raw.tensor)
                 yield self.at(rank, updating, replace(raw, where=raw.where or updating.where))
         for rank, final in step.of(Final):
-            self._note_uses(self.ranks[rank], final)
+            self._note_uses(rank, final)
 
     def finish(self) -> Outputs:
         if not self.context.finished:
@@ -84,7 +85,7 @@ class GradientCheck(JournalCheck):
     def _no_longer_applied(self) -> Outputs:
         """A whole model that leaves its optimizer may have become a teacher."""
         trained = {use.model for use in self._uses.values() if use.applied_to_the_end}
-        first = None
+        firsts: dict[str, RawFinding] = {}  # by code
         for (name, _, _), use in self._uses.items():
             if use.unapplied_since is None or use.applied_to_the_end:
                 continue
@@ -92,8 +93,10 @@ class GradientCheck(JournalCheck):
                 why = "each was cleared before the optimizer's step" if use.cleared else "no optimizer updated it"
                 message = f"From here to the end, backward gave {name} gradients, and {why}."
                 code = "gradient.discarded" if use.cleared else "step.not-optimized"
-                raw = RawFinding(code, message, name, step=use.unapplied_since, severity="warning", cause=first)
-                first = first or raw
+                raw = RawFinding(
+                    code, message, name, step=use.unapplied_since, severity="warning", cause=firsts.get(code)
+                )
+                firsts.setdefault(code, raw)
                 yield raw
 
     def _idle_parameters(self) -> Outputs:
@@ -110,8 +113,9 @@ class GradientCheck(JournalCheck):
                 message = f"The gradient of {in_stages(name, stages)} was zero at every step."
                 yield RawFinding("gradient.all-zero", message, name)
 
-    def _note_uses(self, state: RankState, final: Final) -> None:
+    def _note_uses(self, rank: int, final: Final) -> None:
         """A model with no parameter in any optimizer, such as a teacher, is not meant to be trained."""
+        state = self.ranks[rank]
         models = {each.name: state.tensors[each.name].model for each in final.parameters if each.name in state.tensors}
         trained = {models.get(each.name) for each in final.parameters if each.optimized}
         for each in final.parameters:
@@ -123,10 +127,14 @@ class GradientCheck(JournalCheck):
                 use = self._uses.setdefault((each.name, each.generation, state.stages_of(each.name)), _Use(model))
                 use.reached |= each.reached
                 use.optimized |= each.optimized
-                use.applied |= each.applied
-                if each.applied and (since := each.unapplied_since) is not None:
+                since, cleared = each.unapplied_since, self._cleared.get((rank, each.name), range(0))
+                applied = each.applied and (not cleared or (rank, each.name) in self._last)
+                if since is None and len(cleared) >= LASTING_STEPS:
+                    since, use.cleared = cleared[0], True
+                if applied and since is not None:
                     use.unapplied_since = since if use.unapplied_since is None else min(use.unapplied_since, since)
-                use.applied_to_the_end |= each.applied and each.unapplied_since is None
+                use.applied |= applied
+                use.applied_to_the_end |= applied and since is None
                 use.cleared |= each.cleared
 
     def _check_update(self, rank: int, updating: Updating) -> Iterator[RawFinding]:
@@ -137,6 +145,10 @@ class GradientCheck(JournalCheck):
 
     def _check_gradient(self, rank: int, step: int, before: BeforeUpdate, gradient: Gradient) -> Iterator[RawFinding]:
         name = before.name
+        if gradient.cleared:
+            self._cleared[rank, name] = range(self._cleared.get((rank, name), [step])[0], step + 1)
+            return
+        self._cleared.pop((rank, name), None)
         key = name, self.ranks[rank].stages_of(name)
         nonzero = gradient.peak != 0 or gradient.nonzero_elsewhere
         self._ever_nonzero[key] = self._ever_nonzero.get(key, False) or nonzero

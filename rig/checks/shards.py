@@ -14,7 +14,7 @@ from rig.checks.steady.condition import Condition, Windows
 from rig.checks.steady.factors import Factors
 from rig.checks.updates import PairedStep, Update
 from rig.report.wording import numbered
-from rig.store.events import Inventory, OldWeights, Reduction, Rescaled
+from rig.store.events import LASTING_STEPS, Inventory, OldWeights, Reduction, Rescaled
 
 WITHOUT_WRAPPER = "With stages, or shards made by hand"
 _Factors = dict[int, dict[str, float | None]]  # by rank and name; None: no factor explains the change
@@ -27,6 +27,7 @@ class ShardCheck(JournalCheck):
         super().__init__(context)
         self._first: dict[str, RawFinding] = {}  # by code
         self._proven: set[str] = set()  # the codes of its errors
+        self._doubts: dict[str | None, tuple[RawFinding, int]] = {}  # by name: the first of a streak, and its last step
 
     def see(self, step: PairedStep) -> Outputs:
         for raw in (*self._compare_shapes(step), *self._compare_factors(step), *self._compare_updates(step)):
@@ -91,7 +92,13 @@ class ShardCheck(JournalCheck):
                 event = events[rank := raw.ranks[0]]
                 if raw.severity and any(e.name == raw.tensor and e.share is not None for e in event.gradients):
                     # A share may have one row with a gradient, and then clipping each row looks like one factor.
+                    first, last = self._doubts.get(raw.tensor, (None, 0))
+                    if first is None or last < step.number - 1:
+                        first = self.at(rank, event, replace(raw, where=event.where))
+                    self._doubts[raw.tensor] = first, step.number
                     yield Skip(f"the factors of the shards of {raw.tensor}", "light mode read too few rows to tell")
+                    if how == "wrapper" and step.number + 1 - (first.step or 0) == LASTING_STEPS:  # in every share
+                        yield first
                 elif how == "wrapper":
                     yield self.at(rank, event, replace(raw, where=event.where))
                 elif how == "tensor" or not raw.severity or raw.tensor not in self.ranks[rank].followed.tables:

@@ -72,10 +72,14 @@ class FinalReadings:
     def __init__(self) -> None:
         self.latest: Finals = defaultdict(dict)
         self.replaced: Finals = {}  # those whose names went to a new model in DDP in this step
+        self.interim: Finals = {}  # earlier ones, as before a load, of the parameters that train on in this step
+        self._of_trained: Finals = {}  # the latest that had the trained weights, until an update follows
         self._in_ddp: set[tuple[int, str]] = set()  # by rank and name
 
     def see(self, step: Step) -> None:
         replaced: Finals = defaultdict(dict)
+        updated = (p for _, each in step.of(Updating) for p in each.parameters) if self._of_trained else ()
+        self.interim = {p.name: own for p in updated if (own := self._of_trained.pop(p.name, None)) and p.start is None}
         for rank, event in step.of(Event):
             if isinstance(event, Final):
                 for each in event.parameters:
@@ -84,12 +88,16 @@ class FinalReadings:
                         if earlier and not each.anew:  # on some ranks the optimizer may have been freed since
                             each = structs.replace(each, state=each.state or earlier.state)
                         self.latest[each.name][rank] = (event, each)
+                        if each.anew and each.weights:
+                            self._of_trained.setdefault(each.name, {})[rank] = (event, each)
             elif isinstance(event, Updating):
                 self._in_ddp -= {(rank, each.name) for each in event.parameters if each.start is not None}
             elif isinstance(event, Wrapping) and event.ranks:
                 for name in event.carried:
                     if (rank, name) in self._in_ddp and rank in self.latest.get(name, ()):
                         replaced[name][rank] = self.latest[name].pop(rank)
+                        self._of_trained.pop(name, None)
+                        self.interim.pop(name, None)
                     self._in_ddp.add((rank, name))
         self.replaced = {name: by_rank for name, by_rank in replaced.items() if len(by_rank) > 1}
 

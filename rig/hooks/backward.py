@@ -20,7 +20,7 @@ from rig.hooks.inputs import InputHooks
 from rig.hooks.manual_updates import ManualUpdates
 from rig.hooks.masks import MaskHooks
 from rig.hooks.meter import Read, is_only_rank
-from rig.hooks.model_tensors import is_readable
+from rig.hooks.model_tensors import ids_of_parameters, is_readable
 from rig.hooks.models import Models
 from rig.hooks.optimizers import OptimizerHooks
 from rig.hooks.recorder import Recorder, around
@@ -68,7 +68,17 @@ class BackwardHooks:
     def _zero_grad(self, original: Function, owner: Any, *args: Any, **kwargs: Any) -> Any:
         self._manual.before_zero_grad()
         self._reductions.before_zero_grad(owner)
+        if not (args[0] if args else kwargs.get("set_to_none", True)):
+            with self._recorder.observing("gradients that are cleared", "gradient"):
+                self._note_zeroed(owner)
         return original(owner, *args, **kwargs)
+
+    def _note_zeroed(self, owner: torch.optim.Optimizer | torch.nn.Module) -> None:
+        """An update that follows cannot tell these from gradients that backward has left zero."""
+        if pending := [(name, each) for name, each in self._models.history.items() if each.added_to]:
+            own = ids_of_parameters(owner)
+            for name, history in pending:
+                history.zeroed |= id(self._models.registered(name)) in own
 
     def _clip(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         limit = args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value"))

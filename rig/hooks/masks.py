@@ -80,7 +80,8 @@ class MaskHooks:
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
                     if (mask := self._masks.get(name := names.get(id(parameter), ""))) is not None and mask.left:
-                        if any(group.get(key) for key in _STATEFUL):  # nothing else moves an entry without a gradient
+                        # Nothing else moves an entry without a gradient. To clear all of a gradient is no mask.
+                        if any(group.get(key) for key in _STATEFUL) and not self._models.history[name].zeroed:
                             self._compare(name, parameter, mask)
                         mask.left, mask.reached = mask.left - 1, None
                         if not mask.left:

@@ -258,6 +258,11 @@ def jagged_in(value: Any) -> Iterator[Tensor]:
                 yield each
 
 
+def ids_of_parameters(owner: torch.optim.Optimizer | nn.Module) -> set[int]:
+    groups = [{"params": owner.parameters()}] if isinstance(owner, nn.Module) else owner.param_groups
+    return {id(each) for group in groups for each in group["params"]}
+
+
 def coarsest(*dtypes: torch.dtype) -> torch.dtype:
     return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
 

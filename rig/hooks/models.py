@@ -37,6 +37,7 @@ class History(Struct):
     applied: bool = False  # an optimizer has applied the present gradient, and nothing has cleared it since
     ever_applied: bool = False
     added_to: bool = False  # by a backward pass, since the last update
+    zeroed: bool = False  # in place, by `zero_grad`, since that pass
     stale: bool | None = None  # whether every backward pass since has found it nonzero; None: there was no pass
     waiting: range = _NONE  # from the first step to the last that gave it a gradient, since one was last applied
     longest_wait: int = 0  # of those that an update ended
@@ -49,12 +50,13 @@ class History(Struct):
         return self.waiting.start if lasting else None
 
     def note_gradient(self, step: int) -> None:
-        self.reached = self.added_to = True
+        self.reached, self.added_to, self.zeroed = True, True, False
         # Two steps without a gradient end the wait. One can come from an optimizer that stops stepping.
         self.waiting = range(self.waiting.start if self.waiting and self.waiting.stop >= step - 1 else step, step + 1)
 
     def note_update(self, with_gradient: bool) -> None:
         self.updates, self.stale, self.applied, self.added_to = self.updates + 1, None, with_gradient, False
+        self.zeroed = False
         if with_gradient:
             self.reached = self.ever_applied = True
             self.applications += 1

@@ -20,6 +20,7 @@ from rig.hooks.models import History, Models
 from rig.hooks.readings import EVERY_ROW, Rows, journal_violation, mismatch, misplaced_state, read_state, setting
 from rig.hooks.recorder import Recorder
 from rig.hooks.reductions import ReductionHooks
+from rig.hooks.rereads import Rereads
 from rig.sparse.layouts import layout_name, parts
 from rig.sparse.reads import Read
 from rig.store.events import AfterUpdate, BeforeUpdate, Event, Gradient, InvalidSparse, Overflowed, Updated, Updating
@@ -43,6 +44,7 @@ class _Open(Struct, gc=False):
     history: History
     rows: Rows = EVERY_ROW
     digests: Tensor | None = None  # of the swept rows, if the optimizer promises to leave untouched ones alone
+    rereads: Rereads | None = None
 
 
 class _Plan:
@@ -65,6 +67,7 @@ class UpdateReader:
         self._reductions, self.finals = reductions, finals
         self._plans: weakref.WeakKeyDictionary[Optimizer, _Plan] = weakref.WeakKeyDictionary()
         self._applied: defaultdict[str, light.AppliedGradients] = defaultdict(light.AppliedGradients)
+        self._rereads: defaultdict[str, Rereads] = defaultdict(Rereads)
         self._open: weakref.WeakKeyDictionary[Optimizer, list[_Open]] = weakref.WeakKeyDictionary()
 
     def before(self, optimizer: Optimizer, entries: list[Entry]) -> None:
@@ -167,6 +170,8 @@ class UpdateReader:
             if gradient is not None:
                 gradient, record.gradient = self._describe_gradient(each, gradient, share)
                 yield Read("summary", (gradient,), record.gradient, ("fingerprint", "peak"), share=share)
+                if history.zeroed:
+                    then.append(partial(_note_cleared, record.gradient))
                 if is_light:
                     yield from self._applied[entry.name].reads(gradient, record.gradient, share, record.again, then)
             if record.gradient is None or record.gradient.mismatch is None:
@@ -182,6 +187,9 @@ class UpdateReader:
                 yield swept
             if rows.window is not None and rows.touched is not None:
                 yield rows.read_touched("fingerprint", weights, record, "touched")
+            if rows.window is not None or share is not None:
+                each.rereads = self._rereads[entry.name]
+                yield from each.rereads.before(weights, rows, history, record, then)
             if not history.read:
                 self._models.first_updates += 1
                 if not history.synced:
@@ -237,6 +245,8 @@ class UpdateReader:
                 yield from reads
             if rows.window is not None and rows.touched is not None and history.sweep.bit_count() == 1:
                 yield rows.read_touched("fingerprint", weights, record, "touched")  # at updates 1, 2, 4, 8 and so on
+            if each.rereads is not None:
+                yield from each.rereads.after(weights)
             if state:
                 yield from read_state(record.state, state, parameter, rows, meter)
 
@@ -245,6 +255,11 @@ def _completed(then: list[Callable[[], None]], event: Updating) -> Updating:
     for complete in then:
         complete()
     return event
+
+
+def _note_cleared(gradient: Gradient) -> None:
+    """The script may have written a gradient of its own since."""
+    gradient.cleared = gradient.peak == 0
 
 
 def _weights(event: Updated) -> list[str]:

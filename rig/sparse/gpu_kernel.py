@@ -97,9 +97,8 @@ def verify(kernel: GpuKernel, device: torch.device) -> None:
         if span.digests is not None and gpu_jobs.must_be_zeroed(span):
             span.digests.zero_()
         packed.add(span, total, gpu_jobs.pieces(span))
-    jobs = gpu_jobs.jobs_of(
-        packed.records, most_programs=2
-    )  # so that a program takes several units, as of a large tensor
+    # A program then takes several units, as of a large tensor.
+    jobs = gpu_jobs.jobs_of(packed.records, most_programs=2)
     words = kernel.launch(jobs, lambda numbers, device: torch.from_numpy(numbers).to(device)).cpu()
     alone = kernel.launch(jobs[:1], lambda numbers, device: words).cpu()
     same = torch.equal(alone, words[: len(alone)])

@@ -20,6 +20,7 @@ DEVICE_FAILED = (
 
 ReducedBy = Literal["DDP", "a communication hook", "hand", "FSDP", "TorchRec"]
 ShardedBy = Literal["FSDP", "DTensor", "TorchRec", "hand"]
+SinceLast = Literal["kept", "undone", "written"]
 SchedulerProblem = Literal["restarted", "overrun", "detached", "repeated"]
 Ranges = tuple[tuple[int, int], ...]  # along one dimension, each from its start to before its stop
 Sketch = list[float | None]  # projections, then the norm; None: not finite
@@ -660,6 +661,7 @@ class Gradient(Record, kw_only=True):
     empty: bool = False
     mismatch: str | None = None  # how its shape, dtype or device differs from the parameter's
     stale: bool = False
+    cleared: bool = False  # `zero_grad` has filled it with zeros since the last backward pass, and it is still zero
     repeated: bool | None = None  # in light mode: it equals the one last applied; None: compare the fingerprints
     nonzero_elsewhere: bool = False  # in light mode: `peak` is 0 in the share alone. Read until the first that is not 0
     partial: bool = False  # replicas of the parameter hold different parts or terms of it
@@ -689,6 +691,7 @@ class BeforeUpdate(Record, kw_only=True):
     finite: bool = True  # read at its first update only
     fresh: bool = False  # the optimizer has no history of it
     fused: Fused | None = None
+    since_last: SinceLast | None = None  # what became of the last update, if that read other rows. None: nothing new
     unreduced: bool = False  # FSDP holds a gradient of it that has not reached `.grad`
     sketch: Sketch | None = None  # of the swept rows; only earlier releases wrote it
 

@@ -1,5 +1,7 @@
 """Light mode's journals: readings of different shares are never compared, and those of one share always are."""
 
+import pytest
+
 from rig.store import events as e
 from tests.checks.packed import digest, long
 from tests.checks.stored import BIAS, TABLE, WEIGHT, unwrapped
@@ -62,13 +64,12 @@ def test_copies_that_are_equal_in_one_share_have_not_been_averaged():
     assert codes(run.judge()) == ["step.unsynchronised"]
 
 
-def test_updates_are_undone_only_if_each_share_comes_back_as_it_was(tmp_path):
-    run = light(long())
-    for step in range(30):
-        run.change(e.BeforeUpdate, WEIGHT, step=step, swept=digest(f"share {step % 16 if step >= FIRST else None}"))
+def test_updates_are_undone_only_if_their_shares_were_read_again_as_they_were(tmp_path):
+    run = light(long()).change(e.BeforeUpdate, WEIGHT, step=range(FIRST), swept=digest("start"))
+    run.change(e.BeforeUpdate, WEIGHT, step=range(FIRST + 1, 30), since_last="undone")
     assert codes(judged(run, tmp_path / "always")[0]) == ["step.update-undone"]
-    run.change(e.BeforeUpdate, WEIGHT, step=25, swept=digest("it has learnt"))
-    assert codes(judged(run, tmp_path / "at first")[0]) == []
+    run.change(e.BeforeUpdate, WEIGHT, step=15, since_last="kept")
+    assert codes(judged(run, tmp_path / "not always")[0]) == []
 
 
 def test_a_share_in_which_shards_seem_scaled_unequally_needs_other_tensors_to_confirm_it():
@@ -81,6 +82,16 @@ def test_a_share_in_which_shards_seem_scaled_unequally_needs_other_tensors_to_co
     assert codes(report := scaled(light(sharded()), TABLE)) == []
     assert "too few rows" in skipped(report, "step")
     assert codes(scaled(light(sharded()), TABLE, WEIGHT, BIAS)) == ["step.shards-scaled-unequally"]
+
+
+@pytest.mark.parametrize(("steps", "found"), [(range(10, 26), [10]), (range(10, 25), []), (range(5, 30, 2), [])])
+def test_or_else_it_needs_all_other_shares_to(steps, found, tmp_path):
+    run = light(sharded())
+    for step in steps:
+        [table] = [each for each in run.find(e.Rescaled, rank=1, step=step)[0].gradients if each.name == TABLE]
+        table.reduced = [1.1 * value for value in table.reduced]
+    findings = judged(run, tmp_path)[0].findings
+    assert [(each.code, each.step) for each in findings] == [("step.shards-scaled-unequally", each) for each in found]
 
 
 def test_an_optimizer_that_reduces_the_gradients_itself_may_leave_a_share_unchanged():

@@ -14,9 +14,9 @@ from tests.toys import Net, roots
 TWO_RANKS = pytest.mark.distributed(world_size=2, device="cpu")
 
 
-def fit(rank, meddle=lambda step, net, optimizer: None, frozen=False, afterwards=lambda net: None):
+def fit(rank, meddle=lambda step, net, optimizer: None, frozen=False, afterwards=lambda net: None, rows=100_000):
     """As a script's `main` does, it keeps nothing."""
-    net = Net(rows=100_000)
+    net = Net(rows=rows)
     net.table.requires_grad_(not frozen)
     model = DistributedDataParallel(net)
     optimizer = torch.optim.SGD([each for each in net.parameters() if each.requires_grad], 0.01)
@@ -52,6 +52,20 @@ def test_a_flipped_bit_in_a_frozen_table(flipped, rank, tmp_path):
 
     with rig.watch(out=tmp_path) as watch:
         assert fit(rank, meddle, frozen=True)() is None
+    assert roots(watch.report) == [("error", "step.weights-differ", "table.weight")] * flipped
+
+
+@TWO_RANKS
+@pytest.mark.parametrize("flipped", [False, True])
+def test_a_flipped_bit_that_a_load_spreads_to_all_ranks_before_any_update_reads_it(flipped, rank, tmp_path):
+    def meddle(step, net, optimizer):
+        net.table.weight.data.view(torch.int32)[100, 3] ^= flipped and not rank and step == 1
+        if step == 2:
+            torch.distributed.broadcast_object_list(saved := [net.state_dict()])
+            net.load_state_dict(saved[0])
+
+    with rig.watch(out=tmp_path) as watch:
+        fit(rank, meddle, rows=400_000)
     assert roots(watch.report) == [("error", "step.weights-differ", "table.weight")] * flipped
 
 

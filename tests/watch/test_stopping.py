@@ -72,9 +72,22 @@ def test_ranks_that_gather_a_checkpoint_after_a_signal_are_in_no_deadlock():
     assert not is_deadlock([waiting("barrier", 7), None], 2)
 
 
-def test_fail_fast_ends_an_endless_job(watch):
-    watched = watch("--fail-fast", *FORKED, *ENDLESS, "if rank == 1 and step == 3: net[2].bias.data += 1")
+def test_fail_fast_ends_an_endless_job_once_a_checkpoint_is_whole_and_waits_for_no_log(watch, tmp_path):
+    do = """
+import time
+if step == 3:
+    net[2].bias.data += rank
+    sys.log = open(f'{rank}.csv', 'w')
+for name, seconds in (('model.pt', 3), ('optimizer.pt', 0.5)) if (rank, step) == (1, 5) else ():
+    with open(name, 'wb') as file:
+        time.sleep(seconds)
+        file.write(b'whole')
+    time.sleep(0.2)
+"""
+    watched = watch("--fail-fast", *FORKED, *ENDLESS, do)
     assert watched.outcome == (1, [("error", "step.weights-differ", "2.bias")])
+    assert [(tmp_path / name).read_bytes() for name in ("model.pt", "optimizer.pt")] == [b"whole"] * 2
+    assert "still open" not in watched.stderr
 
 
 def test_sigterm_lets_a_slow_rank_save_and_is_no_pass(start, tmp_path):

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from rig.hooks import frames
 from rig.hooks.adapters import dtensor
 from rig.hooks.adapters.adapter import Adapter
+from rig.hooks.model_tensors import ids_of_parameters
 from rig.hooks.recorder import around
 from rig.hooks.shard_reductions import ShardReductions, journal_slicing
 from rig.hooks.shards import Claim
@@ -91,8 +92,7 @@ class FSDP2Adapter(Adapter):
     def before_zero_grad(self, owner: Optimizer | nn.Module) -> None:
         if self._deferring and self._recorder.sampled:
             with self._recorder.observing("FSDP's gradients", "gradient"):
-                groups = owner.param_groups if isinstance(owner, Optimizer) else [{"params": owner.parameters()}]
-                own, history = {id(each) for group in groups for each in group["params"]}, self._models.history
+                own, history = ids_of_parameters(owner), self._models.history
                 names = (name for name, each in self._models.parameters().items() if id(each) in own)
                 if name := next((name for name in names if (shard := history[name].shard) and shard.unreduced()), None):
                     self._recorder.emit(Uncleared(name=name, where=frames.caller()))

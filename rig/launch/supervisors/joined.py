@@ -72,6 +72,8 @@ class JoinedSupervisor(LocalSupervisor):
         return not self.running and (bool(self._rank) or not self._peers.ranks)
 
     def stop_requested(self) -> Cause | None:
+        if self._requested == "fail-fast" and not self._is_interrupted() and not self._writes.may_stop(self.running):
+            return None
         if self._requested:
             return None if self._requested == "peer" else self._requested
         leader_lost = self._link.news.leader_silence > self._silence_limit()

@@ -3,6 +3,7 @@
 from rig.launch import notices
 from rig.launch.backend import Backend
 from rig.launch.live_judge import LiveJudge
+from rig.launch.open_writes import WriteMonitor
 from rig.launch.presence import Presence
 from rig.launch.processes import Rank
 from rig.launch.spool import Spool
@@ -27,6 +28,7 @@ class LocalSupervisor(Supervisor[Rank]):
         self._live_judge = LiveJudge(backend)
         self._presence = Presence(run.folder) if judges else None
         self._limit = LimitMonitor(run.plan.warn_after or 0.0) if run.plan.max_steps else None
+        self._writes = WriteMonitor(run.plan.warn_after or 0.0, [run.folder.path, self._spool.path or run.folder.path])
         self._folders: list[RankFolder] = run.ranks()
 
     def supervise(self) -> None:
@@ -55,7 +57,7 @@ class LocalSupervisor(Supervisor[Rank]):
     def check_progress(self) -> Cause | None:
         self._backend.monitor()
         if self._live_judge.must_stop(self.run):
-            return "fail-fast"
+            return "fail-fast" if self._writes.may_stop(self.running) else None
         if self._limit is not None and self._may_be_at_limit() and self._limit.is_reached(self._rank_folders()):
             return "max-steps" if self._limit.may_stop() else None
         if self.run.plan.timeout is None:
