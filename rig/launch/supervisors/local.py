@@ -28,7 +28,7 @@ class LocalSupervisor(Supervisor[Rank]):
         self._live_judge = LiveJudge(backend)
         self._presence = Presence(run.folder) if judges else None
         self._limit = LimitMonitor(run.plan.warn_after or 0.0) if run.plan.max_steps else None
-        self._writes = WriteMonitor(run.plan.warn_after or 0.0, [run.folder.path, self._spool.path or run.folder.path])
+        self._writes = WriteMonitor(run.plan.warn_after or 0.0, self._spool.path)
         self._folders: list[RankFolder] = run.ranks()
 
     def supervise(self) -> None:
