@@ -37,6 +37,7 @@ class Rereads:
         self._open: _Reread | None = None
         self._due = _IN_A_ROW
         self._last: SinceLast | None = None
+        self._seems_undone = False  # all shares are then read, since the rows that learn may be few
 
     def before(
         self, weights: Tensor, rows: Rows, history: History, record: BeforeUpdate, then: list[Callable[[], None]]
@@ -47,8 +48,9 @@ class Rereads:
             reads.append(last.read(weights, "again"))
             then.append(partial(self._compare, last, record))
         if (self._due or not history.sweep % _PERIOD) and (rows.window is None or rows.touched is not None):
-            if rows.touched is not None:  # it may be a view of the script's input
-                rows = structs.replace(rows, touched=None if rows.window is None else rows.touched.clone())
+            # The ids may be a view of the script's input.
+            touched = None if rows.window is None or rows.touched is None else rows.touched.clone()
+            rows = structs.replace(rows, touched=touched, share=None if self._seems_undone else rows.share)
             self._open, self._due = _Reread(rows, history.updates), max(0, self._due - 1)
             reads.append(self._open.read(weights, "before"))
         return reads
@@ -60,8 +62,10 @@ class Rereads:
         """Any result but "undone" is recorded only when it is new, so that a healthy job's steps repeat."""
         if not reread.after or reread.before == reread.after == reread.again:
             return
-        result: SinceLast = "kept" if reread.again == reread.after else "undone"
-        result = result if reread.again in (reread.before, reread.after) else "written"
-        if result == "undone" or result != self._last:
-            record.since_last = result
-        self._last, self._due = result, _IN_A_ROW * (result == "undone")
+        self._seems_undone = undone = reread.again == reread.before
+        self._due = _IN_A_ROW * undone
+        if undone and reread.rows.share is not None:
+            return
+        result: SinceLast = "undone" if undone else "kept" if reread.again == reread.after else "written"
+        if undone or result != self._last:
+            record.since_last = self._last = result

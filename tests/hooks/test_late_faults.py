@@ -1,5 +1,7 @@
 """Faults that begin after healthy steps and last, beside healthy training that changes in the same step."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -93,7 +95,7 @@ def test_gradients_that_are_always_zeroed_before_the_update_were_discarded(tmp_p
     assert [each.code for each in train(tmp_path, "zeroed", late=0).findings] == ["gradient.discarded"]
 
 
-def train_table(path, between, since, meter, light, sparse):
+def train_table(path, between, since, meter, light, sparse, look_up=torch.Tensor.random_):
     """The next update reads other rows of this table. Each step overwrites the ids of the last."""
     events = [e.Started(torch="", device=None, emulated=False)]
     observer, ids = Observer(events.append, meter(), in_script=True, light=light), torch.zeros(64, dtype=torch.int64)
@@ -104,7 +106,7 @@ def train_table(path, between, since, meter, light, sparse):
         weight, optimizer = net[0].weight, torch.optim.SGD(net.parameters(), 0.01)
         for step in range(56):
             optimizer.zero_grad()
-            (net(ids.random_(len(weight))) - 1).square().mean().backward()
+            (net(look_up(ids, len(weight))) - 1).square().mean().backward()
             earlier = weight.detach().clone()
             optimizer.step()
             if step >= since:
@@ -125,6 +127,23 @@ def test_an_undone_update_is_found_where_only_some_rows_are_read(how, tmp_path):
         return [(each.code, each.step, each.severity) for each in report.findings], listed, len(told)
 
     assert outcome(torch.Tensor.copy_, 0)[:2] == ([("step.update-undone", 0, "error")], False)
-    assert outcome(torch.Tensor.copy_, 25)[:2] == ([("step.update-undone", 32, "warning")], False)
+    first = 34 if how[1] else 32  # a share that was set back is only a reason to read all rows
+    assert outcome(torch.Tensor.copy_, 25)[:2] == ([("step.update-undone", first, "warning")], False)
     assert outcome(lambda weight, earlier: weight.mul_(0.99), 25) == ([], True, 2)
     assert outcome(None, 99) == ([], False, 1)
+
+
+@pytest.mark.parametrize("parity", [0, 1])
+def test_a_share_may_lack_the_only_row_that_is_not_set_back(parity, tmp_path):
+    """As in textual inversion. Every other batch has the new token."""
+    steps = itertools.count(parity)
+
+    def look_up(ids, rows):
+        ids.random_(1, rows)[0] *= next(steps) % 2
+        return ids
+
+    def restore(weight, earlier):
+        weight[1:] = earlier[1:]
+
+    report, told = train_table(tmp_path, restore, 0, Meter, True, False, look_up)
+    assert (report.findings, "written" in told) == ([], True)
