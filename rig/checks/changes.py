@@ -127,10 +127,12 @@ class ChangeCheck(JournalCheck):
 
     def _since(self, last: Update, update: Update, step: PairedStep) -> tuple[bool, bool | None]:
         """Whether the weights were written between the two, and whether that undid the first. `None`: unknown."""
+        if self.plan.every > 1:  # the pairs within a step are no fair sample
+            return False, None
         if (told := update.before.since_last) is not None:
             return told != "kept", told == "undone"
         same_rows = last.before.period == update.before.period == 1 and last.before.share == update.before.share
-        if last is update or last.after is None or not same_rows or self.plan.every > 1 or step.missing is not None:
+        if last is update or last.after is None or not same_rows or step.missing is not None:
             return False, None
         before, after, now = last.before.swept, last.after.weights, update.before.swept
         return now != after, None if after == before else now == before

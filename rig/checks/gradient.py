@@ -145,7 +145,7 @@ class GradientCheck(JournalCheck):
 
     def _check_gradient(self, rank: int, step: int, before: BeforeUpdate, gradient: Gradient) -> Iterator[RawFinding]:
         name = before.name
-        if gradient.cleared:
+        if gradient.cleared and self.plan.every == 1:  # or else it may be applied at the steps between
             self._cleared[rank, name] = range(self._cleared.get((rank, name), [step])[0], step + 1)
             return
         self._cleared.pop((rank, name), None)

@@ -13,6 +13,7 @@ from rig.store.events import (
     Final,
     FinalParameter,
     Reduced,
+    Restored,
     Updated,
     Updating,
     Wrapping,
@@ -72,15 +73,16 @@ class FinalReadings:
     def __init__(self) -> None:
         self.latest: Finals = defaultdict(dict)
         self.replaced: Finals = {}  # those whose names went to a new model in DDP in this step
-        self.interim: Finals = {}  # earlier ones, as before a load, of the parameters that train on in this step
-        self._of_trained: Finals = {}  # the latest that had the trained weights, until an update follows
+        self.interim: Finals = {}  # those from before a load, of the parameters that train on in this step
+        # By rank and name, until an update follows: a reading of the trained weights, and whether a load came after it.
+        self._of_trained: defaultdict[int, dict[str, tuple[Final, FinalParameter, bool]]] = defaultdict(dict)
         self._in_ddp: set[tuple[int, str]] = set()  # by rank and name
 
-    def see(self, step: Step) -> None:
+    def see(self, step: PairedStep) -> None:
         replaced: Finals = defaultdict(dict)
-        updated = (p for _, each in step.of(Updating) for p in each.parameters) if self._of_trained else ()
-        self.interim = {p.name: own for p in updated if (own := self._of_trained.pop(p.name, None)) and p.start is None}
+        self.interim = {}
         for rank, event in step.of(Event):
+            self._follow_loads(rank, event, step)
             if isinstance(event, Final):
                 for each in event.parameters:
                     _, earlier = self.latest[each.name].get(rank, (None, None))
@@ -88,18 +90,33 @@ class FinalReadings:
                         if earlier and not each.anew:  # on some ranks the optimizer may have been freed since
                             each = structs.replace(each, state=each.state or earlier.state)
                         self.latest[each.name][rank] = (event, each)
-                        if each.anew and each.weights:
-                            self._of_trained.setdefault(each.name, {})[rank] = (event, each)
             elif isinstance(event, Updating):
                 self._in_ddp -= {(rank, each.name) for each in event.parameters if each.start is not None}
             elif isinstance(event, Wrapping) and event.ranks:
                 for name in event.carried:
                     if (rank, name) in self._in_ddp and rank in self.latest.get(name, ()):
                         replaced[name][rank] = self.latest[name].pop(rank)
-                        self._of_trained.pop(name, None)
-                        self.interim.pop(name, None)
                     self._in_ddp.add((rank, name))
         self.replaced = {name: by_rank for name, by_rank in replaced.items() if len(by_rank) > 1}
+
+    def _follow_loads(self, rank: int, event: Event, step: PairedStep) -> None:
+        """A reading says nothing about a new model or wrapper, which may share the name among other ranks.
+
+        Without a load, it was made for the garbage collector, which runs at another point on each rank.
+        """
+        own = self._of_trained[rank]
+        if isinstance(event, Final):
+            own.update({each.name: (event, each, False) for each in event.parameters if each.anew and each.weights})
+        elif own and isinstance(event, Restored):
+            own.update({name: (*own[name][:2], True) for name in event.names if name in own})
+        elif own and isinstance(event, Wrapping):
+            for name in event.carried:
+                own.pop(name, None)
+        elif own and isinstance(event, Updating):
+            for each in (each for each in event.parameters if each.name in own):
+                final, reading, loaded = own.pop(each.name)
+                if loaded and each.start is None and rank not in step.resharded:
+                    self.interim.setdefault(each.name, {})[rank] = final, reading
 
 
 def _supersedes(later: FinalParameter, earlier: FinalParameter) -> bool:

@@ -168,3 +168,47 @@ def test_the_replicas_outputs_cannot_be_joined(faulty):
 def test_a_code_that_was_only_a_warning_can_still_be_silenced(silence, verdict):
     run = single(silence=silence).add(e.StillScaled(how="clipped", name=None, scale=1024.0))
     assert run.judge().verdict == verdict
+
+
+@pair(Found("step.update-undone", TABLE, 0))
+def test_updates_that_were_read_again_say_nothing_of_the_steps_that_are_not_checked(faulty):
+    run = single(script=True, every=1 if faulty else 10).change(e.BeforeUpdate, TABLE, period=5)
+    return run.change(e.BeforeUpdate, TABLE, step=[1, 2, 3], since_last="undone")
+
+
+@pair(Found("gradient.discarded", BIAS))
+def test_a_gradient_that_is_zeroed_at_the_checked_steps_may_be_applied_at_the_others(faulty):
+    run = single(script=True, every=1 if faulty else 10).change(e.FinalParameter, applied=True)
+    return run.change(e.Gradient, BIAS, peak=0.0, cleared=True)
+
+
+def read_in_mid_training(*then, step=1):
+    """The table differs in rows that no update reads. All ranks go on from the same weights."""
+    run = ddp(script=True).add(*then, step=step, after=e.Inspected)
+    for rank in range(2):
+        table = e.FinalParameter(name=TABLE, turn=step, reached=True, optimized=True, anew=True, weights=str(rank))
+        run.add(e.Final(parameters=[table]), rank=rank, step=step, after=e.Inspected)
+    return run
+
+
+LOAD = e.Restored(what="weights", names=[TABLE, WEIGHT, BIAS])
+SPREAD = Found("step.weights-differ", TABLE, says="in mid-training")
+
+
+@pair(SPREAD)
+def test_only_a_reading_before_a_load_is_compared_in_mid_training_even_at_the_last_step(faulty):
+    return read_in_mid_training(*[LOAD] * faulty, step=3)
+
+
+@pair(SPREAD)
+def test_ranks_may_differ_until_a_load_that_comes_before_ddp(faulty):
+    run = read_in_mid_training(LOAD)
+    wrapping = run.find(e.Wrapping)[0]
+    return run if faulty else run.drop(e.Wrapping).add(wrapping, step=1, after=e.Restored)
+
+
+@pair(Found("step.weights-differ", TABLE, remedy="With shards"))
+def test_ranks_may_differ_until_a_load_that_comes_before_sharding(faulty):
+    run, boxes = read_in_mid_training(LOAD).drop(e.Wrapping), {TABLE: (((0, 30),), ((0, 4),))}
+    run.change(e.Inventory, shardings=[e.Sharding(by="FSDP", ranks=(0, 1), replicas=(0, 1), boxes=boxes)])
+    return run.change(e.Updating, first_updates=3).change(e.Updating, step=[1, 2, 3], first_updates=3 if faulty else 6)

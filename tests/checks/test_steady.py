@@ -173,6 +173,14 @@ def test_the_only_gradient_of_a_shard_is_not_passed_over(tmp_path):
     assert judged(run, tmp_path)[0].findings == []
 
 
+def test_a_table_that_has_learnt_and_is_updated_once_more_when_frozen(tmp_path):
+    run = sharded().change(e.Sharding, by="TorchRec").change(e.Gradient, TABLE, step=range(10, 30), peak=0.0)
+    for rank in range(2):
+        run.add(*run.find(e.Inventory, rank=rank), rank=rank, step=10)
+    run.change(e.TensorInfo, TABLE, step=10, trainable=False).change(e.Gradient, TABLE, step=LATE, peak=0.5)
+    assert [(each.code, each.step) for each in judged(run, tmp_path)[0].findings] == [("step.frozen-updated", LATE)]
+
+
 def test_a_parameter_that_leaves_after_an_undone_update_does_not_keep_steps_from_repeating(tmp_path):
     run = long()
     run.change(e.BeforeUpdate, BIAS, step=5, swept=run.find(e.BeforeUpdate, BIAS, step=4)[0].swept)

@@ -48,7 +48,9 @@ class Updates(Condition):
         # `Equalities` keeps replicas equal, so one of them is enough. It knows a peak only by its fingerprint.
         firsts, columns_of = dict[object, tuple[int, _Columns]](), cache(_columns)
         for rank, window in windows.items():
-            state, names = ranks[rank], frozenset(learning.get(rank, ()))
+            state = ranks[rank]
+            frozen = (name for name, each in state.tensors.items() if not each.trainable)  # they must get no gradient
+            names = frozenset(learning.get(rank, ())).difference(frozen)
             half = frozenset(filter(state.is_half, state.tensors))
             columns = columns_of(window.template, names, half)
             used = window.template.section(window.rows, "exact")[:, columns.used]
