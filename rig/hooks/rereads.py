@@ -14,7 +14,7 @@ from rig.hooks.readings import Rows
 from rig.sparse.reads import Read
 from rig.store.events import BeforeUpdate, SinceLast
 
-_PERIOD = 16  # updates
+_PERIOD = 15  # updates. In light mode, each share then has its turn
 _IN_A_ROW = 4  # at first, and after an update that was undone. On a GPU, a result arrives two updates later
 
 

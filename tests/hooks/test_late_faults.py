@@ -1,11 +1,13 @@
 """Faults that begin after healthy steps and last, beside healthy training that changes in the same step."""
 
 import itertools
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch import nn
 
+from rig.hooks import readings
 from rig.hooks.device_meter import DeviceMeter
 from rig.hooks.meter import Meter
 from rig.hooks.observer import Observer
@@ -100,11 +102,11 @@ def train_table(path, between, since, meter, light, sparse, look_up=torch.Tensor
     events = [e.Started(torch="", device=None, emulated=False)]
     observer, ids = Observer(events.append, meter(), in_script=True, light=light), torch.zeros(64, dtype=torch.int64)
     observer.recorder.runs_ahead = True
-    with observer.installed(), torch.random.fork_rng():
+    with observer.installed(), torch.random.fork_rng(), patch.object(readings, "SWEEP_BYTES", 4096):
         torch.manual_seed(0)
-        net = nn.Sequential(nn.Embedding(70_000 if sparse else 1024, 4, sparse=sparse), nn.Linear(4, 1))
+        net = nn.Sequential(nn.Embedding(1024, 4, sparse=sparse), nn.Linear(4, 1))
         weight, optimizer = net[0].weight, torch.optim.SGD(net.parameters(), 0.01)
-        for step in range(56):
+        for step in range(52):
             optimizer.zero_grad()
             (net(look_up(ids, len(weight))) - 1).square().mean().backward()
             earlier = weight.detach().clone()
@@ -127,7 +129,7 @@ def test_an_undone_update_is_found_where_only_some_rows_are_read(how, tmp_path):
         return [(each.code, each.step, each.severity) for each in report.findings], listed, len(told)
 
     assert outcome(torch.Tensor.copy_, 0)[:2] == ([("step.update-undone", 0, "error")], False)
-    first = 34 if how[1] else 32  # a share that was set back is only a reason to read all rows
+    first = 32 if how[1] else 30  # a share that was set back is only a reason to read all rows
     assert outcome(torch.Tensor.copy_, 25)[:2] == ([("step.update-undone", first, "warning")], False)
     assert outcome(lambda weight, earlier: weight.mul_(0.99), 25) == ([], True, 2)
     assert outcome(None, 99) == ([], False, 1)
