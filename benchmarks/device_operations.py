@@ -2,17 +2,20 @@
 
 They are torch's dispatched operations and the launches of the Triton kernel. Views, allocations and the reading of
 Adam's step counts, which are on the host, are not counted. The kernel is not run: no hook branches on what it finds.
+The host's time is that of the hooks' Python alone, without the cost of a launch.
 """
 
 import argparse
 import os
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
+import msgspec
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn, optim
@@ -27,6 +30,7 @@ from rig.sparse import gpu_kernel
 from rig.store.events import Event, Unchecked, Updated
 
 WARM_UP = 17  # steps, in which the hooks read more than they do later
+TIMED = 30
 LAUNCH = "the Triton kernel"
 _FREE = {
     *("empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "lift_fresh", "_indices", "_values"),
@@ -131,6 +135,26 @@ def added(
     return watched - _count(build(), counting, 2)
 
 
+def host_seconds(build: Callable[[], Training], triton: bool) -> tuple[float, float]:
+    """The mean CPU time of the training's thread in a watched step, and in a bare one."""
+    cpu = torch.device("cpu")
+    kernel = gpu_kernel.GpuKernel(Counting(), cpu) if triton else "it is switched off"
+    observer = Observer(msgspec.json.encode, DeviceMeter(), in_script=True)
+    observer.recorder.runs_ahead = True
+    with patch.dict(gpu_kernel._loaded, {cpu: kernel}), observer.installed():
+        watched = _time(build())
+    return watched, _time(build())
+
+
+def _time(training: Training) -> float:
+    for _ in range(WARM_UP):
+        training.step()
+    began = time.thread_time()
+    for _ in range(TIMED):
+        training.step()
+    return (time.thread_time() - began) / TIMED
+
+
 def _count(training: Training, counting: Counting, warm_up: int) -> Counter[str]:
     for _ in range(warm_up):
         training.step()
@@ -147,9 +171,11 @@ def _run(rank: int, ranks: int, store: str, names: list[str], triton: bool) -> N
         dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks)
     for name, build in ((name, CASES[name][1]) for name in names if CASES[name][0] == ranks):
         counts = [added(build, triton=triton), added(build, light=True, triton=triton)]
+        watched, bare = host_seconds(build, triton)
         if rank == 0:
             most = ", ".join(f"{count} {operation}" for operation, count in counts[0].most_common(12))
-            print(f"| {name} | {' | '.join(f'{each.total():,}' for each in counts)} | {most} |", flush=True)
+            host = f"{(watched - bare) * 1e3:.0f} ms, {watched / bare:.1f}x"
+            print(f"| {name} | {' | '.join(f'{each.total():,}' for each in counts)} | {host} | {most} |", flush=True)
     if ranks > 1:
         dist.destroy_process_group()
 
@@ -160,7 +186,7 @@ def main() -> None:
     parser.add_argument("--without-triton", action="store_true")
     given = parser.parse_args()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    print("| 100 tensors | default | `--light` | by default, mostly |\n|---|---|---|---|", flush=True)
+    print("| 100 tensors | default | `--light` | host time | by default, mostly |\n|---|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         for ranks in (1, 2):
             arguments = ranks, f"{folder}/store", given.cases or list(CASES), not given.without_triton
