@@ -2,7 +2,7 @@
 
 They are torch's dispatched operations and the launches of the Triton kernel. Views, allocations and the reading of
 Adam's step counts, which are on the host, are not counted. The kernel is not run: no hook branches on what it finds.
-The host's time is that of the hooks' Python alone, without the cost of a launch.
+The host time leaves out the launches. With tables it includes a few large operations that a GPU would run.
 """
 
 import argparse

@@ -7,6 +7,7 @@ full, so these steps have one tensor here; the cost of such a step with all tens
 
 import argparse
 import multiprocessing
+import os
 import resource
 import tempfile
 import time
@@ -150,7 +151,8 @@ def generate(shape: Shape, folder: RunFolder) -> None:
 
 @dataclass
 class Result:
-    repeating: float = 0.0  # CPU seconds for the steps that the checks did not see
+    repeating: float = 0.0  # seconds for the steps that the checks did not see
+    computing: float = 0.0  # the part of them in user mode, and so without reading the files
     repeated: int = 0
     full: float = 0.0  # and for those with all tensors that they saw
     seen: int = 0
@@ -162,18 +164,20 @@ class Result:
 def timed(shape: Shape, folder: RunFolder) -> Result:
     following.collect_garbage_rarely()  # as the live judge does
     run, result = StoredRun.open(folder), Result()
-    evaluation, began = Evaluation(run, BUILT_IN), time.process_time()
-    clock = began
+    evaluation, began = Evaluation(run, BUILT_IN), time.perf_counter()
+    clock, user = began, os.times().user
     for _ in evaluation.advance(run.journals()):
-        spent, clock = time.process_time() - clock, time.process_time()
+        spent, clock = time.perf_counter() - clock, time.perf_counter()
+        computed, user = os.times().user - user, os.times().user
         if evaluation.repeated > result.repeated:
+            result.computing += computed
             result.repeating, result.repeated = result.repeating + spent, evaluation.repeated
         elif evaluation.progress.last >= FIRST:
             result.full += spent
     result.seen = shape.steps - result.repeated
     result.total, result.memory = clock - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
     saved.save(evaluation, BUILT_IN)
-    result.saving = time.process_time() - clock
+    result.saving = time.perf_counter() - clock
     found = [(each.code, each.step, each.tensor) for each in judge.judge(run).findings]
     assert found == [("reduction.not-the-mean", shape.fault, shape.names[-1])], found
     return result
@@ -186,7 +190,8 @@ def measure(shape: Shape) -> Result:
         result = pool.apply(timed, (shape, folder))
     print(
         f"{shape.ranks:,} ranks x {shape.tensors} tensors x {shape.steps:,} steps: {result.total:.1f} s in all, "
-        f"{result.memory} MiB\n  {result.repeated:,} repeat: {result.repeated / result.repeating:,.0f} a second"
+        f"{result.memory} MiB\n  {result.repeated:,} repeat: {result.repeated / result.repeating:,.0f} a second, "
+        f"and {result.repeated / result.computing:,.0f} without the time to read the files"
         f"\n  {result.seen} that the checks saw: {result.full / result.seen:.3g} s each"
         f"\n  saving the state: {result.saving:.2g} s",
         flush=True,
@@ -195,7 +200,7 @@ def measure(shape: Shape) -> Result:
 
 
 CASES = {
-    "rate": [Shape(1024, 100, 700)],
+    "rate": [Shape(128, 100, 700), Shape(1024, 100, 700)],
     "ranks": [Shape(256, 4, 500), Shape(4096, 4, 500)],
     "shards": [Shape(128, 10, 300, sharded=True), Shape(512, 10, 300, sharded=True)],
     "steps": [Shape(2, 4, 20_000), Shape(2, 4, 200_000)],

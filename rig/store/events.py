@@ -1,5 +1,6 @@
 """The events that a rank records. These types are the journal's format: add fields with defaults, and change none."""
 
+from functools import lru_cache
 from typing import Literal
 
 from msgspec import Struct, field
@@ -24,6 +25,12 @@ SinceLast = Literal["kept", "undone", "written"]
 SchedulerProblem = Literal["restarted", "overrun", "detached", "repeated"]
 Ranges = tuple[tuple[int, int], ...]  # along one dimension, each from its start to before its stop
 Sketch = list[float | None]  # projections, then the norm; None: not finite
+
+
+@lru_cache(maxsize=256)
+def _one_copy(ranks: tuple[int, ...]) -> tuple[int, ...]:
+    """Every rank lists the ranks of its group. To keep and compare all these lists would take quadratic time."""
+    return ranks
 
 
 class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
@@ -63,6 +70,9 @@ class Sharding(Record, kw_only=True):
     replicas: tuple[int, ...]  # those of the ranks that hold the same parts as this one, which is among them
     boxes: dict[str, tuple[Ranges, ...]]  # by name: the indices that this rank holds, along each dimension
     flat: bool = False  # the indices are those of the flattened tensor
+
+    def __post_init__(self) -> None:
+        self.ranks, self.replicas = _one_copy(self.ranks), _one_copy(self.replicas)
 
 
 class Event(Record, kw_only=True, tag_field="kind", tag=str.lower):
@@ -226,6 +236,9 @@ class Wrapping(Event, kw_only=True):
     devices: int = 0  # DataParallel's
     backend: str | None = None
     where: str | None = None
+
+    def __post_init__(self) -> None:
+        self.ranks = _one_copy(self.ranks)
 
 
 class Parted(Event, kw_only=True):
