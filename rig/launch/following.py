@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from multiprocessing.connection import Connection
 
@@ -28,7 +29,10 @@ _NEW_OBJECTS = 100_000
 
 
 def collect_garbage_rarely() -> None:
-    """The checks' state is millions of objects for a large job, and Python's default would scan it again and again."""
+    """The checks' state is millions of objects for a large job, and Python's default would scan it again and again.
+
+    Saving leaves reference cycles, so the process must then collect by itself.
+    """
     gc.set_threshold(_NEW_OBJECTS)
 
 
@@ -41,14 +45,20 @@ def serve(descriptor: int) -> None:
         modules, families, started, saves_from = (connection := Connection(descriptor)).recv()
         with contextlib.suppress(UsageError):
             if list((checks := registry.load(modules)).own) == list(families):
-                follow(connection, checks, started, saves_from)
+                follow(connection, checks, started, saves_from, after_saving=gc.collect)
                 return
         connection.send(UNLOADABLE)
         while connection.recv():  # if this process ended first, the message would be lost
             pass
 
 
-def follow(connection: Connection, checks: Checks, started: float, saves_from: float) -> None:
+def follow(
+    connection: Connection,
+    checks: Checks,
+    started: float,
+    saves_from: float,
+    after_saving: Callable[[], object] = lambda: None,
+) -> None:
     """It receives lists of attempts to follow, and then None. It sends `ERROR` once there is one.
 
     The times are those of `time.monotonic`.
@@ -60,7 +70,7 @@ def follow(connection: Connection, checks: Checks, started: float, saves_from: f
             if connection.poll(pause if attempts else None):
                 if (runs := connection.recv()) is None:
                     return
-                attempts += [_Attempt(run, checks, saves_from) for run in runs]
+                attempts += [_Attempt(run, checks, saves_from, after_saving) for run in runs]
             # A script may run several launches at once.
             ended = [each for each in attempts[:-1] if each.has_ended()]
             behind = [each for each in attempts if each.advance(is_latest=each is attempts[-1])]
@@ -72,9 +82,9 @@ def follow(connection: Connection, checks: Checks, started: float, saves_from: f
 
 
 class _Attempt:
-    def __init__(self, run: StoredRun, checks: Checks, saves_from: float) -> None:
+    def __init__(self, run: StoredRun, checks: Checks, saves_from: float, after_saving: Callable[[], object]) -> None:
         self.run, self.follower = run, Follower(run, checks)
-        self._due, self._warned = saves_from, False
+        self._due, self._warned, self._after_saving = saves_from, False, after_saving
 
     def has_ended(self) -> bool:
         return all(each.ending.exists() for each in self.run.ranks())
@@ -92,6 +102,7 @@ class _Attempt:
                 notices.say(f"a check's state cannot be saved: {self.follower.cannot_save}. {consequence}")
             if is_latest:
                 self._publish()
+            self._after_saving()
             self._due = started + max(_SAVE_SECONDS, (time.monotonic() - started) / _SAVING_SHARE)
         return behind
 
