@@ -49,7 +49,7 @@ def test_a_running_job_is_shown_and_a_killed_rank_loses_no_step(start, tmp_path)
 def test_a_running_job_is_shown_with_the_users_checks(tmp_path, monkeypatch):
     (module := tmp_path / "mine.py").write_text(OWN.format(kept=0))
     run = Job(long(own_checks=["mine"]), tmp_path / "run").train(9).stored
-    following._Attempt(run, registry.load([str(module)]), saves_from=0).advance(is_latest=True)
+    following._Attempt(run, registry.load([str(module)]), 0, lambda: None).advance(is_latest=True)
     verdicts.store(run.folder, verdicts.pending(run.folder, run.plan, "It has begun."))
     monkeypatch.setattr(verdicts, "is_in_progress", lambda folder: True)
     report = verdicts.live(run.folder)
