@@ -47,7 +47,7 @@ class AgreementCheck(JournalCheck):
 
     def see(self, step: PairedStep) -> Outputs:
         yield from self._compare_finals(self.context.finals.replaced)
-        yield from self._compare_finals(self._unseen(self.context.finals.interim), "Read whole in mid-training")
+        yield from self._compare_finals(self._comparable(self.context.finals.interim), "Before a load in mid-training")
         self._first_of_step.clear()
         for _, update in step.each_update():
             self._any_update |= update.after is not None
@@ -120,7 +120,7 @@ class AgreementCheck(JournalCheck):
             if shared and any(not (each.weights or each.rewritten or each.optimized) for _, each in by_rank.values()):
                 yield Skip("weights that no optimizer holds", "some were freed after the last update")
 
-    def _unseen(self, interim: Finals) -> Finals:
+    def _comparable(self, interim: Finals) -> Finals:
         """A load makes the ranks equal, and may spread a wrong row that no update has read yet."""
         return {
             name: by_rank

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from operator import attrgetter
 from types import NoneType
 from typing import Any
 
@@ -21,7 +20,6 @@ from rig.store.events import InvalidSparse
 State = dict[Any, Any]  # an optimizer's, for one parameter
 Field = str | tuple[str, str]
 SWEEP_BYTES = 1 << 20
-_real_device = attrgetter("device")
 
 
 class Rows(Struct, frozen=True, gc=False):
@@ -94,15 +92,14 @@ def mismatch(parameter: Tensor, gradient: Tensor) -> str | None:
     # `grad_dtype` is how newer versions of torch allow another dtype.
     if gradient.dtype != parameter.dtype and getattr(parameter, "grad_dtype", parameter.dtype) == parameter.dtype:
         return f"dtype {dtype_name(gradient)} against {dtype_name(parameter)}"
-    if (device_of := _device_reader())(gradient) != device_of(parameter):
+    if _on_different_devices(gradient, parameter):
         return f"device {devices.current.device_of(gradient)} against {devices.current.device_of(parameter)}"
     return None
 
 
 def read_state(into: dict[str, str], state: State, parameter: Tensor, rows: Rows, meter: Meter) -> list[Read]:
     """Describe each entry of an optimizer's state in `into`. `#` marks a fingerprint."""
-    reads, shape, window, share = [], parameter.shape, rows.window, rows.share
-    ids = None if window is None else rows.touched
+    reads, shape = [], parameter.shape
     for key, value in state.items():
         name = str(key)
         if not isinstance(value, Tensor):
@@ -113,9 +110,9 @@ def read_state(into: dict[str, str], state: State, parameter: Tensor, rows: Rows
                 into[name] = setting(value, meter)
         elif not (own := value.shape) or not is_readable(value):
             into[name] = setting(value, meter)
-        elif own == shape and value.layout is torch.strided:
+        elif value.layout is torch.strided and own == shape:
             into[name] = "#"
-            reads.append(Read("fingerprint", (value,), into, name, None, window, ids, share))
+            reads.append(rows.read("fingerprint", value, into, name))
         else:
             into[name] = "#"
             reads.append(Read("fingerprint", [meter.canonical(value) if value.is_sparse else value], into, name))
@@ -157,14 +154,14 @@ def _count(value: float) -> str:
 
 def misplaced_state(state: State, parameter: Tensor) -> dict[str, str]:
     """Scalars are exempt: torch keeps step counts on the CPU."""
-    device_of = _device_reader()
-    own, misplaced = device_of(parameter), {}
+    misplaced = {}
     for key, value in state.items():
-        if isinstance(value, Tensor) and device_of(value) != own and value.dim():
+        if isinstance(value, Tensor) and _on_different_devices(value, parameter) and value.dim():
             misplaced[str(key)] = devices.current.device_of(value)
     return misplaced
 
 
-def _device_reader() -> Callable[[Tensor], object]:
-    """To compare real devices is far quicker than to name them."""
-    return devices.current.device_of if devices.current.emulated else _real_device
+def _on_different_devices(one: Tensor, other: Tensor) -> bool:
+    if devices.current.emulated:
+        return devices.current.device_of(one) != devices.current.device_of(other)
+    return not (one.is_cpu and other.is_cpu) and one.device != other.device  # `device` is slow to read

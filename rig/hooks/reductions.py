@@ -221,7 +221,7 @@ class ReductionHooks:
             history = self._models.history[name]
             share = light.share_of(recorder, history, parameter.shape) if recorder.light else None
             if (found := _read(history, parameter, share)) is not None:
-                readable.append((name, history, found[0], found[1]))
+                readable.append((name, history, *found))
             elif parameter.grad is None:
                 self._local[name] = _Local(NOTHING, share)
         sketches = meter.measure([read for _, _, read, _ in readable])

@@ -1,6 +1,5 @@
 """DTensor, and so tensor and sequence parallelism: each parameter's box, and the inputs that must be replicated."""
 
-import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rig import devices
+from rig.containers import is_instance
 from rig.hooks import frames
 from rig.hooks.adapters.adapter import Adapter
 from rig.hooks.collectives import has_compiled
@@ -23,6 +23,7 @@ from rig.sparse.boxes import Box
 from rig.store.events import ModelParallel, ReplicatedInput
 
 _API = "torch.distributed.tensor._api"
+_DTENSOR = f"{_API}.DTensor"
 _INPUTS = "the inputs of tensor-parallel layers", "data"
 _STYLES = "torch.distributed.tensor.parallel.style"
 _MOST_INPUTS = 256  # in one forward pass
@@ -110,7 +111,7 @@ def replicated_input(meter: Meter, values: Tensor, ranks: tuple[int, ...]) -> Re
 
 def is_dtensor(tensor: object) -> bool:
     """It imports nothing."""
-    return issubclass(type(tensor), getattr(sys.modules.get(_API), "DTensor", ()))
+    return is_instance(tensor, _DTENSOR)
 
 
 def shard_of(tensor: Any, **fields: Any) -> Shard:
@@ -125,7 +126,7 @@ def shard_of(tensor: Any, **fields: Any) -> Shard:
 
 
 def local(tensor: Any) -> Tensor:
-    values = tensor._local_tensor if type(tensor) is not Tensor and is_dtensor(tensor) else tensor
+    values = tensor._local_tensor if is_instance(tensor, _DTENSOR) else tensor
     # The result of a collective that is under way. Its next use would wait for it too.
     plain: Tensor = values.trigger_wait() if type(values).__name__ == "AsyncCollectiveTensor" else values
     return plain
@@ -174,7 +175,7 @@ def _ranks(mesh: Any, dims: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _part(placements: tuple[Any, ...], tensor: Any) -> Part | None:
-    if not is_dtensor(tensor) or tensor._spec.placements == placements:
+    if not is_instance(tensor, _DTENSOR) or tensor._spec.placements == placements:
         return None
     coordinate = tensor.device_mesh.get_coordinate() or ()
     summed = [at for at, each in zip(coordinate, tensor.placements, strict=False) if each.is_partial("sum")]

@@ -3,7 +3,6 @@
 import math
 from enum import Enum
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -50,9 +49,9 @@ class FusedUpdate:
         self._fused = Fused(given=_given(table), rates=_rates(table))
         self.before = BeforeUpdate(name=name, group=0, period=self._sweep.period, share=share, fused=self._fused)
         readings = meter.measure([*reads, Read("fingerprint", [self._weights], ids=self._sample)])
-        self.before.swept = meter.derive(itemgetter(0), readings)
+        self.before.swept = meter.item(readings, 0)
         if len(self._sample):
-            self.before.touched = meter.derive(itemgetter(-1), readings)
+            self.before.touched = meter.item(readings, -1)
         self.after = AfterUpdate(name=name, weights="", state=dict.fromkeys(self._state, "#"))
         if "ADAM" in kind and "row_counter" not in self._state:  # with that, each row has its own count
             self.after.state["step"] = str(self._kernel.iter_cpu.item())
